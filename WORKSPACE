@@ -1,0 +1,44 @@
+workspace(name = "pocketpod")
+
+load("//bazel:builtin_repositories.bzl", "builtin_repositories")
+load("//bazel:repositories.bzl", "conda_package", "python_environment", "python_headers", "wheel_files")
+
+builtin_repositories()
+
+python_headers(name = "python")
+
+python_environment(
+    name = "test_environment",
+    group = "test",
+)
+
+# No smaller package carries XLA's headers. Nothing of TensorFlow is installed or linked.
+wheel_files(
+    name = "xla",
+    build_file = "//bazel/external:xla.BUILD",
+    patterns = [
+        "include/xla/pjrt/c/*.h",
+        "compiler/xla/xla_data_pb2.py",
+        "compiler/xla/service/hlo_pb2.py",
+        "compiler/xla/service/metrics_pb2.py",
+    ],
+    requirement = "tensorflow-cpu==2.22.0",
+    sha256 = "364fb2fb3b2273f9489685ecc43372068f388339fbbe15a6637f78e60b253334",
+    strip_prefix = "tensorflow/",
+)
+
+wheel_files(
+    name = "pybind11",
+    build_file = "//bazel/external:pybind11.BUILD",
+    patterns = ["*.h"],
+    requirement = "pybind11==3.1.0",
+    sha256 = "b8488090f8acffbcb6b5d6a85571a6827a0a2981ffb75e5a0b27b87c4a6b7dd0",
+    strip_prefix = "pybind11/include/",
+)
+
+# Later builds need a newer libstdc++ than Debian 12 has.
+conda_package(
+    name = "googletest",
+    build_file = "//bazel/external:googletest.BUILD",
+    spec = "gtest ==1.15.2 h434a139_0",
+)

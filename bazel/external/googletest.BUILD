@@ -1,0 +1,12 @@
+cc_library(
+    name = "gtest_main",
+    testonly = True,
+    srcs = glob([
+        "lib/libgtest.so.*",
+        "lib/libgtest_main.so.*",
+    ]),
+    hdrs = glob(["include/**/*.h"]),
+    includes = ["include"],
+    linkopts = ["-pthread"],
+    visibility = ["//visibility:public"],
+)

@@ -1,0 +1,7 @@
+cc_library(
+    name = "pybind11",
+    hdrs = glob(["pybind11/**/*.h"]),
+    includes = ["."],
+    visibility = ["@pocketpod//xla_plugin/python:__pkg__"],
+    deps = ["@python//:headers"],
+)

@@ -1,0 +1,6 @@
+cc_library(
+    name = "headers",
+    hdrs = glob(["include/**/*.h"]),
+    includes = ["include"],
+    visibility = ["@pybind11//:__pkg__"],
+)
