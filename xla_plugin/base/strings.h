@@ -1,0 +1,52 @@
+#ifndef XLA_PLUGIN_BASE_STRINGS_H_
+#define XLA_PLUGIN_BASE_STRINGS_H_
+
+#include <sstream>
+#include <string>
+#include <string_view>
+
+namespace pocketpod {
+
+template <typename... Parts>
+std::string StrCat(const Parts&... parts) {
+  std::ostringstream out;
+  (out << ... << parts);
+  return std::move(out).str();
+}
+
+template <typename Range>
+std::string StrJoin(const Range& parts, std::string_view separator) {
+  std::ostringstream out;
+  std::string_view before;
+  for (const auto& part : parts) {
+    out << before << part;
+    before = separator;
+  }
+  return std::move(out).str();
+}
+
+// A user's input, quoted for a message. It is cut short if it is long, and stays valid UTF-8
+// without control characters whatever came in, since Python has to decode the message.
+inline std::string Quote(std::string_view text) {
+  constexpr size_t kMaxBytes = 80;
+  constexpr std::string_view kTimes = "×";
+  constexpr std::string_view kHex = "0123456789abcdef";
+  std::string quoted = "'";
+  size_t at = 0;
+  for (; at < text.size() && at < kMaxBytes; ++at) {
+    const auto byte = static_cast<unsigned char>(text[at]);
+    if (text.substr(at).starts_with(kTimes)) {
+      quoted += kTimes;
+      at += kTimes.size() - 1;
+    } else if (byte < ' ' || byte > '~') {
+      quoted += {'\\', 'x', kHex[byte / 16], kHex[byte % 16]};
+    } else {
+      quoted += text[at];
+    }
+  }
+  return quoted + (at < text.size() ? "...'" : "'");
+}
+
+}  // namespace pocketpod
+
+#endif  // XLA_PLUGIN_BASE_STRINGS_H_

@@ -1,0 +1,41 @@
+// Which shapes a slice can have, and how each is wired and split among hosts.
+
+#ifndef XLA_PLUGIN_TOPOLOGY_SLICE_SHAPE_H_
+#define XLA_PLUGIN_TOPOLOGY_SLICE_SHAPE_H_
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "xla_plugin/topology/chip.h"
+
+namespace pocketpod {
+
+// For each axis, whether a link joins its two ends.
+using Wraparound = std::array<bool, 3>;
+
+// As in "v5e:4x4".
+std::string SliceName(const Chip& chip, const Coords& shape);
+
+// The block of chips that one host drives, unless the user says otherwise.
+Coords DefaultHostBounds(const Coords& shape);
+
+Wraparound DefaultWraparound(const Chip& chip, const Coords& shape);
+
+// Why no slice of `chip` has this shape and these hosts, or nothing if one has.
+std::optional<std::string> WhyImpossible(const Chip& chip, const Coords& shape,
+                                         const Coords& host_bounds);
+
+// The possible shape that is most like `shape`, whose extents may be anything from 0 on.
+Coords NearestShape(const Chip& chip, const Coords& shape);
+
+// The shape in which the cloud rents out this many chips, if it does.
+std::optional<Coords> RentedShape(const Chip& chip, int64_t chips);
+
+// The count nearest to `chips` that has a RentedShape.
+int64_t NearestRentedCount(const Chip& chip, int64_t chips);
+
+}  // namespace pocketpod
+
+#endif  // XLA_PLUGIN_TOPOLOGY_SLICE_SHAPE_H_
