@@ -1,0 +1,153 @@
+#include "xla_plugin/runtime/buffer.h"
+
+#include <cstring>
+#include <utility>
+
+#include "xla_plugin/runtime/runtime.h"
+#include "xla_plugin/runtime/strided.h"
+
+namespace pocketpod {
+namespace {
+
+Status Deleted() { return {Code::kInvalidArgument, "Buffer has been deleted or donated."}; }
+
+// Calls `read` with the window once it is ready, unless it failed or has no bytes.
+template <typename Read>
+std::shared_ptr<Event> WhenReady(const Window& window, size_t bytes, Read read) {
+  auto done = std::make_shared<Event>();
+  window.storage->ready()->OnSet([window, bytes, read, done](const Status& status) {
+    done->Set(status.ok() && bytes > 0 ? Catch([&] { read(window); }) : status);
+  });
+  return done;
+}
+
+// A window onto new storage, which gets the values of `source` once they are ready.
+Window Duplicate(const Window& source, const Shape& shape, Allocator& allocator) {
+  const Block block = allocator.Allocate(shape.bytes());
+  const auto copied = WhenReady(source, shape.bytes(), [shape, block](const Window& ready) {
+    CopyToDense(ready.Map(), shape, block.get());
+  });
+  return {Storage::InBlock(block, shape, copied)};
+}
+
+}  // namespace
+
+Buffer::Buffer(Memory& memory, std::shared_ptr<const Shape> shape, Window window)
+    : memory_(memory), shape_(std::move(shape)), window_(std::move(window)) {
+  memory_.ledger().Charge(shape_->bytes_on_chip());
+}
+
+Window Buffer::window() const {
+  const std::scoped_lock lock(mutex_);
+  if (!window_.storage) ThrowIfError(Deleted());
+  return window_;
+}
+
+std::shared_ptr<Event> Buffer::ready() const {
+  const std::scoped_lock lock(mutex_);
+  return window_.storage ? window_.storage->ready() : Event::Finished(Deleted());
+}
+
+void Buffer::Delete() {
+  const std::scoped_lock lock(mutex_);
+  if (!window_.storage) return;
+  memory_.ledger().Release(shape_->bytes_on_chip());
+  window_ = {};
+  LeaveImport();
+}
+
+bool Buffer::is_deleted() const {
+  const std::scoped_lock lock(mutex_);
+  return !window_.storage;
+}
+
+std::unique_ptr<Buffer> Buffer::CopyTo(Memory& memory) const {
+  Window source = window();
+  if (!source.storage->TryShare()) {
+    source = Duplicate(source, *shape_, memory.runtime().allocator());
+  }
+  return std::make_unique<Buffer>(memory, shape_, std::move(source));
+}
+
+std::shared_ptr<Event> Buffer::Read(const Shape& host_shape, std::span<std::byte> out) const {
+  if (std::ssize(out) < shape_->bytes()) {
+    throw Error(Code::kInvalidArgument, shape_->ToString(), " takes ", shape_->bytes(),
+                " bytes, and the destination has ", out.size(), ".");
+  }
+  return WhenReady(window(), shape_->bytes(), [host_shape, out](const Window& ready) {
+    CopyToDense(ready.Map(), host_shape, out.data());
+  });
+}
+
+std::shared_ptr<Event> Buffer::ReadRaw(int64_t offset, std::span<std::byte> out) const {
+  if (offset < 0 || offset > shape_->bytes() ||
+      std::cmp_greater(out.size(), shape_->bytes() - offset)) {
+    throw Error(Code::kInvalidArgument, "Cannot read ", out.size(), " bytes at offset ", offset,
+                " of ", shape_->ToString(), ", which has ", shape_->bytes(), ".");
+  }
+  Allocator& allocator = memory_.runtime().allocator();
+  return WhenReady(window(), out.size(),
+                   [shape = shape_, &allocator, offset, out](const Window& ready) {
+                     const View view = ready.MapDense(*shape, allocator);
+                     std::memcpy(out.data(), view.data + offset, out.size());
+                   });
+}
+
+View Buffer::Expose() {
+  Runtime& runtime = memory_.runtime();
+  while (true) {
+    const Window current = window();
+    ThrowIfError(runtime.Await(*current.storage->ready()));
+    View view = current.Map();
+    if (view.in_place && IsDense(view, *shape_) && current.storage->TryExpose()) {
+      runtime.exposed().Add(view.data, *shape_, current);
+      return view;
+    }
+    Window own = Duplicate(current, *shape_, runtime.allocator());
+    const std::scoped_lock lock(mutex_);
+    if (window_.storage == current.storage) {
+      window_ = std::move(own);
+      LeaveImport();
+    }
+  }
+}
+
+void Buffer::AddExternalReference() {
+  View view = Expose();
+  const std::scoped_lock lock(mutex_);
+  external_references_.push_back(std::move(view));
+}
+
+void Buffer::RemoveExternalReference() {
+  const std::scoped_lock lock(mutex_);
+  if (external_references_.empty()) {
+    throw Error(Code::kFailedPrecondition, "The buffer has no external reference to remove.");
+  }
+  external_references_.pop_back();
+}
+
+std::shared_ptr<Import> Buffer::JointImport(std::span<Buffer* const> buffers, Form form) {
+  std::shared_ptr<Import> joint;
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const std::scoped_lock lock(buffers[i]->mutex_);
+    if (i == 0) joint = buffers[0]->import_;
+    if (buffers[i]->import_ != joint || buffers[i]->import_position_ != i) joint = nullptr;
+  }
+  // A form fixes the number of pieces, so these are all of the import's buffers.
+  if (joint && joint->form() == form) return joint;
+
+  joint = std::make_shared<Import>(form);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const std::scoped_lock lock(buffers[i]->mutex_);
+    buffers[i]->LeaveImport();
+    buffers[i]->import_ = joint;
+    buffers[i]->import_position_ = i;
+  }
+  return joint;
+}
+
+void Buffer::LeaveImport() {
+  if (import_) std::exchange(import_, nullptr)->Revoke();
+}
+
+}  // namespace pocketpod

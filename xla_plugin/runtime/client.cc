@@ -1,0 +1,69 @@
+#include "xla_plugin/runtime/client.h"
+
+#include <cstring>
+#include <utility>
+
+namespace pocketpod {
+namespace {
+
+// Below this, looking for a replica costs more than storing it.
+constexpr int64_t kMinSharedUploadBytes = 1024;
+
+std::unique_ptr<Buffer> MakeBuffer(Memory& memory, const Shape& shape, Window window) {
+  return std::make_unique<Buffer>(memory, std::make_shared<Shape>(shape), std::move(window));
+}
+
+}  // namespace
+
+Client::Client(Runtime& runtime, std::shared_ptr<const Topology> topology,
+               std::optional<int64_t> hbm_limit)
+    : runtime_(runtime), topology_(std::move(topology)) {
+  int index = 0;
+  for (const Site& site : topology_->sites()) {
+    memories_.emplace_back(runtime, index, MemoryKind::kDevice, hbm_limit);
+    memories_.emplace_back(runtime, index, MemoryKind::kPinnedHost, std::nullopt);
+    memories_.emplace_back(runtime, index, MemoryKind::kUnpinnedHost, std::nullopt);
+    index_of_id_[site.id] = index++;
+  }
+}
+
+int Client::IndexOfDevice(int id) const {
+  const auto found = index_of_id_.find(id);
+  if (found == index_of_id_.end()) {
+    throw Error(Code::kInvalidArgument, topology_->Describe(), " has no device with id ", id, ".");
+  }
+  return found->second;
+}
+
+std::unique_ptr<Buffer> Client::Upload(const StridedArray& array, const Shape& shape,
+                                       Memory& memory) {
+  const bool shareable = shape.bytes() >= kMinSharedUploadBytes;
+  Window window = shareable ? FindReplica(array, shape) : Window();
+  if (!window.storage) {
+    const Block block = runtime_.allocator().Allocate(shape.bytes());
+    CopyToDense(array, shape, block.get());
+    window = {Storage::InBlock(block, shape)};
+    if (shareable) uploads_.Add(array.data, shape, window);
+  }
+  return MakeBuffer(memory, shape, std::move(window));
+}
+
+Window Client::FindReplica(const StridedArray& array, const Shape& shape) const {
+  // The address is only a hint: its owner may have written to it since.
+  Window earlier = uploads_.Find(array.data, shape);
+  const bool equal = earlier.storage && EqualsDense(array, shape, earlier.Map().data);
+  return equal && earlier.storage->TryShare() ? earlier : Window();
+}
+
+std::unique_ptr<Buffer> Client::Zeros(const Shape& shape, Memory& memory) {
+  const Block block = runtime_.allocator().Allocate(shape.bytes());
+  std::memset(block.get(), 0, shape.bytes());
+  return MakeBuffer(memory, shape, {Storage::InBlock(block, shape)});
+}
+
+std::unique_ptr<Buffer> Client::Poisoned(const Status& error, const Shape& shape, Memory& memory) {
+  if (error.ok()) throw Error(Code::kInvalidArgument, "An error buffer needs an error.");
+  return MakeBuffer(memory, shape, {Storage::InBlock(nullptr, shape, Event::Finished(error))});
+}
+
+}  // namespace pocketpod

@@ -1,0 +1,56 @@
+#ifndef XLA_PLUGIN_RUNTIME_CLIENT_H_
+#define XLA_PLUGIN_RUNTIME_CLIENT_H_
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+
+#include "xla_plugin/runtime/address_index.h"
+#include "xla_plugin/runtime/buffer.h"
+#include "xla_plugin/runtime/memory.h"
+#include "xla_plugin/runtime/runtime.h"
+#include "xla_plugin/topology/topology.h"
+
+namespace pocketpod {
+
+// An attached pod: its devices' memories, and the ways to get an array into one.
+// A device is known by its index among the topology's sites.
+class Client {
+ public:
+  // `hbm_limit` is each device's, if it has one.
+  Client(Runtime& runtime, std::shared_ptr<const Topology> topology,
+         std::optional<int64_t> hbm_limit);
+
+  Runtime& runtime() const { return runtime_; }
+  const Topology& topology() const { return *topology_; }
+
+  Memory& memory(int device_index, MemoryKind kind = MemoryKind::kDevice) {
+    return memories_[Memory::Id(device_index, kind)];
+  }
+
+  int IndexOfDevice(int id) const;
+
+  // Takes the values before it returns. JAX uploads a replicated array once for each device, and
+  // those buffers share one storage.
+  std::unique_ptr<Buffer> Upload(const StridedArray& array, const Shape& shape, Memory& memory);
+
+  std::unique_ptr<Buffer> Zeros(const Shape& shape, Memory& memory);
+
+  // A buffer that gives `error` to whatever depends on it.
+  static std::unique_ptr<Buffer> Poisoned(const Status& error, const Shape& shape, Memory& memory);
+
+ private:
+  Window FindReplica(const StridedArray& array, const Shape& shape) const;
+
+  Runtime& runtime_;
+  std::shared_ptr<const Topology> topology_;
+  std::deque<Memory> memories_;
+  std::unordered_map<int, int> index_of_id_;
+  AddressIndex uploads_;
+};
+
+}  // namespace pocketpod
+
+#endif  // XLA_PLUGIN_RUNTIME_CLIENT_H_

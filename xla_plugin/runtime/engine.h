@@ -1,0 +1,131 @@
+// The line between the plugin, which owns what JAX holds handles to, and whatever compiles and
+// computes. Every call may come from any thread, and reports failure by throwing Error.
+
+#ifndef XLA_PLUGIN_RUNTIME_ENGINE_H_
+#define XLA_PLUGIN_RUNTIME_ENGINE_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "xla_plugin/runtime/memory.h"
+#include "xla_plugin/runtime/shape.h"
+#include "xla_plugin/runtime/storage.h"
+#include "xla_plugin/topology/topology.h"
+
+namespace pocketpod {
+
+// A parameter or a result of a program, as each device sees it.
+struct Port {
+  std::shared_ptr<const Shape> shape;
+  MemoryKind memory_kind = MemoryKind::kDevice;
+  Form form = kPluginMemory;
+  // For a parameter: whether a result takes over its memory.
+  bool donated = false;
+};
+
+// Each device's figures, as in `compiled.memory_analysis()`.
+struct MemoryUse {
+  int64_t code = 0;
+  int64_t arguments = 0;
+  int64_t outputs = 0;
+  int64_t aliased = 0;
+  int64_t temporaries = 0;
+};
+
+// All that JAX may ask about a program. It is plain data because jaxlib asks while it holds locks
+// that calling the engine could deadlock with.
+struct ProgramInfo {
+  std::string name;
+  std::string fingerprint;
+  int replicas = 1;
+  int partitions = 1;
+  // By replica, then by partition. Empty for a program that runs on any one device.
+  std::vector<int> device_ids;
+  std::vector<Port> parameters;
+  std::vector<Port> results;
+  // Whether the program calls back into its host, or Program::Run may not return before it ends.
+  bool may_block = false;
+
+  std::map<std::string, float> costs;
+  MemoryUse device_memory;
+  MemoryUse host_memory;
+  int64_t peak_bytes = 0;
+
+  // Serialized XLA messages, which the plugin only passes on.
+  std::string compile_options;
+  std::string device_assignment;
+  std::string hlo_module_with_config;
+  std::vector<std::string> parameter_shardings;
+  std::vector<std::string> result_shardings;
+};
+
+// A run that the engine has accepted.
+class Completion {
+ public:
+  virtual ~Completion() = default;
+
+  // Returns when the run has ended, and throws if it failed.
+  virtual void Wait() = 0;
+};
+
+class Program {
+ public:
+  struct Started {
+    std::vector<std::unique_ptr<Contents>> results;
+    // Null if the run has already succeeded.
+    std::unique_ptr<Completion> completion;
+  };
+
+  explicit Program(ProgramInfo info) : info_(std::move(info)) {}
+  virtual ~Program() = default;
+
+  const ProgramInfo& info() const { return info_; }
+
+  virtual std::string Serialize() const = 0;
+
+  // An array of the parameter's form, from a dense row-major view for each device. The array may
+  // keep the views and read them in place, but never writes to them, even when it is donated.
+  virtual std::unique_ptr<Contents> Import(int parameter, std::vector<View> pieces) const = 0;
+
+  // Each argument has its parameter's form, and need not be ready. Donated ones are consumed.
+  virtual Started Run(std::span<const Contents* const> arguments) const = 0;
+
+ private:
+  ProgramInfo info_;
+};
+
+struct Source {
+  std::string_view format;
+  std::string_view code;
+  std::string_view compile_options;
+};
+
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  // A program that runs on the attached `pod`.
+  virtual std::shared_ptr<const Program> Compile(const Source& source, const Topology& pod) = 0;
+
+  // A program for a `pod` that is not attached. It can be inspected and serialized, but not run.
+  virtual std::shared_ptr<const Program> CompileOnly(const Source& source, const Topology& pod) = 0;
+
+  // Loads either kind for the attached `pod`. `compile_options` replace its own unless empty.
+  virtual std::shared_ptr<const Program> Deserialize(std::string_view bytes,
+                                                     std::string_view compile_options,
+                                                     const Topology& pod) = 0;
+
+  // Calls `wait`, which blocks, without any lock of the caller's that the engine needs to go on.
+  virtual void WhileUnlocked(const std::function<void()>& wait) = 0;
+};
+
+}  // namespace pocketpod
+
+#endif  // XLA_PLUGIN_RUNTIME_ENGINE_H_

@@ -1,0 +1,110 @@
+#include "xla_plugin/runtime/executable.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+namespace pocketpod {
+namespace {
+
+// A donated buffer is gone once the program starts, so the call cannot use it a second time.
+void CheckDonations(const std::string& program, Executable::Arguments buffers,
+                    const std::vector<Argument>& arguments) {
+  if (std::ranges::none_of(arguments, &Argument::donated)) return;
+  const size_t devices = buffers.size() / arguments.size();
+  std::unordered_map<const Buffer*, size_t> first_use(arguments.size());
+  for (size_t device = 0; device < devices; ++device, first_use.clear()) {
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      const size_t first = first_use.try_emplace(buffers[(i * devices) + device], i).first->second;
+      if (first == i || !(arguments[first].donated || arguments[i].donated)) continue;
+      throw Error(Code::kInvalidArgument,
+                  arguments[first].donated && arguments[i].donated
+                      ? "Attempt to donate the same buffer twice"
+                      : "Attempt to donate a buffer that the same call also reads",
+                  ": flattened arguments ", first, " and ", i, " of ", program,
+                  " are one array. Pass a copy as one of them.");
+    }
+  }
+}
+
+}  // namespace
+
+Executable::Executable(Client& client, std::shared_ptr<const Program> program)
+    : client_(client), program_(std::move(program)) {
+  for (const int id : program_->info().device_ids) devices_.push_back(client.IndexOfDevice(id));
+}
+
+Argument Executable::Gather(size_t parameter, Arguments buffers, std::span<const int> devices,
+                            bool kept) const {
+  const Port& port = program_->info().parameters[parameter];
+  Argument argument;
+  argument.pieces.reserve(buffers.size());
+  bool whole = true;
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const Buffer& buffer = *buffers[i];
+    const auto reject = [&](const auto&... reason) {
+      throw Error(Code::kInvalidArgument, "Flattened argument ", parameter, " of ",
+                  program_->info().name, " ", reason..., ".");
+    };
+    // JAX stands in for a token with an empty array.
+    const bool is_empty = port.shape->bytes() == 0 && buffer.shape().bytes() == 0;
+    if (!is_empty && !buffer.shape().Matches(*port.shape)) {
+      reject("is ", buffer.shape().ToString(), ", not ", port.shape->ToString());
+    }
+    if (buffer.memory().device_index() != devices[i]) {
+      const auto sites = client_.topology().sites();
+      reject("is on device ", sites[buffer.memory().device_index()].id, ", not on device ",
+             sites[devices[i]].id);
+    }
+    const Window& window = argument.pieces.emplace_back(buffer.window());
+    whole = whole && window.storage == argument.pieces[0].storage && std::cmp_equal(window.piece, i);
+  }
+  if (whole && argument.pieces[0].storage->form() == port.form && !(port.donated && kept)) {
+    argument.whole = argument.pieces[0].storage;
+    argument.pieces.clear();
+  } else if (!port.donated) {
+    argument.import = Buffer::JointImport(buffers, port.form);
+  }
+  // The program consumes an import of a kept buffer, so the buffer itself is not donated.
+  argument.donated = port.donated && !kept;
+  return argument;
+}
+
+Executable::Results Executable::Execute(Arguments arguments, std::span<const int64_t> kept,
+                                        std::optional<int> device) const {
+  const ProgramInfo& info = program_->info();
+  const std::span<const int> devices = device ? std::span(&*device, 1) : this->devices();
+  const size_t count = devices.size();
+  if (std::cmp_not_equal(count, info.replicas * info.partitions) ||
+      arguments.size() != info.parameters.size() * count) {
+    throw Error(Code::kInvalidArgument, info.name, " takes ", info.parameters.size(),
+                " arguments on each of ", info.replicas * info.partitions, " devices, and got ",
+                arguments.size(), " in all on ", count, ".");
+  }
+  std::vector<Argument> gathered;
+  gathered.reserve(info.parameters.size());
+  for (size_t i = 0; i < info.parameters.size(); ++i) {
+    const bool is_kept = std::ranges::find(kept, static_cast<int64_t>(i)) != kept.end();
+    gathered.push_back(Gather(i, arguments.subspan(i * count, count), devices, is_kept));
+  }
+  CheckDonations(info.name, arguments, gathered);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (gathered[i / count].donated) arguments[i]->Delete();
+  }
+
+  Runtime& runtime = client_.runtime();
+  auto launch = std::make_unique<Launch>(program_, std::move(gathered), runtime.allocator());
+  Results results = {.buffers = {}, .done = launch->ready()};
+  results.buffers.reserve(info.results.size() * count);
+  for (size_t i = 0; i < info.results.size(); ++i) {
+    for (size_t piece = 0; piece < count; ++piece) {
+      results.buffers.push_back(std::make_unique<Buffer>(
+          client_.memory(devices[piece], info.results[i].memory_kind), info.results[i].shape,
+          Window{launch->results()[i], static_cast<int>(piece)}));
+    }
+  }
+  runtime.queue().Submit(std::move(launch));
+  return results;
+}
+
+}  // namespace pocketpod

@@ -1,0 +1,181 @@
+// An Engine for tests, whose programs add vectors of int32.
+
+#ifndef XLA_PLUGIN_RUNTIME_FAKE_ENGINE_H_
+#define XLA_PLUGIN_RUNTIME_FAKE_ENGINE_H_
+
+#include <atomic>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "xla_plugin/runtime/client.h"
+#include "xla_plugin/runtime/engine.h"
+#include "xla_plugin/runtime/executable.h"
+#include "xla_plugin/runtime/runtime.h"
+
+namespace pocketpod {
+
+using Ints = std::vector<int32_t>;
+
+inline Shape VectorShape(int64_t length) { return {ElementType::Named("s32"), {length}}; }
+
+class FakeArray : public Contents {
+ public:
+  using Pieces = std::vector<Ints>;
+
+  explicit FakeArray(std::shared_ptr<Pieces> pieces)
+      : pieces(std::move(pieces)) {}
+
+  View Map(int piece) const override {
+    return {{reinterpret_cast<const std::byte*>((*pieces)[piece].data()), {4}}, pieces};
+  }
+
+  std::shared_ptr<Pieces> pieces;
+};
+
+// Returns the sum of its parameters, plus one. If the first is donated, it is overwritten.
+class FakeProgram : public Program {
+ public:
+  static constexpr int64_t kLength = 4;
+
+  struct Spec {
+    std::vector<int> devices = {0, 1};
+    int parameters = 1;
+    bool donates = false;
+    bool may_block = false;
+  };
+
+  explicit FakeProgram(const Spec& spec) : Program(Describe(spec)) {}
+
+  std::string Serialize() const override { return "fake"; }
+
+  std::unique_ptr<Contents> Import(int /*parameter*/, std::vector<View> views) const override {
+    ++imports;
+    auto pieces = std::make_shared<FakeArray::Pieces>(views.size(), Ints(kLength));
+    for (size_t i = 0; i < views.size(); ++i) {
+      std::memcpy((*pieces)[i].data(), views[i].data, kLength * sizeof(int32_t));
+    }
+    return std::make_unique<FakeArray>(pieces);
+  }
+
+  Started Run(std::span<const Contents* const> arguments) const override {
+    ++runs;
+    if (during_run) during_run();
+    const auto pieces = [&](size_t i) { return static_cast<const FakeArray*>(arguments[i])->pieces; };
+    const auto sum =
+        info().parameters[0].donated ? pieces(0) : std::make_shared<FakeArray::Pieces>(*pieces(0));
+    for (size_t device = 0; device < sum->size(); ++device) {
+      for (int64_t j = 0; j < kLength; ++j) {
+        ++(*sum)[device][j];
+        for (size_t i = 1; i < arguments.size(); ++i) (*sum)[device][j] += (*pieces(i))[device][j];
+      }
+    }
+    Started started;
+    started.results.push_back(std::make_unique<FakeArray>(sum));
+    if (gate) started.completion = std::make_unique<Gated>(gate);
+    return started;
+  }
+
+  // If set, runs end only when this is set, and with its status.
+  std::shared_ptr<Event> gate;
+  std::function<void()> during_run;
+  mutable std::atomic<int> imports = 0;
+  mutable std::atomic<int> runs = 0;
+
+ private:
+  struct Gated : Completion {
+    explicit Gated(std::shared_ptr<Event> gate) : gate(std::move(gate)) {}
+    void Wait() override { ThrowIfError(gate->Wait()); }
+    std::shared_ptr<Event> gate;
+  };
+
+  static ProgramInfo Describe(const Spec& spec) {
+    ProgramInfo info;
+    info.name = "add";
+    info.partitions = static_cast<int>(spec.devices.size());
+    info.device_ids = spec.devices;
+    info.may_block = spec.may_block;
+    const Port port = {.shape = std::make_shared<Shape>(VectorShape(kLength)),
+                       .form = std::ssize(spec.devices)};
+    info.parameters.assign(spec.parameters, port);
+    info.parameters[0].donated = spec.donates;
+    info.results = {port};
+    info.device_memory.temporaries = 123;
+    info.peak_bytes = 456;
+    return info;
+  }
+};
+
+class FakeEngine : public Engine {
+ public:
+  std::shared_ptr<const Program> Compile(const Source& source, const Topology& /*pod*/) override {
+    if (source.code != "fake") throw Error(Code::kInvalidArgument, "no such program");
+    return std::make_shared<FakeProgram>(FakeProgram::Spec());
+  }
+  std::shared_ptr<const Program> CompileOnly(const Source& source, const Topology& pod) override {
+    return Compile(source, pod);
+  }
+  std::shared_ptr<const Program> Deserialize(std::string_view bytes, std::string_view options,
+                                             const Topology& pod) override {
+    return Compile({"mlir", bytes, options}, pod);
+  }
+  void WhileUnlocked(const std::function<void()>& wait) override { wait(); }
+};
+
+// A buffer for each device of a program.
+using Sharded = std::vector<std::unique_ptr<Buffer>>;
+
+// A v5e:2x2 on the fake engine, with shorthands for what tests do to it.
+class FakePod {
+ public:
+  std::unique_ptr<Buffer> Upload(const Ints& values, int device = 0) {
+    const Shape shape = VectorShape(std::ssize(values));
+    return client.Upload({reinterpret_cast<const std::byte*>(values.data()), shape.strides()}, shape,
+                         client.memory(device));
+  }
+
+  // Device d gets four times `value + 10 * d`.
+  Sharded Shard(int value) {
+    Sharded shards;
+    for (int d = 0; d < 2; ++d) shards.push_back(Upload(Ints(4, value + (10 * d)), d));
+    return shards;
+  }
+
+  Sharded Call(const std::shared_ptr<FakeProgram>& program,
+               const std::vector<const Sharded*>& arguments, std::span<const int64_t> kept = {}) {
+    std::vector<Buffer*> buffers;
+    for (const Sharded* argument : arguments) {
+      for (const auto& buffer : *argument) buffers.push_back(buffer.get());
+    }
+    return Executable(client, program).Execute(buffers, kept).buffers;
+  }
+
+  static std::shared_ptr<FakeProgram> Adder(const FakeProgram::Spec& spec = {}) {
+    return std::make_shared<FakeProgram>(spec);
+  }
+
+  static Ints Read(const Buffer& buffer) {
+    Ints values(buffer.shape().bytes() / sizeof(int32_t));
+    const auto done = buffer.Read(buffer.shape().WithLayout(), std::as_writable_bytes(std::span(values)));
+    ThrowIfError(done->Wait());
+    return values;
+  }
+
+  // The first element on each device.
+  static Ints Firsts(const Sharded& shards) {
+    Ints firsts;
+    for (const auto& shard : shards) firsts.push_back(Read(*shard)[0]);
+    return firsts;
+  }
+
+  Runtime runtime{std::make_shared<FakeEngine>()};
+  Client client{runtime, std::make_shared<Topology>(ParseTopology("v5e:2x2")), 1 << 20};
+};
+
+}  // namespace pocketpod
+
+#endif  // XLA_PLUGIN_RUNTIME_FAKE_ENGINE_H_

@@ -1,0 +1,47 @@
+#ifndef XLA_PLUGIN_RUNTIME_IMPORT_H_
+#define XLA_PLUGIN_RUNTIME_IMPORT_H_
+
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "xla_plugin/runtime/storage.h"
+
+namespace pocketpod {
+
+// Remembers the engine array that a set of buffers was imported as, so that passing them to
+// programs again and again costs one import. The buffers hold it jointly.
+class Import {
+ public:
+  explicit Import(Form form) : form_(form) {}
+
+  Form form() const { return form_; }
+
+  std::shared_ptr<const Contents> array() const {
+    const std::scoped_lock lock(mutex_);
+    return array_;
+  }
+
+  void Remember(std::shared_ptr<const Contents> array) {
+    const std::scoped_lock lock(mutex_);
+    if (!revoked_) array_.swap(array);
+  }
+
+  // For when a buffer leaves the set: the array would keep that buffer's memory alive.
+  void Revoke() {
+    std::shared_ptr<const Contents> array;
+    const std::scoped_lock lock(mutex_);
+    revoked_ = true;
+    array_.swap(array);
+  }
+
+ private:
+  Form form_;
+  mutable std::mutex mutex_;
+  std::shared_ptr<const Contents> array_;
+  bool revoked_ = false;
+};
+
+}  // namespace pocketpod
+
+#endif  // XLA_PLUGIN_RUNTIME_IMPORT_H_

@@ -1,0 +1,62 @@
+#ifndef XLA_PLUGIN_RUNTIME_LAUNCH_H_
+#define XLA_PLUGIN_RUNTIME_LAUNCH_H_
+
+#include <memory>
+#include <vector>
+
+#include "xla_plugin/runtime/engine.h"
+#include "xla_plugin/runtime/event.h"
+#include "xla_plugin/runtime/import.h"
+#include "xla_plugin/runtime/storage.h"
+
+namespace pocketpod {
+
+// One parameter's value on all of a program's devices.
+struct Argument {
+  // Set if the value is all of one engine array, in the parameter's form.
+  std::shared_ptr<Storage> whole;
+  // Otherwise each device's piece, and where to remember their import unless they are donated.
+  std::vector<Window> pieces;
+  std::shared_ptr<Import> import;
+  bool donated = false;
+};
+
+// One call of a program, from Execute until the engine has it.
+class Launch {
+ public:
+  Launch(std::shared_ptr<const Program> program, std::vector<Argument> arguments,
+         Allocator& allocator);
+
+  const std::vector<std::shared_ptr<Storage>>& results() const { return results_; }
+
+  // Set when the program has run or failed.
+  const std::shared_ptr<Event>& ready() const { return ready_; }
+
+  bool may_block() const { return program_->info().may_block; }
+
+  // An event that has to be set before the launch can start, or null if there is none left.
+  std::shared_ptr<Event> NextDependency();
+
+  // Hands the launch to the engine, and returns what to wait for before setting ready(). Returns
+  // null if it has ended already, which it does with the error of any input that failed. Throws
+  // if the engine refuses it.
+  std::unique_ptr<Completion> Start();
+
+  void Fail(const Status& status);
+
+ private:
+  std::shared_ptr<const Contents> Resolve(int parameter) const;
+
+  std::shared_ptr<const Program> program_;
+  std::vector<Argument> arguments_;
+  Allocator& allocator_;
+  size_t settled_arguments_ = 0;
+  Status input_status_;
+  std::shared_ptr<Event> placed_ = std::make_shared<Event>();
+  std::shared_ptr<Event> ready_ = std::make_shared<Event>();
+  std::vector<std::shared_ptr<Storage>> results_;
+};
+
+}  // namespace pocketpod
+
+#endif  // XLA_PLUGIN_RUNTIME_LAUNCH_H_

@@ -1,0 +1,162 @@
+#include "xla_plugin/runtime/launch_queue.h"
+
+#include <utility>
+
+namespace pocketpod {
+
+LaunchQueue::~LaunchQueue() {
+  Close();
+  Lock lock(*mutex_);
+  changed_.wait(lock, [this] { return lanes_.empty(); });
+}
+
+void LaunchQueue::Submit(std::unique_ptr<Launch> launch) {
+  Lock lock(*mutex_);
+  if (closed_) throw Error(Code::kCancelled, "pocketpod runs nothing more: the process is exiting.");
+  const std::shared_ptr<Lane> lane = LaneOfThisThread();
+  if (!lane->starting && lane->waiting.empty() && HasRoom(*lane) &&
+      !launch->may_block() && !launch->NextDependency()) {
+    lane->starting = true;
+    const Status status = Start(lock, *lane, std::move(launch));
+    lane->starting = false;
+    Schedule();
+    ThrowIfError(status);
+    return;
+  }
+  lane->waiting.push_back(std::move(launch));
+  Schedule();
+  if (lane->waiting.size() > kMaxWaiting) {
+    lock.unlock();
+    engine_.WhileUnlocked([&] { SlowDown(*lane); });
+  }
+}
+
+void LaunchQueue::SlowDown(const Lane& lane) {
+  // The wait is bounded so that Ctrl-C gets through, and is skipped when nothing is running: the
+  // missing input may be this very thread's to deliver.
+  Lock lock(*mutex_);
+  changed_.wait_for(lock, std::chrono::seconds(1), [&] {
+    return lane.waiting.size() <= kMaxWaiting || (lane.parked && in_flight_ == 0);
+  });
+}
+
+void LaunchQueue::Close() {
+  std::list<std::unique_ptr<Launch>> cancelled;
+  {
+    const Lock lock(*mutex_);
+    closed_ = true;
+    for (const auto& lane : lanes_) {
+      cancelled.splice(cancelled.end(), lane->waiting);
+      lane->parked = false;
+    }
+    Schedule();
+  }
+  for (const auto& launch : cancelled) {
+    launch->Fail({Code::kCancelled, "The process exited before this program started."});
+  }
+}
+
+bool LaunchQueue::AwaitIdle(std::chrono::milliseconds timeout) {
+  Lock lock(*mutex_);
+  return changed_.wait_for(lock, timeout, [this] { return lanes_.empty(); });
+}
+
+std::shared_ptr<LaunchQueue::Lane> LaunchQueue::LaneOfThisThread() {
+  for (const auto& lane : lanes_) {
+    if (lane->owner == std::this_thread::get_id()) return lane;
+  }
+  lanes_.push_back(std::make_shared<Lane>());
+  lanes_.back()->owner = std::this_thread::get_id();
+  return lanes_.back();
+}
+
+bool LaunchQueue::HasRoom(const Lane& lane) const {
+  // All that is in flight may be waiting for a callback, which must get to run its own launches.
+  return in_flight_ < kMaxInFlight || (in_flight_that_may_block_ > 0 && lane.flights.empty());
+}
+
+Status LaunchQueue::Start(Lock& lock, Lane& lane, std::unique_ptr<Launch> launch) {
+  Flight flight = {.completion = {}, .ready = launch->ready(), .may_block = launch->may_block()};
+  ++in_flight_;
+  if (flight.may_block) {
+    ++in_flight_that_may_block_;
+    // Its callbacks may run on this thread, and what they launch must not land in this lane.
+    if (lane.owner == std::this_thread::get_id()) lane.owner = {};
+    Schedule();
+  }
+  lock.unlock();
+
+  Status status = Catch([&] { flight.completion = launch->Start(); });
+  if (!status.ok()) launch->Fail(status);
+  launch.reset();
+
+  lock.lock();
+  if (flight.completion) {
+    lane.flights.push_back(std::move(flight));
+  } else {
+    Retire(flight);
+  }
+  return status;
+}
+
+void LaunchQueue::Retire(const Flight& flight) {
+  --in_flight_;
+  if (flight.may_block) --in_flight_that_may_block_;
+}
+
+void LaunchQueue::Schedule() {
+  for (const auto& lane : lanes_) {
+    if (!lane->waiting.empty() && !lane->starting && !lane->parked && HasRoom(*lane)) {
+      lane->starting = true;
+      workers_.Post([this, lane] { StartWaiting(lane); });
+    }
+    if (!lane->flights.empty() && !lane->landing) {
+      lane->landing = true;
+      workers_.Post([this, lane] { Land(*lane); });
+    }
+  }
+  lanes_.remove_if(
+      [](const auto& lane) { return lane->waiting.empty() && !lane->starting && !lane->landing; });
+  changed_.notify_all();
+}
+
+void LaunchQueue::StartWaiting(const std::shared_ptr<Lane>& lane) {
+  Lock lock(*mutex_);
+  std::shared_ptr<Event> dependency;
+  while (!lane->waiting.empty() && HasRoom(*lane)) {
+    dependency = lane->waiting.front()->NextDependency();
+    if (dependency) break;
+    std::unique_ptr<Launch> launch = std::move(lane->waiting.front());
+    lane->waiting.pop_front();
+    Start(lock, *lane, std::move(launch));
+    Schedule();
+  }
+  lane->starting = false;
+  lane->parked = dependency != nullptr;
+  Schedule();
+  if (!dependency) return;
+  auto resume = [this, lane, mutex = mutex_](const Status& /*status*/) {
+    const Lock lock(*mutex);
+    if (std::exchange(lane->parked, false)) Schedule();  // Close unparks every lane.
+  };
+  lock.unlock();
+  dependency->OnSet(std::move(resume));
+}
+
+void LaunchQueue::Land(Lane& lane) {
+  Lock lock(*mutex_);
+  while (!lane.flights.empty()) {
+    Flight& flight = lane.flights.front();
+    lock.unlock();
+    Status status = Catch([&] { flight.completion->Wait(); });
+    flight.completion.reset();
+    flight.ready->Set(std::move(status));
+    lock.lock();
+    Retire(flight);
+    lane.flights.pop_front();
+    lane.landing = !lane.flights.empty();
+    Schedule();
+  }
+}
+
+}  // namespace pocketpod

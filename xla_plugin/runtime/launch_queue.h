@@ -1,0 +1,84 @@
+#ifndef XLA_PLUGIN_RUNTIME_LAUNCH_QUEUE_H_
+#define XLA_PLUGIN_RUNTIME_LAUNCH_QUEUE_H_
+
+#include <chrono>
+#include <condition_variable>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "xla_plugin/runtime/engine.h"
+#include "xla_plugin/runtime/event.h"
+#include "xla_plugin/runtime/launch.h"
+#include "xla_plugin/runtime/thread_pool.h"
+
+namespace pocketpod {
+
+// Starts launches in order without making their callers wait.
+//
+// A launch starts on the calling thread if nothing is ahead of it and its inputs allow, and on a
+// worker otherwise. Each calling thread has a lane of its own, because a host callback that calls
+// JAX would otherwise queue behind the very launch that is waiting for it.
+class LaunchQueue {
+ public:
+  // XLA:CPU deadlocks with about 40 multi-device launches in flight.
+  static constexpr int kMaxInFlight = 16;
+  // Waiting launches hold their inputs, so a caller that runs this far ahead is slowed down.
+  static constexpr size_t kMaxWaiting = 32;
+
+  explicit LaunchQueue(Engine& engine) : engine_(engine) {}
+  ~LaunchQueue();
+
+  // Throws if the launch starts at once and the engine refuses it.
+  void Submit(std::unique_ptr<Launch> launch);
+
+  // Cancels the launches that have not started, and refuses new ones.
+  void Close();
+
+  // Whether all launches had ended within `timeout`.
+  bool AwaitIdle(std::chrono::milliseconds timeout);
+
+ private:
+  struct Flight {
+    std::unique_ptr<Completion> completion;
+    std::shared_ptr<Event> ready;
+    bool may_block;
+  };
+  struct Lane {
+    std::thread::id owner;
+    std::list<std::unique_ptr<Launch>> waiting;
+    std::list<Flight> flights;
+    bool starting = false;  // A thread is starting this lane's launches.
+    bool parked = false;    // The first of `waiting` waits for an input.
+    bool landing = false;   // A thread is waiting for `flights`.
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  // These need the lock, and Start lets go of it meanwhile.
+  std::shared_ptr<Lane> LaneOfThisThread();
+  bool HasRoom(const Lane& lane) const;
+  Status Start(Lock& lock, Lane& lane, std::unique_ptr<Launch> launch);
+  void Retire(const Flight& flight);
+  void Schedule();
+
+  // The workers' tasks.
+  void StartWaiting(const std::shared_ptr<Lane>& lane);
+  void Land(Lane& lane);
+
+  void SlowDown(const Lane& lane);
+
+  Engine& engine_;
+  // Shared with the callbacks of parked lanes, whose events may outlive the queue.
+  std::shared_ptr<std::mutex> mutex_ = std::make_shared<std::mutex>();
+  std::condition_variable changed_;
+  std::list<std::shared_ptr<Lane>> lanes_;
+  int in_flight_ = 0;
+  int in_flight_that_may_block_ = 0;
+  bool closed_ = false;
+  ThreadPool workers_;  // Last, so that they are joined first.
+};
+
+}  // namespace pocketpod
+
+#endif  // XLA_PLUGIN_RUNTIME_LAUNCH_QUEUE_H_

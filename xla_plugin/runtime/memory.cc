@@ -1,0 +1,43 @@
+#include "xla_plugin/runtime/memory.h"
+
+#include <algorithm>
+
+#include "xla_plugin/base/status.h"
+
+namespace pocketpod {
+
+MemoryKind MemoryKindNamed(std::string_view name) {
+  const auto* known = std::ranges::find(kMemoryKindNames, name);
+  if (known == kMemoryKindNames.end()) {
+    throw Error(Code::kInvalidArgument, "There is no memory kind ", Quote(name), ". Use one of ",
+                StrJoin(kMemoryKindNames, ", "), ".");
+  }
+  return static_cast<MemoryKind>(known - kMemoryKindNames.begin());
+}
+
+void Ledger::Charge(int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  stats_.bytes_in_use += bytes;
+  stats_.peak_bytes_in_use = std::max(stats_.peak_bytes_in_use, stats_.bytes_in_use);
+  stats_.largest_alloc_size = std::max(stats_.largest_alloc_size, bytes);
+  ++stats_.num_allocs;
+}
+
+void Ledger::Release(int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  stats_.bytes_in_use -= bytes;
+}
+
+void Ledger::ResetPeak() {
+  const std::scoped_lock lock(mutex_);
+  stats_.peak_bytes_in_use = stats_.bytes_in_use;
+  stats_.largest_alloc_size = 0;
+  stats_.num_allocs = 0;
+}
+
+MemoryStats Ledger::stats() const {
+  const std::scoped_lock lock(mutex_);
+  return stats_;
+}
+
+}  // namespace pocketpod

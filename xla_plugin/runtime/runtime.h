@@ -1,0 +1,42 @@
+#ifndef XLA_PLUGIN_RUNTIME_RUNTIME_H_
+#define XLA_PLUGIN_RUNTIME_RUNTIME_H_
+
+#include <memory>
+#include <utility>
+
+#include "xla_plugin/runtime/address_index.h"
+#include "xla_plugin/runtime/allocator.h"
+#include "xla_plugin/runtime/engine.h"
+#include "xla_plugin/runtime/event.h"
+#include "xla_plugin/runtime/launch_queue.h"
+
+namespace pocketpod {
+
+// What all clients of a process share. It outlives them, and so do their launches.
+class Runtime {
+ public:
+  explicit Runtime(std::shared_ptr<Engine> engine) : engine_(std::move(engine)), queue_(*engine_) {}
+
+  Engine& engine() { return *engine_; }
+  Allocator& allocator() { return *allocator_; }
+  LaunchQueue& queue() { return queue_; }
+
+  // The windows whose addresses Buffer::Expose has handed out.
+  AddressIndex& exposed() { return exposed_; }
+
+  // Waits for `event` on a thread that JAX called us on.
+  const Status& Await(Event& event) {
+    if (!event.is_set()) engine_->WhileUnlocked([&] { event.Wait(); });
+    return event.status();
+  }
+
+ private:
+  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<Allocator> allocator_ = std::make_shared<Allocator>();
+  AddressIndex exposed_;
+  LaunchQueue queue_;
+};
+
+}  // namespace pocketpod
+
+#endif  // XLA_PLUGIN_RUNTIME_RUNTIME_H_

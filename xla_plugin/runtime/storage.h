@@ -1,0 +1,90 @@
+// What buffers are made of. docs/architecture.md has the whole picture.
+
+#ifndef XLA_PLUGIN_RUNTIME_STORAGE_H_
+#define XLA_PLUGIN_RUNTIME_STORAGE_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "xla_plugin/runtime/allocator.h"
+#include "xla_plugin/runtime/event.h"
+#include "xla_plugin/runtime/shape.h"
+#include "xla_plugin/runtime/strided.h"
+
+namespace pocketpod {
+
+// One device's part of an array, readable for as long as the view lives.
+struct View : StridedArray {
+  std::shared_ptr<const void> owner;
+  // False if the memory is a copy made for this view, or if other pieces overlap it.
+  bool in_place = true;
+};
+
+// Values, in a piece for each device: plugin memory, or an array of the engine's.
+class Contents {
+ public:
+  virtual ~Contents() = default;
+
+  // Called only once the values are ready.
+  virtual View Map(int piece) const = 0;
+};
+
+// Names a kind of engine array: the number of pieces and the shape of each. A program takes an
+// array of its parameter's form as it is. Only the engine knows more about a form.
+using Form = int64_t;
+inline constexpr Form kPluginMemory = -1;
+
+// Immutable values that any number of buffers share, and that may be yet to come.
+class Storage {
+ public:
+  // For a launch to fill. It calls Place and sets `placed`, and sets `ready` once it has run.
+  Storage(Form form, std::shared_ptr<Event> placed, std::shared_ptr<Event> ready)
+      : form_(form), placed_(std::move(placed)), ready_(std::move(ready)) {}
+
+  // A single piece, dense in `block`, which holds its values once `ready` is set.
+  static std::shared_ptr<Storage> InBlock(Block block, const Shape& shape,
+                                          const std::shared_ptr<Event>& ready = Event::Finished());
+
+  Form form() const { return form_; }
+
+  // Once this is set without an error, the engine can take the contents and do the waiting.
+  const std::shared_ptr<Event>& placed() const { return placed_; }
+  const std::shared_ptr<Event>& ready() const { return ready_; }
+
+  void Place(std::unique_ptr<Contents> contents) { contents_ = std::move(contents); }
+  const Contents& contents() const { return *contents_; }
+
+  // Whoever holds an address may write through it, and a write must not show in a copy. So storage
+  // is shared between arrays or has its address handed out, never both: the first claim wins.
+  bool TryShare() { return TryClaim(Use::kShared); }
+  bool TryExpose() { return TryClaim(Use::kExposed); }
+
+ private:
+  enum class Use : uint8_t { kPrivate, kShared, kExposed };
+
+  bool TryClaim(Use use);
+
+  Form form_;
+  std::shared_ptr<Event> placed_;
+  std::shared_ptr<Event> ready_;
+  std::unique_ptr<Contents> contents_;
+  std::atomic<Use> use_ = Use::kPrivate;
+};
+
+// The part of a storage that one buffer sees. A storage that has no window but those of a launch's
+// donated buffers is that launch's to overwrite, so whatever reads a storage holds a window.
+struct Window {
+  std::shared_ptr<Storage> storage;
+  int piece = 0;
+
+  // Both require storage that is ready, and throw its error. The view holds the window.
+  View Map() const;
+  // Dense in the layout of `shape`, in a copy if it has to be.
+  View MapDense(const Shape& shape, Allocator& allocator) const;
+};
+
+}  // namespace pocketpod
+
+#endif  // XLA_PLUGIN_RUNTIME_STORAGE_H_
