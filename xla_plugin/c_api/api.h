@@ -1,0 +1,21 @@
+#ifndef XLA_PLUGIN_C_API_API_H_
+#define XLA_PLUGIN_C_API_API_H_
+
+#include <memory>
+
+#include "xla/pjrt/c/pjrt_c_api.h"
+#include "xla_plugin/runtime/engine.h"
+#include "xla_plugin/runtime/runtime.h"
+#include "xla_plugin/topology/spec.h"
+
+namespace pocketpod::c_api {
+
+const PJRT_Api& Api();
+
+// Gives the plugin its engine, once and for the life of the process. No client can be created
+// before. `attributes` are what PJRT_Plugin_Attributes answers.
+Runtime& Install(std::shared_ptr<Engine> engine, const Options& attributes);
+
+}  // namespace pocketpod::c_api
+
+#endif  // XLA_PLUGIN_C_API_API_H_

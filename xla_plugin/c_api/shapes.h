@@ -1,0 +1,22 @@
+#ifndef XLA_PLUGIN_C_API_SHAPES_H_
+#define XLA_PLUGIN_C_API_SHAPES_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "xla/pjrt/c/pjrt_c_api.h"
+#include "xla_plugin/runtime/shape.h"
+
+namespace pocketpod::c_api {
+
+PJRT_Buffer_Type ToBufferType(ElementType type);
+
+// `layout` may be null, for row-major.
+Shape ToShape(PJRT_Buffer_Type type, const int64_t* dims, size_t rank,
+              const PJRT_Buffer_MemoryLayout* layout = nullptr);
+
+Shape WithLayout(const Shape& shape, const PJRT_Buffer_MemoryLayout* layout);
+
+}  // namespace pocketpod::c_api
+
+#endif  // XLA_PLUGIN_C_API_SHAPES_H_
