@@ -1,0 +1,1 @@
+"""Speed and memory, each beside the cpu backend in the same run."""

@@ -1,0 +1,65 @@
+"""Compiling the transformer step for pods that are not attached, beside the cpu backend.
+
+Each compile has a fresh process, so that its peak memory is its own.
+"""
+
+import concurrent.futures
+import multiprocessing
+import resource
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+from absl import app, flags
+from jax.experimental import topologies
+
+from benchmarks import transformer
+from benchmarks.results import Row, print_table
+from pocketpod import topology
+
+_COMPARED = flags.DEFINE_string("compared", "v5p:8x8x16", "The pod to compare with the cpu backend.")
+_LARGEST = flags.DEFINE_string("largest", "v5p:16x20x28", "The pod whose memory is measured.")
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_gigabytes: float
+
+
+def compile_step(platform: str, name: str, strategy: str) -> Cost:
+    count = len(topology.describe(name).sites)
+    jax.config.update("jax_platforms", "cpu")
+    if platform == "cpu":
+        jax.config.update("jax_num_cpu_devices", count)
+        devices = jax.devices()
+    else:
+        devices = topologies.get_topology_desc(name, platform).devices
+    lowered = transformer.Workload(devices, strategy, batch_size=count).lower()
+    start = time.perf_counter()
+    lowered.compile()
+    seconds = time.perf_counter() - start
+    return Cost(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9)
+
+
+def in_new_process(platform: str, name: str, strategy: str) -> Cost:
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(compile_step, platform, name, strategy).result()
+
+
+def measure() -> Iterator[Row]:
+    for strategy in transformer.STRATEGIES:
+        ours, cpu = (in_new_process(p, _COMPARED.value, strategy) for p in ("pocketpod", "cpu"))
+        yield Row(f"compile `{strategy}`, {_COMPARED.value}", "s", ours.seconds, cpu.seconds, 0.2)
+    # The weights are too small to be split over that many devices.
+    largest = in_new_process("pocketpod", _LARGEST.value, "dp")
+    case = f"peak memory of `dp`, {_LARGEST.value} ({largest.seconds:.1f} s)"
+    yield Row(case, "GB", largest.peak_gigabytes, None, 1)
+
+
+def main(_: Sequence[str]) -> None:
+    print_table(measure())
+
+
+if __name__ == "__main__":
+    app.run(main)

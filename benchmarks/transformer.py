@@ -1,0 +1,117 @@
+"""The benchmarks' workload: one Adam step of a transformer with 2.9 million parameters."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+VOCABULARY, WIDTH, HIDDEN, HEADS, LAYERS, LENGTH = 1024, 256, 1024, 8, 3, 4
+STRATEGIES = ("dp", "fsdp_tp")
+
+_INTO, _OUT_OF = ("data", "tensor"), ("tensor", "data")
+# Each weight's shape, and the mesh axes of its last two dimensions under fsdp_tp.
+_WEIGHTS = {
+    "embed": ((VOCABULARY, WIDTH), _OUT_OF),
+    "unembed": ((WIDTH, VOCABULARY), _INTO),
+    "query": ((LAYERS, WIDTH, WIDTH), _INTO),
+    "key": ((LAYERS, WIDTH, WIDTH), _INTO),
+    "value": ((LAYERS, WIDTH, WIDTH), _INTO),
+    "mix": ((LAYERS, WIDTH, WIDTH), _OUT_OF),
+    "up": ((LAYERS, WIDTH, HIDDEN), _INTO),
+    "down": ((LAYERS, HIDDEN, WIDTH), _OUT_OF),
+}
+
+Weights = dict[str, Any]
+
+
+class State(NamedTuple):
+    weights: Weights
+    mean: Weights
+    variance: Weights
+    count: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    devices: Sequence[Any]
+    strategy: str
+    batch_size: int = 1024
+
+    @functools.cached_property
+    def shardings(self) -> tuple[State, NamedSharding]:
+        """Those of the state and of the tokens."""
+        count = len(self.devices)
+        tensor = 1 if self.strategy == "dp" or count == 1 else 2 if count <= 8 else 8
+        grid = np.reshape(np.array(self.devices), (-1, tensor))
+        on_mesh = functools.partial(NamedSharding, Mesh(grid, ("data", "tensor")))
+
+        def split(shape: tuple[int, ...], axes: tuple[str, str]) -> NamedSharding:
+            return on_mesh(P() if self.strategy == "dp" else P(*[None] * (len(shape) - 2), *axes))
+
+        weights = {name: split(*entry) for name, entry in _WEIGHTS.items()}
+        return State(weights, weights, weights, on_mesh(P())), on_mesh(P("data"))
+
+    def inputs(self) -> tuple[State, Any]:
+        """The first state and a batch of tokens, in host memory."""
+        random = np.random.default_rng(0)
+        weights = {
+            name: random.normal(0, 0.02, shape).astype(np.float32)
+            for name, (shape, _) in _WEIGHTS.items()
+        }
+        zeros = jax.tree.map(np.zeros_like, weights)
+        tokens = random.integers(VOCABULARY, size=(self.batch_size, LENGTH + 1), dtype=np.int32)
+        return State(weights, zeros, zeros, np.float32(0)), tokens
+
+    def lower(self) -> jax.stages.Lowered:
+        """The step, which maps a state and tokens to the next state and the loss."""
+        state, tokens = self.shardings
+        step = jax.jit(
+            lambda *inputs: _step(*inputs, by_batch=tokens),
+            in_shardings=(state, tokens),
+            out_shardings=(state, state.count),
+            donate_argnums=0,
+        )
+        return step.lower(*self.inputs())
+
+
+def _normalize(x: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6)
+
+
+def _loss(weights: Weights, tokens: jax.Array, by_batch: NamedSharding) -> jax.Array:
+    def pin(x: jax.Array) -> Any:
+        return jax.lax.with_sharding_constraint(x, by_batch)
+
+    def block(x: jax.Array, layer: Weights) -> tuple[jax.Array, None]:
+        query, key, value = (
+            (_normalize(x) @ layer[name]).reshape(-1, LENGTH, HEADS, WIDTH // HEADS)
+            for name in ("query", "key", "value")
+        )
+        scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) * (WIDTH // HEADS) ** -0.5
+        attention = jax.nn.softmax(jnp.where(jnp.tri(LENGTH, dtype=bool), scores, -1e9))
+        attended = jnp.einsum("bhqk,bkhd->bqhd", attention, value).reshape(x.shape)
+        x = pin(x + attended @ layer["mix"])
+        return pin(x + jax.nn.gelu(_normalize(x) @ layer["up"]) @ layer["down"]), None
+
+    layers = {name: weight for name, weight in weights.items() if weight.ndim == 3}
+    x, _ = jax.lax.scan(block, pin(weights["embed"][tokens[:, :-1]]), layers)
+    log_odds = jax.nn.log_softmax(_normalize(x) @ weights["unembed"])
+    return -(log_odds * jax.nn.one_hot(tokens[:, 1:], VOCABULARY)).sum(-1).mean()
+
+
+def _step(state: State, tokens: jax.Array, *, by_batch: NamedSharding) -> tuple[State, jax.Array]:
+    loss, gradients = jax.value_and_grad(_loss)(state.weights, tokens, by_batch)
+    after = State({}, {}, {}, state.count + 1)
+    for name, gradient in gradients.items():
+        after.mean[name] = 0.9 * state.mean[name] + 0.1 * gradient
+        after.variance[name] = 0.99 * state.variance[name] + 0.01 * jnp.square(gradient)
+        mean = after.mean[name] / (1 - 0.9**after.count)
+        deviation = jnp.sqrt(after.variance[name] / (1 - 0.99**after.count))
+        after.weights[name] = state.weights[name] - 1e-3 * mean / (deviation + 1e-8)
+    return after, loss

@@ -1,0 +1,10 @@
+"""A TPU pod for JAX, made of ordinary CPUs.
+
+Select it with `JAX_PLATFORMS=pocketpod`, with `pocketpod run`, or with `configure`. Importing this
+package changes nothing, and does not import JAX.
+"""
+
+from pocketpod.config import SettingError
+from pocketpod.plugin import configure
+
+__all__ = ["SettingError", "configure"]

@@ -1,0 +1,3 @@
+from pocketpod.cli import main
+
+main()

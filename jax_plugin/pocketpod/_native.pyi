@@ -1,0 +1,28 @@
+"""The C++ plugin, as a Python module. See xla_plugin/python/."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pocketpod.engine import Engine
+
+class HostView:
+    """Read-only bytes of an array, which stay valid for as long as this object lives."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class Plugin:
+    def shutdown(self, timeout_ms: int, /) -> bool:
+        """Cancels what has not started. True once the rest has ended and Python is let go of."""
+
+    def borrow(
+        self, address: int, element_type: str, dims: Sequence[int], minor_to_major: Sequence[int], /
+    ) -> HostView:
+        """The memory behind an array's `unsafe_buffer_pointer()`, safe from its deletion."""
+
+def install(
+    engine: Engine, collect: Callable[[], object], attributes: Mapping[str, Sequence[int]], /
+) -> Plugin:
+    """Gives the plugin its engine, once. `collect` is called after references are dropped."""
+
+def describe_topology(name: bytes, slices: int, /) -> dict[str, Any]: ...
+def describe_chips() -> list[dict[str, Any]]: ...

@@ -1,0 +1,72 @@
+"""Brings the plugin, the engine and JAX together, and parts them again at exit."""
+
+import atexit
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+from pocketpod import _native
+from pocketpod.compat import (
+    compilation,
+    distributed,
+    dlpack,
+    hooks,
+    lowering,
+    posing,
+    registry,
+    topologies,
+    xla,
+)
+from pocketpod.engine import Engine, serialization
+
+_GRACE_AFTER_CTRL_C_SECONDS = 1.0
+
+
+def activate(is_posing: Callable[[], bool]) -> None:
+    """Raises ImportError or AttributeError, and changes nothing, if JAX no longer fits a hook."""
+    registry.check_version()
+    callbacks = compilation.CallbackTable()
+    plugin = _native.install(Engine(callbacks), xla.collect_garbage, xla.dialect_versions())
+    hooks.install(
+        *compilation.hooks(callbacks, serialization.device_ids),
+        *distributed.hooks(),
+        *dlpack.hooks(plugin),
+        *lowering.hooks(is_posing),
+        *posing.hooks(is_posing),
+        *topologies.hooks(),
+    )
+    registry.load_library(_native.__file__)
+    # Other exit handlers may still use JAX, and most run after ours. Their arguments are dropped
+    # only when all have run.
+    atexit.register(lambda _: None, _ShutdownWhenDropped(plugin))
+
+
+class _ShutdownWhenDropped:
+    """Lets the launches in flight end, since they would crash an interpreter that is half gone."""
+
+    def __init__(self, plugin: _native.Plugin) -> None:
+        self._plugin = plugin
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        if os.getpid() != self._pid:
+            return  # A forked child has the launches but not the threads that would end them.
+        interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        deadline = time.monotonic() + _GRACE_AFTER_CTRL_C_SECONDS
+        try:
+            while not self._plugin.shutdown(50):
+                if interrupted and time.monotonic() > deadline:
+                    _die_of_sigint()
+        except KeyboardInterrupt:
+            _die_of_sigint()
+
+
+def _die_of_sigint() -> None:
+    """Ends as Python does after Ctrl-C, without waiting for a program that cannot be stopped."""
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None and not stream.closed:
+            stream.flush()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,1 @@
+"""Every private JAX import, every hook into JAX, and every difference between its versions."""

@@ -1,0 +1,107 @@
+"""Hooks on JAX's way from a lowered module to the plugin's compile."""
+
+import contextlib
+import itertools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax._src import compilation_cache, compiler
+from jax._src.interpreters import mlir
+from jax._src.lib import _jax
+from jax._src.lib.mlir import ir
+
+from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.compat.registry import Client, is_ours
+
+_CALLBACKS_KEY = "pocketpod.callbacks"
+
+
+class CallbackTable:
+    """Carries host callbacks past the PJRT C API, which has no place for Python functions.
+
+    The module takes a key through, and the engine trades that for the callbacks.
+    """
+
+    def __init__(self) -> None:
+        self._keys = itertools.count()
+        self._callbacks: dict[int, Sequence[object]] = {}
+
+    @contextlib.contextmanager
+    def attached(self, module: ir.Module, callbacks: Sequence[object]) -> Iterator[ir.Module]:
+        """A copy of `module` with a key. Other threads may be compiling the original."""
+        key = next(self._keys)
+        self._callbacks[key] = callbacks
+        try:
+            with module.context:
+                copy = ir.Module.parse(mlir.module_to_bytecode(module))
+                copy.operation.attributes[_CALLBACKS_KEY] = mlir.i64_attr(key)
+            yield copy
+        finally:
+            del self._callbacks[key]
+
+    def take(self, module: ir.Module) -> Sequence[object]:
+        """The callbacks of a module, which no longer has its key afterwards."""
+        attributes = module.operation.attributes
+        if _CALLBACKS_KEY not in attributes:
+            return ()
+        key = ir.IntegerAttr(attributes[_CALLBACKS_KEY]).value
+        del attributes[_CALLBACKS_KEY]
+        return self._callbacks[key]
+
+
+def hooks(table: CallbackTable, stored_ids: Callable[[bytes], Sequence[int]]) -> list[Hook]:
+    """`stored_ids` gives the devices that a serialized executable was compiled for."""
+
+    def compile_or_get_cached(
+        original: Callable[..., object],
+        backend: Client,
+        computation: ir.Module,
+        devices: object,
+        compile_options: Any,
+        host_callbacks: Sequence[object],
+        executable_devices: Any,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        if not (host_callbacks and is_ours(backend)):
+            shared = (devices, compile_options, host_callbacks, executable_devices)
+            return original(backend, computation, *shared, *args, **kwargs)
+        # The persistent cache could not bring the callbacks back, so it is left out.
+        mlir.dump_module_to_file(computation, "compile")
+        with table.attached(computation, host_callbacks) as module:
+            return compiler.backend_compile_and_load(
+                backend, module, executable_devices, compile_options, ()
+            )
+
+    def is_cache_used(original: Callable[[Any], bool], backend: Client) -> bool:
+        if not is_ours(backend):
+            return original(backend)
+        # JAX goes by a list of platform names. It cannot load onto compile-only devices, and
+        # would leave entries without machine code for an attached pod to find.
+        attached = backend.runtime_type != "compile_only_runtime"
+        return attached and original(types.SimpleNamespace(platform="cpu"))
+
+    def cross_compile_backend(
+        original: Callable[[Client], object], compile_only_backend: Client
+    ) -> object:
+        # It would wait for the compile with the GIL held, which our engine needs.
+        return None if is_ours(compile_only_backend) else original(compile_only_backend)
+
+    def deserialize_executable(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        # serialize_executable passes all devices in the client's order. jaxlib takes those for the
+        # program's, and aborts the process when a result comes back on another.
+        if len(args) == 2 and kwargs.keys() == {"executable_devices"} and is_ours(args[0]):
+            client, serialized = args
+            known = {device.id: device for device in client.devices()}
+            devices = tuple(known.get(i) for i in stored_ids(serialized))
+            if devices and all(devices):  # If not, the topology differs, and the plugin says so.
+                kwargs["executable_devices"] = _jax.DeviceList(devices)
+        return original(*args, **kwargs)
+
+    return [
+        wrap(Client, "deserialize_executable", deserialize_executable),
+        wrap(compiler, "compile_or_get_cached", compile_or_get_cached),
+        wrap(compilation_cache, "is_cache_used", is_cache_used),
+        wrap(compiler, "_get_cross_compile_backend", cross_compile_backend),
+    ]

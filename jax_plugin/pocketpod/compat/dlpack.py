@@ -1,0 +1,45 @@
+"""Exports arrays by DLPack as host memory, since jaxlib refuses a platform it does not know."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import array, dlpack
+
+from pocketpod import _native, dtypes
+from pocketpod.compat import xla
+from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.compat.registry import is_ours
+
+
+def hooks(plugin: _native.Plugin) -> list[Hook]:
+    def to_dlpack(original: Callable[..., object], x: Any, **kwargs: Any) -> object:
+        if _is_one_of_ours(x):
+            x = _as_cpu_array(plugin, x, kwargs.get("device"))
+            kwargs["src_device"] = None
+        return original(x, **kwargs)
+
+    def dlpack_device(original: Callable[[Any], object], self: Any) -> object:
+        return (dlpack.DLDeviceType.kDLCPU, 0) if _is_one_of_ours(self) else original(self)
+
+    return [
+        wrap(dlpack, "_to_dlpack", to_dlpack),
+        wrap(array.ArrayImpl, "__dlpack_device__", dlpack_device),
+    ]
+
+
+def _is_one_of_ours(x: jax.Array) -> bool:
+    """JAX's own refusal covers sharded arrays."""
+    first, *others = x.sharding.device_set
+    return not others and is_ours(first.client)
+
+
+def _as_cpu_array(plugin: _native.Plugin, x: Any, device: Any) -> jax.Array:
+    """An array of the cpu backend in the same memory, which it keeps from being freed or reused."""
+    order = x.format.layout.major_to_minor
+    memory = plugin.borrow(x.unsafe_buffer_pointer(), dtypes.name(x.dtype), x.shape, order[::-1])
+    stored = np.ndarray([x.shape[axis] for axis in order], x.dtype, memory)
+    if device is None or device.client.platform != "cpu":
+        device = jax.local_devices(backend="cpu")[0]
+    return xla.upload([stored.transpose(np.argsort(order))], (device,))

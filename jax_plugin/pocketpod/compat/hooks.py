@@ -1,0 +1,36 @@
+"""Changes to JAX's internals, all of which are checked before any is made."""
+
+import functools
+import inspect
+from collections.abc import Callable
+
+Hook = Callable[[], None]
+"""Makes one change. Building a hook raises AttributeError if JAX has nothing that it fits."""
+
+
+def install(*hooks: Hook) -> None:
+    for hook in hooks:
+        hook()
+
+
+def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> Hook:
+    """A hook after which `owner.name(...)` calls `wrapper(original, ...)`.
+
+    The positional parameters that `wrapper` names must be the original's first ones.
+    """
+    original = getattr(owner, name)
+    expected = _positional_parameters(wrapper)[1:]
+    actual = _positional_parameters(original) if expected else []
+    if actual[: len(expected)] != expected:
+        raise AttributeError(f"{name} takes ({', '.join(actual)}), not ({', '.join(expected)})")
+
+    @functools.wraps(original)
+    def wrapped(*args: object, **kwargs: object) -> object:
+        return wrapper(original, *args, **kwargs)
+
+    return lambda: setattr(owner, name, wrapped)
+
+
+def _positional_parameters(function: Callable[..., object]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]

@@ -1,0 +1,109 @@
+"""The lowering rules of the pocketpod platform: the cpu backend's, and a few of its own.
+
+Lowering whole modules as cpu would be simpler, but `jax.export` would then record the wrong
+platform.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jax._src import callback, core, xla_bridge
+from jax._src.interpreters import mlir
+
+from pocketpod.compat import pallas
+from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.config import PLATFORM
+
+Context = mlir.LoweringRuleContext
+Rule = Callable[..., Any]
+Branches = Sequence[tuple[str, ...] | None]
+"""For each branch of a `platform_dependent`, its platforms, or None for the default."""
+
+
+class _Rules(collections.ChainMap[core.Primitive, mlir.LoweringRuleEntry]):
+    """Rules registered for pocketpod, else cpu's, including those that are registered later.
+
+    `overrides` wrap a primitive's usual rule. They go by name, so that no module that defines a
+    primitive has to be imported before the user does.
+    """
+
+    def __init__(self, overrides: Mapping[str, Rule]) -> None:
+        super().__init__({}, mlir._platform_specific_lowerings["cpu"])
+        self._overrides = overrides
+
+    def __contains__(self, primitive: Any) -> bool:
+        return primitive.name in self._overrides or super().__contains__(primitive)
+
+    def __missing__(self, primitive: core.Primitive) -> mlir.LoweringRuleEntry:
+        override = self._overrides.get(primitive.name)
+        if override is None:
+            raise KeyError(primitive)
+        usual = mlir._lowerings[primitive]
+        entry = dataclasses.replace(usual, rule=functools.partial(override, usual.rule))
+        return pallas.out_of_line(entry) if primitive.name in pallas.PRIMITIVES else entry
+
+
+def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
+    def claim(branches: Branches) -> Branches:
+        """Adds our name to the branch that we are to take."""
+        order = ("tpu", None, "cpu") if is_posing() else ("cpu", None)
+        for wanted in (PLATFORM, *order):
+            for i, names in enumerate(branches):
+                if names is None if wanted is None else wanted in (names or ()):
+                    return (*branches[:i], names and (*names, PLATFORM), *branches[i + 1 :])
+        return branches
+
+    def platform_index(rule: Rule, ctx: Context, *, platforms: Branches) -> Any:
+        return rule(ctx, platforms=claim(platforms))
+
+    def cond(rule: Rule, ctx: Context, *args: Any, **params: Any) -> Any:
+        if params.get("branches_platforms") is not None:
+            params["branches_platforms"] = claim(params["branches_platforms"])
+        return rule(ctx, *args, **params)
+
+    def call_exported(rule: Rule, ctx: Context, *args: Any, exported: Any, **params: Any) -> Any:
+        code = exported.mlir_module_serialized
+        # Where the export holds kernels of its platforms, only cpu's can run.
+        has_kernels = b"lapack_" in code or b"tpu_custom_call" in code
+        order = ("cpu", "tpu") if has_kernels else ("tpu", "cpu")
+        usable = (PLATFORM, *(order if is_posing() else ("cpu",)))
+        taken = next((name for name in usable if name in exported.platforms), None)
+        platforms = tuple(PLATFORM if name == taken else name for name in exported.platforms)
+        return rule(ctx, *args, exported=dataclasses.replace(exported, platforms=platforms), **params)
+
+    def interpreted(rule: Rule, ctx: Context, *args: Any, **params: Any) -> Any:
+        return pallas.interpret(functools.partial(_as_cpu, rule), ctx, *args, **params)
+
+    rules = _Rules(
+        {
+            "buffer_callback": _as_cpu,
+            "call_exported": call_exported,
+            "cond": cond,
+            "platform_index": platform_index,
+            **dict.fromkeys(pallas.PRIMITIVES, interpreted),
+        }
+    )
+    platforms_with_donation = mlir._platforms_with_donation
+    return [
+        lambda: mlir._platform_specific_lowerings.update({PLATFORM: rules}),  # type: ignore[dict-item]
+        lambda: platforms_with_donation.append(PLATFORM),
+        wrap(callback, "emit_python_callback", _as_cpu),
+    ]
+
+
+def _as_cpu(rule: Rule, ctx: Context, *args: Any, **params: Any) -> Any:
+    """Applies a rule that checks the platform's name against a list of its own."""
+    module = ctx.module_context
+    if tuple(module.platforms) != (PLATFORM,):
+        return rule(ctx, *args, **params)
+    as_cpu = ctx.replace(
+        module_context=module.replace(platforms=("cpu",), backend=xla_bridge.get_backend("cpu")),
+        platforms=None,
+    )
+    results = rule(as_cpu, *args, **params)
+    if as_cpu.tokens_out is not None and ctx.tokens_out is None:
+        ctx.set_tokens_out(as_cpu.tokens_out)
+    return results

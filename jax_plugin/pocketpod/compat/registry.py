@@ -1,0 +1,80 @@
+"""JAX's registry of platforms. Importing this module changes nothing in it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax._src import xla_bridge
+from jax._src.lib import xla_client
+
+from pocketpod.config import PLATFORM
+
+Client = xla_client.Client
+
+_OLDEST_JAX = (0, 10, 2)
+_SUPPORTED_JAX = "jax>=0.10.2,<0.13"
+
+
+def _platforms() -> list[str]:
+    return (jax.config.jax_platforms or "").split(",")  # type: ignore[attr-defined]
+
+
+def is_selected() -> bool:
+    return PLATFORM in _platforms()
+
+
+def select() -> None:
+    """Makes pocketpod the default platform."""
+    if _platforms()[0] != PLATFORM:
+        jax.config.update("jax_platforms", PLATFORM)
+
+
+def has_backends() -> bool:
+    return xla_bridge.backends_are_initialized()
+
+
+def is_ours(client: Client) -> bool:
+    return client.platform == PLATFORM
+
+
+def check_version() -> None:
+    if jax.__version_info__ < _OLDEST_JAX:
+        raise ImportError("it is too old")
+
+
+def unsupported_jax(cause: Exception) -> Exception:
+    """The error to show when loading pocketpod raised `cause`."""
+    if isinstance(cause, ImportError) and not (cause.name or "jax").startswith("jax"):
+        return RuntimeError(f"pocketpod cannot be loaded: {cause}. Install it again.")
+    return RuntimeError(
+        f"pocketpod does not fit JAX {jax.__version__}: {cause}. "
+        f"Upgrade pocketpod, or install a JAX that it supports: pip install '{_SUPPORTED_JAX}'"
+    )
+
+
+def register_topology_factory(factory: Callable[..., Any]) -> None:
+    xla_bridge._topology_factories[PLATFORM] = factory
+
+
+def register_client_factory(factory: Callable[[], Client]) -> None:
+    # Without JAX_PLATFORMS, JAX tries every factory. Ours then refuses, which is no error. The
+    # C API stays unregistered, so custom calls and partitioners go to XLA:CPU, which runs them.
+    xla_bridge._backend_factories[PLATFORM] = xla_bridge.BackendRegistration(
+        factory, priority=-500, fail_quietly=True
+    )
+
+
+def load_library(path: str) -> None:
+    xla_client.load_pjrt_plugin_dynamically(PLATFORM, path)
+    xla_client.initialize_pjrt_plugin(PLATFORM)
+
+
+def make_client(options: Mapping[str, str | int]) -> Client:
+    """Called by JAX, which holds the registry's lock."""
+    client: Client = xla_client.make_c_api_client(PLATFORM, dict(options))
+    if "cpu" not in _platforms():
+        # Host callbacks and DLPack need a cpu backend beside ours. Adding it to jax_platforms
+        # instead would change a setting behind the user's back.
+        cpu = xla_bridge._init_backend("cpu")
+        xla_bridge._backends.update({PLATFORM: client, "cpu": cpu})
+    return client

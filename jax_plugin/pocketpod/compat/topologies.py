@@ -1,0 +1,61 @@
+"""Compile-only topologies, and JAX's meshes on them and on attached devices."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax._src import mesh_utils
+from jax._src.lib import _jax
+
+from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.compat.registry import is_ours
+from pocketpod.config import PLATFORM
+
+
+def make_topology(name: str, keywords: Mapping[str, object]) -> object:
+    if not isinstance(name, str):
+        raise TypeError(f"A topology's name is a string such as 'v5e:4x4', not {name!r}.")
+    options = {key: _as_option(value) for key, value in keywords.items() if value is not None}
+    encodable = name.encode(errors="replace").decode()
+    return _jax.get_default_c_api_topology(PLATFORM, encodable, options)
+
+
+def _as_option(value: object) -> Any:
+    """`value` as one of the types that PJRT carries. The plugin checks the rest."""
+    if isinstance(value, str):
+        return value
+    numbers = np.asarray(value, dtype=object)
+    if numbers.ndim <= 1 and all(isinstance(n, int | np.integer | np.bool_) for n in numbers.flat):
+        if isinstance(value, bool):
+            return value
+        return np.asarray(np.clip(numbers, -(2**63), 2**63 - 1), dtype=np.int64).tolist()
+    # No keyword takes this, so the plugin will refuse it with the advice that fits the key.
+    return repr(value)
+
+
+def hooks() -> list[Hook]:
+    return [wrap(mesh_utils, "_get_physical_tpu_mesh", _explain_refusal)]
+
+
+def _explain_refusal(original: Callable[[Any], object], jax_devices: Sequence[Any]) -> object:
+    try:
+        return original(jax_devices)
+    except AssertionError as refusal:
+        if is_ours(jax_devices[0].client):
+            refusal.add_note(_advice(jax_devices))
+        raise
+
+
+def _advice(devices: Sequence[Any]) -> str:
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices == 1:
+        return (
+            f"These {len(devices)} devices do not fill a box of the slice, so a TPU pod refuses "
+            "this mesh too. Pick devices whose coords do, or set their order yourself with "
+            "jax.sharding.Mesh(numpy.array(devices).reshape(shape), axis_names)."
+        )
+    return (
+        f"These devices span {slices} slices, which no single torus joins, so a TPU pod refuses "
+        "this mesh too. Call jax.experimental.mesh_utils.create_hybrid_device_mesh, for example "
+        f"with mesh_shape=(1, {len(devices) // slices}) and dcn_mesh_shape=({slices}, 1)."
+    )

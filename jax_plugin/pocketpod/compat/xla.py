@@ -1,0 +1,223 @@
+"""What the engine needs of jaxlib: XLA:CPU's compiler, its executables and its arrays."""
+
+import functools
+import hashlib
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+import numpy.typing as npt
+from jax._src import core, sharding_impls
+from jax._src.interpreters import mlir
+from jax._src.lax import linalg
+from jax._src.lib import _jax, xla_client
+from jax._src.lib.mlir import ir
+from jax._src.lib.mlir.dialects import hlo, sdy
+from jaxlib import _hlo, _xla
+
+from pocketpod.compat.registry import Client
+
+CompileOptions = _jax.CompileOptions
+Device = _jax.Device
+Executable = _jax.LoadedExecutable
+Module = ir.Module
+
+JAXLIB_VERSION: str = jaxlib.__version__
+
+collect_garbage = _jax.collect_garbage
+
+# The steps of a run after `starter`'s. None is a Python function, so Ctrl-C cannot land between.
+take_token = operator.methodcaller("consume_token")
+is_ready = operator.methodcaller("is_ready")
+wait = operator.methodcaller("block_until_ready")
+
+
+def dialect_versions() -> dict[str, list[int]]:
+    """The plugin attributes that keep jaxlib from downgrading modules for an older compiler."""
+    sdy_version = sdy.get_version_from_compatibility_requirement(sdy.CompatibilityRequirement.NONE)
+    versions = {
+        "stablehlo_current_version": hlo.get_current_version(),
+        "stablehlo_minimum_version": hlo.get_minimum_version(),
+        "sdy_current_version": sdy_version,
+    }
+    return {name: [int(n) for n in version.split(".")] for name, version in versions.items()}
+
+
+def make_client(devices: int) -> Client:
+    """A CPU client of our own, whose arrays do not show in `jax.live_arrays("cpu")`."""
+    client: Client = xla_client.make_cpu_client(num_devices=devices)
+    return client
+
+
+def parse_module(code: bytes) -> Module:
+    # Lowering loads LAPACK, and a stored program never went through that. Its calls would crash.
+    if b"lapack_" in code:
+        linalg.initialize_lapack()
+    with mlir.make_ir_context() as context, ir.Location.unknown():
+        module: Module = _jax.mlir.deserialize_portable_artifact(code, context)
+    return module
+
+
+def module_name(module: Module) -> str:
+    attributes = module.operation.attributes
+    return ir.StringAttr(attributes["sym_name"]).value if "sym_name" in attributes else "main"
+
+
+def rename_module(module: Module, name: str) -> None:
+    module.operation.attributes["sym_name"] = ir.StringAttr.get(name, module.context)
+
+
+def module_digest(module: Module) -> bytes:
+    """A hash of what a module computes, without its source locations."""
+    return hashlib.sha256(module.operation.get_asm(binary=True, enable_debug_info=False)).digest()
+
+
+def memory_kinds(module: Module) -> tuple[list[str], list[str]]:
+    """Those of main's parameters and results. A list is empty if they are all the default."""
+    main = ir.SymbolTable(module.operation)["main"].attributes
+
+    def kinds(name: str) -> list[str]:
+        ports = map(ir.DictAttr, ir.ArrayAttr(main[name])) if name in main else ()
+        key = "mhlo.memory_kind"
+        return [ir.StringAttr(port[key]).value if key in port else "device" for port in ports]
+
+    return kinds("arg_attrs"), kinds("res_attrs")
+
+
+def assign_devices(options: CompileOptions, ids: Sequence[int]) -> None:
+    shape = (options.num_replicas, options.num_partitions)
+    options.device_assignment = _jax.DeviceAssignment.create(np.array(ids, np.int32).reshape(shape))
+    options.compile_portable_executable = False
+
+
+def compile_module(
+    module: Module,
+    devices: Sequence[Device],
+    options: CompileOptions,
+    callbacks: Sequence[Any] = (),
+) -> Executable:
+    client, device_list = devices[0].client, _jax.DeviceList(tuple(devices))
+    if callbacks:
+        return client.compile_and_load(module, device_list, options, list(callbacks))
+    return client.compile_and_load(module, device_list, options)
+
+
+def compile_identity(
+    dims: Sequence[int],
+    dtype: np.dtype[Any],
+    minor_to_major: Sequence[int],
+    devices: Sequence[Device],
+) -> Executable:
+    """A program in which each device returns its row-major argument in another layout."""
+    options = CompileOptions()
+    options.num_replicas = len(devices)
+    assign_devices(options, [device.id for device in devices])
+    layout = f'mhlo.layout_mode = "{{{",".join(map(str, minor_to_major))}}}"'
+    with mlir.make_ir_context(), ir.Location.unknown():
+        tensor = ir.RankedTensorType.get(dims, mlir.dtype_to_ir_type(dtype))
+        module = ir.Module.parse(
+            f"func.func @main(%x: {tensor}) -> ({tensor} {{{layout}}}) {{ return %x : {tensor} }}"
+        )
+    return compile_module(module, devices, options)
+
+
+def load_executable(binary: bytes, devices: Sequence[Device], options: CompileOptions) -> Executable:
+    return devices[0].client.deserialize_executable(binary, _jax.DeviceList(tuple(devices)), options)
+
+
+def optimized_hlo(executable: Executable) -> bytes:
+    return executable.hlo_modules()[0].as_serialized_hlo_module_proto()
+
+
+def hlo_costs(client: Client, hlo_module: bytes) -> dict[str, float]:
+    module = _hlo.HloModule.from_serialized_hlo_module_proto(hlo_module)
+    return _jax.hlo_module_cost_analysis(client, module)
+
+
+_transform_lock = threading.Lock()
+_AFTER_SCHEDULING = 1
+
+
+def compile_until_scheduled(module: Module, device: Device, options: CompileOptions) -> bytes:
+    """The serialized HloModuleProto that XLA:CPU would generate code from.
+
+    The module's name must be unique, since the hook that catches it sees every compile.
+    """
+    name = module_name(module)
+    scheduled: list[bytes] = []
+
+    def catch(hlo_module: bytes) -> None:
+        if name.encode() in hlo_module:
+            scheduled.append(hlo_module)
+            # Loading a program whose partitions are all on one device would abort the process.
+            raise InterruptedError("stopped before code generation")
+
+    with _transform_lock:
+        _xla.register_xla_transform(name, _AFTER_SCHEDULING, catch)
+        try:
+            compile_module(module, [device], options)
+        except jax.errors.JaxRuntimeError:
+            if not scheduled:
+                raise
+        finally:
+            _xla.clear_xla_transform(name, _AFTER_SCHEDULING)
+    return scheduled[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _carrier(
+    dims: tuple[int, ...], dtype: np.dtype[Any], devices: tuple[Device, ...]
+) -> tuple[core.ShapedArray, jax.sharding.Sharding]:
+    """The type of one array that carries a piece for each device, joined along dimension 0.
+
+    Scalars can only be labelled replicated, although their pieces may differ.
+    """
+    if len(devices) == 1:
+        return core.ShapedArray(dims, dtype), sharding_impls.SingleDeviceSharding(devices[0])
+    if not dims:
+        return core.ShapedArray((), dtype), sharding_impls.GSPMDSharding.get_replicated(devices)
+    tiles = xla_client.HloSharding.iota_tile([len(devices)] + [1] * (len(dims) - 1))
+    joined = (dims[0] * len(devices), *dims[1:])
+    return core.ShapedArray(joined, dtype), sharding_impls.GSPMDSharding(devices, tiles)
+
+
+def upload(pieces: Sequence[npt.NDArray[Any]], devices: tuple[Device, ...]) -> jax.Array:
+    """One array of `pieces`, which it reads in place if they are dense and 64-byte aligned."""
+    aval, sharding = _carrier(pieces[0].shape, pieces[0].dtype, devices)
+    array: Any
+    if len(devices) > 1 and not aval.shape:
+        # For an array that is labelled replicated, jaxlib would send the first piece everywhere.
+        shards = [upload([piece], (device,)) for piece, device in zip(pieces, devices, strict=True)]
+        array = xla_client.ArrayImpl(aval, sharding, shards, committed=True, _skip_checks=True)
+    else:
+        with jax.transfer_guard_host_to_device("allow"):
+            array = _jax.batched_device_put(aval, sharding, pieces, devices, enable_x64=True)
+    return array  # type: ignore[no-any-return]
+
+
+def read(array: Any, piece: int) -> tuple[npt.NDArray[Any], bool]:
+    """A piece of a ready array, and whether it had to be copied."""
+    with jax.transfer_guard_device_to_host("allow"):
+        values, copied = array._arrays[piece]._single_device_array_to_np_array_did_copy()
+    return values, copied
+
+
+def starter(executable: Executable) -> Callable[[list[jax.Array]], object]:
+    return functools.partial(executable.execute_sharded, with_tokens=True)
+
+
+def result_taker(
+    results: Sequence[tuple[tuple[int, ...], np.dtype[Any]]], devices: tuple[Device, ...]
+) -> Callable[[Any], list[jax.Array]]:
+    """Takes a run's results, each as one array: splitting them would double the cost of a call."""
+    # Only the older jaxlib has this argument.
+    unchecked = (True,) if "_skip_checks" in (_jax.array_result_handler.__doc__ or "") else ()
+    handlers = [
+        _jax.array_result_handler(*_carrier(dims, dtype, devices), True, *unchecked)
+        for dims, dtype in results
+    ]
+    return operator.methodcaller("consume_with_handlers", handlers)

@@ -1,0 +1,148 @@
+"""The settings: one table for the variables, `configure`'s keywords and the command's flags."""
+
+import dataclasses
+import operator
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+PLATFORM = "pocketpod"
+
+
+class SettingError(ValueError):
+    """A setting has a value that pocketpod cannot use."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    topology: str = "v5e-8"
+    slices: int = 1
+    mode: str = "auto"
+    hbm: int | Literal["off"] | None = None
+    """Each device's memory in bytes, or None for the chip's."""
+    pose_as_tpu: bool = True
+    report: None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """One field of Settings. `parse` raises ValueError with what is wrong."""
+
+    name: str
+    parse: Callable[[Any], object]
+    example: str
+    help: str
+
+    @property
+    def variable(self) -> str:
+        return f"POCKETPOD_{self.name.upper()}"
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+def _parse_topology(value: object) -> str:
+    from pocketpod import topology
+
+    if not isinstance(value, str):
+        raise ValueError("It takes the name of a slice.")
+    topology.describe(value)
+    return value
+
+
+def _parse_slices(value: Any) -> int:
+    try:
+        slices = int(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        slices = 0
+    if slices < 1 or isinstance(value, bool):
+        raise ValueError("It takes a whole number from 1 on.")
+    return slices
+
+
+def _parse_mode(value: object) -> str:
+    mode = str(value).strip().lower()
+    if mode in ("fold", "dry"):
+        raise ValueError(f"This release has no {mode} executor: it runs every program as spmd.")
+    if mode not in ("auto", "spmd"):
+        raise ValueError("It takes auto or spmd.")
+    return mode
+
+
+def _parse_hbm(value: object) -> int | Literal["off"]:
+    text = str(value).strip().lower()
+    if text in ("off", "false", "none"):
+        return "off"
+    size = re.fullmatch(r"(\d[\d_]*\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*(?:([kmgt])(i?))?b?", text)
+    if size:
+        number, prefix, binary = size.groups()
+        unit = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 1
+        if 1 <= float(number) * unit < 2**63:
+            return round(float(number) * unit)
+    raise ValueError("It takes a size above zero, or off.")
+
+
+def _parse_switch(value: object) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("1", "true", "on", "yes", "0", "false", "off", "no"):
+        raise ValueError("It takes 1 or 0 (also true, false, on, off).")
+    return text in ("1", "true", "on", "yes")
+
+
+def _parse_report(value: object) -> None:
+    raise ValueError("This release writes no reports, so leave it unset.")
+
+
+SETTINGS = {
+    setting.name: setting
+    for setting in (
+        Setting("topology", _parse_topology, "v5e:4x4", "one slice (default: v5e-8)"),
+        Setting("slices", _parse_slices, "2", "how many such slices (default: 1)"),
+        Setting("mode", _parse_mode, "auto", "the executor: auto or spmd (default: auto)"),
+        Setting("hbm", _parse_hbm, "512MiB", "each device's memory, or off (default: the chip's)"),
+        Setting("pose_as_tpu", _parse_switch, "0", "answer to the platform name tpu (default: on)"),
+        Setting("report", _parse_report, "", "not available in this release"),
+    )
+}
+
+
+def parse(name: str, value: object, label: str) -> Any:
+    """The value of the setting `name`, which the user knows as `label`."""
+    setting = SETTINGS[name]
+    try:
+        return setting.parse(value)
+    except ValueError as error:
+        if "Did you mean" in str(error):
+            raise SettingError(f"{label}: {error}") from None
+        example = f" For example: {label}={setting.example}" if setting.example else ""
+        raise SettingError(f"{label}={value!r:.100} is not valid. {error}{example}") from None
+
+
+def load(
+    given: Mapping[str, object], spell: Callable[[Setting], str] = lambda setting: setting.name
+) -> Settings:
+    """The settings in `given`, then those in the environment, then the defaults.
+
+    Args:
+        given: values by name, in which None counts as absent.
+        spell: what the user calls a setting that is in `given`, for error messages.
+    """
+    from pocketpod import topology
+
+    values: dict[str, Any] = {}
+    labels: dict[str, str] = {}
+    for name, setting in SETTINGS.items():
+        label, value = spell(setting), given.get(name)
+        if value is None:
+            label, value = setting.variable, os.environ.get(setting.variable, "").strip() or None
+        if value is None:
+            continue
+        values[name], labels[name] = parse(name, value, label), label
+    settings = Settings(**values)
+    try:
+        topology.describe(settings.topology, settings.slices)
+    except ValueError as error:
+        raise SettingError(f"{labels['slices']} is too large. {error}") from None
+    return settings

@@ -1,0 +1,32 @@
+"""The CPU devices that stand in for a pod's."""
+
+import threading
+
+from pocketpod.compat import xla
+from pocketpod.hlo import Shape
+
+
+class Devices:
+    """Lends a program the first devices of a private client, whichever pod devices it is for.
+
+    So the engine's cost follows the largest program and not the pod, and an array that was made
+    for one set of pod devices serves any other of that size.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._clients: dict[int, tuple[xla.Device, ...]] = {}
+        self._forms: dict[tuple[int, Shape], int] = {}
+
+    def first(self, count: int) -> tuple[xla.Device, ...]:
+        # A client's size is fixed and each of its devices costs threads, so they come in doubles.
+        size = 1 << (count - 1).bit_length()
+        with self._lock:
+            if size not in self._clients:
+                self._clients[size] = tuple(xla.make_client(size).devices())
+            return self._clients[size][:count]
+
+    def form(self, count: int, shape: Shape) -> int:
+        """The number that names arrays with a piece of this shape on each of `first(count)`."""
+        with self._lock:
+            return self._forms.setdefault((count, shape), len(self._forms))

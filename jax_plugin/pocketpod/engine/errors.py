@@ -1,0 +1,12 @@
+"""The errors that the engine reports to JAX."""
+
+from typing import Literal
+
+import jax
+
+Code = Literal["DATA_LOSS", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED", "UNIMPLEMENTED"]
+
+
+def error(code: Code, message: str) -> Exception:
+    """An exception that crosses the C API with its code, as XLA's own do."""
+    return jax.errors.JaxRuntimeError(f"{code}: {message}")

@@ -1,0 +1,97 @@
+"""The format of a serialized executable, which docs/formats.md describes."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pocketpod.compat import xla
+from pocketpod.engine.errors import error
+
+VERSION = 1
+_MAGIC = b"pocketpod-executable\n"
+_VERSION_AND_HEADER_SIZE = struct.Struct("<II")
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    code: bytes
+    options: bytes
+    device_ids: Sequence[int]
+    machine_code: bytes
+    """Empty if there is none that this machine can run, in which case `code` is compiled."""
+
+
+def dump(stored: Stored, pod: str) -> bytes:
+    sections = (stored.code, stored.options, stored.machine_code)
+    facts = {"pod": pod, "jaxlib": xla.JAXLIB_VERSION, "cpu": _cpu(), "devices": stored.device_ids}
+    header = json.dumps({**facts, "sections": [len(section) for section in sections]}).encode()
+    body = b"".join((_MAGIC, _VERSION_AND_HEADER_SIZE.pack(VERSION, len(header)), header, *sections))
+    return body + hashlib.sha256(body).digest()
+
+
+def _open(serialized: bytes) -> tuple[dict[str, Any], bytes]:
+    """The header and the sections."""
+    body, digest = serialized[:-_DIGEST_SIZE], serialized[-_DIGEST_SIZE:]
+    if not body.startswith(_MAGIC) or hashlib.sha256(body).digest() != digest:
+        raise error(
+            "DATA_LOSS",
+            "These bytes are damaged, or are not a pocketpod executable. Compile it again.",
+        )
+    version, header_size = _VERSION_AND_HEADER_SIZE.unpack_from(body, len(_MAGIC))
+    if version > VERSION:
+        raise error(
+            "FAILED_PRECONDITION",
+            f"This executable has format version {version}, and this pocketpod reads up to "
+            f"version {VERSION}. Upgrade pocketpod.",
+        )
+    start = len(_MAGIC) + _VERSION_AND_HEADER_SIZE.size
+    return json.loads(body[start : start + header_size]), body[start + header_size :]
+
+
+def device_ids(wrapped: bytes) -> Sequence[int]:
+    """Those of the executable that `wrapped` ends with, after a header of jaxlib's."""
+    header, _ = _open(wrapped[max(wrapped.find(_MAGIC), 0) :])
+    return tuple(header["devices"])
+
+
+def load(serialized: bytes, pod: str) -> Stored:
+    """Raises unless `serialized` is whole, and was made for `pod` and with this jaxlib."""
+    header, sections = _open(serialized)
+    if header["pod"] != pod:
+        raise error(
+            "FAILED_PRECONDITION",
+            f"This executable was compiled for the topology {header['pod']}, and the attached one "
+            f"is {pod}. Set POCKETPOD_TOPOLOGY and POCKETPOD_SLICES to match, or compile it again.",
+        )
+    if header["jaxlib"] != xla.JAXLIB_VERSION:
+        raise error(
+            "FAILED_PRECONDITION",
+            f"This executable was compiled with jaxlib {header['jaxlib']}, and this is jaxlib "
+            f"{xla.JAXLIB_VERSION}. Install that version, or compile it again.",
+        )
+    bounds = itertools.accumulate(header["sections"], initial=0)
+    code, options, machine_code = (sections[a:b] for a, b in itertools.pairwise(bounds))
+    return Stored(code, options, header["devices"], machine_code if header["cpu"] == _cpu() else b"")
+
+
+def refuse_callbacks(program: str) -> NoReturn:
+    raise error(
+        "UNIMPLEMENTED",
+        f"{program} cannot be serialized, because it calls Python functions of this process "
+        "(jax.debug, a callback or custom_partitioning). Take those out first.",
+    )
+
+
+@functools.cache
+def _cpu() -> str:
+    """Names this processor's instruction set. Another's machine code could crash the process."""
+    with Path("/proc/cpuinfo").open() as lines:
+        flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return hashlib.sha256(flags.encode()).hexdigest()[:16]

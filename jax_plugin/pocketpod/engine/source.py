@@ -1,0 +1,68 @@
+"""A program as JAX hands it over."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import Self
+
+from pocketpod import hlo
+from pocketpod.compat import xla
+from pocketpod.compat.compilation import CallbackTable
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    name: str
+    code: bytes
+    module: xla.Module
+    callbacks: Sequence[object]
+    options: bytes
+    replicas: int
+    partitions: int
+    assignment: bytes
+    """The pod's devices, as a DeviceAssignmentProto. Empty for "any one device"."""
+
+    @classmethod
+    def parse(cls, code: bytes, options: bytes, callbacks: CallbackTable) -> Self:
+        module = xla.parse_module(code)
+        parsed = xla.CompileOptions.ParseFromString(options)
+        return cls(
+            name=xla.module_name(module),
+            code=code,
+            module=module,
+            callbacks=callbacks.take(module),
+            options=options,
+            replicas=parsed.num_replicas,
+            partitions=parsed.num_partitions,
+            assignment=_assignment(parsed),
+        )
+
+    @property
+    def device_count(self) -> int:
+        return self.replicas * self.partitions
+
+    @property
+    def device_ids(self) -> tuple[int, ...]:
+        return hlo.device_ids(self.assignment)
+
+    def moved_by(self, options: bytes) -> Self:
+        """This program on the devices that `options` name, if they name as many as it needs."""
+        assignment = _assignment(xla.CompileOptions.ParseFromString(options)) if options else b""
+        if len(hlo.device_ids(assignment)) != self.device_count:
+            return self
+        return dataclasses.replace(self, options=options, assignment=assignment)
+
+    def options_for(self, engine_ids: Sequence[int]) -> xla.CompileOptions:
+        """The user's options, with the engine's devices in place of the pod's."""
+        options = xla.CompileOptions.ParseFromString(self.options)
+        xla.assign_devices(options, engine_ids)
+        return options
+
+    def fingerprint(self) -> str:
+        overrides = sorted(xla.CompileOptions.ParseFromString(self.options).env_option_overrides)
+        parts = (xla.module_digest(self.module), self.assignment, repr(overrides).encode())
+        return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+def _assignment(options: xla.CompileOptions) -> bytes:
+    return options.device_assignment.serialize() if options.device_assignment else b""

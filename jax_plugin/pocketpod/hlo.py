@@ -1,0 +1,124 @@
+"""Reads XLA's protocol buffers, by descriptors that the build takes from XLA."""
+
+import dataclasses
+import functools
+import importlib.resources
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from google.protobuf import (
+    any_pb2,
+    descriptor_pb2,
+    descriptor_pool,
+    duration_pb2,
+    message_factory,
+    timestamp_pb2,
+)
+
+from pocketpod import dtypes
+
+Message = Any
+"""A message of a class that exists only at run time."""
+
+_Field = descriptor_pb2.FieldDescriptorProto
+
+# The few fields that we need of messages in xla.proto, which the build does not have.
+_EXTRA_MESSAGES = {
+    "HloModuleConfigProto": [
+        ("entry_computation_layout", 1, ".xla.ProgramShapeProto"),
+        ("replica_count", 4, None),
+        ("num_partitions", 5, None),
+    ],
+    "HloModuleProtoWithConfig": [
+        ("hlo_module", 1, ".xla.HloModuleProto"),
+        ("config", 2, ".xla.HloModuleConfigProto"),
+    ],
+}
+
+
+@functools.cache
+def _pool() -> descriptor_pool.DescriptorPool:
+    """A pool of our own, so that nothing clashes with TensorFlow's copy of these messages."""
+    pool = descriptor_pool.DescriptorPool()
+    for module in (any_pb2, duration_pb2, timestamp_pb2):
+        pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
+    stored = importlib.resources.files("pocketpod").joinpath("xla_protos.binpb").read_bytes()
+    files = descriptor_pb2.FileDescriptorSet.FromString(stored).file
+    extra = files.add(name="pocketpod.proto", package="xla", dependency=[f.name for f in files])
+    for message, fields in _EXTRA_MESSAGES.items():
+        described = extra.message_type.add(name=message)
+        for name, number, type_name in fields:
+            kind = _Field.TYPE_MESSAGE if type_name else _Field.TYPE_INT64
+            described.field.add(name=name, number=number, type=kind, type_name=type_name)
+    for file in files:
+        pool.Add(file)
+    return pool
+
+
+@functools.cache
+def message(name: str) -> Any:
+    """The class of the message `xla.<name>`."""
+    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"xla.{name}"))
+
+
+@functools.cache
+def _element_type(number: int) -> str:
+    known = _pool().FindEnumTypeByName("xla.PrimitiveType").values_by_number
+    return str(known[number].name).lower()
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """An array's or a token's shape."""
+
+    element_type: str
+    dims: tuple[int, ...]
+    minor_to_major: tuple[int, ...]
+
+    @property
+    def is_token(self) -> bool:
+        return self.element_type == "token"
+
+    @property
+    def is_row_major(self) -> bool:
+        return list(self.minor_to_major) == sorted(self.minor_to_major, reverse=True)
+
+    @property
+    def bytes(self) -> int:
+        if self.is_token:
+            return 0
+        return (math.prod(self.dims) * dtypes.bits(self.element_type) + 7) // 8
+
+
+def is_tuple(shape: Message) -> bool:
+    return _element_type(shape.element_type) == "tuple"
+
+
+def leaves(shape: Message) -> Iterator[Shape]:
+    """The arrays and tokens in a ShapeProto, which may be a tuple."""
+    if is_tuple(shape):
+        for element in shape.tuple_shapes:
+            yield from leaves(element)
+    else:
+        dims = tuple(shape.dimensions)
+        order = tuple(shape.layout.minor_to_major) or tuple(reversed(range(len(dims))))
+        yield Shape(_element_type(shape.element_type), dims, order)
+
+
+def with_config(module: Message, replicas: int, partitions: int) -> bytes:
+    """An HloModuleProto in the form that PJRT calls `hlo_with_config`."""
+    config = {
+        "entry_computation_layout": module.host_program_shape,
+        "replica_count": replicas,
+        "num_partitions": partitions,
+    }
+    combined = message("HloModuleProtoWithConfig")(hlo_module=module, config=config)
+    return bytes(combined.SerializeToString())
+
+
+def device_ids(assignment: bytes) -> tuple[int, ...]:
+    """Those of a serialized DeviceAssignmentProto, by replica and then by partition."""
+    partitions = message("DeviceAssignmentProto").FromString(assignment).computation_devices
+    by_replica = zip(*(partition.replica_device_ids for partition in partitions), strict=True)
+    return tuple(device for replica in by_replica for device in replica)

@@ -1,0 +1,142 @@
+"""The `jax_plugins` entry point, and the way from there to a running pod.
+
+Every JAX process in the environment imports this module, so it imports the rest only once the
+user has asked for pocketpod.
+"""
+
+import os
+import threading
+from typing import TYPE_CHECKING, Any
+
+from pocketpod import config
+
+if TYPE_CHECKING:
+    from pocketpod.compat.registry import Client
+
+
+class _State:
+    """What this process has done and been told so far."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.active = False
+        self.failure: Exception | None = None
+        self.configured: dict[str, object] = {}
+        self.settings: config.Settings | None = None
+
+
+_state = _State()
+
+
+def initialize() -> None:
+    """Called by JAX before a backend's first use."""
+    from pocketpod.compat import registry
+
+    # Compile-only devices are on offer whichever platform is selected.
+    registry.register_topology_factory(_make_topology)
+    activate_if_selected()
+
+
+def configure(
+    topology: str | None = None,
+    *,
+    slices: int | None = None,
+    mode: str | None = None,
+    hbm: int | str | None = None,
+    pose_as_tpu: bool | None = None,
+    report: str | os.PathLike[str] | None = None,
+) -> None:
+    """Makes pocketpod JAX's platform. Call it before JAX first touches a device.
+
+    A setting that is left out keeps its value from an earlier call, or else from its
+    `POCKETPOD_*` variable.
+
+        pocketpod.configure("v5e:4x4", slices=2)
+        assert jax.device_count() == 32
+
+    Raises:
+        SettingError: for a value that is not valid.
+        RuntimeError: if JAX is already running on other devices.
+    """
+    from pocketpod.compat import registry
+
+    given = {
+        "topology": topology,
+        "slices": slices,
+        "mode": mode,
+        "hbm": hbm,
+        "pose_as_tpu": pose_as_tpu,
+        "report": report,
+    }
+    configured = _state.configured | {k: v for k, v in given.items() if v is not None}
+    settings = config.load(configured)
+    if registry.has_backends() and not (registry.is_selected() and settings == _state.settings):
+        raise RuntimeError(
+            "pocketpod.configure() came too late: JAX has already set up its devices. Call it "
+            "before the first array, jax.devices() or any import that makes one."
+        )
+    _activate_or_raise()
+    _state.configured, _state.settings = configured, settings
+    registry.select()
+
+
+def activate_if_selected() -> None:
+    from pocketpod.compat import registry
+
+    if registry.is_selected():
+        _activate()
+
+
+def _activate() -> None:
+    """Loads the plugin and hooks JAX, once. JAX would only log an error, so it is kept for later."""
+    from pocketpod.compat import registry
+
+    with _state.lock:
+        if _state.active:
+            return
+        _state.active = True
+        registry.register_topology_factory(_make_topology)
+        registry.register_client_factory(_make_client)
+        try:
+            from pocketpod import activation
+
+            activation.activate(is_posing=lambda: _settings().pose_as_tpu)
+        except (ImportError, AttributeError) as error:
+            _state.failure = registry.unsupported_jax(error)
+
+
+def _activate_or_raise() -> None:
+    _activate()
+    if _state.failure is not None:
+        raise _state.failure
+
+
+def _settings() -> config.Settings:
+    if _state.settings is None:
+        _state.settings = config.load(_state.configured)
+    return _state.settings
+
+
+def _make_client() -> "Client":
+    from pocketpod import topology
+    from pocketpod.compat import registry
+
+    if not registry.is_selected():
+        raise RuntimeError("pocketpod is not selected. Set JAX_PLATFORMS=pocketpod.")
+    _activate_or_raise()
+    settings = _state.settings = config.load(_state.configured)
+    options: dict[str, str | int] = {"topology": settings.topology, "num_slices": settings.slices}
+    if settings.hbm != "off":
+        pod = topology.describe(settings.topology, settings.slices)
+        options["hbm_bytes"] = settings.hbm or pod.hbm_bytes_per_device
+    return registry.make_client(options)
+
+
+def _make_topology(name: str = "", **keywords: Any) -> object:
+    from pocketpod.compat import topologies
+
+    _activate_or_raise()
+    settings = _settings()
+    if not name:  # As on a TPU, no name means the pod that this process is set up for.
+        name, keywords = settings.topology, {"num_slices": settings.slices, **keywords}
+    return topologies.make_topology(name, keywords)

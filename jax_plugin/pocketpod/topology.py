@@ -1,0 +1,75 @@
+"""The plugin's chips and topologies, as Python values. Needs no JAX."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+from pocketpod import _native
+
+Coords = tuple[int, int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    name: str
+    device_kind: str
+    axes: int
+    devices_per_chip: int
+    cores_per_device: int
+    hbm_bytes: int
+    """A device's memory, before the runtime takes its small share."""
+    largest_slice: str
+
+
+class Site(NamedTuple):
+    """Where a device sits."""
+
+    id: int
+    host_index: int
+    slice_index: int
+    coords: Coords
+    core_on_chip: int
+
+
+class Link(NamedTuple):
+    """A cable from one chip to the next along an axis, or from the last to the first."""
+
+    start: Coords
+    end: Coords
+    axis: int
+    wraps: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Topology:
+    name: str
+    chip: Chip
+    shape: Coords
+    slices: int
+    chips_per_host_bounds: Coords
+    wrap: tuple[bool, bool, bool]
+    hosts: int
+    hbm_bytes_per_device: int
+    sites: tuple[Site, ...]
+    """In the order of `jax.devices()`."""
+    links: tuple[Link, ...]
+    """Those of one slice."""
+
+    @property
+    def chips(self) -> int:
+        return math.prod(self.shape) * self.slices
+
+
+def chips() -> list[Chip]:
+    return [Chip(**fields) for fields in _native.describe_chips()]
+
+
+@functools.lru_cache(maxsize=2)
+def describe(name: str, slices: int = 1) -> Topology:
+    """The pod that has `slices` slices called `name`. Raises ValueError if there is none."""
+    fields = _native.describe_topology(name.encode(errors="replace"), min(slices, 2**63 - 1))
+    fields["chip"] = Chip(**fields["chip"])
+    fields["sites"] = tuple(map(Site._make, fields["sites"]))
+    fields["links"] = tuple(map(Link._make, fields["links"]))
+    return Topology(**fields)

@@ -1,0 +1,22 @@
+// Between the runtime's values and their Python counterparts. All of these need the GIL.
+
+#ifndef XLA_PLUGIN_PYTHON_CONVERSIONS_H_
+#define XLA_PLUGIN_PYTHON_CONVERSIONS_H_
+
+#include <pybind11/pybind11.h>
+
+#include "xla_plugin/runtime/engine.h"
+#include "xla_plugin/topology/topology.h"
+
+namespace pocketpod::python {
+
+// From a pocketpod.engine.description.Description.
+ProgramInfo ToProgramInfo(pybind11::handle description);
+
+// The arguments of pocketpod.topology.Topology and Chip.
+pybind11::dict ToPython(const Topology& topology);
+pybind11::dict ToPython(const Chip& chip);
+
+}  // namespace pocketpod::python
+
+#endif  // XLA_PLUGIN_PYTHON_CONVERSIONS_H_

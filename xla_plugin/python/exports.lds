@@ -1,0 +1,4 @@
+{
+  global: GetPjrtApi; PyInit_*;
+  local: *;
+};

@@ -1,0 +1,128 @@
+#include "xla_plugin/python/interpreter.h"
+
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <thread>
+
+namespace pocketpod::python {
+namespace {
+
+// The main thread drops references when it next runs Python, which may be a long time off. So from
+// this much memory on, a thread of ours does.
+constexpr int64_t kUrgentBytes = 1 << 20;
+
+constexpr auto kCodeNames = std::to_array<std::string_view>(
+    {"OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND",
+     "ALREADY_EXISTS", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED",
+     "OUT_OF_RANGE", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS", "UNAUTHENTICATED"});
+
+// XLA's errors start with their code, which JAX will put in front again.
+Error ToError(const py::error_already_set& error) {
+  const std::string text =
+      py::bytes(py::str(error.value()).attr("encode")("utf-8", "backslashreplace"));
+  for (size_t code = 1; code < kCodeNames.size(); ++code) {
+    const std::string prefix = std::string(kCodeNames[code]) + ": ";
+    if (text.starts_with(prefix)) return Error(static_cast<Code>(code), text.substr(prefix.size()));
+  }
+  return Error(error.matches(PyExc_MemoryError) ? Code::kResourceExhausted : Code::kInternal,
+               error.what());
+}
+
+// Raises `exception` in the main thread as soon as that runs Python code again.
+void RaiseLater(py::object exception) {
+  Py_AddPendingCall(
+      [](void* pending) {
+        const auto raised = py::reinterpret_steal<py::object>(static_cast<PyObject*>(pending));
+        PyErr_SetObject(py::type::handle_of(raised).ptr(), raised.ptr());
+        return -1;
+      },
+      exception.release().ptr());
+}
+
+}  // namespace
+
+void Interpreter::Call(const std::function<void()>& work, OnInterrupt policy) {
+  if (detached_) throw Error(Code::kCancelled, "The Python interpreter is exiting.");
+  const py::gil_scoped_acquire gil;
+  DropReleased();
+  py::object interrupt;
+  std::optional<Error> failure;
+  for (bool done = false; !done;) {
+    try {
+      done = true;
+      work();
+    } catch (const py::error_already_set& error) {
+      if (error.matches(PyExc_Exception)) {
+        failure = ToError(error);
+        continue;
+      }
+      interrupt = error.value();
+      done = policy == OnInterrupt::kGiveUp;
+      if (done) failure = Error(Code::kCancelled, "Interrupted.");
+    }
+  }
+  if (interrupt) RaiseLater(std::move(interrupt));
+  if (failure) throw Error(*failure);
+}
+
+void Interpreter::WithoutGil(const std::function<void()>& wait) {
+  PyThreadState* const thread = PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr;
+  wait();
+  if (thread != nullptr) PyEval_RestoreThread(thread);
+}
+
+void Interpreter::Release(PyObject* object, int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  if (detached_) return;
+  released_.push_back(object);
+  if (released_bytes_ < kUrgentBytes && released_bytes_ + bytes >= kUrgentBytes) WakeJanitor();
+  released_bytes_ += bytes;
+  if (main_thread_told_) return;
+  const auto drop = [](void* self) {
+    auto& interpreter = *static_cast<Interpreter*>(self);
+    {
+      const std::scoped_lock lock(interpreter.mutex_);
+      interpreter.main_thread_told_ = false;
+    }
+    interpreter.DropReleased();
+    return 0;
+  };
+  main_thread_told_ = Py_AddPendingCall(drop, this) == 0;
+}
+
+void Interpreter::WakeJanitor() {
+  ++janitors_;
+  janitor_.Post([this] {
+    Catch([this] { Call([] {}); });
+    const std::scoped_lock lock(mutex_);
+    --janitors_;
+  });
+}
+
+void Interpreter::DropReleased() {
+  std::vector<PyObject*> objects;
+  {
+    const std::scoped_lock lock(mutex_);
+    objects.swap(released_);
+    released_bytes_ = 0;
+  }
+  if (objects.empty()) return;
+  for (PyObject* object : objects) Py_DECREF(object);
+  collect_();
+}
+
+void Interpreter::Detach() {
+  WithoutGil([this] {
+    std::unique_lock lock(mutex_);
+    detached_ = true;
+    while (janitors_ > 0) {
+      lock.unlock();
+      std::this_thread::yield();
+      lock.lock();
+    }
+  });
+}
+
+}  // namespace pocketpod::python

@@ -1,0 +1,84 @@
+#ifndef XLA_PLUGIN_PYTHON_INTERPRETER_H_
+#define XLA_PLUGIN_PYTHON_INTERPRETER_H_
+
+#include <pybind11/pybind11.h>
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "xla_plugin/base/status.h"
+#include "xla_plugin/runtime/thread_pool.h"
+
+namespace pocketpod::python {
+
+namespace py = pybind11;
+
+// Lets any thread call Python and let go of Python objects, up to the interpreter's exit.
+// It must outlive all that refers to it, and so is never destroyed.
+class Interpreter {
+ public:
+  // `collect` frees what the engine has set aside for a thread that has the GIL.
+  explicit Interpreter(py::object collect) : collect_(std::move(collect)) {}
+
+  // What to do if a signal handler raises, as Ctrl-C does, in the middle of a call. Either way the
+  // exception reaches the user's code afterwards.
+  enum class OnInterrupt : uint8_t {
+    kGiveUp,
+    // For work whose failure would stick to an array that is perfectly good.
+    kRetry,
+  };
+
+  // Runs `work` with the GIL, and turns a Python exception into an Error.
+  void Call(const std::function<void()>& work, OnInterrupt policy = OnInterrupt::kGiveUp);
+
+  // Runs `wait` without the GIL.
+  static void WithoutGil(const std::function<void()>& wait);
+
+  // Drops a reference soon, and never takes the GIL to do it: jaxlib destroys buffers while it
+  // holds locks that a thread with the GIL may want. `bytes` is how much memory that may free.
+  void Release(PyObject* object, int64_t bytes);
+
+  // From here on calls fail and references are leaked. Needs the GIL.
+  void Detach();
+
+ private:
+  void DropReleased();  // Needs the GIL.
+  void WakeJanitor();   // Needs the lock.
+
+  py::object collect_;
+  std::atomic<bool> detached_ = false;
+  std::mutex mutex_;
+  std::vector<PyObject*> released_;
+  int64_t released_bytes_ = 0;
+  bool main_thread_told_ = false;
+  int janitors_ = 0;
+  ThreadPool janitor_;
+};
+
+// An owning reference that any thread may destroy.
+class Ref {
+ public:
+  Ref(Interpreter& interpreter, py::object object, int64_t bytes = 0)
+      : interpreter_(interpreter), object_(object.release().ptr()), bytes_(bytes) {}
+  Ref(const Ref&) = delete;
+  Ref& operator=(const Ref&) = delete;
+  ~Ref() { interpreter_.Release(object_, bytes_); }
+
+  Interpreter& interpreter() const { return interpreter_; }
+
+  // Needs the GIL.
+  py::handle operator*() const { return object_; }
+
+ private:
+  Interpreter& interpreter_;
+  PyObject* object_;
+  int64_t bytes_;
+};
+
+}  // namespace pocketpod::python
+
+#endif  // XLA_PLUGIN_PYTHON_INTERPRETER_H_

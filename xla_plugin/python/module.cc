@@ -1,0 +1,88 @@
+// One library with two entry points: PJRT's GetPjrtApi and the Python module pocketpod._native.
+// _native.pyi documents the module.
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <chrono>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "xla_plugin/c_api/api.h"
+#include "xla_plugin/python/conversions.h"
+#include "xla_plugin/python/interpreter.h"
+#include "xla_plugin/python/python_engine.h"
+
+namespace pocketpod::python {
+namespace {
+
+// What Python keeps of the installed engine. Neither part is ever destroyed.
+struct Plugin {
+  Interpreter& interpreter;
+  Runtime& runtime;
+};
+
+Plugin Install(py::object engine, py::object collect,
+               const std::map<std::string, std::vector<int64_t>>& attributes) {
+  auto interpreter = std::make_unique<Interpreter>(std::move(collect));
+  Interpreter& immortal = *interpreter.release();
+  return {immortal, c_api::Install(std::make_shared<PythonEngine>(immortal, std::move(engine)),
+                                   {attributes.begin(), attributes.end()})};
+}
+
+bool Shutdown(const Plugin& plugin, int timeout_ms) {
+  bool idle = false;
+  Interpreter::WithoutGil([&] {
+    plugin.runtime.queue().Close();
+    idle = plugin.runtime.queue().AwaitIdle(std::chrono::milliseconds(timeout_ms));
+  });
+  if (idle) plugin.interpreter.Detach();
+  return idle;
+}
+
+HostView Borrow(const Plugin& plugin, uintptr_t address, const std::string& element_type,
+                std::vector<int64_t> dims, std::vector<int64_t> minor_to_major) {
+  const Shape shape(ElementType::Named(element_type), std::move(dims), std::move(minor_to_major));
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it is only looked up.
+  const Window window = plugin.runtime.exposed().Find(reinterpret_cast<void*>(address), shape);
+  if (!window.storage) throw py::buffer_error("The array has been deleted or donated.");
+  return {window.Map(), shape.bytes()};
+}
+
+py::buffer_info AsBuffer(const HostView& host) {
+  static constexpr std::byte kNothing = {};
+  const std::byte* data = host.bytes == 0 ? &kNothing : host.view.data;
+  return {reinterpret_cast<const uint8_t*>(data), host.bytes};
+}
+
+py::dict DescribeTopology(const std::string& name, int64_t slices) {
+  try {
+    return ToPython(Topology(ParseTopology(name, {{"num_slices", slices}})));
+  } catch (const Error& error) {
+    throw py::value_error(error.what());
+  }
+}
+
+py::list DescribeChips() {
+  py::list chips;
+  for (const Chip& chip : Chips()) chips.append(ToPython(chip));
+  return chips;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::class_<HostView>(module, "HostView", py::buffer_protocol()).def_buffer(AsBuffer);
+  py::class_<Plugin>(module, "Plugin").def("shutdown", Shutdown).def("borrow", Borrow);
+  module.def("install", Install);
+  module.def("describe_topology", DescribeTopology);
+  module.def("describe_chips", DescribeChips);
+}
+
+extern "C" __attribute__((visibility("default"))) const PJRT_Api* GetPjrtApi() {
+  return &c_api::Api();
+}
+
+}  // namespace pocketpod::python

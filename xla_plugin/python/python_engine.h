@@ -1,0 +1,44 @@
+#ifndef XLA_PLUGIN_PYTHON_PYTHON_ENGINE_H_
+#define XLA_PLUGIN_PYTHON_PYTHON_ENGINE_H_
+
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string_view>
+
+#include "xla_plugin/python/interpreter.h"
+#include "xla_plugin/runtime/engine.h"
+
+namespace pocketpod::python {
+
+// Plugin memory as Python sees it: a read-only buffer of bytes that keeps its view alive.
+struct HostView {
+  View view;
+  int64_t bytes;
+};
+
+// The Engine whose work is done by a pocketpod.engine.Engine.
+class PythonEngine : public Engine {
+ public:
+  PythonEngine(Interpreter& interpreter, py::object engine)
+      : engine_(interpreter, std::move(engine)) {}
+
+  std::shared_ptr<const Program> Compile(const Source& source, const Topology& pod) override;
+  std::shared_ptr<const Program> CompileOnly(const Source& source, const Topology& pod) override;
+  std::shared_ptr<const Program> Deserialize(std::string_view bytes,
+                                             std::string_view compile_options,
+                                             const Topology& pod) override;
+  void WhileUnlocked(const std::function<void()>& wait) override { Interpreter::WithoutGil(wait); }
+
+ private:
+  std::shared_ptr<const Program> Build(const char* method, std::string_view bytes,
+                                       std::string_view compile_options, const Topology& pod);
+
+  Ref engine_;
+};
+
+}  // namespace pocketpod::python
+
+#endif  // XLA_PLUGIN_PYTHON_PYTHON_ENGINE_H_
