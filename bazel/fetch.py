@@ -133,7 +133,9 @@ def interpreter() -> str:
     if not (include / "Python.h").exists():
         # Distributions ship the headers apart from the interpreter, and any build's will do.
         version = sysconfig.get_python_version()
-        include = conda(f"python {version}.* *_cp*", dependencies=False) / f"include/python{version}"
+        include = (
+            conda(f"python {version}.* *_cp*", dependencies=False) / f"include/python{version}"
+        )
     return f"{sys.executable}\n{include}"
 
 

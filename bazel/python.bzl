@@ -1,6 +1,8 @@
 """Python programs and tests, run with pocketpod importable as if it were installed."""
 
 load("@python//:defs.bzl", "PYTHON")
+load("@rules_shell//shell:sh_binary.bzl", "sh_binary")
+load("@rules_shell//shell:sh_test.bzl", "sh_test")
 
 _PREFIX = "@test_environment//:prefix.txt"
 _RUNTIME = [_PREFIX, "//bazel:site/sitecustomize.py", "//jax_plugin:site"]
@@ -14,7 +16,7 @@ def python_binary(name, command, data = [], **kwargs):
       data: the files that it needs.
       **kwargs: passed to sh_binary.
     """
-    native.sh_binary(
+    sh_binary(
         name = name,
         srcs = ["//bazel:python.sh"],
         args = ["$(rootpath %s)" % _PREFIX] + command,
@@ -23,7 +25,7 @@ def python_binary(name, command, data = [], **kwargs):
     )
 
 def pytest_test(name, srcs, data = [], **kwargs):
-    native.sh_test(
+    sh_test(
         name = name,
         srcs = ["//bazel:python.sh"],
         args = ["$(rootpath %s)" % _PREFIX, "-m", "pytest"] + ["$(rootpath %s)" % s for s in srcs],

@@ -18,7 +18,9 @@ from benchmarks import transformer
 from benchmarks.results import Row, print_table
 from pocketpod import topology
 
-_COMPARED = flags.DEFINE_string("compared", "v5p:8x8x16", "The pod to compare with the cpu backend.")
+_COMPARED = flags.DEFINE_string(
+    "compared", "v5p:8x8x16", "The pod to compare with the cpu backend."
+)
 _LARGEST = flags.DEFINE_string("largest", "v5p:16x20x28", "The pod whose memory is measured.")
 
 

@@ -90,9 +90,13 @@ def measure() -> Iterator[Row]:
     yield compare("step, `dp`, 8 devices", lambda d: training_step(d, "dp"), "s", 1.1)
     yield compare("step, `fsdp_tp`, 8 devices", lambda d: training_step(d, "fsdp_tp"), "s", 1.1)
     yield compare("tiny op, 8 devices", lambda d: tiny_op(d, wait_for_each=False), "us", 1.5)
-    yield compare("tiny op, 8 devices, awaited", lambda d: tiny_op(d, wait_for_each=True), "us", 1.5)
+    yield compare(
+        "tiny op, 8 devices, awaited", lambda d: tiny_op(d, wait_for_each=True), "us", 1.5
+    )
     yield compare("tiny op, 1 device", lambda d: tiny_op(d[:1], wait_for_each=False), "us", 3)
-    yield compare("tiny op, 1 device, awaited", lambda d: tiny_op(d[:1], wait_for_each=True), "us", 3)
+    yield compare(
+        "tiny op, 1 device, awaited", lambda d: tiny_op(d[:1], wait_for_each=True), "us", 3
+    )
     yield compare("compile the step", compile_step, "s", 1.5)
     yield compare("compile a tiny op", compile_tiny_op, "ms", 1.5)
 

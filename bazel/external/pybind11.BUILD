@@ -1,3 +1,5 @@
+load("@rules_cc//cc:cc_library.bzl", "cc_library")
+
 cc_library(
     name = "pybind11",
     hdrs = glob(["pybind11/**/*.h"]),

@@ -72,10 +72,9 @@ class ApiTest : public testing::Test {
   PJRT_Buffer* Own(PJRT_Buffer* buffer) { return buffers_.emplace_back(buffer); }
 
   PJRT_Buffer* Upload(const Ints& values, std::vector<int64_t> dims, int device = 0) {
-    const auto args =
-        PJRT(Client_BufferFromHostBuffer, a.client = client_; a.data = values.data();
-             a.type = PJRT_Buffer_Type_S32; a.dims = dims.data(); a.num_dims = dims.size();
-             a.device = Device(device));
+    const auto args = PJRT(Client_BufferFromHostBuffer, a.client = client_; a.data = values.data();
+                           a.type = PJRT_Buffer_Type_S32; a.dims = dims.data();
+                           a.num_dims = dims.size(); a.device = Device(device));
     Await(args.done_with_host_buffer);
     return Own(args.buffer);
   }
@@ -95,7 +94,8 @@ class ApiTest : public testing::Test {
 TEST_F(ApiTest, EverySlotOfTheTableHoldsAFunction) {
   constexpr size_t kFirst = offsetof(PJRT_Api, PJRT_Error_Destroy);
   std::array<void*, (sizeof(PJRT_Api) - kFirst) / sizeof(void*)> slots = {};
-  std::memcpy(static_cast<void*>(slots.data()), reinterpret_cast<const char*>(&Api()) + kFirst, sizeof(slots));
+  std::memcpy(static_cast<void*>(slots.data()), reinterpret_cast<const char*>(&Api()) + kFirst,
+              sizeof(slots));
   for (size_t i = 0; i < slots.size(); ++i) EXPECT_NE(slots[i], nullptr) << "slot " << i;
   EXPECT_ERROR(PJRT(Buffer_Bitcast), Code::kUnimplemented, "PJRT_Buffer_Bitcast");
 }
@@ -109,8 +109,9 @@ TEST_F(ApiTest, ErrorsCarryTheirCause) {
 TEST_F(ApiTest, WritesNothingPastAnOlderCallersStruct) {
   using Args = PJRT_Device_MemoryStats_Args;
   Upload({1, 2}, {2});
-  const Args stats = PJRT(Device_MemoryStats, a.device = Device(0); a.peak_allocated_bytes = 77;
-                          a.pool_bytes_is_set = true; a.struct_size = offsetof(Args, peak_allocated_bytes));
+  const Args stats =
+      PJRT(Device_MemoryStats, a.device = Device(0); a.peak_allocated_bytes = 77;
+           a.pool_bytes_is_set = true; a.struct_size = offsetof(Args, peak_allocated_bytes));
   EXPECT_EQ(stats.bytes_in_use, 8);
   EXPECT_FALSE(stats.pool_bytes_is_set);
   EXPECT_EQ(stats.peak_allocated_bytes, 77);
@@ -135,7 +136,8 @@ TEST_F(ApiTest, RunsAProgramThatWasCompiledForATopologyAndLoaded) {
   const auto* topology = PJRT(Client_TopologyDescription, a.client = client_).topology;
   auto* compiled = PJRT(Compile, a.topology = topology; a.program = &program).executable;
   auto* loaded = PJRT(Client_Load, a.client = client_; a.executable = compiled).loaded_executable;
-  EXPECT_EQ(PJRT(Executable_GetCompiledMemoryStats, a.executable = compiled).temp_size_in_bytes, 123);
+  EXPECT_EQ(PJRT(Executable_GetCompiledMemoryStats, a.executable = compiled).temp_size_in_bytes,
+            123);
   PJRT(Executable_Destroy, a.executable = compiled);
 
   const std::array inputs = {Upload({1, 2, 3, 4}, {4}, 0), Upload({5, 6, 7, 8}, {4}, 1)};
@@ -168,8 +170,9 @@ TEST_F(ApiTest, TheTransferManagerFillsBuffersFromBytesAndLiterals) {
              a.shape_num_dims = 1; a.shape_element_type = PJRT_Buffer_Type_S32)
             .done_with_h2d_transfer);
   for (const int index : {0, 1}) {
-    const auto retrieved = PJRT(AsyncHostToDeviceTransferManager_RetrieveBuffer,
-                                a.transfer_manager = manager; a.buffer_index = index);
+    const auto retrieved =
+        PJRT(AsyncHostToDeviceTransferManager_RetrieveBuffer, a.transfer_manager = manager;
+             a.buffer_index = index);
     EXPECT_EQ(Download(Own(retrieved.buffer_out)), values);
   }
   PJRT(AsyncHostToDeviceTransferManager_Destroy, a.transfer_manager = manager);
@@ -178,7 +181,9 @@ TEST_F(ApiTest, TheTransferManagerFillsBuffersFromBytesAndLiterals) {
 TEST_F(ApiTest, AnEventTellsItsCallbackOfAnError) {
   PJRT_Event* event = PJRT(Event_Create).event;
   Status heard;
-  const auto listen = [](PJRT_Error* error, void* out) { *static_cast<Status*>(out) = Consume(error); };
+  const auto listen = [](PJRT_Error* error, void* out) {
+    *static_cast<Status*>(out) = Consume(error);
+  };
   PJRT(Event_OnReady, a.event = event; a.callback = listen; a.user_arg = &heard);
   EXPECT_FALSE(PJRT(Event_IsReady, a.event = event).is_ready);
   PJRT(Event_Set, a.event = event; a.error_code = PJRT_Error_Code_ABORTED; a.error_message = "no";

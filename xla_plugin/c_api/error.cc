@@ -39,7 +39,8 @@ void AddErrorFunctions(PJRT_Api& api) {
   api.PJRT_Error_Message = [](PJRT_Error_Message_Args* args) {
     kErrorFunctions.message(args->error, &args->message, &args->message_size);
   };
-  Bind(api.PJRT_Error_GetCode, [](auto& args) { args.code = kErrorFunctions.get_code(args.error); });
+  Bind(api.PJRT_Error_GetCode,
+       [](auto& args) { args.code = kErrorFunctions.get_code(args.error); });
   Bind(api.PJRT_Error_ForEachPayload, [](auto& args) {
     kErrorFunctions.for_each_payload(args.error, args.visitor, args.user_arg);
   });

@@ -102,8 +102,9 @@ void AddTopologyFunctions(PJRT_Api& api, PJRT_MemoryDescriptions_Extension& memo
   Bind(api.PJRT_TopologyDescription_PlatformVersion, [](auto& args) {
     Answer(kPlatformVersion, args.platform_version, args.platform_version_size);
   });
-  Bind(api.PJRT_TopologyDescription_GetDeviceDescriptions,
-       [](auto& args) { Answer(args.topology->devices, args.descriptions, args.num_descriptions); });
+  Bind(api.PJRT_TopologyDescription_GetDeviceDescriptions, [](auto& args) {
+    Answer(args.topology->devices, args.descriptions, args.num_descriptions);
+  });
   Bind(api.PJRT_TopologyDescription_Attributes,
        [](auto& args) { Answer(args.topology->attributes, args.attributes, args.num_attributes); });
   Bind(api.PJRT_TopologyDescription_GetMemorySpaceKindIds, [](auto& args) {

@@ -5,8 +5,8 @@
 namespace pocketpod::c_api {
 
 void AddUnimplementedFunctions(PJRT_Api& api) {
-#define POCKETPOD_UNIMPLEMENTED(function)                                          \
-  api.function = [](function##_Args* /*args*/) {                                   \
+#define POCKETPOD_UNIMPLEMENTED(function)                                                  \
+  api.function = [](function##_Args* /*args*/) {                                           \
     return ToError({Code::kUnimplemented, "pocketpod does not implement " #function "."}); \
   }
   POCKETPOD_UNIMPLEMENTED(PJRT_AsyncTrackingEvent_Destroy);

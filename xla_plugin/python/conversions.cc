@@ -82,8 +82,8 @@ py::dict ToPython(const Topology& topology) {
   const TopologySpec& spec = topology.spec();
   py::list sites;
   for (const Site& site : topology.sites()) {
-    sites.append(py::make_tuple(site.id, site.host, site.slice, Tuple(site.coords),
-                                site.core_on_chip));
+    sites.append(
+        py::make_tuple(site.id, site.host, site.slice, Tuple(site.coords), site.core_on_chip));
   }
   py::list links;
   for (const Link& link : topology.Links()) {

@@ -9,9 +9,10 @@
 namespace pocketpod::python {
 namespace {
 
-// The main thread drops references when it next runs Python, which may be a long time off. So from
-// this much memory on, a thread of ours does.
+// Small arrays wait for the next call, which is cheapest. From this much memory on, a thread of
+// ours frees them at once.
 constexpr int64_t kUrgentBytes = 1 << 20;
+constexpr int64_t kObjectBytes = 1024;
 
 constexpr auto kCodeNames = std::to_array<std::string_view>(
     {"OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND",
@@ -73,12 +74,17 @@ void Interpreter::WithoutGil(const std::function<void()>& wait) {
   if (thread != nullptr) PyEval_RestoreThread(thread);
 }
 
-void Interpreter::Release(PyObject* object, int64_t bytes) {
+void Interpreter::Release(PyObject* object, std::optional<int64_t> bytes) {
   const std::scoped_lock lock(mutex_);
   if (detached_) return;
   released_.push_back(object);
-  if (released_bytes_ < kUrgentBytes && released_bytes_ + bytes >= kUrgentBytes) WakeJanitor();
-  released_bytes_ += bytes;
+  any_released_.store(true, std::memory_order_relaxed);
+  if (bytes) {
+    const int64_t before = std::exchange(released_bytes_, released_bytes_ + *bytes + kObjectBytes);
+    if (before < kUrgentBytes && released_bytes_ >= kUrgentBytes) WakeJanitor();
+    return;
+  }
+  // Anything else may hold the user's objects. The main thread drops it when it next runs Python.
   if (main_thread_told_) return;
   const auto drop = [](void* self) {
     auto& interpreter = *static_cast<Interpreter*>(self);
@@ -102,13 +108,14 @@ void Interpreter::WakeJanitor() {
 }
 
 void Interpreter::DropReleased() {
+  if (!any_released_.load(std::memory_order_relaxed)) return;
   std::vector<PyObject*> objects;
   {
     const std::scoped_lock lock(mutex_);
     objects.swap(released_);
     released_bytes_ = 0;
+    any_released_.store(false, std::memory_order_relaxed);
   }
-  if (objects.empty()) return;
   for (PyObject* object : objects) Py_DECREF(object);
   collect_();
 }

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -39,8 +40,9 @@ class Interpreter {
   static void WithoutGil(const std::function<void()>& wait);
 
   // Drops a reference soon, and never takes the GIL to do it: jaxlib destroys buffers while it
-  // holds locks that a thread with the GIL may want. `bytes` is how much memory that may free.
-  void Release(PyObject* object, int64_t bytes);
+  // holds locks that a thread with the GIL may want. `bytes` is how much memory that may free, if
+  // that is all there is to it.
+  void Release(PyObject* object, std::optional<int64_t> bytes);
 
   // From here on calls fail and references are leaked. Needs the GIL.
   void Detach();
@@ -53,6 +55,7 @@ class Interpreter {
   std::atomic<bool> detached_ = false;
   std::mutex mutex_;
   std::vector<PyObject*> released_;
+  std::atomic<bool> any_released_ = false;
   int64_t released_bytes_ = 0;
   bool main_thread_told_ = false;
   int janitors_ = 0;
@@ -62,7 +65,7 @@ class Interpreter {
 // An owning reference that any thread may destroy.
 class Ref {
  public:
-  Ref(Interpreter& interpreter, py::object object, int64_t bytes = 0)
+  Ref(Interpreter& interpreter, py::object object, std::optional<int64_t> bytes = std::nullopt)
       : interpreter_(interpreter), object_(object.release().ptr()), bytes_(bytes) {}
   Ref(const Ref&) = delete;
   Ref& operator=(const Ref&) = delete;
@@ -76,7 +79,7 @@ class Ref {
  private:
   Interpreter& interpreter_;
   PyObject* object_;
-  int64_t bytes_;
+  std::optional<int64_t> bytes_;
 };
 
 }  // namespace pocketpod::python

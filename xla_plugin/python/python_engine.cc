@@ -2,6 +2,7 @@
 
 #include <pybind11/numpy.h>
 
+#include <array>
 #include <span>
 #include <string>
 #include <utility>
@@ -14,6 +15,14 @@ namespace {
 
 using OnInterrupt = Interpreter::OnInterrupt;
 
+// pybind11's own call builds a tuple, which shows in the cost of a launch.
+py::object Invoke(const Ref& function, const auto&... arguments) {
+  const std::array<PyObject*, sizeof...(arguments)> stack = {arguments.ptr()...};
+  PyObject* result = PyObject_Vectorcall((*function).ptr(), stack.data(), stack.size(), nullptr);
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 // The functions of a pocketpod.engine.runner.Runner.
 struct Runner {
   Runner(Interpreter& python, py::handle runner)
@@ -23,7 +32,8 @@ struct Runner {
         is_ready(python, runner.attr("is_ready")),
         import_array(python, runner.attr("import_array")),
         wait(std::make_shared<Ref>(python, runner.attr("wait"))),
-        read(std::make_shared<Ref>(python, runner.attr("read"))) {}
+        read(std::make_shared<Ref>(python, runner.attr("read"))),
+        is_brief(runner.attr("is_brief").cast<bool>()) {}
 
   Ref start;
   Ref take_token;
@@ -33,6 +43,7 @@ struct Runner {
   // Runs and arrays need these after their program is gone.
   std::shared_ptr<const Ref> wait;
   std::shared_ptr<const Ref> read;
+  bool is_brief;
 };
 
 class EngineArray : public Contents {
@@ -46,11 +57,11 @@ class EngineArray : public Contents {
     View view;
     Interpreter& python = array_.interpreter();
     const auto map = [&] {
-      const py::tuple read = (**read_)(*array_, piece);
+      const py::tuple read = Invoke(*read_, *array_, py::int_(piece));
       const py::array values = read[0];
       view.data = static_cast<const std::byte*>(values.data());
       view.strides.assign(values.strides(), values.strides() + values.ndim());
-      view.owner = std::make_shared<Ref>(python, values);
+      view.owner = std::make_shared<Ref>(python, values, values.nbytes());
       view.in_place = !read[1].cast<bool>();
     };
     python.Call(map, OnInterrupt::kRetry);
@@ -65,10 +76,10 @@ class EngineArray : public Contents {
 class EngineRun : public Completion {
  public:
   EngineRun(std::shared_ptr<const Ref> wait, py::object token)
-      : wait_(std::move(wait)), token_(wait_->interpreter(), std::move(token)) {}
+      : wait_(std::move(wait)), token_(wait_->interpreter(), std::move(token), 0) {}
 
   void Wait() override {
-    token_.interpreter().Call([this] { (**wait_)(*token_); });
+    token_.interpreter().Call([this] { Invoke(*wait_, *token_); });
   }
 
  private:
@@ -104,25 +115,30 @@ class PythonProgram : public Program {
     return array;
   }
 
-  Started Run(std::span<const Contents* const> arguments) const override {
+  Started Run(std::span<const Contents* const> arguments, bool idle) const override {
     Started started;
-    python_.Call([&] {
+    const auto launch = [&] {
       py::list arrays(arguments.size());
       for (size_t i = 0; i < arguments.size(); ++i) {
         arrays[i] = static_cast<const EngineArray*>(arguments[i])->array();
       }
-      const py::object run = (*runner().start)(arrays);
-      py::object token = (*runner().take_token)(run);
-      const py::list results = (*runner().take_results)(run);
+      // Waking a worker to wait for a brief run would take longer than the run.
+      const bool brief = runner().is_brief && idle;
+      const bool with_token = !brief || Devices() > 1;
+      const py::object run = Invoke(runner().start, arrays, py::bool_(with_token));
+      py::object token = with_token ? Invoke(runner().take_token, run) : py::object();
+      const py::list results = Invoke(runner().take_results, run);
       started.results.reserve(results.size());
       for (size_t i = 0; i < results.size(); ++i) {
         started.results.push_back(Wrap(results[i], info().results[i]));
       }
-      // The engine runs a small one-device program on the spot, which saves waking a worker.
-      const bool ended = Devices() == 1 && !results.empty() &&
-                         (*runner().is_ready)(results[0]).cast<bool>() && Succeeded(token);
-      if (!ended) started.completion = std::make_unique<EngineRun>(runner().wait, std::move(token));
-    });
+      if (!with_token) return;
+      const bool ends_now = brief || (Devices() == 1 && !results.empty() &&
+                                      Invoke(runner().is_ready, results[0]).cast<bool>());
+      if (ends_now && Succeeds(token)) return;
+      started.completion = std::make_unique<EngineRun>(runner().wait, std::move(token));
+    };
+    python_.Call(std::cref(launch));
     return started;
   }
 
@@ -142,9 +158,9 @@ class PythonProgram : public Program {
   }
 
   // A failure is left for the completion to report, to the results and not to the caller.
-  bool Succeeded(py::handle token) const {
+  bool Succeeds(py::handle token) const {
     try {
-      (**runner().wait)(token);
+      Invoke(*runner().wait, token);
       return true;
     } catch (const py::error_already_set&) {
       return false;
@@ -187,9 +203,11 @@ std::shared_ptr<const Program> PythonEngine::Build(const char* method, std::stri
   std::shared_ptr<const Program> program;
   Interpreter& python = engine_.interpreter();
   python.Call([&] {
+    py::list ids;
+    for (const Site& site : pod.sites()) ids.append(site.id);
+    const py::object described = (*engine_).attr("pod")(pod.Describe(), ids);
     program = std::make_shared<PythonProgram>(
-        python, (*engine_).attr(method)(py::bytes(bytes), py::bytes(compile_options),
-                                        pod.Describe()));
+        python, (*engine_).attr(method)(py::bytes(bytes), py::bytes(compile_options), described));
   });
   return program;
 }

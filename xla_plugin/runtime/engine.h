@@ -94,8 +94,9 @@ class Program {
   // keep the views and read them in place, but never writes to them, even when it is donated.
   virtual std::unique_ptr<Contents> Import(int parameter, std::vector<View> pieces) const = 0;
 
-  // Each argument has its parameter's form, and need not be ready. Donated ones are consumed.
-  virtual Started Run(std::span<const Contents* const> arguments) const = 0;
+  // Each argument has its parameter's form, and donated ones are consumed. Unless the engine is
+  // `idle`, other runs are in flight, and arguments may be still in the making.
+  virtual Started Run(std::span<const Contents* const> arguments, bool idle) const = 0;
 
  private:
   ProgramInfo info_;

@@ -57,7 +57,8 @@ Argument Executable::Gather(size_t parameter, Arguments buffers, std::span<const
              sites[devices[i]].id);
     }
     const Window& window = argument.pieces.emplace_back(buffer.window());
-    whole = whole && window.storage == argument.pieces[0].storage && std::cmp_equal(window.piece, i);
+    whole =
+        whole && window.storage == argument.pieces[0].storage && std::cmp_equal(window.piece, i);
   }
   if (whole && argument.pieces[0].storage->form() == port.form && !(port.donated && kept)) {
     argument.whole = argument.pieces[0].storage;

@@ -27,8 +27,7 @@ class FakeArray : public Contents {
  public:
   using Pieces = std::vector<Ints>;
 
-  explicit FakeArray(std::shared_ptr<Pieces> pieces)
-      : pieces(std::move(pieces)) {}
+  explicit FakeArray(std::shared_ptr<Pieces> pieces) : pieces(std::move(pieces)) {}
 
   View Map(int piece) const override {
     return {{reinterpret_cast<const std::byte*>((*pieces)[piece].data()), {4}}, pieces};
@@ -62,10 +61,12 @@ class FakeProgram : public Program {
     return std::make_unique<FakeArray>(pieces);
   }
 
-  Started Run(std::span<const Contents* const> arguments) const override {
+  Started Run(std::span<const Contents* const> arguments, bool /*idle*/) const override {
     ++runs;
     if (during_run) during_run();
-    const auto pieces = [&](size_t i) { return static_cast<const FakeArray*>(arguments[i])->pieces; };
+    const auto pieces = [&](size_t i) {
+      return static_cast<const FakeArray*>(arguments[i])->pieces;
+    };
     const auto sum =
         info().parameters[0].donated ? pieces(0) : std::make_shared<FakeArray::Pieces>(*pieces(0));
     for (size_t device = 0; device < sum->size(); ++device) {
@@ -134,8 +135,8 @@ class FakePod {
  public:
   std::unique_ptr<Buffer> Upload(const Ints& values, int device = 0) {
     const Shape shape = VectorShape(std::ssize(values));
-    return client.Upload({reinterpret_cast<const std::byte*>(values.data()), shape.strides()}, shape,
-                         client.memory(device));
+    return client.Upload({reinterpret_cast<const std::byte*>(values.data()), shape.strides()},
+                         shape, client.memory(device));
   }
 
   // Device d gets four times `value + 10 * d`.
@@ -160,7 +161,8 @@ class FakePod {
 
   static Ints Read(const Buffer& buffer) {
     Ints values(buffer.shape().bytes() / sizeof(int32_t));
-    const auto done = buffer.Read(buffer.shape().WithLayout(), std::as_writable_bytes(std::span(values)));
+    const auto done =
+        buffer.Read(buffer.shape().WithLayout(), std::as_writable_bytes(std::span(values)));
     ThrowIfError(done->Wait());
     return values;
   }

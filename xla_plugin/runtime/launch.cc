@@ -22,7 +22,8 @@ std::shared_ptr<Event> Launch::NextDependency() {
   for (; settled_arguments_ < arguments_.size(); ++settled_arguments_) {
     Argument& argument = arguments_[settled_arguments_];
     if (argument.whole) {
-      if (is_pending(*argument.whole->placed())) return argument.whole->placed();
+      const Storage& whole = *argument.whole;
+      if (is_pending(*whole.ready()) && is_pending(*whole.placed())) return whole.placed();
       if (!argument.donated || argument.whole.use_count() == 1) continue;
       // Something else still sees this array, so the program gets an import to consume instead.
       const ProgramInfo& info = program_->info();
@@ -55,7 +56,7 @@ std::shared_ptr<const Contents> Launch::Resolve(int parameter) const {
   return array;
 }
 
-std::unique_ptr<Completion> Launch::Start() {
+std::unique_ptr<Completion> Launch::Start(bool engine_is_idle) {
   if (!input_status_.ok()) {
     Fail(input_status_);
     return nullptr;
@@ -66,7 +67,7 @@ std::unique_ptr<Completion> Launch::Start() {
     owners[i] = Resolve(static_cast<int>(i));
     arrays[i] = owners[i].get();
   }
-  Program::Started started = program_->Run(arrays);
+  Program::Started started = program_->Run(arrays, engine_is_idle);
   for (size_t i = 0; i < results_.size(); ++i) results_[i]->Place(std::move(started.results.at(i)));
 
   // Let go before anyone hears of it, or a launch that donates one of these would find it shared.

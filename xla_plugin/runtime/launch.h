@@ -40,7 +40,7 @@ class Launch {
   // Hands the launch to the engine, and returns what to wait for before setting ready(). Returns
   // null if it has ended already, which it does with the error of any input that failed. Throws
   // if the engine refuses it.
-  std::unique_ptr<Completion> Start();
+  std::unique_ptr<Completion> Start(bool engine_is_idle);
 
   void Fail(const Status& status);
 

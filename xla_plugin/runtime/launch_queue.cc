@@ -12,10 +12,11 @@ LaunchQueue::~LaunchQueue() {
 
 void LaunchQueue::Submit(std::unique_ptr<Launch> launch) {
   Lock lock(*mutex_);
-  if (closed_) throw Error(Code::kCancelled, "pocketpod runs nothing more: the process is exiting.");
+  if (closed_)
+    throw Error(Code::kCancelled, "pocketpod runs nothing more: the process is exiting.");
   const std::shared_ptr<Lane> lane = LaneOfThisThread();
-  if (!lane->starting && lane->waiting.empty() && HasRoom(*lane) &&
-      !launch->may_block() && !launch->NextDependency()) {
+  if (!lane->starting && lane->waiting.empty() && HasRoom(*lane) && !launch->may_block() &&
+      !launch->NextDependency()) {
     lane->starting = true;
     const Status status = Start(lock, *lane, std::move(launch));
     lane->starting = false;
@@ -77,7 +78,7 @@ bool LaunchQueue::HasRoom(const Lane& lane) const {
 
 Status LaunchQueue::Start(Lock& lock, Lane& lane, std::unique_ptr<Launch> launch) {
   Flight flight = {.completion = {}, .ready = launch->ready(), .may_block = launch->may_block()};
-  ++in_flight_;
+  const bool idle = in_flight_++ == 0;
   if (flight.may_block) {
     ++in_flight_that_may_block_;
     // Its callbacks may run on this thread, and what they launch must not land in this lane.
@@ -86,7 +87,7 @@ Status LaunchQueue::Start(Lock& lock, Lane& lane, std::unique_ptr<Launch> launch
   }
   lock.unlock();
 
-  Status status = Catch([&] { flight.completion = launch->Start(); });
+  Status status = Catch([&] { flight.completion = launch->Start(idle); });
   if (!status.ok()) launch->Fail(status);
   launch.reset();
 

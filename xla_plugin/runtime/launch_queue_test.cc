@@ -21,7 +21,9 @@ class LaunchQueueTest : public testing::Test, public FakePod {
     array[1] = transfer_.Retrieve(0);
     return array;
   }
-  void Deliver() { transfer_.Write(0, 0, std::as_bytes(std::span<const int32_t>(Ints(4, 10))), true); }
+  void Deliver() {
+    transfer_.Write(0, 0, std::as_bytes(std::span<const int32_t>(Ints(4, 10))), true);
+  }
 
  private:
   TransferManager transfer_{client.memory(1), {VectorShape(4)}};
@@ -56,7 +58,9 @@ TEST_F(LaunchQueueTest, AWaitingReaderKeepsItsInputFromAnotherThreadsDonation) {
   const Sharded y = Call(Adder(), {&x});
   const Sharded late = Pending();
   const Sharded sum = Call(Adder({.parameters = 2}), {&y, &late});
-  std::jthread([&] { EXPECT_EQ(Firsts(Call(Adder({.donates = true}), {&y})), (Ints{2, 12})); }).join();
+  std::jthread([&] {
+    EXPECT_EQ(Firsts(Call(Adder({.donates = true}), {&y})), (Ints{2, 12}));
+  }).join();
   Deliver();
   EXPECT_EQ(Firsts(sum), (Ints{2, 22}));
 }

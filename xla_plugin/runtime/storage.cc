@@ -18,7 +18,7 @@ class BlockContents : public Contents {
 }  // namespace
 
 std::shared_ptr<Storage> Storage::InBlock(Block block, const Shape& shape,
-const std::shared_ptr<Event>& ready) {
+                                          const std::shared_ptr<Event>& ready) {
   auto storage = std::make_shared<Storage>(kPluginMemory, ready, ready);
   storage->Place(std::make_unique<BlockContents>(std::move(block), shape.strides()));
   return storage;

@@ -48,7 +48,8 @@ void TransferManager::Write(int index, int64_t offset, std::span<const std::byte
                 " of ", slot.shape->ToString(), ", which has ", size, ".");
   }
   std::unique_lock lock(mutex_);
-  if (slot.closed) throw Error(Code::kFailedPrecondition, "Buffer ", index, " is already complete.");
+  if (slot.closed)
+    throw Error(Code::kFailedPrecondition, "Buffer ", index, " is already complete.");
   slot.closed = last;
   ++slot.writers;
   lock.unlock();

@@ -11,9 +11,7 @@ namespace pocketpod {
 // A position or an extent in chips, as x, y, z. A two-dimensional slice has one layer.
 using Coords = std::array<int, 3>;
 
-inline int64_t Volume(const Coords& extent) {
-  return int64_t{extent[0]} * extent[1] * extent[2];
-}
+inline int64_t Volume(const Coords& extent) { return int64_t{extent[0]} * extent[1] * extent[2]; }
 
 // One generation of TPU.
 struct Chip {

@@ -50,8 +50,8 @@ std::string SliceName(const Chip& chip, const Coords& shape) {
 }
 
 Coords DefaultHostBounds(const Coords& shape) {
-  const bool part_of_host = shape[0] <= kHostBounds[0] && shape[1] <= kHostBounds[1] &&
-                            shape[2] <= kHostBounds[2];
+  const bool part_of_host =
+      shape[0] <= kHostBounds[0] && shape[1] <= kHostBounds[1] && shape[2] <= kHostBounds[2];
   return part_of_host ? shape : kHostBounds;
 }
 

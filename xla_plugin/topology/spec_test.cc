@@ -67,8 +67,9 @@ TEST(Names, ErrorsQuoteTheInputAndSuggestTheNearestName) {
 }
 
 TEST(Names, AnyTextIsAPodOrGetsASuggestionThatIsOne) {
-  const std::vector<std::string> pieces = {"v5e", "v4", "tpu7x", "v5", ":",  "-",   "x",    "×", " ",
-                                           "0",   "1",  "2",     "3",  "16", "999", "\xff", "=", "x4"};
+  const std::vector<std::string> pieces = {"v5e", "v4", "tpu7x", "v5",   ":", "-",
+                                           "x",   "×",  " ",     "0",    "1", "2",
+                                           "3",   "16", "999",   "\xff", "=", "x4"};
   std::mt19937 random(1);
   int pods = 0;
   for (int i = 0; i < 5000; ++i) {

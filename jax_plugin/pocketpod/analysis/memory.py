@@ -54,7 +54,9 @@ class _Liveness:
                 held[key] = self._allocations(instruction, [held[i] for i in operands], step)
                 for allocation in itertools.chain.from_iterable(held[i] for i in operands):
                     allocation.last = step
-            called = instruction.called_computation_ids if instruction.opcode in _CONTROL_FLOW else ()
+            called = (
+                instruction.called_computation_ids if instruction.opcode in _CONTROL_FLOW else ()
+            )
             nested.append(max(map(self.peak, called), default=0))
 
         changes = [0] * (len(order) + 1)

@@ -12,7 +12,7 @@ from jax._src.lib import _jax
 from jax._src.lib.mlir import ir
 
 from pocketpod.compat.hooks import Hook, wrap
-from pocketpod.compat.registry import Client, is_ours
+from pocketpod.compat.registry import Client, is_attached, is_ours
 
 _CALLBACKS_KEY = "pocketpod.callbacks"
 
@@ -79,8 +79,7 @@ def hooks(table: CallbackTable, stored_ids: Callable[[bytes], Sequence[int]]) ->
             return original(backend)
         # JAX goes by a list of platform names. It cannot load onto compile-only devices, and
         # would leave entries without machine code for an attached pod to find.
-        attached = backend.runtime_type != "compile_only_runtime"
-        return attached and original(types.SimpleNamespace(platform="cpu"))
+        return is_attached(backend) and original(types.SimpleNamespace(platform="cpu"))
 
     def cross_compile_backend(
         original: Callable[[Client], object], compile_only_backend: Client
@@ -88,7 +87,9 @@ def hooks(table: CallbackTable, stored_ids: Callable[[bytes], Sequence[int]]) ->
         # It would wait for the compile with the GIL held, which our engine needs.
         return None if is_ours(compile_only_backend) else original(compile_only_backend)
 
-    def deserialize_executable(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    def deserialize_executable(
+        original: Callable[..., object], *args: Any, **kwargs: Any
+    ) -> object:
         # serialize_executable passes all devices in the client's order. jaxlib takes those for the
         # program's, and aborts the process when a result comes back on another.
         if len(args) == 2 and kwargs.keys() == {"executable_devices"} and is_ours(args[0]):

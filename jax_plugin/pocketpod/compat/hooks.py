@@ -3,12 +3,18 @@
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
+
+from jax._src import source_info_util, traceback_util
 
 Hook = Callable[[], None]
 """Makes one change. Building a hook raises AttributeError if JAX has nothing that it fits."""
 
 
 def install(*hooks: Hook) -> None:
+    # Or JAX would take our wrappers for the user's code, in tracebacks and in source locations.
+    source_info_util.register_exclusion(str(Path(__file__).parent))
+    traceback_util.register_exclusion(str(Path(__file__).parent))
     for hook in hooks:
         hook()
 

@@ -72,7 +72,9 @@ def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
         usable = (PLATFORM, *(order if is_posing() else ("cpu",)))
         taken = next((name for name in usable if name in exported.platforms), None)
         platforms = tuple(PLATFORM if name == taken else name for name in exported.platforms)
-        return rule(ctx, *args, exported=dataclasses.replace(exported, platforms=platforms), **params)
+        return rule(
+            ctx, *args, exported=dataclasses.replace(exported, platforms=platforms), **params
+        )
 
     def interpreted(rule: Rule, ctx: Context, *args: Any, **params: Any) -> Any:
         return pallas.interpret(functools.partial(_as_cpu, rule), ctx, *args, **params)

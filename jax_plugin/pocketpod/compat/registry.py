@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax._src import xla_bridge
-from jax._src.lib import xla_client
+from jax._src.lib import _jax, xla_client
 
 from pocketpod.config import PLATFORM
 
@@ -35,6 +35,10 @@ def has_backends() -> bool:
 
 def is_ours(client: Client) -> bool:
     return client.platform == PLATFORM
+
+
+def is_attached(client: Client) -> bool:
+    return not isinstance(client, _jax.CompileOnlyPyClient)
 
 
 def check_version() -> None:

@@ -1,14 +1,17 @@
 """Compile-only topologies, and JAX's meshes on them and on attached devices."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax._src import mesh_utils
 from jax._src.lib import _jax
+from jax.experimental import mesh_utils as public_mesh_utils
 
 from pocketpod.compat.hooks import Hook, wrap
-from pocketpod.compat.registry import is_ours
+from pocketpod.compat.registry import Client, is_attached, is_ours
 from pocketpod.config import PLATFORM
 
 
@@ -34,7 +37,50 @@ def _as_option(value: object) -> Any:
 
 
 def hooks() -> list[Hook]:
-    return [wrap(mesh_utils, "_get_physical_tpu_mesh", _explain_refusal)]
+    return [
+        wrap(Client, "devices", _in_pod_order),
+        wrap(mesh_utils, "_get_physical_tpu_mesh", _explain_refusal),
+        wrap(public_mesh_utils, "create_hybrid_device_mesh", _group_by_pod_hosts),
+    ]
+
+
+def _in_pod_order(original: Callable[[Client], list[Any]], *args: Client) -> list[Any]:
+    """Lists devices host by host. jaxlib sorts by process and id, and here there is one process."""
+    (client,) = args
+    return client.local_devices() if is_ours(client) and is_attached(client) else original(client)
+
+
+class _OnItsHost:
+    """A device as it would be on the pod, where each host is a process."""
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self.process_index = device.host_index
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.device, name)
+
+
+def _group_by_pod_hosts(
+    original: Callable[..., Any],
+    mesh_shape: Sequence[int],
+    dcn_mesh_shape: Sequence[int],
+    devices: Sequence[Any] | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Lets `process_is_granule` find the pod's hosts, although one process stands in for them.
+
+    A script that took its shape from `jax.process_count()` already fits, and is left alone.
+    """
+    devices = jax.devices() if devices is None else devices
+    if (
+        not kwargs.get("process_is_granule")
+        or not all(is_ours(device.client) for device in devices)
+        or len({device.process_index for device in devices}) == math.prod(dcn_mesh_shape)
+    ):
+        return original(mesh_shape, dcn_mesh_shape, devices, **kwargs)
+    mesh = original(mesh_shape, dcn_mesh_shape, [_OnItsHost(d) for d in devices], **kwargs)
+    return np.vectorize(lambda stand_in: stand_in.device, otypes=[object])(mesh)
 
 
 def _explain_refusal(original: Callable[[Any], object], jax_devices: Sequence[Any]) -> object:

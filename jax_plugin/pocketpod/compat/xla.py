@@ -31,8 +31,8 @@ JAXLIB_VERSION: str = jaxlib.__version__
 collect_garbage = _jax.collect_garbage
 
 # The steps of a run after `starter`'s. None is a Python function, so Ctrl-C cannot land between.
-take_token = operator.methodcaller("consume_token")
-is_ready = operator.methodcaller("is_ready")
+take_token = _jax.ExecuteResults.consume_token
+is_ready = xla_client.ArrayImpl.is_ready
 wait = operator.methodcaller("block_until_ready")
 
 
@@ -125,8 +125,12 @@ def compile_identity(
     return compile_module(module, devices, options)
 
 
-def load_executable(binary: bytes, devices: Sequence[Device], options: CompileOptions) -> Executable:
-    return devices[0].client.deserialize_executable(binary, _jax.DeviceList(tuple(devices)), options)
+def load_executable(
+    binary: bytes, devices: Sequence[Device], options: CompileOptions
+) -> Executable:
+    return devices[0].client.deserialize_executable(
+        binary, _jax.DeviceList(tuple(devices)), options
+    )
 
 
 def optimized_hlo(executable: Executable) -> bytes:
@@ -206,8 +210,8 @@ def read(array: Any, piece: int) -> tuple[npt.NDArray[Any], bool]:
     return values, copied
 
 
-def starter(executable: Executable) -> Callable[[list[jax.Array]], object]:
-    return functools.partial(executable.execute_sharded, with_tokens=True)
+def starter(executable: Executable) -> Callable[[list[jax.Array], bool], object]:
+    return executable.execute_sharded
 
 
 def result_taker(

@@ -85,9 +85,13 @@ def describe(
         def total(of: Iterable[Port]) -> int:
             return sum(p.shape.bytes for p in of if (p.memory_kind == "device") == on_device)
 
-        return MemoryUse(total(parameters), total(results), total(p for p in parameters if p.donated))
+        return MemoryUse(
+            total(parameters), total(results), total(p for p in parameters if p.donated)
+        )
 
-    result_shardings = [module.spmd_output_sharding] if module.HasField("spmd_output_sharding") else []
+    result_shardings = (
+        [module.spmd_output_sharding] if module.HasField("spmd_output_sharding") else []
+    )
     return Description(
         name=source.name,
         fingerprint=source.fingerprint(),

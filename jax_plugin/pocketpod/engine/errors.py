@@ -4,7 +4,9 @@ from typing import Literal
 
 import jax
 
-Code = Literal["DATA_LOSS", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED", "UNIMPLEMENTED"]
+Code = Literal[
+    "DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "UNIMPLEMENTED"
+]
 
 
 def error(code: Code, message: str) -> Exception:

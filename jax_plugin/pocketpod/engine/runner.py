@@ -18,7 +18,8 @@ class Runner:
     a launch cheap, and keeps Ctrl-C from landing after its arguments have been donated.
     """
 
-    start: Callable[[list[jax.Array]], Any]
+    start: Callable[[list[jax.Array], bool], Any]
+    """Starts a run on these arguments, with a token if the flag is set."""
     take_token: Callable[[Any], object]
     take_results: Callable[[Any], list[jax.Array]]
     is_ready: Callable[[jax.Array], bool]
@@ -28,3 +29,5 @@ class Runner:
     """An array for the parameter with that index, from dense row-major pieces."""
     read: Callable[[jax.Array, int], tuple[npt.NDArray[Any], bool]]
     """A piece of a ready array, and whether that is anything but the piece's very own memory."""
+    is_brief: bool
+    """Whether a run on an idle engine cannot fail and is over at once: on one device, in `start`."""

@@ -32,7 +32,9 @@ def dump(stored: Stored, pod: str) -> bytes:
     sections = (stored.code, stored.options, stored.machine_code)
     facts = {"pod": pod, "jaxlib": xla.JAXLIB_VERSION, "cpu": _cpu(), "devices": stored.device_ids}
     header = json.dumps({**facts, "sections": [len(section) for section in sections]}).encode()
-    body = b"".join((_MAGIC, _VERSION_AND_HEADER_SIZE.pack(VERSION, len(header)), header, *sections))
+    body = b"".join(
+        (_MAGIC, _VERSION_AND_HEADER_SIZE.pack(VERSION, len(header)), header, *sections)
+    )
     return body + hashlib.sha256(body).digest()
 
 
@@ -78,7 +80,9 @@ def load(serialized: bytes, pod: str) -> Stored:
         )
     bounds = itertools.accumulate(header["sections"], initial=0)
     code, options, machine_code = (sections[a:b] for a, b in itertools.pairwise(bounds))
-    return Stored(code, options, header["devices"], machine_code if header["cpu"] == _cpu() else b"")
+    return Stored(
+        code, options, header["devices"], machine_code if header["cpu"] == _cpu() else b""
+    )
 
 
 def refuse_callbacks(program: str) -> NoReturn:

@@ -8,6 +8,24 @@ from typing import Self
 from pocketpod import hlo
 from pocketpod.compat import xla
 from pocketpod.compat.compilation import CallbackTable
+from pocketpod.engine.errors import error
+
+
+@dataclasses.dataclass(frozen=True)
+class Pod:
+    """The pod that a program is for."""
+
+    name: str
+    """Such as "2 slices of v5e:4x4"."""
+    device_ids: Sequence[int]
+
+    def first_ids(self, count: int) -> Sequence[int]:
+        if count > len(self.device_ids):
+            raise error(
+                "INVALID_ARGUMENT",
+                f"The program needs {count} devices, and {self.name} has {len(self.device_ids)}.",
+            )
+        return self.device_ids[:count]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +41,12 @@ class Source:
     """The pod's devices, as a DeviceAssignmentProto. Empty for "any one device"."""
 
     @classmethod
-    def parse(cls, code: bytes, options: bytes, callbacks: CallbackTable) -> Self:
+    def parse(cls, code: bytes, options: bytes, pod: Pod, callbacks: CallbackTable) -> Self:
         module = xla.parse_module(code)
         parsed = xla.CompileOptions.ParseFromString(options)
+        if not parsed.device_assignment and not parsed.compile_portable_executable:
+            xla.assign_devices(parsed, pod.first_ids(parsed.num_replicas * parsed.num_partitions))
+            options = parsed.SerializeAsString()
         return cls(
             name=xla.module_name(module),
             code=code,

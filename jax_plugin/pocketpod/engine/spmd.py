@@ -19,9 +19,10 @@ from pocketpod.engine.source import Source
 MAX_DEVICES = 256
 """Beyond this, XLA:CPU runs out of threads for a collective's participants and deadlocks."""
 
-# XLA:CPU runs a program with fewer flops on the calling thread. It counts a loop's body once, and
-# a custom call not at all.
+# XLA:CPU runs a program with fewer flops on the calling thread.
 _INLINE_FLOPS = 1000
+_BRIEF_DEVICES = 16
+_BRIEF_BYTES = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,7 @@ def prepare(source: Source, devices: Devices, machine_code: bytes = b"") -> Prep
 
     module = hlo.message("HloModuleProto").FromString(xla.optimized_hlo(executable))
     costs = executable.cost_analysis()
+    runs_inline = costs.get("flops", 0) < _INLINE_FLOPS
     sizes = executable.get_compiled_memory_stats()
     described = description.describe(
         source,
@@ -57,7 +59,7 @@ def prepare(source: Source, devices: Devices, machine_code: bytes = b"") -> Prep
         costs=costs,
         temporary_bytes=sizes.temp_size_in_bytes,
         code_bytes=sizes.generated_code_size_in_bytes,
-        may_block=bool(source.callbacks) or _may_run_long_inline(module, costs.get("flops", 0)),
+        may_block=bool(source.callbacks) or (runs_inline and _has_unknown_cost(module)),
     )
     runner = Runner(
         start=xla.starter(executable),
@@ -65,14 +67,21 @@ def prepare(source: Source, devices: Devices, machine_code: bytes = b"") -> Prep
         take_results=xla.result_taker([_as_array(port.shape) for port in described.results], ours),
         is_ready=xla.is_ready,
         wait=xla.wait,
-        import_array=functools.partial(_import, [port.shape for port in described.parameters], ours),
+        import_array=functools.partial(
+            _import, [port.shape for port in described.parameters], ours
+        ),
         read=xla.read,
+        is_brief=runs_inline
+        and not described.may_block
+        and source.device_count <= _BRIEF_DEVICES
+        and costs.get("bytes accessed", 0) < _BRIEF_BYTES,
     )
     return Prepared(described, runner, executable.serialize)
 
 
-def _may_run_long_inline(module: hlo.Message, flops: float) -> bool:
-    return flops < _INLINE_FLOPS and any(
+def _has_unknown_cost(module: hlo.Message) -> bool:
+    """XLA counts a loop's body once, and a custom call not at all."""
+    return any(
         instruction.opcode in ("while", "custom-call")
         for computation in module.computations
         for instruction in computation.instructions
@@ -81,7 +90,9 @@ def _may_run_long_inline(module: hlo.Message, flops: float) -> bool:
 
 def _as_array(shape: hlo.Shape) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """The dimensions and the dtype. JAX stands in for a token with an empty array."""
-    return ((0,), np.dtype(bool)) if shape.is_token else (shape.dims, dtypes.dtype(shape.element_type))
+    return (
+        ((0,), np.dtype(bool)) if shape.is_token else (shape.dims, dtypes.dtype(shape.element_type))
+    )
 
 
 def _import(
@@ -97,9 +108,11 @@ def _import(
 
 
 @functools.lru_cache(maxsize=256)
-def _relayout(shape: hlo.Shape, devices: tuple[xla.Device, ...]) -> Callable[[jax.Array], jax.Array]:
+def _relayout(
+    shape: hlo.Shape, devices: tuple[xla.Device, ...]
+) -> Callable[[jax.Array], jax.Array]:
     """Brings row-major pieces into the layout of `shape`, which jaxlib can only do by a program."""
     dims, dtype = _as_array(shape)
     executable = xla.compile_identity(dims, dtype, shape.minor_to_major, devices)
     start, take_results = xla.starter(executable), xla.result_taker([(dims, dtype)], devices)
-    return lambda array: take_results(start([array]))[0]
+    return lambda array: take_results(start([array], False))[0]

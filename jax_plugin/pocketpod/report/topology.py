@@ -14,7 +14,9 @@ _MAX_CHIPS_PER_AXIS = 16
 
 
 def chip_table(chips: Sequence[Chip]) -> RenderableType:
-    table = Table("chip", "device_kind", "devices a chip", "HBM a device", "largest slice", box=None)
+    table = Table(
+        "chip", "device_kind", "devices a chip", "HBM a device", "largest slice", box=None
+    )
     for chip in chips:
         row = (chip.device_kind, chip.devices_per_chip, _gib(chip.hbm_bytes), chip.largest_slice)
         table.add_row(chip.name, *map(str, row))

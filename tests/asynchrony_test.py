@@ -1,0 +1,126 @@
+"""Dispatch that does not wait, many threads, Ctrl-C and exit."""
+
+import concurrent.futures
+import signal
+import textwrap
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests import support
+from tests.support import mesh_on, output_of, shard
+
+
+def test_dispatch_and_copies_return_before_their_inputs_are_ready():
+    release = threading.Event()
+
+    def held_back(x):
+        assert release.wait(support.TIMEOUT_SECONDS)
+        return x
+
+    x = jnp.arange(8.0)
+    pending = jax.jit(lambda x: jax.pure_callback(held_back, jax.typeof(x), x))(x)
+    try:
+        copy = jax.device_put(pending + 1, jax.devices()[3])
+        result = jax.jit(jnp.sum)(shard(copy, mesh_on()))
+        assert not any(array.is_ready() for array in (pending, copy, result))
+    finally:
+        release.set()
+    assert result == 36
+
+
+def test_hundreds_of_collectives_can_be_dispatched_without_waiting():
+    rotate = jax.jit(lambda x: jnp.roll(x, 1) + x.min(), donate_argnums=0)
+    x = shard(np.arange(8), mesh_on(), ("x", "y"))
+    for _ in range(403):
+        x = rotate(x)
+    np.testing.assert_array_equal(x, np.roll(np.arange(8), 403))
+
+
+def test_threads_dispatch_copy_donate_and_read_at_once():
+    mesh = mesh_on()
+    shared = shard(np.ones((8, 64), np.float32), mesh, "x", "y")
+    step = jax.jit(lambda x, y: x + y.mean(), donate_argnums=0, out_shardings=shared.sharding)
+
+    def work(start):
+        x = shard(np.full((8, 64), start, np.float32), mesh, "x", "y")
+        for i in range(60):
+            snapshot = jax.device_put(x.addressable_data(0), jax.devices()[1 + start % 7])
+            x = step(x, shared)
+            if i % 10 == 0:
+                assert (np.asarray(snapshot * 2) == 2 * (start + i)).all()
+        return x.min(), x.max()
+
+    with concurrent.futures.ThreadPoolExecutor(12) as pool:
+        assert list(pool.map(work, range(12))) == [(start + 60,) * 2 for start in range(12)]
+
+
+BUSY = textwrap.dedent("""
+    import jax, jax.numpy as jnp, numpy as np
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+    x = jax.device_put(np.ones((256, 256), np.float32), sharding)
+    step = jax.jit(lambda x: jnp.tanh(x @ x))
+    forever = jax.jit(lambda x: jax.lax.while_loop(lambda x: x > 0, jnp.abs, x))
+    step(x).block_until_ready(), forever(-1.0).block_until_ready()
+""")
+
+
+def test_exit_is_clean_with_work_in_flight():
+    assert output_of(BUSY + "for _ in range(100): x = step(x)\nprint('done')") == "done"
+
+
+def test_effects_and_exit_handlers_still_run_at_exit():
+    code = "import atexit; atexit.register(lambda: print(step(x).sum()))\n" + BUSY
+    code += "jax.jit(lambda x: jax.debug.print('{}', x.max()))(step(x))"
+    assert output_of(code).split() == ["1.0", "65536.0"]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "forever(1.0).block_until_ready()",
+        "while True: x = step(x)",
+        "while True: np.asarray(step(np.ones((8, 8))))",
+    ],
+)
+def test_ctrl_c_raises_keyboard_interrupt_and_ends_the_process(work):
+    interrupt = "import os, threading; threading.Timer(1, os.kill, (os.getpid(), 2)).start()\n"
+    handler = "import signal; signal.signal(2, signal.default_int_handler)\n"
+    result = support.python("-c", BUSY + handler + interrupt + work)
+    assert result.returncode == -signal.SIGINT
+    assert "KeyboardInterrupt" in result.stderr
+
+
+def test_arrays_stay_good_however_often_ctrl_c_is_caught():
+    code = """
+        import signal, jax, numpy as np
+        double = jax.jit(lambda x: x * 2)
+        np.asarray(double(np.zeros(4, np.int32)))
+        armed = False
+
+        def interrupt(*_):
+            global armed
+            if armed:
+                armed = False
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.0007, 0.0007)
+        interrupts = 0
+        while interrupts < 300:
+            results = []
+            try:
+                armed = True
+                while True:
+                    results.append(double(np.full(4, interrupts, np.int32)))
+                    np.asarray(results[-1])
+            except KeyboardInterrupt:
+                assert all(np.asarray(y)[0] == 2 * interrupts for y in results)
+                interrupts += 1
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(interrupts)
+    """
+    assert output_of(code) == "300"

@@ -1,0 +1,213 @@
+"""Compiling for pods that are not attached, and running the result on one that is."""
+
+import hashlib
+import os
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import serialize_executable, topologies
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from pocketpod.compat import xla
+from pocketpod.engine import serialization
+from tests.support import matrix, mesh_on, output_of, shard
+
+
+def described_mesh(name="v5e:2x4", shape=(2, 4), **keywords):
+    devices = topologies.get_topology_desc(name, "pocketpod", **keywords).devices
+    return Mesh(np.reshape(devices[::-1][: np.prod(shape)], shape), ("x", "y"))
+
+
+def abstract(mesh, shape, *spec, dtype=np.float32, kind=None):
+    sharding = NamedSharding(mesh, P(*spec), memory_kind=kind)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def layer(x, w):
+    return jnp.tanh(x @ w), (x * x).sum(0)
+
+
+def compile_layer(mesh, function=layer):
+    arguments = abstract(mesh, (64, 32), "x", "y"), abstract(mesh, (32, 16), "y")
+    return jax.jit(function).lower(*arguments).compile()
+
+
+def test_shardings_and_costs_are_those_of_a_real_compile():
+    ours, theirs = compile_layer(described_mesh()), compile_layer(mesh_on("cpu"))
+
+    def specs(compiled):
+        return [
+            s.spec for s in jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
+        ]
+
+    assert specs(ours) == specs(theirs)
+    assert ours.cost_analysis()["flops"] == theirs.cost_analysis()["flops"]
+    memory = ours.memory_analysis()
+    assert memory.argument_size_in_bytes == theirs.memory_analysis().argument_size_in_bytes
+    assert memory.output_size_in_bytes == 4 * (32 * 16 + 8)
+    assert ours.as_text().startswith("HloModule jit_layer,")
+
+
+def test_the_text_is_one_devices_program_in_its_true_dtype():
+    mesh = described_mesh("v5p:8x8x16", (64, 16))
+    threads = len(os.listdir("/proc/self/task"))
+    x = abstract(mesh, (128, 4096), "x", "y", dtype=jnp.bfloat16)
+    w = abstract(mesh, (4096, 8), "y", dtype=jnp.bfloat16)
+    text = jax.jit(jnp.matmul).lower(x, w).compile().as_text()
+    (all_reduce,) = (line for line in text.splitlines() if " all-reduce(" in line)
+    assert "bf16[2,8]" in all_reduce
+    assert len(os.listdir("/proc/self/task")) < threads + 50
+
+
+def test_memory_kinds_and_donation_show_in_the_memory_analysis():
+    mesh = topologies.make_mesh(topologies.get_topology_desc("v5e:2x4"), (2, 4), ("x", "y"))
+    on_device = abstract(mesh, (64, 64), "x")
+    on_host = abstract(mesh, (64, 16), "x", kind="pinned_host")
+    compiled = (
+        jax.jit(
+            lambda x, y: (x + 1, y),
+            donate_argnums=0,
+            out_shardings=(on_device.sharding, on_host.sharding),
+        )
+        .lower(on_device, on_host)
+        .compile()
+    )
+    assert [s.memory_kind for s in compiled.output_shardings] == ["device", "pinned_host"]
+    memory = compiled.memory_analysis()
+    assert memory.argument_size_in_bytes == memory.alias_size_in_bytes == 32 * 64 * 4
+    assert memory.host_argument_size_in_bytes == memory.host_output_size_in_bytes == 32 * 16 * 4
+
+
+def residuals(w, x):
+    def loss(w):
+        return jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=20)[0].sum()
+
+    return jax.grad(loss)(w)
+
+
+@pytest.mark.parametrize(
+    "function", [residuals, lambda w, x: jnp.tanh(jnp.tanh(x @ w) @ w).T @ x], ids=["scan", "chain"]
+)
+def test_temporaries_are_near_xlas_own_buffer_assignment(function):
+    def temporaries(mesh):
+        arguments = abstract(mesh, (128, 128)), abstract(mesh, (4096, 128), "x")
+        return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(described_mesh()) == pytest.approx(temporaries(mesh_on("cpu")), rel=0.1)
+
+
+def test_it_works_when_another_platform_is_selected():
+    code = """
+        import jax, numpy as np
+        from jax.experimental import topologies
+        print(jax.numpy.ones(2).sum())
+        described = topologies.get_topology_desc("v5p-32", "pocketpod")
+        sharding = jax.NamedSharding(topologies.make_mesh(described, (16,), ("x",)), jax.P("x"))
+        x = jax.ShapeDtypeStruct((32, 4), np.float32, sharding=sharding)
+        print(jax.jit(lambda x: x.T).lower(x).compile().output_shardings.shard_shape((4, 32)))
+        print(described.devices[0].platform, jax.default_backend(), jax.numpy.ones(2).device)
+    """
+    for platforms in ("cpu", None):
+        lines = output_of(code, JAX_PLATFORMS=platforms).splitlines()
+        assert lines[:2] == ["2.0", "(4, 2)"]
+        assert lines[2].lower().replace("tfrt_", "").startswith("tpu cpu cpu")
+
+
+@pytest.mark.parametrize("shape", [(2, 4), (2, 2), (1, 1)])
+def test_a_saved_executable_runs_on_the_attached_pod(shape):
+    compiled = compile_layer(described_mesh(shape=shape))
+    loaded = serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled))
+    # Once more, now with machine code.
+    reloaded = serialize_executable.deserialize_and_load(*serialize_executable.serialize(loaded))
+    x, w = matrix(64, 32), matrix(32, 16)
+    for program in (loaded, reloaded):
+        activations, squares = program(x, w)
+        assert {d.id for d in activations.devices()} == set(range(8 - np.prod(shape), 8))
+        np.testing.assert_allclose(activations, np.tanh(x @ w), atol=1e-5)
+        np.testing.assert_allclose(squares, (x * x).sum(0), rtol=1e-5)
+
+
+def test_a_saved_executable_runs_in_a_process_that_has_lowered_nothing(tmp_path):
+    mesh = described_mesh("v5e:2x2", (2, 4), num_slices=2)
+    compiled = jax.jit(jnp.linalg.det).lower(abstract(mesh, (8, 8), "x")).compile()
+    (tmp_path / "det").write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))
+    code = """
+        import pathlib, pickle, sys, numpy as np
+        from jax.experimental.serialize_executable import deserialize_and_load
+        det = deserialize_and_load(*pickle.loads(pathlib.Path(sys.argv[1]).read_bytes()))
+        print(round(float(det(2 * np.eye(8, dtype=np.float32)))))
+    """
+    pod = {"POCKETPOD_TOPOLOGY": "v5e-4", "POCKETPOD_SLICES": "2"}
+    assert output_of(code, tmp_path / "det", **pod) == "256"
+
+
+def refused(serialized, message):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        serialize_executable.deserialize_and_load(*serialized)
+
+
+@pytest.mark.parametrize(
+    ("name", "slices"), [("v6e:2x4", 1), ("v5e:4x4", 1), ("v5e:2x4", 2), ("v5e:4x2", 1)]
+)
+def test_another_topology_is_refused(name, slices):
+    compiled = compile_layer(described_mesh(name, num_slices=slices))
+    refused(serialize_executable.serialize(compiled), f"{name}, and the attached one is v5e:2x4")
+
+
+def test_another_jaxlib_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(xla, "JAXLIB_VERSION", "0.9.0")
+        serialized = serialize_executable.serialize(compile_layer(described_mesh()))
+    refused(serialized, r"compiled with jaxlib 0\.9\.0")
+
+
+def test_a_later_format_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(serialization, "VERSION", 2)
+        serialized = serialize_executable.serialize(compile_layer(described_mesh()))
+    refused(serialized, "format version 2")
+
+
+def test_damaged_bytes_are_refused():
+    payload, *trees = serialize_executable.serialize(compile_layer(described_mesh()))
+    start = payload.index(b"pocketpod-executable")
+    for offset in (0, 22, 40, 300, 1000):
+        damaged = bytearray(payload)
+        damaged[start + offset] ^= 1
+        refused((bytes(damaged), *trees), "damaged")
+
+
+def test_machine_code_for_another_processor_is_compiled_afresh(monkeypatch):
+    stored = serialization.Stored(b"code", b"options", [0], b"machine code")
+    serialized = serialization.dump(stored, "v5e:1x1")
+    assert serialization.load(serialized, "v5e:1x1") == stored
+    monkeypatch.setattr(serialization, "_cpu", lambda: "another")
+    assert serialization.load(serialized, "v5e:1x1").machine_code == b""
+
+
+def test_format_version_one_is_read(monkeypatch):
+    monkeypatch.setattr(xla, "JAXLIB_VERSION", "1.2.3")
+    header = b'{"pod":"v4:2x2x1","jaxlib":"1.2.3","cpu":"","devices":[1,0],"sections":[2,1,0]}'
+    body = b"pocketpod-executable\n\1\0\0\0" + bytes([len(header), 0, 0, 0]) + header + b"abc"
+    loaded = serialization.load(body + hashlib.sha256(body).digest(), "v4:2x2x1")
+    assert loaded == serialization.Stored(b"ab", b"c", [1, 0], b"")
+
+
+def test_a_program_with_callbacks_compiles_but_cannot_be_saved():
+    def printing(x, w):
+        jax.debug.print("{}", x.sum())
+        return x @ w
+
+    for mesh in (described_mesh(), mesh_on()):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="calls Python functions"):
+            serialize_executable.serialize(compile_layer(mesh, printing))
+
+
+def test_a_compile_only_program_cannot_be_called():
+    compiled = compile_layer(described_mesh())
+    with pytest.raises((TypeError, ValueError, RuntimeError, AttributeError)):
+        compiled(shard(matrix(64, 32), mesh_on(), "x", "y"), shard(matrix(32, 16), mesh_on(), "y"))

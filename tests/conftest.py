@@ -1,0 +1,24 @@
+"""Every test runs on a v5e-8, with a cpu backend of as many devices beside it to compare with."""
+
+import os
+
+import hypothesis
+import jax
+import pytest
+
+import pocketpod
+
+for variable in [name for name in os.environ if name.startswith(("POCKETPOD_", "JAX_"))]:
+    del os.environ[variable]
+pocketpod.configure("v5e-8")
+jax.config.update("jax_num_cpu_devices", 8)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")

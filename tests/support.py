@@ -1,0 +1,85 @@
+"""What several test files share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+ROOT = Path(__file__).absolute().parents[1]
+TIMEOUT_SECONDS = 240
+
+
+def mesh_on(platform="pocketpod", axis_type=AxisType.Auto):
+    """A 2x4 mesh whose devices are not in the client's order."""
+    devices = np.array(jax.devices(platform))[[0, 1, 2, 3, 7, 6, 5, 4]]
+    return Mesh(devices.reshape(2, 4), ("x", "y"), axis_types=(axis_type,) * 2)
+
+
+def shard(values, mesh, *spec):
+    return jax.device_put(values, NamedSharding(mesh, P(*spec)))
+
+
+def matrix(rows=8, columns=8):
+    return np.random.default_rng(rows).standard_normal((rows, columns), np.float32)
+
+
+def assert_same_as_cpu(program, axis_type=AxisType.Auto):
+    """Runs `program(mesh)` on both backends. The code is the same, so the bits must be."""
+    results = {}
+    for platform in ("pocketpod", "cpu"):
+        with jax.default_device(jax.devices(platform)[0]):
+            results[platform] = jax.tree.leaves(program(mesh_on(platform, axis_type)))
+    assert results["cpu"]
+    for ours, theirs in zip(results["pocketpod"], results["cpu"], strict=True):
+        assert {device.client.platform for device in ours.devices()} == {"pocketpod"}
+        assert {device.client.platform for device in theirs.devices()} == {"cpu"}
+        assert [s.index for s in ours.addressable_shards] == [
+            s.index for s in theirs.addressable_shards
+        ]
+        np.testing.assert_array_equal(np.asarray(ours), np.asarray(theirs), strict=True)
+
+
+def start(*arguments, cwd=None, **variables):
+    """Starts Python. A variable that is None is left out, and JAX_PLATFORMS is ours by default."""
+    environment = {**os.environ, "JAX_PLATFORMS": "pocketpod", **variables}
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env={name: value for name, value in environment.items() if value is not None},
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process):
+    with process:
+        try:
+            stdout, stderr = process.communicate(timeout=TIMEOUT_SECONDS)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def python(*arguments, **options):
+    return finish(start(*arguments, **options))
+
+
+def output_of(code, *arguments, **variables):
+    """What a new process prints. It must succeed and keep quiet on stderr."""
+    result = python("-c", textwrap.dedent(code), *arguments, **variables)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout.strip()
+
+
+def failure_of(code, *arguments, **variables):
+    """The last line of the traceback that a new process ends with."""
+    result = python("-c", textwrap.dedent(code), *arguments, **variables)
+    assert result.returncode == 1, result.stderr
+    return [line for line in result.stderr.splitlines() if "Error: " in line][-1]
