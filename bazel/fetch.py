@@ -117,9 +117,11 @@ def conda(*specs: str, dependencies: bool = True) -> Path:
 
 
 def environment(group: str) -> Path:
-    """A virtual environment with the project's dependencies and a group's, but not the project."""
+    """A virtual environment with a dependency group. That for tests has the project's own too."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    requirements = project["project"]["dependencies"] + project["dependency-groups"][group]
+    requirements = project["dependency-groups"][group]
+    if group == "test":
+        requirements = project["project"]["dependencies"] + requirements
 
     def fill(out: Path) -> None:
         venv.create(out, symlinks=True)

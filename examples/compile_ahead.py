@@ -8,6 +8,7 @@ pocketpod run --topology v5e:4x4 compile_ahead.py --load layer.bin
 import argparse
 import pickle
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ def layer(x: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
 
 
 def compile_for(name: str) -> jax.stages.Compiled:
-    devices = topologies.get_topology_desc(name, "pocketpod").devices
+    devices: list[Any] = topologies.get_topology_desc(name, "pocketpod").devices
     mesh = jax.make_mesh((len(devices),), ("data",), (AxisType.Auto,), devices=devices)
     by_rows = NamedSharding(mesh, P("data"))
     x = jax.ShapeDtypeStruct((ROWS_PER_DEVICE * mesh.size, WIDTH), jnp.bfloat16, sharding=by_rows)

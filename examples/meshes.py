@@ -4,6 +4,7 @@ python meshes.py v5p:4x4x8
 """
 
 import argparse
+from typing import Any
 
 from jax.experimental import mesh_utils, topologies
 
@@ -11,7 +12,9 @@ from jax.experimental import mesh_utils, topologies
 def main() -> None:
     parser = argparse.ArgumentParser(description="Shows which two-axis meshes a slice can form.")
     parser.add_argument("topology", nargs="?", default="v5p:4x4x8")
-    devices = topologies.get_topology_desc(parser.parse_args().topology, "pocketpod").devices
+    devices: list[Any] = topologies.get_topology_desc(
+        parser.parse_args().topology, "pocketpod"
+    ).devices
     print(f"{len(devices)} devices on {len({d.process_index for d in devices})} hosts")
     for model in (n for n in range(1, len(devices) + 1) if len(devices) % n == 0):
         shape = (len(devices) // model, model)

@@ -33,7 +33,7 @@ increment_in_place = jax.jit(lambda x: x + 1, donate_argnums=0)
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype_survives_upload_program_and_download(dtype):
-    values = (np.arange(40).reshape(8, 5) % 3 + 1 - (dtype == bool)).astype(dtype)
+    values = (np.arange(40).reshape(8, 5) % 3 + 1 - (dtype.kind == "b")).astype(dtype)
     try:
         jax.device_put(values, jax.devices("cpu")[0])
     except jax.errors.JaxRuntimeError:

@@ -1,4 +1,4 @@
-"""The examples and the benchmarks run, and the training example computes what the cpu backend does."""
+"""The examples and the benchmarks run, and training computes what the cpu backend does."""
 
 import re
 

@@ -24,7 +24,8 @@ def test_without_posing_every_name_is_pocketpod():
     code = """
         import jax, pytest
         branches = dict(tpu=lambda: 0, cpu=lambda: 1, default=lambda: 2)
-        print(jax.default_backend(), jax.devices()[0].platform, jax.lax.platform_dependent(**branches))
+        taken = jax.lax.platform_dependent(**branches)
+        print(jax.default_backend(), jax.devices()[0].platform, taken)
         with pytest.raises(RuntimeError):
             jax.devices("tpu")
     """

@@ -24,7 +24,7 @@ Message = Any
 _Field = descriptor_pb2.FieldDescriptorProto
 
 # The few fields that we need of messages in xla.proto, which the build does not have.
-_EXTRA_MESSAGES = {
+_EXTRA_MESSAGES: dict[str, list[tuple[str, int, str | None]]] = {
     "HloModuleConfigProto": [
         ("entry_computation_layout", 1, ".xla.ProgramShapeProto"),
         ("replica_count", 4, None),

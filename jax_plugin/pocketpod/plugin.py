@@ -88,7 +88,7 @@ def activate_if_selected() -> None:
 
 
 def _activate() -> None:
-    """Loads the plugin and hooks JAX, once. JAX would only log an error, so it is kept for later."""
+    """Loads the plugin and hooks JAX, once. JAX would only log an error, so we keep it."""
     from pocketpod.compat import registry
 
     with _state.lock:

@@ -29,7 +29,7 @@ def hooks(plugin: _native.Plugin) -> list[Hook]:
     ]
 
 
-def _is_one_of_ours(x: jax.Array) -> bool:
+def _is_one_of_ours(x: Any) -> bool:
     """JAX's own refusal covers sharded arrays."""
     first, *others = x.sharding.device_set
     return not others and is_ours(first.client)
@@ -39,7 +39,7 @@ def _as_cpu_array(plugin: _native.Plugin, x: Any, device: Any) -> jax.Array:
     """An array of the cpu backend in the same memory, which it keeps from being freed or reused."""
     order = x.format.layout.major_to_minor
     memory = plugin.borrow(x.unsafe_buffer_pointer(), dtypes.name(x.dtype), x.shape, order[::-1])
-    stored = np.ndarray([x.shape[axis] for axis in order], x.dtype, memory)
+    stored = np.ndarray([x.shape[axis] for axis in order], x.dtype, memoryview(memory))
     if device is None or device.client.platform != "cpu":
         device = jax.local_devices(backend="cpu")[0]
     return xla.upload([stored.transpose(np.argsort(order))], (device,))

@@ -79,18 +79,17 @@ def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
     def interpreted(rule: Rule, ctx: Context, *args: Any, **params: Any) -> Any:
         return pallas.interpret(functools.partial(_as_cpu, rule), ctx, *args, **params)
 
-    rules = _Rules(
-        {
-            "buffer_callback": _as_cpu,
-            "call_exported": call_exported,
-            "cond": cond,
-            "platform_index": platform_index,
-            **dict.fromkeys(pallas.PRIMITIVES, interpreted),
-        }
+    overrides: dict[str, Rule] = dict.fromkeys(pallas.PRIMITIVES, interpreted)
+    overrides.update(
+        buffer_callback=_as_cpu,
+        call_exported=call_exported,
+        cond=cond,
+        platform_index=platform_index,
     )
+    rules: Any = _Rules(overrides)
     platforms_with_donation = mlir._platforms_with_donation
     return [
-        lambda: mlir._platform_specific_lowerings.update({PLATFORM: rules}),  # type: ignore[dict-item]
+        lambda: mlir._platform_specific_lowerings.update({PLATFORM: rules}),
         lambda: platforms_with_donation.append(PLATFORM),
         wrap(callback, "emit_python_callback", _as_cpu),
     ]

@@ -1,7 +1,7 @@
 """JAX's registry of platforms. Importing this module changes nothing in it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax._src import xla_bridge
@@ -9,7 +9,7 @@ from jax._src.lib import _jax, xla_client
 
 from pocketpod.config import PLATFORM
 
-Client = xla_client.Client
+Client: TypeAlias = _jax.Client
 
 _OLDEST_JAX = (0, 10, 2)
 _SUPPORTED_JAX = "jax>=0.10.2,<0.13"
@@ -34,7 +34,7 @@ def has_backends() -> bool:
 
 
 def is_ours(client: Client) -> bool:
-    return client.platform == PLATFORM
+    return bool(client.platform == PLATFORM)
 
 
 def is_attached(client: Client) -> bool:

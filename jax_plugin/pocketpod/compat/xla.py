@@ -5,10 +5,12 @@ import hashlib
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
-import jaxlib
+import jaxlib._hlo as _hlo
+import jaxlib._xla as _xla
+import jaxlib.version
 import numpy as np
 import numpy.typing as npt
 from jax._src import core, sharding_impls
@@ -17,16 +19,15 @@ from jax._src.lax import linalg
 from jax._src.lib import _jax, xla_client
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo, sdy
-from jaxlib import _hlo, _xla
 
 from pocketpod.compat.registry import Client
 
-CompileOptions = _jax.CompileOptions
-Device = _jax.Device
-Executable = _jax.LoadedExecutable
-Module = ir.Module
+CompileOptions: TypeAlias = _jax.CompileOptions
+Device: TypeAlias = _jax.Device
+Executable: TypeAlias = _jax.LoadedExecutable
+Module: TypeAlias = ir.Module
 
-JAXLIB_VERSION: str = jaxlib.__version__
+JAXLIB_VERSION: str = jaxlib.version.__version__
 
 collect_garbage = _jax.collect_garbage
 
@@ -73,7 +74,8 @@ def rename_module(module: Module, name: str) -> None:
 
 def module_digest(module: Module) -> bytes:
     """A hash of what a module computes, without its source locations."""
-    return hashlib.sha256(module.operation.get_asm(binary=True, enable_debug_info=False)).digest()
+    text: Any = module.operation.get_asm(binary=True, enable_debug_info=False)
+    return hashlib.sha256(text).digest()
 
 
 def memory_kinds(module: Module) -> tuple[list[str], list[str]]:
@@ -134,12 +136,12 @@ def load_executable(
 
 
 def optimized_hlo(executable: Executable) -> bytes:
-    return executable.hlo_modules()[0].as_serialized_hlo_module_proto()
+    return bytes(executable.hlo_modules()[0].as_serialized_hlo_module_proto())
 
 
 def hlo_costs(client: Client, hlo_module: bytes) -> dict[str, float]:
     module = _hlo.HloModule.from_serialized_hlo_module_proto(hlo_module)
-    return _jax.hlo_module_cost_analysis(client, module)
+    return dict(_jax.hlo_module_cost_analysis(client, module))
 
 
 _transform_lock = threading.Lock()
@@ -211,7 +213,8 @@ def read(array: Any, piece: int) -> tuple[npt.NDArray[Any], bool]:
 
 
 def starter(executable: Executable) -> Callable[[list[jax.Array], bool], object]:
-    return executable.execute_sharded
+    start: Callable[..., object] = executable.execute_sharded
+    return start
 
 
 def result_taker(

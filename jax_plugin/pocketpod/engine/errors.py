@@ -11,4 +11,5 @@ Code = Literal[
 
 def error(code: Code, message: str) -> Exception:
     """An exception that crosses the C API with its code, as XLA's own do."""
-    return jax.errors.JaxRuntimeError(f"{code}: {message}")
+    exception: Exception = jax.errors.JaxRuntimeError(f"{code}: {message}")
+    return exception

@@ -30,4 +30,4 @@ class Runner:
     read: Callable[[jax.Array, int], tuple[npt.NDArray[Any], bool]]
     """A piece of a ready array, and whether that is anything but the piece's very own memory."""
     is_brief: bool
-    """Whether a run on an idle engine cannot fail and is over at once: on one device, in `start`."""
+    """Whether an idle engine runs it quickly and without fail: on one device, within `start`."""

@@ -103,7 +103,7 @@ def _import(
 ) -> jax.Array:
     shape = shapes[parameter]
     dims, dtype = _as_array(shape)
-    array = xla.upload([np.ndarray(dims, dtype, piece) for piece in pieces], devices)
+    array = xla.upload([np.ndarray(dims, dtype, memoryview(piece)) for piece in pieces], devices)
     return array if shape.is_row_major else _relayout(shape, devices)(array)
 
 
