@@ -26,10 +26,23 @@ def test_dispatch_and_copies_return_before_their_inputs_are_ready():
     try:
         copy = jax.device_put(pending + 1, jax.devices()[3])
         result = jax.jit(jnp.sum)(shard(copy, mesh_on()))
+        result.copy_to_host_async()
         assert not any(array.is_ready() for array in (pending, copy, result))
     finally:
         release.set()
     assert result == 36
+
+
+def test_a_program_of_the_cpu_backend_can_take_an_array_that_is_not_ready():
+    # jaxlib moves such an array with the GIL held. If that hangs, this process could not tell.
+    code = """
+        import time, jax, jax.numpy as jnp
+        nap = lambda x: time.sleep(0.2) or x
+        slow = jax.jit(lambda x: jax.pure_callback(nap, jax.typeof(x), x))
+        on_cpu = jax.device_put(jnp.ones(3), jax.devices("cpu")[0])
+        print([int((on_cpu + slow(jnp.ones(3))).sum()) for _ in range(3)])
+    """
+    assert output_of(code) == "[6, 6, 6]"
 
 
 def test_hundreds_of_collectives_can_be_dispatched_without_waiting():
@@ -82,6 +95,7 @@ def test_effects_and_exit_handlers_still_run_at_exit():
     "work",
     [
         "forever(1.0).block_until_ready()",
+        "float(forever(1.0))",
         "while True: x = step(x)",
         "while True: np.asarray(step(np.ones((8, 8))))",
     ],

@@ -24,5 +24,8 @@ def install(
 ) -> Plugin:
     """Gives the plugin its engine, once. `collect` is called after references are dropped."""
 
+def call_as_patient_reader(read: Callable[[Any], object], array: object, /) -> object:
+    """`read(array)`, which promises not to hold the GIL while it waits for the array."""
+
 def describe_topology(name: bytes, slices: int, /) -> dict[str, Any]: ...
 def describe_chips() -> list[dict[str, Any]]: ...

@@ -11,7 +11,7 @@ from pocketpod import _native
 from pocketpod.compat import (
     compilation,
     distributed,
-    dlpack,
+    downloads,
     hooks,
     lowering,
     posing,
@@ -32,7 +32,7 @@ def activate(is_posing: Callable[[], bool]) -> None:
     hooks.install(
         *compilation.hooks(callbacks, serialization.device_ids),
         *distributed.hooks(),
-        *dlpack.hooks(plugin),
+        *downloads.hooks(plugin),
         *lowering.hooks(is_posing),
         *posing.hooks(is_posing),
         *topologies.hooks(),

@@ -77,6 +77,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<HostView>(module, "HostView", py::buffer_protocol()).def_buffer(AsBuffer);
   py::class_<Plugin>(module, "Plugin").def("shutdown", Shutdown).def("borrow", Borrow);
   module.def("install", Install);
+  module.def("call_as_patient_reader", PythonEngine::CallAsPatientReader);
   module.def("describe_topology", DescribeTopology);
   module.def("describe_chips", DescribeChips);
 }

@@ -180,7 +180,21 @@ std::string_view StableHlo(const Source& source) {
   return source.code;
 }
 
+thread_local bool is_patient_reader = false;
+
 }  // namespace
+
+bool PythonEngine::CallerMayWaitLocked() const {
+  return !is_patient_reader && PyGILState_Check() != 0;
+}
+
+py::object PythonEngine::CallAsPatientReader(const py::object& read, const py::object& array) {
+  const bool before = std::exchange(is_patient_reader, true);
+  PyObject* result = PyObject_CallOneArg(read.ptr(), array.ptr());
+  is_patient_reader = before;
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
 
 std::shared_ptr<const Program> PythonEngine::Compile(const Source& source, const Topology& pod) {
   return Build("compile", StableHlo(source), source.compile_options, pod);

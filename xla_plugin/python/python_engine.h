@@ -32,6 +32,12 @@ class PythonEngine : public Engine {
                                              const Topology& pod) override;
   void WhileUnlocked(const std::function<void()>& wait) override { Interpreter::WithoutGil(wait); }
 
+  // jaxlib keeps the GIL while it waits for an array that it is moving to another backend, and
+  // our results need the GIL to become ready. So only callers that are known to let go of it, and
+  // that say so through CallAsPatientReader, get their reads asynchronously.
+  bool CallerMayWaitLocked() const override;
+  static py::object CallAsPatientReader(const py::object& read, const py::object& array);
+
  private:
   std::shared_ptr<const Program> Build(const char* method, std::string_view bytes,
                                        std::string_view compile_options, const Topology& pod);

@@ -74,9 +74,10 @@ std::shared_ptr<Event> Buffer::Read(const Shape& host_shape, std::span<std::byte
     throw Error(Code::kInvalidArgument, shape_->ToString(), " takes ", shape_->bytes(),
                 " bytes, and the destination has ", out.size(), ".");
   }
-  return WhenReady(window(), shape_->bytes(), [host_shape, out](const Window& ready) {
+  const auto copy = [host_shape, out](const Window& ready) {
     CopyToDense(ready.Map(), host_shape, out.data());
-  });
+  };
+  return memory_.runtime().MakeSafeToAwait(WhenReady(window(), shape_->bytes(), copy));
 }
 
 std::shared_ptr<Event> Buffer::ReadRaw(int64_t offset, std::span<std::byte> out) const {
@@ -85,12 +86,12 @@ std::shared_ptr<Event> Buffer::ReadRaw(int64_t offset, std::span<std::byte> out)
     throw Error(Code::kInvalidArgument, "Cannot read ", out.size(), " bytes at offset ", offset,
                 " of ", shape_->ToString(), ", which has ", shape_->bytes(), ".");
   }
-  Allocator& allocator = memory_.runtime().allocator();
-  return WhenReady(window(), out.size(),
-                   [shape = shape_, &allocator, offset, out](const Window& ready) {
-                     const View view = ready.MapDense(*shape, allocator);
-                     std::memcpy(out.data(), view.data + offset, out.size());
-                   });
+  Runtime& runtime = memory_.runtime();
+  const auto copy = [shape = shape_, &runtime, offset, out](const Window& ready) {
+    const View view = ready.MapDense(*shape, runtime.allocator());
+    std::memcpy(out.data(), view.data + offset, out.size());
+  };
+  return runtime.MakeSafeToAwait(WhenReady(window(), out.size(), copy));
 }
 
 View Buffer::Expose() {

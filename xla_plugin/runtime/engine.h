@@ -125,6 +125,9 @@ class Engine {
 
   // Calls `wait`, which blocks, without any lock of the caller's that the engine needs to go on.
   virtual void WhileUnlocked(const std::function<void()>& wait) = 0;
+
+  // Whether the calling thread may go on to wait for a read while it keeps such a lock.
+  virtual bool CallerMayWaitLocked() const = 0;
 };
 
 }  // namespace pocketpod

@@ -125,6 +125,7 @@ class FakeEngine : public Engine {
     return Compile({"mlir", bytes, options}, pod);
   }
   void WhileUnlocked(const std::function<void()>& wait) override { wait(); }
+  bool CallerMayWaitLocked() const override { return false; }
 };
 
 // A buffer for each device of a program.

@@ -30,6 +30,12 @@ class Runtime {
     return event.status();
   }
 
+  // Returns `read`, having waited for it if the caller's own wait could keep it from ending.
+  std::shared_ptr<Event> MakeSafeToAwait(std::shared_ptr<Event> read) {
+    if (!read->is_set() && engine_->CallerMayWaitLocked()) Await(*read);
+    return read;
+  }
+
  private:
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Allocator> allocator_ = std::make_shared<Allocator>();

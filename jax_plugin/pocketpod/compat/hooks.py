@@ -30,7 +30,8 @@ def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> Hook:
     if actual[: len(expected)] != expected:
         raise AttributeError(f"{name} takes ({', '.join(actual)}), not ({', '.join(expected)})")
 
-    @functools.wraps(original)
+    # jaxlib's methods have no qualified name to copy.
+    @functools.wraps(original, assigned=("__name__", "__doc__"))
     def wrapped(*args: object, **kwargs: object) -> object:
         return wrapper(original, *args, **kwargs)
 

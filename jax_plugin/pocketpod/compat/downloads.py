@@ -1,4 +1,4 @@
-"""Exports arrays by DLPack as host memory, since jaxlib refuses a platform it does not know."""
+"""How arrays leave the pod: as NumPy arrays, and by DLPack."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import array, dlpack
+from jax._src.lib import _jax
 
 from pocketpod import _native, dtypes
 from pocketpod.compat import xla
@@ -23,7 +24,20 @@ def hooks(plugin: _native.Plugin) -> list[Hook]:
     def dlpack_device(original: Callable[[Any], object], self: Any) -> object:
         return (dlpack.DLDeviceType.kDLCPU, 0) if _is_one_of_ours(self) else original(self)
 
+    def read(original: Callable[[Any], object], *args: object) -> object:
+        return _native.call_as_patient_reader(original, *args)
+
+    # Only these reads are asynchronous and can be interrupted; xla_plugin/python/python_engine.h
+    # says why. Not every JAX has all of them.
+    readers = [
+        (array.ArrayImpl, "_copy_single_device_array_to_host_async"),
+        (array.ArrayImpl, "_single_device_array_to_np_array_did_copy"),
+        (array.ArrayImpl, "_to_np_array_did_copy"),
+        (_jax, "batched_copy_to_host_async"),
+    ]
     return [
+        *(wrap(owner, name, read) for owner, name in readers if hasattr(owner, name)),
+        # jaxlib refuses to export from a platform that it does not know.
         wrap(dlpack, "_to_dlpack", to_dlpack),
         wrap(array.ArrayImpl, "__dlpack_device__", dlpack_device),
     ]
