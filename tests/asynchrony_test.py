@@ -91,6 +91,29 @@ def test_effects_and_exit_handlers_still_run_at_exit():
     assert output_of(code).split() == ["1.0", "65536.0"]
 
 
+def test_what_a_finished_thread_dispatched_still_runs_at_exit():
+    code = """
+        import threading, time, jax
+        report = jax.jit(lambda i: jax.debug.callback(lambda i: time.sleep(0.1) or print(i), i))
+        threading.Thread(target=lambda: [report(i) for i in range(5)]).start()
+    """
+    assert output_of(code).split() == list("01234")
+
+
+def test_a_forked_child_can_run_what_was_compiled_before():
+    code = """
+        import os, warnings, jax
+        count = jax.jit(lambda n: jax.lax.fori_loop(0, n, lambda i, total: total + i, 0))
+        count(3).block_until_ready()
+        warnings.simplefilter("ignore")
+        if os.fork() == 0:
+            print(count(5), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert output_of(code) == "10"
+
+
 @pytest.mark.parametrize(
     "work",
     [
@@ -108,8 +131,9 @@ def test_ctrl_c_raises_keyboard_interrupt_and_ends_the_process(work):
     assert "KeyboardInterrupt" in result.stderr
 
 
-def test_arrays_stay_good_however_often_ctrl_c_is_caught():
-    code = """
+@pytest.mark.parametrize("exception", ["KeyboardInterrupt", "TimeoutError"])
+def test_arrays_stay_good_however_often_a_signal_handler_raises(exception):
+    code = f"""
         import signal, jax, numpy as np
         double = jax.jit(lambda x: x * 2)
         np.asarray(double(np.zeros(4, np.int32)))
@@ -119,7 +143,7 @@ def test_arrays_stay_good_however_often_ctrl_c_is_caught():
             global armed
             if armed:
                 armed = False
-                raise KeyboardInterrupt
+                raise {exception}
 
         signal.signal(signal.SIGALRM, interrupt)
         signal.setitimer(signal.ITIMER_REAL, 0.0007, 0.0007)
@@ -131,7 +155,7 @@ def test_arrays_stay_good_however_often_ctrl_c_is_caught():
                 while True:
                     results.append(double(np.full(4, interrupts, np.int32)))
                     np.asarray(results[-1])
-            except KeyboardInterrupt:
+            except {exception}:
                 assert all(np.asarray(y)[0] == 2 * interrupts for y in results)
                 interrupts += 1
         signal.setitimer(signal.ITIMER_REAL, 0)

@@ -20,6 +20,12 @@ def test_pure_callback_in_a_sharded_program():
     assert_same_as_cpu(lambda mesh: sine(shard(matrix(), mesh, "x", "y")))
 
 
+def test_a_callback_sees_the_x64_that_its_program_was_made_under():
+    with jax.enable_x64():
+        x = jnp.asarray(1 + 2.0**-40)
+        assert jax.jit(lambda x: jax.pure_callback(lambda x: x * 2, like(x), x))(x) == 2 + 2.0**-39
+
+
 def test_ordered_effects_keep_their_order_across_programs():
     seen = []
     first = jax.jit(lambda i: io_callback(lambda i: seen.append(int(i)), None, i, ordered=True))

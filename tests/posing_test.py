@@ -1,11 +1,9 @@
-"""The devices pass for TPUs, and Pallas kernels run on them."""
+"""The devices pass for TPUs."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.experimental import pallas as pl
+import pytest
 from jax.experimental.pallas import tpu as pltpu
-from jax.sharding import PartitionSpec as P
 
 from tests.support import matrix, mesh_on, output_of, shard
 
@@ -45,47 +43,18 @@ def test_our_hooks_are_not_taken_for_the_users_source():
     assert "compat/" not in text
 
 
-def scale_and_add(x, y, **options):
-    def kernel(x_ref, y_ref, out_ref, scratch_ref):
-        scratch_ref[...] = x_ref[...] * 2
-        out_ref[...] = scratch_ref[...] + y_ref[...]
-
-    block = pl.BlockSpec((8, 128), lambda i: (i, 0))
-    return pl.pallas_call(
-        kernel,
-        jax.ShapeDtypeStruct(x.shape, x.dtype),
-        grid=(x.shape[0] // 8,),
-        in_specs=[block, block],
-        out_specs=block,
-        scratch_shapes=[pltpu.VMEM((8, 128), x.dtype)],
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",)),
-        name="scale_and_add",
-        **options,
-    )(x, y)
+def test_an_export_for_tpu_is_a_real_tpus():
+    for platform, has_lapack in (("tpu", False), ("pocketpod", True)):
+        exported = jax.export.export(jax.jit(jnp.linalg.cholesky), platforms=[platform])(matrix())
+        assert ("lapack" in exported.mlir_module()) == has_lapack
 
 
-def test_a_tpu_kernel_runs_without_being_asked_to_interpret():
-    x = matrix(32, 128)
-    mapped = jax.shard_map(
-        scale_and_add, mesh=mesh_on(), in_specs=P("x"), out_specs=P("x"), check_vma=False
-    )
-    for result in (scale_and_add(x, x), jax.jit(mapped)(x, x)):
-        np.testing.assert_allclose(result, 3 * x, rtol=1e-6)
-
-
-def test_a_kernel_keeps_the_interpreter_that_it_asks_for():
-    x = matrix(16, 128)
-    result = scale_and_add(x, x, interpret=pltpu.InterpretParams())
-    np.testing.assert_allclose(result, 3 * x, rtol=1e-6)
-
-
-def test_a_kernel_stays_recognisable_with_its_cost_estimate():
-    estimate = pl.CostEstimate(flops=8192, transcendentals=0, bytes_accessed=49152)
-    program = jax.jit(lambda x: jnp.sin(scale_and_add(x, x, cost_estimate=estimate)))
-    lowered = program.lower(matrix(32, 128))
-    (kernel,) = (line for line in lowered.as_text().splitlines() if "pocketpod.kernel" in line)
-    assert 'flops = 8192 : i64, name = "scale_and_add"' in kernel
-    scope = "pocketpod.kernel[name=scale_and_add flops=8192 transcendentals=0 bytes_accessed=49152]"
-    lines = lowered.compile().as_text().splitlines()
-    assert any(scope in line for line in lines if " multiply(" in line)
-    assert not any(scope in line for line in lines if " sine(" in line)
+@pytest.mark.parametrize(
+    "request_for_tpu",
+    [
+        "import os; os.environ['JAX_PLATFORMS'] = 'tpu,cpu'; import jax",
+        "import jax; jax.config.update('jax_platforms', 'tpu')",
+    ],
+)
+def test_a_script_that_insists_on_a_tpu_gets_the_pod(request_for_tpu):
+    assert output_of(f"{request_for_tpu}; print(jax.devices()[0].client.platform)") == "pocketpod"

@@ -211,6 +211,10 @@ def test_a_compiled_program_describes_itself_as_on_the_cpu_backend():
     assert compile_on("pocketpod", scale=3).runtime_executable().fingerprint != fingerprint
 
 
+def test_a_lowered_program_has_a_cost_analysis():
+    assert jax.jit(jnp.matmul).lower(matrix(), matrix()).cost_analysis()["flops"] == 2 * 8**3
+
+
 def test_a_module_without_a_device_assignment_gets_the_first_device():
     device = jax.devices()[0]
     code = jax.jit(lambda x: x * 2).lower(np.int32(0)).as_text()

@@ -43,6 +43,7 @@ def test_distributed_initialize_for_several_processes_is_refused():
 @pytest.mark.parametrize(
     "selection",
     [
+        "os.environ['JAX_PLATFORM_NAME'] = 'cpu'\n"
         "import pocketpod; pocketpod.configure('v6e-4', hbm='1MiB')",
         "os.environ.update(JAX_PLATFORMS='pocketpod', POCKETPOD_TOPOLOGY='v6e-4')",
         "import jax; jax.config.update('jax_platforms', 'pocketpod,cpu')\n"
@@ -52,7 +53,7 @@ def test_distributed_initialize_for_several_processes_is_refused():
 def test_a_script_can_select_it_itself(selection):
     code = (
         f"import os; {selection}\nimport jax; jax.config.update('jax_num_cpu_devices', 3)\n"
-        "d = jax.devices('tpu'); print(len(d), d[0].device_kind, len(jax.devices('cpu')))\n"
+        "d = jax.devices(); print(len(d), d[0].device_kind, len(jax.devices('cpu')))\n"
         "print(d[0].memory_stats()['bytes_limit'])"
     )
     limit = "1048576" if "configure" in selection else "33546041344"

@@ -11,8 +11,11 @@ class HostView:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 class Plugin:
-    def shutdown(self, timeout_ms: int, /) -> bool:
-        """Cancels what has not started. True once the rest has ended and Python is let go of."""
+    def shutdown(self, timeout_ms: int, cancel: bool, /) -> bool:
+        """Refuses new launches. True once the others have ended and Python is let go of."""
+
+    def forget_workers(self) -> None:
+        """For a forked child, which has none of the plugin's threads."""
 
     def borrow(
         self, address: int, element_type: str, dims: Sequence[int], minor_to_major: Sequence[int], /

@@ -30,6 +30,7 @@ def activate(is_posing: Callable[[], bool]) -> None:
     callbacks = compilation.CallbackTable()
     plugin = _native.install(Engine(callbacks), xla.collect_garbage, xla.dialect_versions())
     hooks.install(
+        hooks.hide_our_frames,
         *compilation.hooks(callbacks, serialization.device_ids),
         *distributed.hooks(),
         *downloads.hooks(plugin),
@@ -38,6 +39,7 @@ def activate(is_posing: Callable[[], bool]) -> None:
         *topologies.hooks(),
     )
     registry.load_library(_native.__file__)
+    os.register_at_fork(after_in_child=plugin.forget_workers)
     # Other exit handlers may still use JAX, and most run after ours. Their arguments are dropped
     # only when all have run.
     atexit.register(lambda _: None, _ShutdownWhenDropped(plugin))
@@ -56,7 +58,7 @@ class _ShutdownWhenDropped:
         interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
         deadline = time.monotonic() + _GRACE_AFTER_CTRL_C_SECONDS
         try:
-            while not self._plugin.shutdown(50):
+            while not self._plugin.shutdown(50, interrupted):
                 if interrupted and time.monotonic() > deadline:
                     _die_of_sigint()
         except KeyboardInterrupt:

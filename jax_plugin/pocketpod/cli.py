@@ -56,8 +56,9 @@ def _run(arguments: argparse.Namespace) -> None:
     if not program:
         arguments.parser.error("name a script, or a module after -m")
     if not arguments.is_module and program[0] != "-" and not os.path.exists(program[0]):
-        hint = "; leave out the interpreter" if program[0].startswith("python") else ""
-        arguments.parser.error(f"there is no script {program[0]!r}{hint}")
+        is_python = program[0].startswith("python")
+        hint = "leave out the interpreter" if is_python else "put -m before a module's name"
+        arguments.parser.error(f"there is no script {program[0]!r}; {hint}")
     given = {name: getattr(arguments, name) for name in config.SETTINGS}
     config.load(given, spell=lambda setting: setting.flag)
     process.replace_this_process(["-m" if arguments.is_module else "--", *program], given)

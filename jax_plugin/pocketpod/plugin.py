@@ -4,6 +4,7 @@ Every JAX process in the environment imports this module, so it imports the rest
 user has asked for pocketpod.
 """
 
+import contextlib
 import os
 import threading
 from typing import TYPE_CHECKING, Any
@@ -34,7 +35,8 @@ def initialize() -> None:
 
     # Compile-only devices are on offer whichever platform is selected.
     registry.register_topology_factory(_make_topology)
-    activate_if_selected()
+    if registry.is_selected():
+        _activate()
 
 
 def configure(
@@ -80,9 +82,14 @@ def configure(
     registry.select()
 
 
-def activate_if_selected() -> None:
+def activate_after_import() -> None:
+    """For a process that was started with pocketpod selected, and has just imported JAX."""
     from pocketpod.compat import registry
 
+    # Scripts for a pod often set JAX_PLATFORMS=tpu themselves. Any error is reported later.
+    with contextlib.suppress(config.SettingError, ImportError):
+        if config.load(_state.configured).pose_as_tpu:
+            registry.replace_tpu()
     if registry.is_selected():
         _activate()
 

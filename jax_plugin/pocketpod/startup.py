@@ -38,7 +38,7 @@ class _JaxWatcher:
             # Not before, since libraries also look for JAX without importing it.
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
-                plugin.activate_if_selected()
+                plugin.activate_after_import()
 
         spec.loader.exec_module = execute_and_activate  # type: ignore[method-assign]
         return spec

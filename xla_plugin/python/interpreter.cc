@@ -14,6 +14,8 @@ namespace {
 constexpr int64_t kUrgentBytes = 1 << 20;
 constexpr int64_t kObjectBytes = 1024;
 
+constexpr int kMaxAttempts = 3;
+
 constexpr auto kCodeNames = std::to_array<std::string_view>(
     {"OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND",
      "ALREADY_EXISTS", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED",
@@ -44,28 +46,34 @@ void RaiseLater(py::object exception) {
 
 }  // namespace
 
+Interpreter::Interpreter(py::object collect)
+    : collect_(std::move(collect)),
+      main_thread_(
+          py::module_::import("threading").attr("main_thread")().attr("ident").cast<uint64_t>()) {}
+
 void Interpreter::Call(const std::function<void()>& work, OnInterrupt policy) {
   if (detached_) throw Error(Code::kCancelled, "The Python interpreter is exiting.");
   const py::gil_scoped_acquire gil;
   DropReleased();
   py::object interrupt;
-  std::optional<Error> failure;
-  for (bool done = false; !done;) {
+  for (int attempt = 1;; ++attempt) {
     try {
-      done = true;
       work();
+      break;
     } catch (const py::error_already_set& error) {
-      if (error.matches(PyExc_Exception)) {
-        failure = ToError(error);
-        continue;
+      // A handler may raise any exception, so only a second try tells it from the work's own.
+      if (policy == OnInterrupt::kRetry && attempt < kMaxAttempts) {
+        // Handlers run on the main thread alone, and nothing else is the user's to catch.
+        if (!interrupt && PyThread_get_thread_ident() == main_thread_) interrupt = error.value();
+      } else if (error.matches(PyExc_Exception)) {
+        throw ToError(error);
+      } else {
+        RaiseLater(error.value());
+        throw Error(Code::kCancelled, "Interrupted.");
       }
-      interrupt = error.value();
-      done = policy == OnInterrupt::kGiveUp;
-      if (done) failure = Error(Code::kCancelled, "Interrupted.");
     }
   }
   if (interrupt) RaiseLater(std::move(interrupt));
-  if (failure) throw Error(*failure);
 }
 
 void Interpreter::WithoutGil(const std::function<void()>& wait) {

@@ -23,7 +23,7 @@ namespace py = pybind11;
 class Interpreter {
  public:
   // `collect` frees what the engine has set aside for a thread that has the GIL.
-  explicit Interpreter(py::object collect) : collect_(std::move(collect)) {}
+  explicit Interpreter(py::object collect);
 
   // What to do if a signal handler raises, as Ctrl-C does, in the middle of a call. Either way the
   // exception reaches the user's code afterwards.
@@ -52,6 +52,7 @@ class Interpreter {
   void WakeJanitor();   // Needs the lock.
 
   py::object collect_;
+  uint64_t main_thread_;
   std::atomic<bool> detached_ = false;
   std::mutex mutex_;
   std::vector<PyObject*> released_;

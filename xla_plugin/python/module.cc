@@ -32,10 +32,10 @@ Plugin Install(py::object engine, py::object collect,
                                    {attributes.begin(), attributes.end()})};
 }
 
-bool Shutdown(const Plugin& plugin, int timeout_ms) {
+bool Shutdown(const Plugin& plugin, int timeout_ms, bool cancel) {
   bool idle = false;
   Interpreter::WithoutGil([&] {
-    plugin.runtime.queue().Close();
+    plugin.runtime.queue().Close(cancel);
     idle = plugin.runtime.queue().AwaitIdle(std::chrono::milliseconds(timeout_ms));
   });
   if (idle) plugin.interpreter.Detach();
@@ -75,7 +75,10 @@ py::list DescribeChips() {
 
 PYBIND11_MODULE(_native, module) {
   py::class_<HostView>(module, "HostView", py::buffer_protocol()).def_buffer(AsBuffer);
-  py::class_<Plugin>(module, "Plugin").def("shutdown", Shutdown).def("borrow", Borrow);
+  py::class_<Plugin>(module, "Plugin")
+      .def("shutdown", Shutdown)
+      .def("forget_workers", [](const Plugin& plugin) { plugin.runtime.queue().ForgetWorkers(); })
+      .def("borrow", Borrow);
   module.def("install", Install);
   module.def("call_as_patient_reader", PythonEngine::CallAsPatientReader);
   module.def("describe_topology", DescribeTopology);

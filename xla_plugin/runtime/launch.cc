@@ -26,8 +26,7 @@ std::shared_ptr<Event> Launch::NextDependency() {
       if (is_pending(*whole.ready()) && is_pending(*whole.placed())) return whole.placed();
       if (!argument.donated || argument.whole.use_count() == 1) continue;
       // Something else still sees this array, so the program gets an import to consume instead.
-      const ProgramInfo& info = program_->info();
-      for (int piece = 0; piece < info.replicas * info.partitions; ++piece) {
+      for (int piece = 0; piece < devices(); ++piece) {
         argument.pieces.push_back({argument.whole, piece});
       }
       argument.whole.reset();

@@ -1,21 +1,38 @@
 #include "xla_plugin/runtime/launch_queue.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace pocketpod {
+namespace {
+
+void RunToEnd(Launch& launch) {
+  if (launch.NextDependency()) {
+    throw Error(Code::kFailedPrecondition,
+                "This process was forked while an input was still being computed. Start processes "
+                "with multiprocessing's 'spawn' method.");
+  }
+  if (const auto completion = launch.Start(/*engine_is_idle=*/false)) {
+    launch.ready()->Set(Catch([&] { completion->Wait(); }));
+  }
+}
+
+}  // namespace
 
 LaunchQueue::~LaunchQueue() {
-  Close();
+  Close(/*cancel=*/true);
   Lock lock(*mutex_);
   changed_.wait(lock, [this] { return lanes_.empty(); });
 }
 
 void LaunchQueue::Submit(std::unique_ptr<Launch> launch) {
+  if (!has_workers_) return RunToEnd(*launch);
   Lock lock(*mutex_);
-  if (closed_)
+  if (closed_ && in_flight_that_may_block_ == 0) {
     throw Error(Code::kCancelled, "pocketpod runs nothing more: the process is exiting.");
+  }
   const std::shared_ptr<Lane> lane = LaneOfThisThread();
-  if (!lane->starting && lane->waiting.empty() && HasRoom(*lane) && !launch->may_block() &&
+  if (!lane->starting && lane->waiting.empty() && HasRoom(*lane, *launch) && !launch->may_block() &&
       !launch->NextDependency()) {
     lane->starting = true;
     const Status status = Start(lock, *lane, std::move(launch));
@@ -41,11 +58,13 @@ void LaunchQueue::SlowDown(const Lane& lane) {
   });
 }
 
-void LaunchQueue::Close() {
+void LaunchQueue::Close(bool cancel) {
   std::list<std::unique_ptr<Launch>> cancelled;
   {
     const Lock lock(*mutex_);
     closed_ = true;
+    const bool stuck = std::ranges::all_of(lanes_, &Lane::parked) && in_flight_ == 0;
+    if (!cancel && !stuck) return;
     for (const auto& lane : lanes_) {
       cancelled.splice(cancelled.end(), lane->waiting);
       lane->parked = false;
@@ -71,9 +90,11 @@ std::shared_ptr<LaunchQueue::Lane> LaunchQueue::LaneOfThisThread() {
   return lanes_.back();
 }
 
-bool LaunchQueue::HasRoom(const Lane& lane) const {
+bool LaunchQueue::HasRoom(const Lane& lane, const Launch& launch) const {
+  if (in_flight_ < kMaxInFlight) return true;
   // All that is in flight may be waiting for a callback, which must get to run its own launches.
-  return in_flight_ < kMaxInFlight || (in_flight_that_may_block_ > 0 && lane.flights.empty());
+  return in_flight_that_may_block_ > 0 && lane.flights.empty() &&
+         (launch.devices() == 1 || in_flight_ < kMaxInFlightForCallbacks);
 }
 
 Status LaunchQueue::Start(Lock& lock, Lane& lane, std::unique_ptr<Launch> launch) {
@@ -107,7 +128,8 @@ void LaunchQueue::Retire(const Flight& flight) {
 
 void LaunchQueue::Schedule() {
   for (const auto& lane : lanes_) {
-    if (!lane->waiting.empty() && !lane->starting && !lane->parked && HasRoom(*lane)) {
+    if (!lane->waiting.empty() && !lane->starting && !lane->parked &&
+        HasRoom(*lane, *lane->waiting.front())) {
       lane->starting = true;
       workers_.Post([this, lane] { StartWaiting(lane); });
     }
@@ -124,7 +146,7 @@ void LaunchQueue::Schedule() {
 void LaunchQueue::StartWaiting(const std::shared_ptr<Lane>& lane) {
   Lock lock(*mutex_);
   std::shared_ptr<Event> dependency;
-  while (!lane->waiting.empty() && HasRoom(*lane)) {
+  while (!lane->waiting.empty() && HasRoom(*lane, *lane->waiting.front())) {
     dependency = lane->waiting.front()->NextDependency();
     if (dependency) break;
     std::unique_ptr<Launch> launch = std::move(lane->waiting.front());
@@ -138,7 +160,7 @@ void LaunchQueue::StartWaiting(const std::shared_ptr<Lane>& lane) {
   if (!dependency) return;
   auto resume = [this, lane, mutex = mutex_](const Status& /*status*/) {
     const Lock lock(*mutex);
-    if (std::exchange(lane->parked, false)) Schedule();  // Close unparks every lane.
+    if (std::exchange(lane->parked, false)) Schedule();  // Cancelling unparks every lane.
   };
   lock.unlock();
   dependency->OnSet(std::move(resume));

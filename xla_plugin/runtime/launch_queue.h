@@ -1,6 +1,7 @@
 #ifndef XLA_PLUGIN_RUNTIME_LAUNCH_QUEUE_H_
 #define XLA_PLUGIN_RUNTIME_LAUNCH_QUEUE_H_
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <list>
@@ -24,6 +25,8 @@ class LaunchQueue {
  public:
   // XLA:CPU deadlocks with about 40 multi-device launches in flight.
   static constexpr int kMaxInFlight = 16;
+  // The same while there are callbacks that may have launches of their own to run.
+  static constexpr int kMaxInFlightForCallbacks = 24;
   // Waiting launches hold their inputs, so a caller that runs this far ahead is slowed down.
   static constexpr size_t kMaxWaiting = 32;
 
@@ -33,8 +36,12 @@ class LaunchQueue {
   // Throws if the launch starts at once and the engine refuses it.
   void Submit(std::unique_ptr<Launch> launch);
 
-  // Cancels the launches that have not started, and refuses new ones.
-  void Close();
+  // Refuses new launches, except while a callback may need them. Those that wait still run, unless
+  // the caller would `cancel` them or none of them can start.
+  void Close(bool cancel);
+
+  // For a forked child, which has no workers: from here on, callers run their own launches.
+  void ForgetWorkers() { has_workers_ = false; }
 
   // Whether all launches had ended within `timeout`.
   bool AwaitIdle(std::chrono::milliseconds timeout);
@@ -57,7 +64,7 @@ class LaunchQueue {
 
   // These need the lock, and Start lets go of it meanwhile.
   std::shared_ptr<Lane> LaneOfThisThread();
-  bool HasRoom(const Lane& lane) const;
+  bool HasRoom(const Lane& lane, const Launch& launch) const;
   Status Start(Lock& lock, Lane& lane, std::unique_ptr<Launch> launch);
   void Retire(const Flight& flight);
   void Schedule();
@@ -76,6 +83,7 @@ class LaunchQueue {
   int in_flight_ = 0;
   int in_flight_that_may_block_ = 0;
   bool closed_ = false;
+  std::atomic<bool> has_workers_ = true;
   ThreadPool workers_;  // Last, so that they are joined first.
 };
 

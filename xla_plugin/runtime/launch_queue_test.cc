@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <chrono>
+#include <latch>
 #include <thread>
 #include <vector>
 
@@ -104,21 +105,55 @@ TEST_F(LaunchQueueTest, AFailedRunFailsItsResults) {
   EXPECT_ERROR(Firsts(queued), Code::kResourceExhausted, "too big");
 }
 
-TEST_F(LaunchQueueTest, ClosingCancelsWhatWaitsAndLetsTheRestEnd) {
+TEST_F(LaunchQueueTest, ClosingCancelsOnlyWhatCanNeverStart) {
   const auto program = Adder();
   program->gate = std::make_shared<Event>();
   const Sharded x = Shard(0);
-  const Sharded flying = Call(program, {&x});
+  Sharded flying = Shard(0);
+  for (int i = 0; i < 20; ++i) flying = Call(program, {&flying});
   const Sharded late = Pending();
   const Sharded waiting = Call(program, {&late});
 
-  runtime.queue().Close();
-  EXPECT_ERROR(Firsts(waiting), Code::kCancelled, "exited before");
+  runtime.queue().Close(/*cancel=*/false);
   EXPECT_ERROR(Call(program, {&x}), Code::kCancelled, "exiting");
   EXPECT_FALSE(runtime.queue().AwaitIdle(std::chrono::milliseconds(1)));
   program->gate->Set();
-  EXPECT_TRUE(runtime.queue().AwaitIdle(std::chrono::minutes(1)));
-  EXPECT_EQ(Firsts(flying), (Ints{1, 11}));
+  while (!runtime.queue().AwaitIdle(std::chrono::milliseconds(1))) {
+    runtime.queue().Close(/*cancel=*/false);
+  }
+  EXPECT_EQ(Firsts(flying), (Ints{20, 30}));
+  EXPECT_ERROR(Firsts(waiting), Code::kCancelled, "exited before");
+}
+
+TEST_F(LaunchQueueTest, ACallbackLiftsTheCapOnlySoFar) {
+  const auto calling_back = Adder({.may_block = true});
+  const auto program = Adder();
+  program->gate = std::make_shared<Event>();
+  const Sharded x = Shard(0);
+  calling_back->during_run = [&] {
+    std::latch submitted(40);
+    std::vector<std::jthread> threads(40);
+    for (std::jthread& thread : threads) {
+      thread = std::jthread([&] {
+        Call(program, {&x});
+        submitted.arrive_and_wait();  // Keeps the thread's id, and so its lane, from being reused.
+      });
+    }
+    threads.clear();
+    EXPECT_EQ(program->runs, LaunchQueue::kMaxInFlightForCallbacks - 1);
+    program->gate->Set();
+  };
+  EXPECT_EQ(Firsts(Call(calling_back, {&x})), (Ints{1, 11}));
+}
+
+TEST_F(LaunchQueueTest, WithoutWorkersTheCallerRunsItsLaunch) {
+  const auto program = Adder({.may_block = true});
+  program->gate = Event::Finished();
+  runtime.queue().ForgetWorkers();
+  const Sharded x = Shard(0);
+  EXPECT_TRUE(Call(program, {&x})[0]->ready()->is_set());
+  const Sharded late = Pending();
+  EXPECT_ERROR(Call(program, {&late}), Code::kFailedPrecondition, "'spawn'");
 }
 
 TEST_F(LaunchQueueTest, ManyThreadsShareAnInputAndTheProgram) {

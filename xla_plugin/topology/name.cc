@@ -34,6 +34,17 @@ std::vector<int> ParseNumbers(std::string_view text) {
   return in_number ? numbers : std::vector<int>();
 }
 
+// The numbers in text of any form, to build a suggestion from.
+std::vector<int> GuessNumbers(std::string_view text) {
+  std::string tidy;
+  for (const char c : text) {
+    const bool is_digit = c >= '0' && c <= '9';
+    if (is_digit || (!tidy.empty() && tidy.back() != 'x')) tidy += is_digit ? c : 'x';
+  }
+  if (tidy.ends_with('x')) tidy.pop_back();
+  return ParseNumbers(tidy);
+}
+
 std::optional<Coords> AsShape(const Chip& chip, const std::vector<int>& numbers) {
   if (numbers.size() == 2 && chip.axes == 2) return Coords{numbers[0], numbers[1], 1};
   if (numbers.size() == 3 && (chip.axes == 3 || numbers[2] == 1)) {
@@ -88,19 +99,24 @@ NamedSlice ParseName(std::string_view name) {
   if (name.size() > kMaxNameBytes) RejectName(name, "it is far too long", "v5e:4x4");
   const auto [chip_name, size] = SplitChipFromSize(Normalize(name));
   const std::vector<int> numbers = ParseNumbers(size);
-  if (chip_name.empty()) RejectName(name, "it names no chip", "v5e:4x4");
+  if (chip_name.empty() || !ParseNumbers(chip_name).empty()) {
+    const std::vector<int> guessed = GuessNumbers(name);
+    RejectName(name, "it names no chip",
+               Suggest(NearestChip(guessed.size() == 3 ? "v5p" : "v5e"), guessed));
+  }
 
   const Chip* chip = FindChip(chip_name);
   if (chip == nullptr) {
     std::vector<std::string_view> known;
     for (const Chip& each : Chips()) known.push_back(each.name);
     RejectName(name, StrCat("the chip is unknown (there are ", StrJoin(known, ", "), ")"),
-               Suggest(NearestChip(chip_name), numbers));
+               Suggest(NearestChip(chip_name), GuessNumbers(size)));
   }
   const auto reject = [&](const auto&... reason) {
-    RejectName(name, StrCat(reason...), Suggest(*chip, numbers));
+    RejectName(name, StrCat(reason...), Suggest(*chip, GuessNumbers(size)));
   };
-  if (numbers.empty()) reject("the chip must be followed by a shape or a size");
+  if (numbers.empty())
+    reject("the chip must be followed by a shape or a size, and by nothing else");
 
   if (numbers.size() == 1) {
     const auto shape = RentedShape(*chip, numbers[0] / chip->units_per_chip);

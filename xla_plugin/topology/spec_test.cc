@@ -25,8 +25,9 @@ std::string Suggestion(const std::string& message) {
 }
 
 TEST(Names, AreReadAsPeopleTypeThem) {
-  for (const char* name : {"v5e:4x4", "v5e=4x4", "TPU v5 lite:4x4", " V5E : 4 × 4\n", "v5e-16",
-                           "v5litepod-16", "v5e:4x4x1", "v5e 4x4", "tpu-v5-lite:4X4", "v5e-4x4"}) {
+  for (const char* name :
+       {"v5e:4x4", "v5e=4x4", "TPU v5 lite:4x4", " V5E : 4 × 4\n", "v5e-16", "v5litepod-16",
+        "v5e:4x4x1", "v5e 4x4", "tpu-v5-lite:4X4", "v5e-4x4", "\"v5e:4x4\""}) {
     EXPECT_EQ(Canonical(name), "v5e:4x4") << name;
   }
   EXPECT_EQ(Canonical("v5:2x2x1"), "v5p:2x2x1");
@@ -54,10 +55,13 @@ TEST(Names, EightChipTypesAreOneHostAndLibtpusTwoByFourIsTwo) {
 
 TEST(Names, ErrorsQuoteTheInputAndSuggestTheNearestName) {
   const std::vector<std::pair<std::string, std::string>> cases = {
-      {"v5e:3x3", "v5e:4x4"},     {"v5e:0x4", "v5e:2x4"},   {"v6:4x4", "v6e:4x4"},
-      {"v5e:32x32", "v5e:16x16"}, {"v5p:4x4", "v5p:2x2x4"}, {"v5e:2x2x2", "v5e:2x4"},
-      {"v5e-17", "v5e-16"},       {"v5p-7", "v5p-8"},       {"v5e", "v5e:2x2"},
-      {"v5e:4 4", "v5e:2x2"},     {"v5e:-4x4", "v5e:2x2"},  {"v4:99999999999x4x4", "v4:16x16x16"},
+      {"v5e:3x3", "v5e:4x4"},   {"v5e:0x4", "v5e:2x4"},
+      {"v6:4x4", "v6e:4x4"},    {"v5e:32x32", "v5e:16x16"},
+      {"v5p:4x4", "v5p:2x2x4"}, {"v5e:2x2x2", "v5e:2x4"},
+      {"v5e-17", "v5e-16"},     {"v5p-7", "v5p-8"},
+      {"v5e", "v5e:2x2"},       {"v5e:4 4", "v5e:4x4"},
+      {"v5e:-4x4", "v5e:4x4"},  {"v5p:4x4x8_twisted", "v5p:4x4x8"},
+      {"4x8", "v5e:4x8"},       {"v4:99999999999x4x4", "v4:16x16x16"},
   };
   for (const auto& [name, nearest] : cases) {
     const Status status = Catch([&name = name] { ParseTopology(name); });

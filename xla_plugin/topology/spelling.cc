@@ -10,13 +10,15 @@ namespace pocketpod {
 namespace {
 
 // What keyboards and pasted documents hold in place of the plain characters.
-constexpr std::array<std::pair<std::string_view, char>, 9> kLookalikes = {{
+constexpr std::array<std::pair<std::string_view, char>, 11> kLookalikes = {{
     {"\u00d7", 'x'},
     {"*", 'x'},
     {"\u2011", '-'},
     {"\u2013", '-'},
     {"_", '-'},
     {"\u00a0", ' '},
+    {"\"", ' '},
+    {"'", ' '},
     {"\t", ' '},
     {"\r", ' '},
     {"\n", ' '},

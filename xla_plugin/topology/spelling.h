@@ -7,8 +7,8 @@
 
 namespace pocketpod {
 
-// `text` in lower case, with x for a multiplication sign and without spaces. A space between two
-// digits stays, so that "4 4" is not read as 44.
+// `text` in lower case, with x for a multiplication sign and without spaces or quotes. A space
+// between two digits stays, so that "4 4" is not read as 44.
 std::string Normalize(std::string_view text);
 
 // The Levenshtein distance.

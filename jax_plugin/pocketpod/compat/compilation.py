@@ -1,13 +1,14 @@
 """Hooks on JAX's way from a lowered module to the plugin's compile."""
 
 import contextlib
+import copy
 import itertools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jax._src import compilation_cache, compiler
-from jax._src.interpreters import mlir
+from jax._src import compilation_cache, compiler, xla_bridge
+from jax._src.interpreters import mlir, pxla
 from jax._src.lib import _jax
 from jax._src.lib.mlir import ir
 
@@ -34,9 +35,9 @@ class CallbackTable:
         self._callbacks[key] = callbacks
         try:
             with module.context:
-                copy = ir.Module.parse(mlir.module_to_bytecode(module))
-                copy.operation.attributes[_CALLBACKS_KEY] = mlir.i64_attr(key)
-            yield copy
+                keyed = ir.Module.parse(mlir.module_to_bytecode(module))
+                keyed.operation.attributes[_CALLBACKS_KEY] = mlir.i64_attr(key)
+            yield keyed
         finally:
             del self._callbacks[key]
 
@@ -100,7 +101,16 @@ def hooks(table: CallbackTable, stored_ids: Callable[[bytes], Sequence[int]]) ->
                 kwargs["executable_devices"] = _jax.DeviceList(devices)
         return original(*args, **kwargs)
 
+    def cost_analysis(original: Callable[[Any], object], self: Any) -> object:
+        # jaxlib cannot ask a plugin about a program that is only lowered.
+        if not is_ours(self.compile_args["backend"]):
+            return original(self)
+        on_cpu = copy.copy(self)
+        on_cpu.compile_args = {**self.compile_args, "backend": xla_bridge.get_backend("cpu")}
+        return original(on_cpu)
+
     return [
+        wrap(pxla.MeshComputation, "cost_analysis", cost_analysis),
         wrap(Client, "deserialize_executable", deserialize_executable),
         wrap(compiler, "compile_or_get_cached", compile_or_get_cached),
         wrap(compilation_cache, "is_cache_used", is_cache_used),

@@ -11,10 +11,13 @@ Hook = Callable[[], None]
 """Makes one change. Building a hook raises AttributeError if JAX has nothing that it fits."""
 
 
-def install(*hooks: Hook) -> None:
-    # Or JAX would take our wrappers for the user's code, in tracebacks and in source locations.
+def hide_our_frames() -> None:
+    """Or JAX would take our wrappers for the user's code, in tracebacks and source locations."""
     source_info_util.register_exclusion(str(Path(__file__).parent))
     traceback_util.register_exclusion(str(Path(__file__).parent))
+
+
+def install(*hooks: Hook) -> None:
     for hook in hooks:
         hook()
 

@@ -5,12 +5,16 @@ XLA inlines that, so in the HLO every instruction of it has the same facts in it
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax._src import core
+import jax
+from jax._src import config, core
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
+
+from pocketpod.compat.hooks import install, wrap
 
 PRIMITIVES = ("pallas_call", "mpmd_map")
 _COSTS = ("flops", "transcendentals", "bytes_accessed")
@@ -42,7 +46,71 @@ def interpret(
         )
     scope = " ".join([f"name={name}", *(f"{cost}={value}" for cost, value in costs.items())])
     inner = ctx.replace(name_stack=ctx.name_stack.extend(f"pocketpod.kernel[{scope}]"))
-    results = rule(inner, *args, **{**params, "interpret": params.get("interpret") or True})
+    if params.get("interpret"):
+        _make_cores_wait_for_their_callbacks()
+        results = rule(inner, *args, **params)
+    else:
+        params["interpret"] = True
+        params["out_avals"] = _unvarying(params["out_avals"])
+        inner = inner.replace(
+            avals_in=_unvarying(ctx.avals_in), avals_out=_unvarying(ctx.avals_out)
+        )
+        results = _interpret_unasked(name, body, lambda: rule(inner, *args, **params))
     if inner.tokens_out is not None:
         ctx.set_tokens_out(inner.tokens_out)
     return results
+
+
+def _unvarying(avals: Sequence[Any]) -> tuple[Any, ...]:
+    """Types that do not say over which axes of a shard_map they vary.
+
+    The interpreter mixes its own values with the kernel's, which shard_map's check would refuse.
+    """
+    return tuple(
+        aval.update(manual_axis_type=core.ManualAxisType())
+        if isinstance(aval, core.ShapedArray)
+        else aval
+        for aval in avals
+    )
+
+
+def _interpret_unasked(name: str, body: core.Jaxpr, lower: Callable[[], Any]) -> Any:
+    advice = (
+        f"pocketpod runs the Pallas kernel {name!r} with interpret=True, which does not cover all "
+        "of a TPU. Pass interpret=pltpu.InterpretParams(), or trace it under "
+        "pltpu.force_tpu_interpret_mode()."
+    )
+    # That interpreter turns these into collectives, and hangs if a device leaves one out.
+    if _talks_to_other_devices(body):
+        raise NotImplementedError(f"This kernel communicates between devices. {advice}")
+    try:
+        with config._check_vma(False):
+            return lower()
+    except Exception as error:
+        error.add_note(advice)
+        raise
+
+
+def _talks_to_other_devices(jaxpr: core.Jaxpr) -> bool:
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "get_barrier_semaphore":
+            return True
+        if equation.primitive.name in ("dma_start", "semaphore_signal"):
+            tree = equation.params.get("tree") or equation.params["args_tree"]
+            device_position = -1 if equation.primitive.name == "dma_start" else 3
+            if tree.unflatten(equation.invars)[device_position] is not None:
+                return True
+    return any(map(_talks_to_other_devices, core.subjaxprs(jaxpr)))
+
+
+@functools.cache
+def _make_cores_wait_for_their_callbacks() -> None:
+    """The TPU interpreter runs each core as a program without results, and counts on the cpu
+    backend to return only when that has ended."""
+    from jax._src.pallas.mosaic.interpret import thread_map
+
+    def run_to_end(original: Callable[..., None], *args: object) -> None:
+        original(*args)
+        jax.effects_barrier()
+
+    install(wrap(thread_map, "_run_jaxpr", run_to_end))

@@ -27,6 +27,17 @@ def select() -> None:
     """Makes pocketpod the default platform."""
     if _platforms()[0] != PLATFORM:
         jax.config.update("jax_platforms", PLATFORM)
+    jax.config.update("jax_platform_name", "")  # This older setting would overrule that.
+
+
+def in_place_of_tpu(platforms: str) -> str:
+    return ",".join(PLATFORM if name == "tpu" else name for name in platforms.split(","))
+
+
+def replace_tpu() -> None:
+    """Puts pocketpod where jax_platforms has "tpu"."""
+    if "tpu" in _platforms():
+        jax.config.update("jax_platforms", in_place_of_tpu(",".join(_platforms())))
 
 
 def has_backends() -> bool:

@@ -13,4 +13,5 @@ def replace_this_process(arguments: Sequence[str], given: Mapping[str, object]) 
     variables = {config.SETTINGS[k].variable: str(v) for k, v in given.items() if v is not None}
     if os.environ.get("JAX_PLATFORMS", "").split(",")[0] != config.PLATFORM:
         variables["JAX_PLATFORMS"] = config.PLATFORM
+    os.environ.pop("JAX_PLATFORM_NAME", None)  # This older variable would overrule that.
     os.execve(sys.executable, [sys.executable, *arguments], {**os.environ, **variables})
