@@ -60,7 +60,7 @@ class ApiTest : public testing::Test {
     Install(std::make_shared<FakeEngine>(), {});
   }
 
-  ~ApiTest() override {
+  void TearDown() override {
     for (PJRT_Buffer* buffer : buffers_) PJRT(Buffer_Destroy, a.buffer = buffer);
     PJRT(Client_Destroy, a.client = client_);
   }

@@ -88,8 +88,8 @@ void CheckKeywordIsKnown(std::string_view topology, std::string_view keyword) {
     return EditDistance(keyword.substr(0, 64), handler.name);
   });
   if (nearest.name == keyword) return;
-  std::vector<std::string_view> known;
-  for (const Handler& handler : kHandlers) known.push_back(handler.name);
+  std::array<std::string_view, kHandlers.size()> known;
+  std::ranges::transform(kHandlers, known.begin(), &Handler::name);
   throw Error(Code::kInvalidArgument, "The keyword ", Quote(keyword),
               " is not supported for topology ", Quote(topology), " (there are ",
               StrJoin(known, ", "), "). Did you mean '", nearest.name, "'?");
