@@ -19,6 +19,7 @@ from pocketpod.compat import (
     topologies,
     xla,
 )
+from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.engine import Engine, serialization
 
 _GRACE_AFTER_CTRL_C_SECONDS = 1.0
@@ -27,7 +28,7 @@ _GRACE_AFTER_CTRL_C_SECONDS = 1.0
 def activate(is_posing: Callable[[], bool]) -> None:
     """Raises ImportError or AttributeError, and changes nothing, if JAX no longer fits a hook."""
     registry.check_version()
-    callbacks = compilation.CallbackTable()
+    callbacks = CallbackTable()
     plugin = _native.install(Engine(callbacks), xla.collect_garbage, xla.dialect_versions())
     hooks.install(
         hooks.hide_our_frames,

@@ -1,10 +1,8 @@
 """Hooks on JAX's way from a lowered module to the plugin's compile."""
 
-import contextlib
 import copy
-import itertools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax._src import compilation_cache, compiler, xla_bridge
@@ -12,43 +10,9 @@ from jax._src.interpreters import mlir, pxla
 from jax._src.lib import _jax
 from jax._src.lib.mlir import ir
 
+from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.compat.hooks import Hook, wrap
 from pocketpod.compat.registry import Client, is_attached, is_ours
-
-_CALLBACKS_KEY = "pocketpod.callbacks"
-
-
-class CallbackTable:
-    """Carries host callbacks past the PJRT C API, which has no place for Python functions.
-
-    The module takes a key through, and the engine trades that for the callbacks.
-    """
-
-    def __init__(self) -> None:
-        self._keys = itertools.count()
-        self._callbacks: dict[int, Sequence[object]] = {}
-
-    @contextlib.contextmanager
-    def attached(self, module: ir.Module, callbacks: Sequence[object]) -> Iterator[ir.Module]:
-        """A copy of `module` with a key. Other threads may be compiling the original."""
-        key = next(self._keys)
-        self._callbacks[key] = callbacks
-        try:
-            with module.context:
-                keyed = ir.Module.parse(mlir.module_to_bytecode(module))
-                keyed.operation.attributes[_CALLBACKS_KEY] = mlir.i64_attr(key)
-            yield keyed
-        finally:
-            del self._callbacks[key]
-
-    def take(self, module: ir.Module) -> Sequence[object]:
-        """The callbacks of a module, which no longer has its key afterwards."""
-        attributes = module.operation.attributes
-        if _CALLBACKS_KEY not in attributes:
-            return ()
-        key = ir.IntegerAttr(attributes[_CALLBACKS_KEY]).value
-        del attributes[_CALLBACKS_KEY]
-        return self._callbacks[key]
 
 
 def hooks(table: CallbackTable, stored_ids: Callable[[bytes], Sequence[int]]) -> list[Hook]:

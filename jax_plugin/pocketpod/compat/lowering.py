@@ -10,10 +10,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jax._src import callback, config, core, xla_bridge
+from jax._src import callback as jax_callback
+from jax._src import core, xla_bridge
 from jax._src.interpreters import mlir
 
 from pocketpod.compat import pallas
+from pocketpod.compat.callbacks import HostCallback
 from pocketpod.compat.hooks import Hook, wrap
 from pocketpod.config import PLATFORM
 
@@ -91,22 +93,27 @@ def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
     return [
         lambda: mlir._platform_specific_lowerings.update({PLATFORM: rules}),
         lambda: platforms_with_donation.append(PLATFORM),
-        wrap(callback, "emit_python_callback", _emit_python_callback),
+        wrap(jax_callback, "emit_python_callback", _emit_python_callback),
     ]
 
 
-def _emit_python_callback(original: Rule, ctx: Context, *args: Any, **kwargs: Any) -> Any:
-    results = _as_cpu(original, ctx, *args, **kwargs)
+def _emit_python_callback(
+    original: Rule,
+    ctx: Context,
+    callback: object,
+    token: object,
+    operands: object,
+    operand_avals: object,
+    result_avals: Sequence[Any],
+    **kwargs: Any,
+) -> Any:
+    emitted = _as_cpu(
+        original, ctx, callback, token, operands, operand_avals, result_avals, **kwargs
+    )
     if tuple(ctx.module_context.platforms) == (PLATFORM,):
-        # It will run on a worker, where a `with jax.enable_x64()` of the caller's does not reach.
         callbacks = ctx.module_context.host_callbacks
-        callbacks[-1] = functools.partial(_call_with_x64, config.enable_x64.value, callbacks[-1])
-    return results
-
-
-def _call_with_x64(enabled: bool, function: Callable[..., object], *args: object) -> object:
-    with config.enable_x64(enabled):
-        return function(*args)
+        callbacks[-1] = HostCallback(callbacks[-1], result_avals, has_token=token is not None)
+    return emitted
 
 
 def _as_cpu(rule: Rule, ctx: Context, *args: Any, **params: Any) -> Any:

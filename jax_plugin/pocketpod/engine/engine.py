@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from pocketpod.compat.compilation import CallbackTable
+from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.engine import partition, serialization, spmd
 from pocketpod.engine.description import Description
 from pocketpod.engine.devices import Devices

@@ -7,7 +7,7 @@ from typing import Self
 
 from pocketpod import hlo
 from pocketpod.compat import xla
-from pocketpod.compat.compilation import CallbackTable
+from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.engine.errors import error
 
 

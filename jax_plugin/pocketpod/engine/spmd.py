@@ -11,6 +11,7 @@ import numpy as np
 from pocketpod import _native, dtypes, hlo
 from pocketpod.compat import xla
 from pocketpod.engine import description
+from pocketpod.engine.callback_guard import CallbackGuard
 from pocketpod.engine.devices import Devices
 from pocketpod.engine.errors import error
 from pocketpod.engine.runner import Runner
@@ -43,10 +44,12 @@ def prepare(source: Source, devices: Devices, machine_code: bytes = b"") -> Prep
         )
     ours = devices.first(source.device_count)
     options = source.options_for([device.id for device in ours])
+    guard = CallbackGuard() if source.callbacks and source.device_count > 1 else None
     if machine_code:
         executable = xla.load_executable(machine_code, ours, options)
     else:
-        executable = xla.compile_module(source.module, ours, options, source.callbacks)
+        callbacks = guard.guard_callbacks(source.callbacks) if guard else source.callbacks
+        executable = xla.compile_module(source.module, ours, options, callbacks)
 
     module = hlo.message("HloModuleProto").FromString(xla.optimized_hlo(executable))
     costs = executable.cost_analysis()
@@ -76,7 +79,9 @@ def prepare(source: Source, devices: Devices, machine_code: bytes = b"") -> Prep
         and source.device_count <= _BRIEF_DEVICES
         and costs.get("bytes accessed", 0) < _BRIEF_BYTES,
     )
-    return Prepared(described, runner, executable.serialize)
+    return Prepared(
+        described, guard.guard_runner(runner) if guard else runner, executable.serialize
+    )
 
 
 def _has_unknown_cost(module: hlo.Message) -> bool:

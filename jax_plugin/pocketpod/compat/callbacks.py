@@ -1,0 +1,68 @@
+"""Python functions that a program calls, from lowering them to handing them to the engine."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax._src import config
+from jax._src.interpreters import mlir
+from jax._src.lib.mlir import ir
+
+_KEY = "pocketpod.callbacks"
+
+
+@dataclasses.dataclass(frozen=True)
+class HostCallback:
+    """A debug, pure or io callback, as XLA:CPU calls it."""
+
+    function: Callable[..., object]
+    results: Sequence[Any]
+    """Their abstract values, without the token."""
+    has_token: bool
+    x64: bool = dataclasses.field(default_factory=lambda: config.enable_x64.value)
+
+    def __call__(self, *args: object) -> object:
+        # This is a worker's thread, which the caller's `with jax.enable_x64()` does not reach.
+        with config.enable_x64(self.x64):
+            return self.function(*args)
+
+    def zeros(self, *args: object) -> object:
+        """An answer of the right form, without calling the function."""
+        token = args[:1] if self.has_token else ()
+        return (*token, *(np.zeros(result.shape, result.dtype) for result in self.results))
+
+
+class CallbackTable:
+    """Carries host callbacks past the PJRT C API, which has no place for Python functions.
+
+    The module takes a key through, and the engine trades that for the callbacks.
+    """
+
+    def __init__(self) -> None:
+        self._keys = itertools.count()
+        self._callbacks: dict[int, Sequence[object]] = {}
+
+    @contextlib.contextmanager
+    def attached(self, module: ir.Module, callbacks: Sequence[object]) -> Iterator[ir.Module]:
+        """A copy of `module` with a key. Other threads may be compiling the original."""
+        key = next(self._keys)
+        self._callbacks[key] = callbacks
+        try:
+            with module.context:
+                keyed = ir.Module.parse(mlir.module_to_bytecode(module))
+                keyed.operation.attributes[_KEY] = mlir.i64_attr(key)
+            yield keyed
+        finally:
+            del self._callbacks[key]
+
+    def take(self, module: ir.Module) -> Sequence[object]:
+        """The callbacks of a module, which no longer has its key afterwards."""
+        attributes = module.operation.attributes
+        if _KEY not in attributes:
+            return ()
+        key = ir.IntegerAttr(attributes[_KEY]).value
+        del attributes[_KEY]
+        return self._callbacks[key]
