@@ -145,6 +145,12 @@ def test_a_custom_layout_survives_programs_and_copies():
     np.testing.assert_array_equal(np.from_dlpack(keep), matrix(8, 12)[:4, :3])
 
 
+def test_a_layout_with_tiles_is_refused():
+    tiled = Format(Layout((0, 1), ((8, 128),)), NamedSharding(mesh_on(), P()))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="layout with tiles"):
+        jax.device_put(matrix(), tiled)
+
+
 def test_dlpack_shares_memory_that_outlives_donation():
     x = increment(jax.device_put(matrix(), jax.devices()[3]))
     exported = np.from_dlpack(x)

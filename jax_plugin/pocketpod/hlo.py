@@ -95,6 +95,10 @@ def is_tuple(shape: Message) -> bool:
     return _element_type(shape.element_type) == "tuple"
 
 
+def has_tiles(shape: Message) -> bool:
+    return bool(shape.layout.tiles) or any(map(has_tiles, shape.tuple_shapes))
+
+
 def leaves(shape: Message) -> Iterator[Shape]:
     """The arrays and tokens in a ShapeProto, which may be a tuple."""
     if is_tuple(shape):

@@ -17,7 +17,7 @@ struct Installation {
   NamedValues attributes;
 };
 
-// The plugin's only mutable global: PJRT's entry point takes no argument to carry an engine in.
+// A mutable global, since PJRT's entry point takes no argument to carry an engine in.
 // It is never destroyed, since JAX frees buffers until the very end of the process.
 std::atomic<Installation*> installation = nullptr;
 

@@ -1,8 +1,7 @@
 """Keeps a callback that raises from stranding a program's other devices.
 
-XLA:CPU stops only the device whose callback failed. The others wait for it in the next collective,
-until a timeout aborts the process. So the program is left to run to its end on zeros, without
-calling anything more, and the whole run fails then.
+XLA:CPU stops only the device whose callback failed. The others would hang in the next collective.
+So the program is left to run to its end on zeros, without calling anything more, and fails then.
 """
 
 import dataclasses

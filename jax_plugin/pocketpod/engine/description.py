@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from pocketpod import hlo
 from pocketpod.compat import xla
+from pocketpod.engine.errors import error
 from pocketpod.engine.source import Source
 
 
@@ -73,6 +74,12 @@ def describe(
         ]
 
     signature = module.host_program_shape
+    if any(map(hlo.has_tiles, (*signature.parameters, signature.result))):
+        raise error(
+            "UNIMPLEMENTED",
+            f"{source.name} asks for a layout with tiles, and on pocketpod a layout is only an "
+            "order of dimensions. Leave out `tiling`.",
+        )
     parameter_kinds, result_kinds = xla.memory_kinds(source.module)
     parameters = ports(
         itertools.chain.from_iterable(map(hlo.leaves, signature.parameters)),
