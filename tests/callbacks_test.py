@@ -1,10 +1,11 @@
 """Programs that call back into Python."""
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src import dispatch
+from jax._src import callback, dispatch
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import PartitionSpec as P
@@ -70,6 +71,19 @@ def test_programs_that_differ_only_in_their_callback_keep_their_own():
         for n in range(3)
     ]
     assert [program(jnp.int32(10)) for program in programs] == [10, 11, 12]
+
+
+def test_a_librarys_own_primitive_can_emit_a_callback():
+    def lower(ctx, x):
+        avals = list(ctx.avals_in)
+        return callback.emit_python_callback(
+            ctx, lambda x: [x * 3], None, [x], avals, avals, has_side_effect=False
+        )[0]
+
+    triple = jax.extend.core.Primitive("triple")
+    triple.def_abstract_eval(lambda x: x)
+    jax.interpreters.mlir.register_lowering(triple, lower)
+    assert jax.jit(triple.bind)(2) == 6
 
 
 def test_callbacks_can_run_programs_on_the_pod_and_nest():

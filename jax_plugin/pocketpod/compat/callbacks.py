@@ -14,7 +14,7 @@ from jax._src.lib.mlir import ir
 _KEY = "pocketpod.callbacks"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)  # JAX keys its compile cache on callbacks.
 class HostCallback:
     """A debug, pure or io callback, as XLA:CPU calls it."""
 
