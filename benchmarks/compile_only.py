@@ -6,6 +6,7 @@ Each compile has a fresh process, so that its peak memory is its own.
 import concurrent.futures
 import multiprocessing
 import resource
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from pocketpod import topology
 _COMPARED = flags.DEFINE_string(
     "compared", "v5p:8x8x16", "The pod to compare with the cpu backend."
 )
+_ROUNDS = flags.DEFINE_integer("rounds", 3, "How often each compile is timed.", lower_bound=1)
 _LARGEST = flags.DEFINE_string("largest", "v5p:16x20x28", "The pod whose memory is measured.")
 
 
@@ -51,8 +53,12 @@ def in_new_process(platform: str, name: str, strategy: str) -> Cost:
 
 def measure() -> Iterator[Row]:
     for strategy in transformer.STRATEGIES:
-        ours, cpu = (in_new_process(p, _COMPARED.value, strategy) for p in ("pocketpod", "cpu"))
-        yield Row(f"compile `{strategy}`, {_COMPARED.value}", "s", ours.seconds, cpu.seconds, 0.2)
+        rounds = [
+            [in_new_process(p, _COMPARED.value, strategy).seconds for p in ("pocketpod", "cpu")]
+            for _ in range(_ROUNDS.value)
+        ]
+        ours, cpu = map(statistics.median, zip(*rounds, strict=True))
+        yield Row(f"compile `{strategy}`, {_COMPARED.value}", "s", ours, cpu, 0.2)
     # The weights are too small to be split over that many devices.
     largest = in_new_process("pocketpod", _LARGEST.value, "dp")
     case = f"peak memory of `dp`, {_LARGEST.value} ({largest.seconds:.1f} s)"

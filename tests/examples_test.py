@@ -52,7 +52,7 @@ def test_listing_meshes():
     ("arguments", "rows"),
     [
         ("benchmarks.overhead --rounds=1 --calls=2 --batch_size=8", 8),
-        ("benchmarks.compile_only --compared=v5e-4 --largest=v5e-4", 3),
+        ("benchmarks.compile_only --rounds=1 --compared=v5e-4 --largest=v5e-4", 3),
     ],
 )
 def test_benchmarks_print_every_case(arguments, rows):
