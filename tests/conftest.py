@@ -22,3 +22,12 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="module")
+def folding():
+    """Folds every program that spans devices, however few."""
+    from tests.support import in_mode
+
+    with in_mode("fold"):
+        yield

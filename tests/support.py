@@ -1,15 +1,22 @@
 """What several test files share."""
 
+import contextlib
+import dataclasses
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import jax
+import jax.extend
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+
+import pocketpod
+from pocketpod import plugin
 
 ROOT = Path(__file__).absolute().parents[1]
 TIMEOUT_SECONDS = 240
@@ -43,6 +50,51 @@ def assert_same_as_cpu(program, axis_type=AxisType.Auto):
             s.index for s in theirs.addressable_shards
         ]
         np.testing.assert_array_equal(np.asarray(ours), np.asarray(theirs), strict=True)
+
+
+@contextlib.contextmanager
+def in_mode(mode):
+    """What is compiled inside gets that executor. Arrays stay usable, unlike with `configure`."""
+    jax.devices()
+    settings = dataclasses.replace(plugin._state.settings, mode=mode)
+    with mock.patch.object(plugin._state, "settings", settings):
+        jax.clear_caches()
+        yield
+        jax.clear_caches()
+
+
+@contextlib.contextmanager
+def attached(name, slices=1):
+    jax.extend.backend.clear_backends()
+    pocketpod.configure(name, slices=slices)
+    try:
+        yield jax.devices()
+    finally:
+        jax.extend.backend.clear_backends()
+        pocketpod.configure("v5e-8", slices=1)
+
+
+def assert_same_shards(ours, theirs, tolerance=1e-5):
+    """Device by device, so that replicas count. Floats may differ in rounding."""
+    ours, theirs = jax.tree.leaves(ours), jax.tree.leaves(theirs)
+    assert theirs
+    for our, their in zip(ours, theirs, strict=True):
+        assert (our.shape, our.dtype) == (their.shape, their.dtype)
+        for a, b in zip(our.addressable_shards, their.addressable_shards, strict=True):
+            assert (a.device.id, a.index) == (b.device.id, b.index)
+            a, b = np.asarray(a.data), np.asarray(b.data)
+            if jax.dtypes.issubdtype(a.dtype, np.inexact):
+                a, b = a.astype(np.complex128), b.astype(np.complex128)
+                np.testing.assert_allclose(a, b, tolerance, tolerance, strict=True)
+            else:
+                np.testing.assert_array_equal(a, b, strict=True)
+
+
+def assert_folds_like_cpu(program, axis_type=AxisType.Auto, tolerance=1e-5):
+    """For a test that is in the mode fold. Runs `program(mesh)` on both backends."""
+    ours, theirs = (program(mesh_on(platform, axis_type)) for platform in ("pocketpod", "cpu"))
+    assert {d.client.platform for x in jax.tree.leaves(ours) for d in x.devices()} == {"pocketpod"}
+    assert_same_shards(ours, theirs, tolerance)
 
 
 def start(*arguments, cwd=None, **variables):

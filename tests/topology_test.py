@@ -1,6 +1,5 @@
 """Devices and meshes against libtpu's, and the names of topologies."""
 
-import contextlib
 import hashlib
 import json
 import re
@@ -8,14 +7,13 @@ import re
 import hypothesis
 import hypothesis.strategies as st
 import jax
-import jax.extend
 import numpy as np
 import pytest
 from jax.experimental import mesh_utils, topologies
 
 import pocketpod
 from pocketpod import topology
-from tests.support import ROOT, output_of
+from tests.support import ROOT, attached, in_mode, output_of
 
 LIBTPU = [
     json.loads(line)
@@ -69,17 +67,6 @@ def assert_like_libtpus(devices, libtpu):
         assert outcome(create, *shapes, devices, process_is_granule=granule) == mesh["result"]
 
 
-@contextlib.contextmanager
-def attached(name, slices=1):
-    jax.extend.backend.clear_backends()
-    pocketpod.configure(name, slices=slices)
-    try:
-        yield jax.devices()
-    finally:
-        jax.extend.backend.clear_backends()
-        pocketpod.configure("v5e-8", slices=1)
-
-
 @each_of_libtpus
 def test_compile_only_devices_and_their_meshes_are_libtpus(libtpu):
     devices = topologies.get_topology_desc(
@@ -108,8 +95,8 @@ def test_a_program_runs_across_slices():
         np.testing.assert_array_equal(x.sum(0), np.arange(24).reshape(3, 8).sum(0))
 
 
-def test_a_program_on_more_devices_than_can_run_is_refused_and_a_smaller_one_runs():
-    with attached("v5p:8x8x8") as devices:
+def test_spmd_on_more_devices_than_it_can_run_is_refused_and_a_smaller_one_runs():
+    with attached("v5p:8x8x8") as devices, in_mode("spmd"):
         mesh = jax.sharding.Mesh(devices, "x")
         x = jax.device_put(np.arange(512), jax.NamedSharding(mesh, jax.P("x")))
         with pytest.raises(jax.errors.JaxRuntimeError, match=r"512 devices.*at most 256"):

@@ -3,12 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from numpy.typing import NDArray
+
 from pocketpod.engine import Engine
 
 class HostView:
     """Read-only bytes of an array, which stay valid for as long as this object lives."""
 
     def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class Tiling:
+    """Which tile of a folded program's array each device has."""
+
+    def __init__(self, grid: Sequence[int], tiles: Sequence[int], /) -> None: ...
 
 class Plugin:
     def shutdown(self, timeout_ms: int, cancel: bool, /) -> bool:
@@ -29,6 +36,9 @@ def install(
 
 def call_as_patient_reader(read: Callable[[Any], object], array: object, /) -> object:
     """`read(array)`, which promises not to hold the GIL while it waits for the array."""
+
+def upload_as_batch(steady: Sequence[NDArray[Any]], upload: Callable[[], object], /) -> object:
+    """`upload()`, with the promise that `steady` do not change before it returns."""
 
 def describe_topology(name: bytes, slices: int, /) -> dict[str, Any]: ...
 def describe_chips() -> list[dict[str, Any]]: ...

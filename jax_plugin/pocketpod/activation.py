@@ -17,19 +17,26 @@ from pocketpod.compat import (
     posing,
     registry,
     topologies,
+    uploads,
     xla,
 )
 from pocketpod.compat.callbacks import CallbackTable
+from pocketpod.config import Settings
 from pocketpod.engine import Engine, serialization
 
 _GRACE_AFTER_CTRL_C_SECONDS = 1.0
 
 
-def activate(is_posing: Callable[[], bool]) -> None:
+def activate(settings: Callable[[], Settings]) -> None:
     """Raises ImportError or AttributeError, and changes nothing, if JAX no longer fits a hook."""
     registry.check_version()
+
+    def is_posing() -> bool:
+        return settings().pose_as_tpu
+
     callbacks = CallbackTable()
-    plugin = _native.install(Engine(callbacks), xla.collect_garbage, xla.dialect_versions())
+    engine = Engine(callbacks, mode=lambda: settings().mode)
+    plugin = _native.install(engine, xla.collect_garbage, xla.dialect_versions())
     hooks.install(
         hooks.hide_our_frames,
         *compilation.hooks(callbacks, serialization.device_ids),
@@ -38,6 +45,7 @@ def activate(is_posing: Callable[[], bool]) -> None:
         *lowering.hooks(is_posing),
         *posing.hooks(is_posing),
         *topologies.hooks(),
+        *uploads.hooks(),
     )
     registry.load_library(_native.__file__)
     os.register_at_fork(after_in_child=plugin.forget_workers)

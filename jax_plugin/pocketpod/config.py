@@ -64,10 +64,10 @@ def _parse_slices(value: Any) -> int:
 
 def _parse_mode(value: object) -> str:
     mode = str(value).strip().lower()
-    if mode in ("fold", "dry"):
-        raise ValueError(f"This release has no {mode} executor: it runs every program as spmd.")
-    if mode not in ("auto", "spmd"):
-        raise ValueError("It takes auto or spmd.")
+    if mode == "dry":
+        raise ValueError("This release has no dry executor.")
+    if mode not in ("auto", "spmd", "fold"):
+        raise ValueError("It takes auto, spmd or fold.")
     return mode
 
 
@@ -100,7 +100,7 @@ SETTINGS = {
     for setting in (
         Setting("topology", _parse_topology, "v5e:4x4", "one slice (default: v5e-8)"),
         Setting("slices", _parse_slices, "2", "how many such slices (default: 1)"),
-        Setting("mode", _parse_mode, "auto", "the executor: auto or spmd (default: auto)"),
+        Setting("mode", _parse_mode, "fold", "the executor: auto, spmd or fold (default: auto)"),
         Setting("hbm", _parse_hbm, "512MiB", "each device's memory, or off (default: the chip's)"),
         Setting("pose_as_tpu", _parse_switch, "0", "answer to the platform name tpu (default: on)"),
         Setting("report", _parse_report, "", "not available in this release"),

@@ -107,7 +107,7 @@ def _activate() -> None:
         try:
             from pocketpod import activation
 
-            activation.activate(is_posing=lambda: _settings().pose_as_tpu)
+            activation.activate(_settings)
         except (ImportError, AttributeError) as error:
             _state.failure = registry.unsupported_jax(error)
 

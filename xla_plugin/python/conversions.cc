@@ -19,22 +19,6 @@ void Read(py::handle object, const char* name, T& out) {
   out = object.attr(name).cast<T>();
 }
 
-std::vector<Port> ToPorts(py::handle ports) {
-  std::vector<Port> converted;
-  for (const py::handle port : ports) {
-    const py::object shape = port.attr("shape");
-    converted.push_back(
-        {.shape = std::make_shared<Shape>(
-             ElementType::Named(shape.attr("element_type").cast<std::string>()),
-             shape.attr("dims").cast<std::vector<int64_t>>(),
-             shape.attr("minor_to_major").cast<std::vector<int64_t>>()),
-         .memory_kind = MemoryKindNamed(port.attr("memory_kind").cast<std::string>()),
-         .form = port.attr("form").cast<Form>(),
-         .donated = port.attr("donated").cast<bool>()});
-  }
-  return converted;
-}
-
 MemoryUse ToMemoryUse(py::handle use) {
   MemoryUse converted;
   Read(use, "code", converted.code);
@@ -48,6 +32,23 @@ MemoryUse ToMemoryUse(py::handle use) {
 py::tuple Tuple(const auto& values) { return py::make_tuple(values[0], values[1], values[2]); }
 
 }  // namespace
+
+std::vector<Port> ToPorts(py::handle ports) {
+  std::vector<Port> converted;
+  for (const py::handle port : ports) {
+    const py::object shape = port.attr("shape");
+    converted.push_back(
+        {.shape = std::make_shared<Shape>(
+             ElementType::Named(shape.attr("element_type").cast<std::string>()),
+             shape.attr("dims").cast<std::vector<int64_t>>(),
+             shape.attr("minor_to_major").cast<std::vector<int64_t>>()),
+         .memory_kind = MemoryKindNamed(port.attr("memory_kind").cast<std::string>()),
+         .form = port.attr("form").cast<Form>(),
+         .tiling = port.attr("tiling").cast<std::shared_ptr<Tiling>>(),
+         .donated = port.attr("donated").cast<bool>()});
+  }
+  return converted;
+}
 
 ProgramInfo ToProgramInfo(py::handle description) {
   ProgramInfo info;

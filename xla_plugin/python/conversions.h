@@ -5,6 +5,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <vector>
+
 #include "xla_plugin/runtime/engine.h"
 #include "xla_plugin/topology/topology.h"
 
@@ -12,6 +14,7 @@ namespace pocketpod::python {
 
 // From a pocketpod.engine.description.Description.
 ProgramInfo ToProgramInfo(pybind11::handle description);
+std::vector<Port> ToPorts(pybind11::handle ports);
 
 // The arguments of pocketpod.topology.Topology and Chip.
 pybind11::dict ToPython(const Topology& topology);

@@ -3,6 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -82,6 +83,14 @@ class Ref {
   PyObject* object_;
   std::optional<int64_t> bytes_;
 };
+
+// Needs the GIL. pybind11's own call builds a tuple, which shows in the cost of a launch.
+py::object Invoke(const Ref& function, const auto&... arguments) {
+  const std::array<PyObject*, sizeof...(arguments)> stack = {arguments.ptr()...};
+  PyObject* result = PyObject_Vectorcall((*function).ptr(), stack.data(), stack.size(), nullptr);
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
 
 }  // namespace pocketpod::python
 

@@ -1,12 +1,14 @@
 // One library with two entry points: PJRT's GetPjrtApi and the Python module pocketpod._native.
 // _native.pyi documents the module.
 
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <chrono>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,6 +16,9 @@
 #include "xla_plugin/python/conversions.h"
 #include "xla_plugin/python/interpreter.h"
 #include "xla_plugin/python/python_engine.h"
+#include "xla_plugin/python/python_program.h"
+#include "xla_plugin/runtime/tiling.h"
+#include "xla_plugin/runtime/upload_batch.h"
 
 namespace pocketpod::python {
 namespace {
@@ -57,6 +62,25 @@ py::buffer_info AsBuffer(const HostView& host) {
   return {reinterpret_cast<const uint8_t*>(data), host.bytes};
 }
 
+// From the lowest to the highest address of an array that is not empty.
+std::span<const std::byte> Extent(const py::array& array) {
+  const auto* start = static_cast<const std::byte*>(array.data());
+  const std::byte* end = start + array.itemsize();
+  for (py::ssize_t dim = 0; dim < array.ndim(); ++dim) {
+    (array.strides(dim) < 0 ? start : end) += array.strides(dim) * (array.shape(dim) - 1);
+  }
+  return {start, end};
+}
+
+py::object UploadAsBatch(const std::vector<py::array>& steady, const py::function& upload) {
+  std::vector<std::span<const std::byte>> extents;
+  for (const py::array& array : steady) {
+    if (array.size() > 0) extents.push_back(Extent(array));
+  }
+  const UploadBatch batch(extents);
+  return upload();
+}
+
 py::dict DescribeTopology(const std::string& name, int64_t slices) {
   try {
     return ToPython(Topology(ParseTopology(name, {{"num_slices", slices}})));
@@ -75,12 +99,15 @@ py::list DescribeChips() {
 
 PYBIND11_MODULE(_native, module) {
   py::class_<HostView>(module, "HostView", py::buffer_protocol()).def_buffer(AsBuffer);
+  py::class_<Tiling, std::shared_ptr<Tiling>>(module, "Tiling")
+      .def(py::init<std::vector<int64_t>, std::vector<int>>());
   py::class_<Plugin>(module, "Plugin")
       .def("shutdown", Shutdown)
       .def("forget_workers", [](const Plugin& plugin) { plugin.runtime.queue().ForgetWorkers(); })
       .def("borrow", Borrow);
   module.def("install", Install);
   module.def("call_as_patient_reader", PythonEngine::CallAsPatientReader);
+  module.def("upload_as_batch", UploadAsBatch);
   module.def("describe_topology", DescribeTopology);
   module.def("describe_chips", DescribeChips);
 }

@@ -3,7 +3,6 @@
 
 #include <pybind11/pybind11.h>
 
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string_view>
@@ -12,12 +11,6 @@
 #include "xla_plugin/runtime/engine.h"
 
 namespace pocketpod::python {
-
-// Plugin memory as Python sees it: a read-only buffer of bytes that keeps its view alive.
-struct HostView {
-  View view;
-  int64_t bytes;
-};
 
 // The Engine whose work is done by a pocketpod.engine.Engine.
 class PythonEngine : public Engine {

@@ -88,7 +88,7 @@ std::shared_ptr<Event> Buffer::ReadRaw(int64_t offset, std::span<std::byte> out)
   }
   Runtime& runtime = memory_.runtime();
   const auto copy = [shape = shape_, &runtime, offset, out](const Window& ready) {
-    const View view = ready.MapDense(*shape, runtime.allocator());
+    const View view = Densify(ready.Map(), *shape, runtime.allocator());
     std::memcpy(out.data(), view.data + offset, out.size());
   };
   return runtime.MakeSafeToAwait(WhenReady(window(), out.size(), copy));

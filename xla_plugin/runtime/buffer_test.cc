@@ -8,6 +8,7 @@
 #include "xla_plugin/base/testing.h"
 #include "xla_plugin/runtime/fake_engine.h"
 #include "xla_plugin/runtime/transfer_manager.h"
+#include "xla_plugin/runtime/upload_batch.h"
 
 namespace pocketpod {
 namespace {
@@ -40,6 +41,24 @@ TEST_F(BufferTest, ReplicasAreStoredOnceUnlessTheSourceChanged) {
   EXPECT_EQ(second->window().storage, first->window().storage);
   EXPECT_EQ(Read(*second), Ints(1000, 5));
   EXPECT_EQ(Read(*third), values);
+}
+
+TEST_F(BufferTest, ABatchTrustsOnlyTheMemoryThatItCoversAndOnlyWhileItLasts) {
+  Ints steady(4, 1);
+  Ints other(4, 1);
+  std::unique_ptr<Buffer> first;
+  {
+    const std::vector ranges = {std::as_bytes(std::span(steady))};
+    const UploadBatch batch(ranges);
+    first = Upload(steady, 0);
+    EXPECT_EQ(Upload(steady, 1)->window().storage, first->window().storage);
+    const auto before = Upload(other);
+    other[0] = 2;
+    EXPECT_EQ(Read(*Upload(other)), other);
+  }
+  steady[0] = 3;
+  EXPECT_EQ(Read(*Upload(steady)), steady);
+  EXPECT_EQ(Read(*first), Ints(4, 1));
 }
 
 TEST_F(BufferTest, AWriteThroughAnExposedAddressShowsInNoOtherArray) {

@@ -3,6 +3,8 @@
 #include <cstring>
 #include <utility>
 
+#include "xla_plugin/runtime/upload_batch.h"
+
 namespace pocketpod {
 namespace {
 
@@ -37,22 +39,25 @@ int Client::IndexOfDevice(int id) const {
 
 std::unique_ptr<Buffer> Client::Upload(const StridedArray& array, const Shape& shape,
                                        Memory& memory) {
-  const bool shareable = shape.bytes() >= kMinSharedUploadBytes;
-  Window window = shareable ? FindReplica(array, shape) : Window();
-  if (!window.storage) {
-    const Block block = runtime_.allocator().Allocate(shape.bytes());
-    CopyToDense(array, shape, block.get());
-    window = {Storage::InBlock(block, shape)};
-    if (shareable) uploads_.Add(array.data, shape, window);
-  }
-  return MakeBuffer(memory, shape, std::move(window));
+  UploadBatch* batch = UploadBatch::Covering(array.data);
+  if (batch == nullptr) return MakeBuffer(memory, shape, Store(array, shape));
+  Window& window = batch->WindowOf(array, shape);
+  if (!window.storage || !window.storage->TryShare()) window = Store(array, shape);
+  return MakeBuffer(memory, shape, window);
 }
 
-Window Client::FindReplica(const StridedArray& array, const Shape& shape) const {
+Window Client::Store(const StridedArray& array, const Shape& shape) {
+  const bool shareable = shape.bytes() >= kMinSharedUploadBytes;
   // The address is only a hint: its owner may have written to it since.
-  Window earlier = uploads_.Find(array.data, shape);
-  const bool equal = earlier.storage && EqualsDense(array, shape, earlier.Map().data);
-  return equal && earlier.storage->TryShare() ? earlier : Window();
+  Window window = shareable ? uploads_.Find(array.data, shape) : Window();
+  if (window.storage && Equals(array, window.Map(), shape) && window.storage->TryShare()) {
+    return window;
+  }
+  const Block block = runtime_.allocator().Allocate(shape.bytes());
+  CopyToDense(array, shape, block.get());
+  window = {Storage::InBlock(block, shape)};
+  if (shareable) uploads_.Add(array.data, shape, window);
+  return window;
 }
 
 std::unique_ptr<Buffer> Client::Zeros(const Shape& shape, Memory& memory) {

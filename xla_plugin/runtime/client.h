@@ -42,7 +42,8 @@ class Client {
   static std::unique_ptr<Buffer> Poisoned(const Status& error, const Shape& shape, Memory& memory);
 
  private:
-  Window FindReplica(const StridedArray& array, const Shape& shape) const;
+  // A copy of `array`, which may be one that an earlier upload made.
+  Window Store(const StridedArray& array, const Shape& shape);
 
   Runtime& runtime_;
   std::shared_ptr<const Topology> topology_;

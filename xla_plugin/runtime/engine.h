@@ -17,6 +17,7 @@
 #include "xla_plugin/runtime/memory.h"
 #include "xla_plugin/runtime/shape.h"
 #include "xla_plugin/runtime/storage.h"
+#include "xla_plugin/runtime/tiling.h"
 #include "xla_plugin/topology/topology.h"
 
 namespace pocketpod {
@@ -26,6 +27,8 @@ struct Port {
   std::shared_ptr<const Shape> shape;
   MemoryKind memory_kind = MemoryKind::kDevice;
   Form form = kPluginMemory;
+  // Set if the program is folded, and so has the array whole and not in a piece for each device.
+  std::shared_ptr<const Tiling> tiling = nullptr;
   // For a parameter: whether a result takes over its memory.
   bool donated = false;
 };
@@ -46,6 +49,7 @@ struct ProgramInfo {
   std::string fingerprint;
   int replicas = 1;
   int partitions = 1;
+  int devices() const { return replicas * partitions; }
   // By replica, then by partition. Empty for a program that runs on any one device.
   std::vector<int> device_ids;
   std::vector<Port> parameters;
@@ -64,6 +68,16 @@ struct ProgramInfo {
   std::string hlo_module_with_config;
   std::vector<std::string> parameter_shardings;
   std::vector<std::string> result_shardings;
+};
+
+// An argument in plugin memory, as dense row-major arrays of one size.
+struct HostArrays {
+  // One for each device, or for a folded program the whole array alone.
+  std::vector<View> arrays;
+  int64_t bytes = 0;
+  // Empty unless replicas differ, which leaves a folded program no whole array to take. It then
+  // gets a stack of the pieces, and this is each device's place in the stack.
+  std::vector<int> stacking;
 };
 
 // A run that the engine has accepted.
@@ -90,12 +104,13 @@ class Program {
 
   virtual std::string Serialize() const = 0;
 
-  // An array of the parameter's form, from a dense row-major view for each device. The array may
-  // keep the views and read them in place, but never writes to them, even when it is donated.
-  virtual std::unique_ptr<Contents> Import(int parameter, std::vector<View> pieces) const = 0;
+  // An array for any parameter of this one's form. It may keep the views and read them in place,
+  // but never writes to them, even when it is donated.
+  virtual std::unique_ptr<Contents> Import(int parameter, const HostArrays& host) const = 0;
 
-  // Each argument has its parameter's form, and donated ones are consumed. Unless the engine is
-  // `idle`, other runs are in flight, and arguments may be still in the making.
+  // Each argument has its parameter's form or is an import, and donated ones are consumed. Results
+  // may have other forms than their ports if an argument is a stack. Unless the engine is `idle`,
+  // other runs are in flight, and arguments may be still in the making.
   virtual Started Run(std::span<const Contents* const> arguments, bool idle) const = 0;
 
  private:

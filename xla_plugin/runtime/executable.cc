@@ -76,10 +76,10 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
   const ProgramInfo& info = program_->info();
   const std::span<const int> devices = device ? std::span(&*device, 1) : this->devices();
   const size_t count = devices.size();
-  if (std::cmp_not_equal(count, info.replicas * info.partitions) ||
+  if (std::cmp_not_equal(count, info.devices()) ||
       arguments.size() != info.parameters.size() * count) {
     throw Error(Code::kInvalidArgument, info.name, " takes ", info.parameters.size(),
-                " arguments on each of ", info.replicas * info.partitions, " devices, and got ",
+                " arguments on each of ", info.devices(), " devices, and got ",
                 arguments.size(), " in all on ", count, ".");
   }
   std::vector<Argument> gathered;

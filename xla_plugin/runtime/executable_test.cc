@@ -35,6 +35,19 @@ TEST_F(ExecutableTest, PiecesInAnotherOrderOrCompanyAreNotTakenForTheOldArray) {
   EXPECT_EQ(Firsts(Call(increment_, {&x})), (Ints{2, 101}));
 }
 
+TEST_F(ExecutableTest, AResultThatComesOutInAnotherFormIsImportedByWhatWaitedForIt) {
+  const auto surprising = Adder({.may_block = true});
+  Event go;
+  surprising->during_run = [&] { go.Wait(); };
+  surprising->surprising_form = 99;
+  const Sharded x = Shard(1);
+  const Sharded y = Call(surprising, {&x});
+  const Sharded z = Call(increment_, {&y});
+  go.Set();
+  EXPECT_EQ(Firsts(z), (Ints{3, 13}));
+  EXPECT_EQ(increment_->imports, 1);
+}
+
 TEST_F(ExecutableTest, DonationReusesMemoryThatNothingElseSees) {
   const Sharded x = Shard(0);
   const Sharded y = Call(increment_, {&x});

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -27,7 +28,8 @@ class FakeArray : public Contents {
  public:
   using Pieces = std::vector<Ints>;
 
-  explicit FakeArray(std::shared_ptr<Pieces> pieces) : pieces(std::move(pieces)) {}
+  explicit FakeArray(std::shared_ptr<Pieces> pieces, std::optional<Form> form = std::nullopt)
+      : Contents(form.value_or(std::ssize(*pieces))), pieces(std::move(pieces)) {}
 
   View Map(int piece) const override {
     return {{reinterpret_cast<const std::byte*>((*pieces)[piece].data()), {4}}, pieces};
@@ -52,8 +54,9 @@ class FakeProgram : public Program {
 
   std::string Serialize() const override { return "fake"; }
 
-  std::unique_ptr<Contents> Import(int /*parameter*/, std::vector<View> views) const override {
+  std::unique_ptr<Contents> Import(int /*parameter*/, const HostArrays& host) const override {
     ++imports;
+    const std::vector<View>& views = host.arrays;
     auto pieces = std::make_shared<FakeArray::Pieces>(views.size(), Ints(kLength));
     for (size_t i = 0; i < views.size(); ++i) {
       std::memcpy((*pieces)[i].data(), views[i].data, kLength * sizeof(int32_t));
@@ -76,7 +79,7 @@ class FakeProgram : public Program {
       }
     }
     Started started;
-    started.results.push_back(std::make_unique<FakeArray>(sum));
+    started.results.push_back(std::make_unique<FakeArray>(sum, surprising_form));
     if (gate) started.completion = std::make_unique<Gated>(gate);
     return started;
   }
@@ -84,6 +87,8 @@ class FakeProgram : public Program {
   // If set, runs end only when this is set, and with its status.
   std::shared_ptr<Event> gate;
   std::function<void()> during_run;
+  // If set, results have this form and not their port's.
+  std::optional<Form> surprising_form;
   mutable std::atomic<int> imports = 0;
   mutable std::atomic<int> runs = 0;
 

@@ -1,8 +1,49 @@
 #include "xla_plugin/runtime/launch.h"
 
+#include <unordered_map>
 #include <utility>
 
+#include "xla_plugin/runtime/strided.h"
+
 namespace pocketpod {
+namespace {
+
+HostArrays PieceByPiece(std::span<const View> pieces, const Shape& shape, Allocator& allocator) {
+  HostArrays host = {.arrays = {}, .bytes = shape.bytes(), .stacking = {}};
+  host.arrays.reserve(pieces.size());
+  // Replicas of a folded result share one dense copy.
+  std::unordered_map<const std::byte*, size_t> first_at;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const size_t first = first_at.try_emplace(pieces[i].data, i).first->second;
+    const bool is_replica = first != i && Coincide(pieces[first], pieces[i], shape);
+    host.arrays.push_back(is_replica ? host.arrays[first] : Densify(pieces[i], shape, allocator));
+  }
+  return host;
+}
+
+HostArrays InOnePiece(std::span<const View> pieces, const Shape& shape, const Tiling& tiling,
+                      Allocator& allocator) {
+  const auto assemble = [&](const Tiling& by) -> HostArrays {
+    return {{by.Assemble(pieces, shape, allocator)}, by.Whole(shape).bytes(), {}};
+  };
+  if (tiling.ReplicasAgree(pieces, shape)) return assemble(tiling);
+  const Tiling stack = Tiling::Stacking(pieces, shape);
+  HostArrays host = assemble(stack);
+  host.stacking.assign(stack.tiles().begin(), stack.tiles().end());
+  return host;
+}
+
+HostArrays ToHost(std::span<const Window> windows, const Port& port, Allocator& allocator) {
+  const Shape shape = port.shape->WithLayout();
+  if (shape.bytes() == 0) return {std::vector<View>(port.tiling ? 1 : windows.size()), 0, {}};
+  std::vector<View> pieces;
+  pieces.reserve(windows.size());
+  for (const Window& window : windows) pieces.push_back(window.Map());
+  return port.tiling ? InOnePiece(pieces, shape, *port.tiling, allocator)
+                     : PieceByPiece(pieces, shape, allocator);
+}
+
+}  // namespace
 
 Launch::Launch(std::shared_ptr<const Program> program, std::vector<Argument> arguments,
                Allocator& allocator)
@@ -24,8 +65,9 @@ std::shared_ptr<Event> Launch::NextDependency() {
     if (argument.whole) {
       const Storage& whole = *argument.whole;
       if (is_pending(*whole.ready()) && is_pending(*whole.placed())) return whole.placed();
-      if (!argument.donated || argument.whole.use_count() == 1) continue;
-      // Something else still sees this array, so the program gets an import to consume instead.
+      const bool fits = whole.form() == program_->info().parameters[settled_arguments_].form;
+      if (fits && (!argument.donated || argument.whole.use_count() == 1)) continue;
+      // It came out in another form, or something else still sees it. So the program gets an import.
       for (int piece = 0; piece < devices(); ++piece) {
         argument.pieces.push_back({argument.whole, piece});
       }
@@ -44,13 +86,9 @@ std::shared_ptr<const Contents> Launch::Resolve(int parameter) const {
   if (argument.import) {
     if (auto array = argument.import->array()) return array;
   }
-  const Shape row_major = program_->info().parameters[parameter].shape->WithLayout();
-  std::vector<View> views;
-  views.reserve(argument.pieces.size());
-  for (const Window& piece : argument.pieces) {
-    views.push_back(row_major.bytes() == 0 ? View() : piece.MapDense(row_major, allocator_));
-  }
-  std::shared_ptr<const Contents> array = program_->Import(parameter, std::move(views));
+  const Port& port = program_->info().parameters[parameter];
+  std::shared_ptr<const Contents> array =
+      program_->Import(parameter, ToHost(argument.pieces, port, allocator_));
   if (argument.import) argument.import->Remember(array);
   return array;
 }

@@ -32,7 +32,7 @@ class Launch {
   // Set when the program has run or failed.
   const std::shared_ptr<Event>& ready() const { return ready_; }
 
-  int devices() const { return program_->info().replicas * program_->info().partitions; }
+  int devices() const { return program_->info().devices(); }
   bool may_block() const { return program_->info().may_block; }
 
   // An event that has to be set before the launch can start, or null if there is none left.

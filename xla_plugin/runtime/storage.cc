@@ -6,7 +6,7 @@ namespace {
 class BlockContents : public Contents {
  public:
   BlockContents(Block block, Strides strides)
-      : block_(std::move(block)), strides_(std::move(strides)) {}
+      : Contents(kPluginMemory), block_(std::move(block)), strides_(std::move(strides)) {}
 
   View Map(int /*piece*/) const override { return {{block_.get(), strides_}, block_}; }
 
@@ -36,8 +36,7 @@ View Window::Map() const {
   return view;
 }
 
-View Window::MapDense(const Shape& shape, Allocator& allocator) const {
-  View view = Map();
+View Densify(View view, const Shape& shape, Allocator& allocator) {
   if (IsDense(view, shape)) return view;
   const Block block = allocator.Allocate(shape.bytes());
   CopyToDense(view, shape, block.get());

@@ -22,19 +22,25 @@ struct View : StridedArray {
   bool in_place = true;
 };
 
+// Names a kind of engine array: the number of pieces, their shape, and where each lies. A program
+// takes an array of its parameter's form as it is. Only the engine knows more about a form.
+using Form = int64_t;
+inline constexpr Form kPluginMemory = -1;
+
 // Values, in a piece for each device: plugin memory, or an array of the engine's.
 class Contents {
  public:
+  explicit Contents(Form form) : form_(form) {}
   virtual ~Contents() = default;
+
+  Form form() const { return form_; }
 
   // Called only once the values are ready.
   virtual View Map(int piece) const = 0;
-};
 
-// Names a kind of engine array: the number of pieces and the shape of each. A program takes an
-// array of its parameter's form as it is. Only the engine knows more about a form.
-using Form = int64_t;
-inline constexpr Form kPluginMemory = -1;
+ private:
+  Form form_;
+};
 
 // Immutable values that any number of buffers share, and that may be yet to come.
 class Storage {
@@ -47,13 +53,17 @@ class Storage {
   static std::shared_ptr<Storage> InBlock(Block block, const Shape& shape,
                                           const std::shared_ptr<Event>& ready = Event::Finished());
 
+  // Until the contents are placed, the one that they are expected to have.
   Form form() const { return form_; }
 
   // Once this is set without an error, the engine can take the contents and do the waiting.
   const std::shared_ptr<Event>& placed() const { return placed_; }
   const std::shared_ptr<Event>& ready() const { return ready_; }
 
-  void Place(std::unique_ptr<Contents> contents) { contents_ = std::move(contents); }
+  void Place(std::unique_ptr<Contents> contents) {
+    form_ = contents->form();
+    contents_ = std::move(contents);
+  }
   const Contents& contents() const { return *contents_; }
 
   // Whoever holds an address may write through it, and a write must not show in a copy. So storage
@@ -66,7 +76,7 @@ class Storage {
 
   bool TryClaim(Use use);
 
-  Form form_;
+  std::atomic<Form> form_;
   std::shared_ptr<Event> placed_;
   std::shared_ptr<Event> ready_;
   std::unique_ptr<Contents> contents_;
@@ -79,11 +89,12 @@ struct Window {
   std::shared_ptr<Storage> storage;
   int piece = 0;
 
-  // Both require storage that is ready, and throw its error. The view holds the window.
+  // Requires storage that is ready, and throws its error. The view holds the window.
   View Map() const;
-  // Dense in the layout of `shape`, in a copy if it has to be.
-  View MapDense(const Shape& shape, Allocator& allocator) const;
 };
+
+// `view`, dense in the layout of `shape`, in a copy if it has to be.
+View Densify(View view, const Shape& shape, Allocator& allocator);
 
 }  // namespace pocketpod
 

@@ -9,21 +9,22 @@ namespace {
 
 struct Axis {
   int64_t length;
-  int64_t stride;
+  int64_t first_stride;
+  int64_t second_stride;
 };
 
-// A strided array as nested loops over its longest contiguous runs, in the dense array's order.
+// Two arrays as nested loops over the longest runs that are contiguous in both.
 struct Runs {
   int64_t bytes;
   std::vector<Axis> loops;  // The innermost comes first.
 };
 
-Runs FindRuns(const StridedArray& array, const Shape& shape) {
+Runs FindRuns(const Strides& first, const Strides& second, const Shape& shape) {
   Runs runs = {.bytes = shape.type().bytes(), .loops = {}};
   for (const int64_t dim : shape.minor_to_major()) {
-    const Axis axis = {shape.dims()[dim], array.strides[dim]};
+    const Axis axis = {shape.dims()[dim], first[dim], second[dim]};
     if (axis.length == 1) continue;
-    if (runs.loops.empty() && axis.stride == runs.bytes) {
+    if (runs.loops.empty() && axis.first_stride == runs.bytes && axis.second_stride == runs.bytes) {
       runs.bytes *= axis.length;
     } else {
       runs.loops.push_back(axis);
@@ -32,58 +33,58 @@ Runs FindRuns(const StridedArray& array, const Shape& shape) {
   return runs;
 }
 
-// Calls `visit` with the start of each run, until it returns false.
-template <typename Visit>
-bool ForEachRun(const std::byte* data, std::span<const Axis> loops, Visit& visit) {
-  if (loops.empty()) return visit(data);
-  const auto [length, stride] = loops.back();
+// Calls `visit` with the start of each run in both arrays, until it returns false.
+template <typename Byte, typename Visit>
+bool ForEachRun(const std::byte* first, Byte* second, std::span<const Axis> loops,
+                const Visit& visit) {
+  if (loops.empty()) return visit(first, second);
+  const Axis axis = loops.back();
   const auto inner = loops.first(loops.size() - 1);
-  for (int64_t i = 0; i < length; ++i) {
-    const std::byte* start = data + (i * stride);
-    if (!(inner.empty() ? visit(start) : ForEachRun(start, inner, visit))) return false;
+  for (int64_t i = 0; i < axis.length; ++i) {
+    const std::byte* a = first + (i * axis.first_stride);
+    Byte* b = second + (i * axis.second_stride);
+    if (!(inner.empty() ? visit(a, b) : ForEachRun(a, b, inner, visit))) return false;
   }
   return true;
 }
 
 // With kBytes known, memcpy is a single move. Zero stands for any other length.
 template <int64_t kBytes>
-void CopyRuns(const std::byte* data, const Runs& runs, std::byte* dense) {
-  const int64_t bytes = runs.bytes;
-  auto copy = [&](const std::byte* run) {
-    std::memcpy(dense, run, kBytes > 0 ? kBytes : bytes);
-    dense += bytes;
+void CopyRuns(const std::byte* data, const Runs& runs, std::byte* out) {
+  ForEachRun(data, out, runs.loops, [bytes = runs.bytes](const std::byte* from, std::byte* to) {
+    std::memcpy(to, from, kBytes > 0 ? kBytes : bytes);
     return true;
-  };
-  ForEachRun(data, runs.loops, copy);
+  });
 }
 
 }  // namespace
 
-bool IsDense(const StridedArray& array, const Shape& shape) {
-  return shape.bytes() == 0 || FindRuns(array, shape).loops.empty();
-}
-
-void CopyToDense(const StridedArray& array, const Shape& shape, std::byte* dense) {
-  if (shape.bytes() == 0) return;
-  const Runs runs = FindRuns(array, shape);
-  if (runs.bytes == 2) {
-    CopyRuns<2>(array.data, runs, dense);
-  } else if (runs.bytes == 4) {
-    CopyRuns<4>(array.data, runs, dense);
-  } else {
-    CopyRuns<0>(array.data, runs, dense);
-  }
-}
-
-bool EqualsDense(const StridedArray& array, const Shape& shape, const std::byte* dense) {
+bool Coincide(const StridedArray& a, const StridedArray& b, const Shape& shape) {
   if (shape.bytes() == 0) return true;
-  const Runs runs = FindRuns(array, shape);
-  auto compare = [&](const std::byte* run) {
-    const bool equal = std::memcmp(dense, run, runs.bytes) == 0;
-    dense += runs.bytes;
-    return equal;
-  };
-  return ForEachRun(array.data, runs.loops, compare);
+  for (size_t dim = 0; dim < shape.dims().size(); ++dim) {
+    if (shape.dims()[dim] > 1 && a.strides[dim] != b.strides[dim]) return false;
+  }
+  return a.data == b.data;
+}
+
+bool Equals(const StridedArray& a, const StridedArray& b, const Shape& shape) {
+  if (Coincide(a, b, shape)) return true;
+  const Runs runs = FindRuns(a.strides, b.strides, shape);
+  return ForEachRun(a.data, b.data, runs.loops, [&](const std::byte* x, const std::byte* y) {
+    return std::memcmp(x, y, runs.bytes) == 0;
+  });
+}
+
+void Copy(const StridedArray& array, const Shape& shape, std::byte* out, const Strides& strides) {
+  if (shape.bytes() == 0) return;
+  const Runs runs = FindRuns(array.strides, strides, shape);
+  if (runs.bytes == 2) {
+    CopyRuns<2>(array.data, runs, out);
+  } else if (runs.bytes == 4) {
+    CopyRuns<4>(array.data, runs, out);
+  } else {
+    CopyRuns<0>(array.data, runs, out);
+  }
 }
 
 }  // namespace pocketpod

@@ -1,4 +1,4 @@
-// Moves elements between a strided array and a dense one.
+// Copies and compares arrays that lie in memory in any order.
 
 #ifndef XLA_PLUGIN_RUNTIME_STRIDED_H_
 #define XLA_PLUGIN_RUNTIME_STRIDED_H_
@@ -9,20 +9,29 @@
 
 namespace pocketpod {
 
-// An array that lies in memory in any order. Strides may be zero or negative.
+// Strides may be zero or negative.
 struct StridedArray {
   const std::byte* data = nullptr;
   Strides strides;
 };
 
+// Whether both have each element at the same address.
+bool Coincide(const StridedArray& a, const StridedArray& b, const Shape& shape);
+
+// Whether both hold the same bits.
+bool Equals(const StridedArray& a, const StridedArray& b, const Shape& shape);
+
+void Copy(const StridedArray& array, const Shape& shape, std::byte* out, const Strides& strides);
+
 // Whether `array` already lies as a dense array in the layout of `shape` would.
-bool IsDense(const StridedArray& array, const Shape& shape);
+inline bool IsDense(const StridedArray& array, const Shape& shape) {
+  return Coincide(array, {array.data, shape.strides()}, shape);
+}
 
 // Copies `array` to `dense`, in the layout of `shape`.
-void CopyToDense(const StridedArray& array, const Shape& shape, std::byte* dense);
-
-// Whether CopyToDense would leave `dense` as it is.
-bool EqualsDense(const StridedArray& array, const Shape& shape, const std::byte* dense);
+inline void CopyToDense(const StridedArray& array, const Shape& shape, std::byte* dense) {
+  Copy(array, shape, dense, shape.strides());
+}
 
 }  // namespace pocketpod
 

@@ -46,10 +46,11 @@ TEST(Strided, CopiesAndComparesAnyStridesIntoAnyLayout) {
     std::vector<std::byte> dense(shape.bytes());
     CopyToDense(array, shape, dense.data());
     ASSERT_EQ(dense, CopyByIndex(array, shape)) << shape.ToString();
-    ASSERT_TRUE(EqualsDense(array, shape, dense.data()));
+    const StridedArray copy = {dense.data(), shape.strides()};
+    ASSERT_TRUE(Equals(array, copy, shape));
     if (dense.empty()) continue;
     dense[random() % dense.size()] ^= std::byte{1};
-    ASSERT_FALSE(EqualsDense(array, shape, dense.data()));
+    ASSERT_FALSE(Equals(copy, array, shape));
   }
 }
 

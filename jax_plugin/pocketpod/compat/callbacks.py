@@ -1,6 +1,7 @@
 """Python functions that a program calls, from lowering them to handing them to the engine."""
 
 import contextlib
+import contextvars
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,11 @@ from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 
 _KEY = "pocketpod.callbacks"
+_TARGET = "xla_ffi_python_cpu_callback"
+_TARGETS = (_TARGET, "xla_ffi_partitioned_python_cpu_callback", "xla_buffer_python_cpu_callback")
+
+lowering_waiting_kernel = contextvars.ContextVar("lowering_waiting_kernel", default="")
+"""The name of the Pallas kernel that is being lowered, if its callbacks wait for other devices."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)  # JAX keys its compile cache on callbacks.
@@ -23,6 +29,7 @@ class HostCallback:
     """Their abstract values, without the token."""
     has_token: bool
     x64: bool = dataclasses.field(default_factory=lambda: config.enable_x64.value)
+    waiting_kernel: str = dataclasses.field(default_factory=lowering_waiting_kernel.get)
 
     def __call__(self, *args: object) -> object:
         # This is a worker's thread, which the caller's `with jax.enable_x64()` does not reach.
@@ -33,6 +40,28 @@ class HostCallback:
         """An answer of the right form, without calling the function."""
         token = args[:1] if self.has_token else ()
         return (*token, *(np.zeros(result.shape, result.dtype) for result in self.results))
+
+
+def callback_index(custom_call: ir.Operation) -> int | None:
+    """Its place among the program's host callbacks, if it calls one."""
+    attributes = custom_call.attributes
+    if ir.StringAttr(attributes["call_target_name"]).value not in _TARGETS:
+        return None
+    # JAX writes the first form. One that has been through HLO has the second.
+    key = "mhlo.backend_config" if "mhlo.backend_config" in attributes else "backend_config"
+    return int(ir.IntegerAttr(ir.DictAttr(attributes[key])["index"]).value)
+
+
+def emit_call(index: int) -> None:
+    """Adds a call of a host callback that takes and returns nothing."""
+    config = {"index": ir.IntegerAttr.get(ir.IntegerType.get_unsigned(64), index)}
+    attributes = {
+        "call_target_name": ir.StringAttr.get(_TARGET),
+        "has_side_effect": ir.BoolAttr.get(True),
+        "api_version": mlir.i32_attr(4),
+        "backend_config": ir.DictAttr.get(config),
+    }
+    ir.Operation.create("stablehlo.custom_call", attributes=attributes)
 
 
 class CallbackTable:

@@ -63,6 +63,10 @@ def parse_module(code: bytes) -> Module:
     return module
 
 
+def to_stablehlo(hlo_module: bytes) -> Module:
+    return ir.Module.parse(_jax.mlir.hlo_to_stablehlo(hlo_module), mlir.make_ir_context())
+
+
 def module_name(module: Module) -> str:
     attributes = module.operation.attributes
     return ir.StringAttr(attributes["sym_name"]).value if "sym_name" in attributes else "main"
@@ -94,6 +98,44 @@ def assign_devices(options: CompileOptions, ids: Sequence[int]) -> None:
     shape = (options.num_replicas, options.num_partitions)
     options.device_assignment = _jax.DeviceAssignment.create(np.array(ids, np.int32).reshape(shape))
     options.compile_portable_executable = False
+
+
+def for_one_device(serialized: bytes, device: Device) -> CompileOptions:
+    """The user's options, for a program that is not to be partitioned."""
+    options = CompileOptions.ParseFromString(serialized)
+    options.num_partitions = 1
+    build = options.executable_build_options
+    build.use_spmd_partitioning = build.use_auto_spmd_partitioning = False
+    build.use_shardy_partitioner = False
+    build.allow_spmd_sharding_propagation_to_parameters = [False]
+    build.allow_spmd_sharding_propagation_to_output = [False]
+    assign_devices(options, [device.id])
+    return options
+
+
+def dump_after_partitioning(options: CompileOptions, folder: str) -> None:
+    """Makes XLA write HloProtos to `folder`, whatever the user has asked it to dump."""
+    ours = {
+        "xla_enable_dumping": True,
+        "xla_dump_to": folder,
+        "xla_dump_hlo_as_proto": True,
+        "xla_dump_compress_protos": False,
+        "xla_dump_max_hlo_modules": -1,
+        "xla_dump_hlo_module_re": ".*",
+        "xla_dump_hlo_pipeline_re": ".*",
+        "xla_dump_hlo_pass_re": "spmd-partitioning",
+    }
+    options.env_option_overrides = [*{**dict(options.env_option_overrides), **ours}.items()]
+
+
+def tile_assignment(op_sharding: bytes) -> npt.NDArray[Any] | None:
+    """The devices on a grid: an axis for each dimension, and any more for replicas."""
+    proto = xla_client.OpSharding()
+    proto.ParseFromString(op_sharding)
+    sharding = xla_client.HloSharding.from_proto(proto)
+    if not sharding.is_tiled():
+        return None
+    return np.reshape(sharding.tile_assignment_devices(), sharding.tile_assignment_dimensions())
 
 
 def compile_module(

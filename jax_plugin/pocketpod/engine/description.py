@@ -2,9 +2,9 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from pocketpod import hlo
+from pocketpod import _native, hlo
 from pocketpod.compat import xla
 from pocketpod.engine.errors import error
 from pocketpod.engine.source import Source
@@ -16,8 +16,10 @@ class Port:
 
     shape: hlo.Shape
     memory_kind: str
-    form: int
     donated: bool
+    form: int = -1
+    """This and the tiling are the executor's to fill in."""
+    tiling: _native.Tiling | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,6 @@ class Description:
     device_ids: Sequence[int]
     parameters: Sequence[Port]
     results: Sequence[Port]
-    may_block: bool
     costs: Mapping[str, float]
     device_memory: MemoryUse
     host_memory: MemoryUse
@@ -47,6 +48,7 @@ class Description:
     hlo_module_with_config: bytes
     parameter_shardings: Sequence[bytes]
     result_shardings: Sequence[bytes]
+    may_block: bool = False
 
     @property
     def peak_bytes(self) -> int:
@@ -58,18 +60,16 @@ def describe(
     source: Source,
     module: hlo.Message,
     *,
-    form: Callable[[int, hlo.Shape], int],
     costs: Mapping[str, float],
     temporary_bytes: int,
     code_bytes: int = 0,
-    may_block: bool = False,
 ) -> Description:
     """Describes `source` by `module`, the HloModuleProto that one device would run."""
 
     def ports(shapes: Iterable[hlo.Shape], kinds: list[str], donated: set[int]) -> list[Port]:
         padded_kinds = itertools.chain(kinds, itertools.repeat("device"))
         return [
-            Port(shape, kind, form(source.device_count, shape), i in donated)
+            Port(shape, kind, i in donated)
             for i, (shape, kind) in enumerate(zip(shapes, padded_kinds, strict=False))
         ]
 
@@ -107,7 +107,6 @@ def describe(
         device_ids=source.device_ids,
         parameters=parameters,
         results=results,
-        may_block=may_block,
         costs=costs,
         device_memory=dataclasses.replace(
             memory_use(on_device=True), temporaries=temporary_bytes, code=code_bytes

@@ -1,9 +1,9 @@
 """The CPU devices that stand in for a pod's."""
 
 import threading
+from collections.abc import Hashable
 
 from pocketpod.compat import xla
-from pocketpod.hlo import Shape
 
 
 class Devices:
@@ -16,7 +16,7 @@ class Devices:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._clients: dict[int, tuple[xla.Device, ...]] = {}
-        self._forms: dict[tuple[int, Shape], int] = {}
+        self._forms: dict[Hashable, int] = {}
 
     def first(self, count: int) -> tuple[xla.Device, ...]:
         # A client's size is fixed and each of its devices costs threads, so they come in doubles.
@@ -26,7 +26,7 @@ class Devices:
                 self._clients[size] = tuple(xla.make_client(size).devices())
             return self._clients[size][:count]
 
-    def form(self, count: int, shape: Shape) -> int:
-        """The number that names arrays with a piece of this shape on each of `first(count)`."""
+    def form(self, kind: Hashable) -> int:
+        """The number that names a kind of array, however its executor tells kinds apart."""
         with self._lock:
-            return self._forms.setdefault((count, shape), len(self._forms))
+            return self._forms.setdefault(kind, len(self._forms))

@@ -8,14 +8,19 @@ from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.engine import partition, serialization, spmd
 from pocketpod.engine.description import Description
 from pocketpod.engine.devices import Devices
-from pocketpod.engine.runner import Runner
+from pocketpod.engine.errors import error
+from pocketpod.engine.runner import Executor, Prepared
+from pocketpod.engine.serialization import Compiled
 from pocketpod.engine.source import Pod, Source
+
+FOLD_ABOVE_DEVICES = 16
+"""Under `auto`, programs on more are folded. Up to here, running the partitioned code is cheap."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
     description: Description
-    runner: Runner | None
+    executor: Executor | None
     """None for a pod that is not attached."""
     serialize: Callable[[], bytes]
 
@@ -24,33 +29,65 @@ class Engine:
     pod = Pod
     """How the plugin builds each method's last argument."""
 
-    def __init__(self, callbacks: CallbackTable) -> None:
+    def __init__(self, callbacks: CallbackTable, mode: Callable[[], str]) -> None:
         self._callbacks = callbacks
+        self._mode = mode
         self._devices = Devices()
 
     def compile(self, code: bytes, options: bytes, pod: Pod) -> Program:
-        return self._attach(Source.parse(code, options, pod, self._callbacks), pod)
+        return self._attach(Source.parse(code, options, pod, self._callbacks), pod, Compiled())
 
     def compile_only(self, code: bytes, options: bytes, pod: Pod) -> Program:
         source = Source.parse(code, options, pod, self._callbacks)
-        description = partition.describe(source, self._devices)
-        return Program(description, None, _serializer(source, pod, lambda: b""))
+        (device,) = self._devices.first(1)
+        description = partition.describe(source, partition.view(source, device), device)
+        return Program(description, None, _serializer(source, pod, Compiled))
 
     def deserialize(self, serialized: bytes, options: bytes, pod: Pod) -> Program:
         stored = serialization.load(serialized, pod.name)
         source = Source.parse(stored.code, stored.options, pod, self._callbacks).moved_by(options)
-        return self._attach(source, pod, stored.machine_code)
+        return self._attach(source, pod, stored.compiled)
 
-    def _attach(self, source: Source, pod: Pod, machine_code: bytes = b"") -> Program:
-        program = spmd.prepare(source, self._devices, machine_code)
-        return Program(
-            program.description, program.runner, _serializer(source, pod, program.machine_code)
+    def _attach(self, source: Source, pod: Pod, stored: Compiled) -> Program:
+        program = self._prepare(source, stored)
+        serialize = _serializer(source, pod, program.compiled)
+        return Program(program.description, program.executor, serialize)
+
+    def _prepare(self, source: Source, stored: Compiled) -> Prepared:
+        mode, count = self._mode(), source.device_count
+        obstacle = None
+        if mode != "spmd" and count > (1 if mode == "fold" else FOLD_ABOVE_DEVICES):
+            from pocketpod.engine import fold  # Most processes never need it.
+
+            try:
+                return fold.prepare(source, self._devices, stored.by("fold"))
+            except fold.Unfoldable as cause:
+                obstacle = str(cause)
+        if count > spmd.MAX_DEVICES or (obstacle and mode == "fold"):
+            raise _refusal(source, obstacle)
+        return spmd.prepare(source, self._devices, stored.by("spmd"))
+
+
+def _refusal(source: Source, obstacle: str | None) -> Exception:
+    name, count, limit = source.name, source.device_count, spmd.MAX_DEVICES
+    if obstacle is None:
+        return error(
+            "RESOURCE_EXHAUSTED",
+            f"{name} spans {count} devices, and the mode spmd runs a program on at most {limit}. "
+            "Use the mode auto or fold, or a smaller mesh.",
         )
+    advice = (
+        "The modes auto and spmd run it unfolded."
+        if count <= limit
+        else f"It spans {count} devices, and an unfolded program runs on at most {limit}. "
+        "Use a smaller mesh, with the mode auto."
+    )
+    return error("UNIMPLEMENTED", f"{name} cannot be folded because of {obstacle}. {advice}")
 
 
-def _serializer(source: Source, pod: Pod, machine_code: Callable[[], bytes]) -> Callable[[], bytes]:
+def _serializer(source: Source, pod: Pod, compiled: Callable[[], Compiled]) -> Callable[[], bytes]:
     """Keeps only the source's bytes: its parsed module holds on to an MLIR context."""
     if source.callbacks:
         return functools.partial(serialization.refuse_callbacks, source.name)
     stored = functools.partial(serialization.Stored, source.code, source.options, source.device_ids)
-    return lambda: serialization.dump(stored(machine_code()), pod.name)
+    return lambda: serialization.dump(stored(compiled()), pod.name)

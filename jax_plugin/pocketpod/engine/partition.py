@@ -5,12 +5,13 @@ it has scheduled the result.
 """
 
 import itertools
+import tempfile
+from pathlib import Path
 
 from pocketpod import hlo
 from pocketpod.analysis import memory
 from pocketpod.compat import xla
 from pocketpod.engine import description
-from pocketpod.engine.devices import Devices
 from pocketpod.engine.source import Source
 
 # These widen bfloat16 to float32 for the CPU's sake, which a TPU does not.
@@ -26,23 +27,38 @@ def view(source: Source, device: xla.Device) -> hlo.Message:
     debug.xla_disable_hlo_passes = ",".join(
         filter(None, (debug.xla_disable_hlo_passes, *_WIDENING_PASSES))
     )
-    xla.rename_module(source.module, f"pocketpod_view_{next(_serial_numbers)}_")
-    try:
-        scheduled = xla.compile_until_scheduled(source.module, device, options)
-    finally:
-        xla.rename_module(source.module, source.name)
-    module = hlo.message("HloModuleProto").FromString(scheduled)
+    module = hlo.message("HloModuleProto").FromString(_schedule(source, device, options))
     module.name = source.name
     return module
 
 
-def describe(source: Source, devices: Devices) -> description.Description:
-    (device,) = devices.first(1)
-    module = view(source, device)
+def per_device_module(source: Source, device: xla.Device) -> xla.Module:
+    """One device's program in StableHLO, straight from the partitioner.
+
+    The view is of no use for this: by then it is fused and laid out for the CPU.
+    """
+    options = source.options_for([device.id] * source.device_count)
+    with tempfile.TemporaryDirectory(prefix="pocketpod-") as folder:
+        xla.dump_after_partitioning(options, folder)
+        _schedule(source, device, options)
+        dump = max(Path(folder).glob("*.after_spmd-partitioning.*.pb")).read_bytes()
+    module = hlo.message("HloProto").FromString(dump).hlo_module
+    return xla.to_stablehlo(module.SerializeToString())
+
+
+def _schedule(source: Source, device: xla.Device, options: xla.CompileOptions) -> bytes:
+    xla.rename_module(source.module, f"pocketpod_view_{next(_serial_numbers)}_")
+    try:
+        return xla.compile_until_scheduled(source.module, device, options)
+    finally:
+        xla.rename_module(source.module, source.name)
+
+
+def describe(source: Source, module: hlo.Message, device: xla.Device) -> description.Description:
+    """By its view."""
     return description.describe(
         source,
         module,
-        form=devices.form,
         costs=xla.hlo_costs(device.client, module.SerializeToString()),
         temporary_bytes=memory.temporary_bytes(module),
     )

@@ -1,18 +1,27 @@
-"""How the plugin runs a program."""
+"""How the plugin runs a program, whichever executor compiled it."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import numpy.typing as npt
 
-from pocketpod import _native
+from pocketpod import _native, dtypes, hlo
+from pocketpod.compat import xla
+from pocketpod.engine.description import Description, Port
+from pocketpod.engine.serialization import Compiled
+
+# XLA:CPU runs a program with fewer flops on the calling thread.
+_INLINE_FLOPS = 1000
+_BRIEF_DEVICES = 16
+_BRIEF_BYTES = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    """The steps of a launch, on engine arrays that each have a piece for every device.
+    """The steps of a launch, on engine arrays that each have a piece on every engine device.
 
     The plugin makes the calls itself so that the first five can be built-in functions. That keeps
     a launch cheap, and keeps Ctrl-C from landing after its arguments have been donated.
@@ -25,9 +34,90 @@ class Runner:
     is_ready: Callable[[jax.Array], bool]
     wait: Callable[[Any], object]
     """Waits for a token, and raises if its run failed."""
-    import_array: Callable[[int, Sequence[_native.HostView]], jax.Array]
-    """An array for the parameter with that index, from dense row-major pieces."""
     read: Callable[[jax.Array, int], tuple[npt.NDArray[Any], bool]]
     """A piece of a ready array, and whether that is anything but the piece's very own memory."""
+    results: Sequence[Port]
+    devices: int
+    """How many of the engine's it runs on."""
     is_brief: bool
     """Whether an idle engine runs it quickly and without fail: on one device, within `start`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Executor:
+    runner: Runner
+    import_array: Callable[[int, Sequence[_native.HostView], Sequence[int]], object]
+    """The argument for a parameter, from HostArrays; see xla_plugin/runtime/engine.h."""
+    adapt: Callable[[Sequence[object]], tuple[Runner, list[jax.Array]]] | None = None
+    """For arguments of which some are stacks, a runner that takes them, and their arrays."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """What an executor makes of a program."""
+
+    description: Description
+    executor: Executor
+    compiled: Callable[[], Compiled]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """An executable of XLA:CPU's."""
+
+    runner: Runner
+    has_callbacks: bool
+    may_block: bool
+    serialize: Callable[[], bytes]
+
+
+def load(
+    executable: xla.Executable,
+    devices: tuple[xla.Device, ...],
+    results: Sequence[Port],
+    shapes: Sequence[hlo.Shape],
+    *,
+    has_callbacks: bool,
+) -> Loaded:
+    """`shapes` are those of the results on each of `devices`."""
+    costs = executable.cost_analysis()
+    runs_inline = costs.get("flops", 0) < _INLINE_FLOPS
+    may_block = has_callbacks or (runs_inline and _has_unknown_cost(executable))
+    is_small = len(devices) <= _BRIEF_DEVICES and costs.get("bytes accessed", 0) < _BRIEF_BYTES
+    runner = Runner(
+        start=xla.starter(executable),
+        take_token=xla.take_token,
+        take_results=xla.result_taker([*map(as_array, shapes)], devices),
+        is_ready=xla.is_ready,
+        wait=xla.wait,
+        read=xla.read,
+        results=results,
+        devices=len(devices),
+        is_brief=runs_inline and is_small and not may_block,
+    )
+    return Loaded(runner, has_callbacks, may_block, executable.serialize)
+
+
+def _has_unknown_cost(executable: xla.Executable) -> bool:
+    """XLA counts a loop's body once, and a custom call not at all."""
+    module = hlo.message("HloModuleProto").FromString(xla.optimized_hlo(executable))
+    return any(
+        instruction.opcode in ("while", "custom-call")
+        for computation in module.computations
+        for instruction in computation.instructions
+    )
+
+
+def as_array(shape: hlo.Shape) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The dimensions and the dtype. JAX stands in for a token with an empty array."""
+    return (
+        ((0,), np.dtype(bool)) if shape.is_token else (shape.dims, dtypes.dtype(shape.element_type))
+    )
+
+
+def upload(
+    pieces: Sequence[_native.HostView], shape: hlo.Shape, devices: tuple[xla.Device, ...]
+) -> jax.Array:
+    """An engine array of dense row-major pieces, one for each device."""
+    dims, dtype = as_array(shape)
+    return xla.upload([np.ndarray(dims, dtype, memoryview(piece)) for piece in pieces], devices)

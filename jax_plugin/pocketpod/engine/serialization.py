@@ -13,10 +13,24 @@ from typing import Any, NoReturn
 from pocketpod.compat import xla
 from pocketpod.engine.errors import error
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"pocketpod-executable\n"
 _VERSION_AND_HEADER_SIZE = struct.Struct("<II")
 _DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """What spares an executor the work of compiling a program again."""
+
+    executor: str = ""
+    machine_code: bytes = b""
+    """Empty if there is none that this machine can run."""
+    view: bytes = b""
+    """The partitioned view, for an executor whose machine code does not tell it."""
+
+    def by(self, executor: str) -> "Compiled | None":
+        return self if self.executor == executor else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,14 +38,20 @@ class Stored:
     code: bytes
     options: bytes
     device_ids: Sequence[int]
-    machine_code: bytes
-    """Empty if there is none that this machine can run, in which case `code` is compiled."""
+    compiled: Compiled
 
 
 def dump(stored: Stored, pod: str) -> bytes:
-    sections = (stored.code, stored.options, stored.machine_code)
-    facts = {"pod": pod, "jaxlib": xla.JAXLIB_VERSION, "cpu": _cpu(), "devices": stored.device_ids}
-    header = json.dumps({**facts, "sections": [len(section) for section in sections]}).encode()
+    sections = (stored.code, stored.options, stored.compiled.machine_code, stored.compiled.view)
+    facts = {
+        "pod": pod,
+        "jaxlib": xla.JAXLIB_VERSION,
+        "cpu": _cpu(),
+        "devices": stored.device_ids,
+        "executor": stored.compiled.executor,
+        "sections": [len(section) for section in sections],
+    }
+    header = json.dumps(facts).encode()
     body = b"".join(
         (_MAGIC, _VERSION_AND_HEADER_SIZE.pack(VERSION, len(header)), header, *sections)
     )
@@ -54,7 +74,10 @@ def _open(serialized: bytes) -> tuple[dict[str, Any], bytes]:
             f"version {VERSION}. Upgrade pocketpod.",
         )
     start = len(_MAGIC) + _VERSION_AND_HEADER_SIZE.size
-    return json.loads(body[start : start + header_size]), body[start + header_size :]
+    header = json.loads(body[start : start + header_size])
+    if version == 1:
+        header.update(executor="spmd", sections=[*header["sections"], 0])
+    return header, body[start + header_size :]
 
 
 def device_ids(wrapped: bytes) -> Sequence[int]:
@@ -79,10 +102,9 @@ def load(serialized: bytes, pod: str) -> Stored:
             f"{xla.JAXLIB_VERSION}. Install that version, or compile it again.",
         )
     bounds = itertools.accumulate(header["sections"], initial=0)
-    code, options, machine_code = (sections[a:b] for a, b in itertools.pairwise(bounds))
-    return Stored(
-        code, options, header["devices"], machine_code if header["cpu"] == _cpu() else b""
-    )
+    code, options, machine_code, view = (sections[a:b] for a, b in itertools.pairwise(bounds))
+    compiled = Compiled(header["executor"], machine_code if header["cpu"] == _cpu() else b"", view)
+    return Stored(code, options, header["devices"], compiled)
 
 
 def refuse_callbacks(program: str) -> NoReturn:

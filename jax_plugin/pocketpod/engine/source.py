@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from pocketpod import hlo
@@ -72,6 +72,11 @@ class Source:
         if len(hlo.device_ids(assignment)) != self.device_count:
             return self
         return dataclasses.replace(self, options=options, assignment=assignment)
+
+    def reparser(self) -> Callable[[], "Source"]:
+        """Gives copies with a module of their own, and keeps no MLIR context alive in between."""
+        fields = {name: value for name, value in vars(self).items() if name != "module"}
+        return lambda: Source(module=xla.parse_module(fields["code"]), **fields)
 
     def options_for(self, engine_ids: Sequence[int]) -> xla.CompileOptions:
         """The user's options, with the engine's devices in place of the pod's."""

@@ -1,0 +1,104 @@
+"""Which devices hold the same value, and which ones talk to each other."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterable
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+Indices = npt.NDArray[np.int32]
+
+
+def indices(values: npt.ArrayLike) -> Indices:
+    return np.asarray(values, np.int32, order="C")
+
+
+@dataclasses.dataclass(frozen=True)
+class Slots:
+    """A partition of a program's devices: those in one slot are known to hold the same value.
+
+    Slots are numbered in the order of their first devices, so equal partitions compare equal.
+    """
+
+    key: bytes = dataclasses.field(repr=False)
+
+    @classmethod
+    def by(cls, labels: npt.NDArray[Any]) -> Self:
+        """Devices share a slot if they have the same label."""
+        _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
+        return cls(indices(np.argsort(np.argsort(first))[inverse]).tobytes())
+
+    @classmethod
+    def one(cls, devices: int) -> Self:
+        return cls.by(np.zeros(devices))
+
+    @classmethod
+    def each(cls, devices: int) -> Self:
+        return cls.by(np.arange(devices))
+
+    @functools.cached_property
+    def of(self) -> Indices:
+        """Each device's slot."""
+        return np.frombuffer(self.key, np.int32)
+
+    @functools.cached_property
+    def first(self) -> Indices:
+        """Each slot's first device."""
+        return indices(np.unique(self.of, return_index=True)[1])
+
+    @property
+    def count(self) -> int:
+        return len(self.first)
+
+    def __or__(self, other: "Slots") -> "Slots":
+        """Those of a value that is computed from one of each."""
+        if other.count == 1 or self == other:
+            return self
+        return other if self.count == 1 else _join(self, other)
+
+    def refines(self, other: "Slots") -> bool:
+        return self | other == self
+
+
+@functools.lru_cache(maxsize=256)
+def _join(a: Slots, b: Slots) -> Slots:
+    return Slots.by(a.of.astype(np.int64) * b.count + b.of)
+
+
+def _number(items: Iterable[Hashable]) -> Indices:
+    """Equal items get equal numbers, which rise in the order that items first appear."""
+    numbers: dict[Hashable, int] = {}
+    return indices([numbers.setdefault(item, len(numbers)) for item in items])
+
+
+class Groups:
+    """The devices of a collective, as a matrix with a row for each group. Short rows end in -1."""
+
+    def __init__(self, members: npt.ArrayLike) -> None:
+        self.members = indices(members)
+        rows, columns = np.nonzero(self.members >= 0)
+        by_device = np.argsort(self.members[rows, columns])
+        self.group = indices(rows[by_device])
+        """Each device's row."""
+        self.position = indices(columns[by_device])
+        """Each device's column."""
+        self._distinct: dict[Slots, tuple[Indices, Slots]] = {}
+
+    @property
+    def size(self) -> int:
+        return int(self.members.shape[1])
+
+    @property
+    def leader(self) -> Indices:
+        """The first of each device's group."""
+        return self.members[self.group, 0]
+
+    def distinct(self, slots: Slots) -> tuple[Indices, Slots]:
+        """One group for each set of groups that hold the same values, and whom each stands for."""
+        if slots not in self._distinct:
+            held = np.where(self.members >= 0, slots.of[self.members], -1)
+            alike = Slots.by(_number(row.tobytes() for row in held)[self.group])
+            self._distinct[slots] = self.members[self.group[alike.first]], alike
+        return self._distinct[slots]

@@ -1,0 +1,187 @@
+#include "xla_plugin/python/python_program.h"
+
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "xla_plugin/python/conversions.h"
+#include "xla_plugin/python/engine_array.h"
+
+namespace pocketpod::python {
+namespace {
+
+using OnInterrupt = Interpreter::OnInterrupt;
+
+// The form of an import that is a stack. No port has it.
+constexpr Form kStack = -2;
+
+class EngineRun : public Completion {
+ public:
+  EngineRun(std::shared_ptr<const Ref> wait, py::object token)
+      : wait_(std::move(wait)), token_(wait_->interpreter(), std::move(token), 0) {}
+
+  void Wait() override {
+    token_.interpreter().Call([this] { Invoke(*wait_, *token_); });
+  }
+
+ private:
+  std::shared_ptr<const Ref> wait_;
+  Ref token_;
+};
+
+// A pocketpod.engine.runner.Runner. Every method needs the GIL.
+class Runner {
+ public:
+  Runner(Interpreter& python, py::handle runner)
+      : start_(python, runner.attr("start")),
+        take_token_(python, runner.attr("take_token")),
+        take_results_(python, runner.attr("take_results")),
+        is_ready_(python, runner.attr("is_ready")),
+        wait_(std::make_shared<Ref>(python, runner.attr("wait"))),
+        read_(std::make_shared<Ref>(python, runner.attr("read"))),
+        results_(ToPorts(runner.attr("results"))),
+        devices_(runner.attr("devices").cast<int>()),
+        is_brief_(runner.attr("is_brief").cast<bool>()) {
+    for (const Port& port : results_) {
+      result_bytes_.push_back(port.tiling ? port.tiling->Whole(*port.shape).bytes()
+                                          : port.shape->bytes() * devices_);
+    }
+  }
+
+  Program::Started Run(const py::list& arrays, bool idle) const {
+    Program::Started started;
+    // Waking a worker to wait for a brief run would take longer than the run.
+    const bool brief = is_brief_ && idle;
+    const bool with_token = !brief || devices_ > 1;
+    const py::object run = Invoke(start_, arrays, py::bool_(with_token));
+    py::object token = with_token ? Invoke(take_token_, run) : py::object();
+    const py::list results = Invoke(take_results_, run);
+    started.results.reserve(results.size());
+    for (size_t i = 0; i < results.size(); ++i) {
+      started.results.push_back(Wrap(results[i], results_[i], result_bytes_[i]));
+    }
+    if (!with_token) return started;
+    const bool ends_now =
+        brief || (devices_ == 1 && !results.empty() && Invoke(is_ready_, results[0]).cast<bool>());
+    if (!ends_now || !Succeeds(token)) {
+      started.completion = std::make_unique<EngineRun>(wait_, std::move(token));
+    }
+    return started;
+  }
+
+  std::unique_ptr<Contents> Wrap(py::object array, const Port& port, int64_t bytes) const {
+    return std::make_unique<EngineArray>(read_, std::move(array), port, bytes);
+  }
+
+ private:
+  // A failure is left for the completion to report, to the results and not to the caller.
+  bool Succeeds(py::handle token) const {
+    try {
+      Invoke(*wait_, token);
+      return true;
+    } catch (const py::error_already_set&) {
+      return false;
+    }
+  }
+
+  Ref start_;
+  Ref take_token_;
+  Ref take_results_;
+  Ref is_ready_;
+  // Runs and arrays need these after their program is gone.
+  std::shared_ptr<const Ref> wait_;
+  std::shared_ptr<const Ref> read_;
+  std::vector<Port> results_;
+  std::vector<int64_t> result_bytes_;
+  int devices_;
+  bool is_brief_;
+};
+
+class PythonProgram : public Program {
+ public:
+  PythonProgram(Interpreter& python, const py::object& program)
+      : Program(ToProgramInfo(program.attr("description"))),
+        python_(python),
+        serialize_(python, program.attr("serialize")),
+        executor_(python, program.attr("executor")) {
+    if (!(*executor_).is_none()) runner_.emplace(python, (*executor_).attr("runner"));
+  }
+
+  std::string Serialize() const override {
+    std::string bytes;
+    python_.Call([&] { bytes = py::bytes((*serialize_)()); });
+    return bytes;
+  }
+
+  std::unique_ptr<Contents> Import(int parameter, const HostArrays& host) const override {
+    const Runner& runner = this->runner();
+    Port port = info().parameters[parameter];
+    if (!host.stacking.empty()) port.form = kStack;
+    std::unique_ptr<Contents> contents;
+    const auto import_array = [&] {
+      py::list views;
+      for (const View& view : host.arrays) views.append(HostView{view, host.bytes});
+      py::object array = (*executor_).attr("import_array")(parameter, views, host.stacking);
+      contents = runner.Wrap(std::move(array), port, host.bytes * std::ssize(host.arrays));
+    };
+    python_.Call(import_array, OnInterrupt::kRetry);
+    return contents;
+  }
+
+  Started Run(std::span<const Contents* const> arguments, bool idle) const override {
+    if (std::ranges::find(arguments, kStack, &Contents::form) != arguments.end()) {
+      return RunOnStacks(arguments, idle);
+    }
+    Started started;
+    const auto launch = [&] { started = runner().Run(Arrays(arguments), idle); };
+    python_.Call(std::cref(launch));
+    return started;
+  }
+
+ private:
+  const Runner& runner() const {
+    if (!runner_) {
+      throw Error(Code::kFailedPrecondition, info().name, " is for a pod that is not attached.");
+    }
+    return *runner_;
+  }
+
+  static py::list Arrays(std::span<const Contents* const> arguments) {
+    py::list arrays(arguments.size());
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      arrays[i] = static_cast<const EngineArray*>(arguments[i])->array();
+    }
+    return arrays;
+  }
+
+  Started RunOnStacks(std::span<const Contents* const> arguments, bool idle) const {
+    // This may take a compile, and the donated arguments are gone by now, so it has to succeed.
+    std::optional<Ref> adapted;
+    python_.Call([&] { adapted.emplace(python_, (*executor_).attr("adapt")(Arrays(arguments))); },
+                 OnInterrupt::kRetry);
+    Started started;
+    python_.Call([&] {
+      const auto [runner, arrays] = (*adapted.value()).cast<std::pair<py::object, py::list>>();
+      started = Runner(python_, runner).Run(arrays, idle);
+    });
+    return started;
+  }
+
+  Interpreter& python_;
+  Ref serialize_;
+  Ref executor_;
+  std::optional<Runner> runner_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Program> WrapProgram(Interpreter& python, const py::object& program) {
+  return std::make_shared<PythonProgram>(python, program);
+}
+
+}  // namespace pocketpod::python

@@ -1,0 +1,25 @@
+#ifndef XLA_PLUGIN_PYTHON_PYTHON_PROGRAM_H_
+#define XLA_PLUGIN_PYTHON_PYTHON_PROGRAM_H_
+
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "xla_plugin/python/interpreter.h"
+#include "xla_plugin/runtime/engine.h"
+
+namespace pocketpod::python {
+
+// Plugin memory as Python sees it: a read-only buffer of bytes that keeps its view alive.
+struct HostView {
+  View view;
+  int64_t bytes;
+};
+
+// The Program whose work is done by a pocketpod.engine.engine.Program. Needs the GIL.
+std::shared_ptr<const Program> WrapProgram(Interpreter& python, const py::object& program);
+
+}  // namespace pocketpod::python
+
+#endif  // XLA_PLUGIN_PYTHON_PYTHON_PROGRAM_H_

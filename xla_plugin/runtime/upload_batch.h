@@ -1,0 +1,48 @@
+#ifndef XLA_PLUGIN_RUNTIME_UPLOAD_BATCH_H_
+#define XLA_PLUGIN_RUNTIME_UPLOAD_BATCH_H_
+
+#include <cstddef>
+#include <map>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "xla_plugin/runtime/shape.h"
+#include "xla_plugin/runtime/storage.h"
+#include "xla_plugin/runtime/strided.h"
+
+namespace pocketpod {
+
+// A thread's promise that some host memory stays as it is for as long as this object lives.
+//
+// PJRT hands over a replicated array once for each device. Within a batch, the second upload from
+// an address is known to be a replica without reading it. Anywhere else it may be new values, or
+// jaxlib's next temporary in the place of its last.
+class UploadBatch {
+ public:
+  explicit UploadBatch(std::span<const std::span<const std::byte>> steady);
+  UploadBatch(const UploadBatch&) = delete;
+  UploadBatch& operator=(const UploadBatch&) = delete;
+  ~UploadBatch();
+
+  // This thread's innermost batch if its promise covers `address`, or else null.
+  static UploadBatch* Covering(const std::byte* address);
+
+  // The window of an earlier upload of `array`, without storage if there was none.
+  Window& WindowOf(const StridedArray& array, const Shape& shape);
+
+ private:
+  struct Upload {
+    Strides strides;
+    Shape shape;
+    Window window;
+  };
+
+  UploadBatch* outer_;
+  std::map<const std::byte*, const std::byte*> end_by_start_;
+  std::unordered_map<const std::byte*, std::vector<Upload>> uploads_;
+};
+
+}  // namespace pocketpod
+
+#endif  // XLA_PLUGIN_RUNTIME_UPLOAD_BATCH_H_
