@@ -3,11 +3,7 @@
 Each compile has a fresh process, so that its peak memory is its own.
 """
 
-import concurrent.futures
-import multiprocessing
-import resource
 import statistics
-import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,7 +11,7 @@ import jax
 from absl import app, flags
 from jax.experimental import topologies
 
-from benchmarks import transformer
+from benchmarks import measuring, transformer
 from benchmarks.results import Row, print_table
 from pocketpod import topology
 
@@ -40,19 +36,15 @@ def compile_step(platform: str, name: str, strategy: str) -> Cost:
     else:
         devices = topologies.get_topology_desc(name, platform).devices
     lowered = transformer.Workload(devices, strategy, batch_size=count).lower()
-    start = time.perf_counter()
-    lowered.compile()
-    seconds = time.perf_counter() - start
-    return Cost(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9)
+    return Cost(measuring.timed(lowered.compile), measuring.megabytes(peak=True) / 1e3)
 
 
 def in_new_process(platform: str, name: str, strategy: str) -> Cost:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(compile_step, platform, name, strategy).result()
+    return measuring.in_new_process(compile_step, platform, name, strategy)
 
 
 def measure() -> Iterator[Row]:
-    for strategy in transformer.STRATEGIES:
+    for strategy in ("dp", "fsdp_tp"):
         rounds = [
             [in_new_process(p, _COMPARED.value, strategy).seconds for p in ("pocketpod", "cpu")]
             for _ in range(_ROUNDS.value)

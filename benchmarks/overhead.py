@@ -3,8 +3,6 @@
 Both backends live in one process and take turns, and each figure is the median of its rounds.
 """
 
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,20 +14,12 @@ from jax.sharding import PartitionSpec as P
 
 import pocketpod
 from benchmarks import transformer
+from benchmarks.measuring import Round, medians, timed
 from benchmarks.results import Row, print_table
 
 _ROUNDS = flags.DEFINE_integer("rounds", 9, "How often each case is measured.", lower_bound=1)
 _CALLS = flags.DEFINE_integer("calls", 2000, "Calls of a tiny op in a round.", lower_bound=1)
 _BATCH_SIZE = flags.DEFINE_integer("batch_size", 1024, "The transformer's batch size.")
-
-Round = Callable[[], float]
-"""Runs once, and returns the seconds that count."""
-
-
-def timed(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def training_step(devices: Sequence[Any], strategy: str) -> Round:
@@ -80,9 +70,8 @@ def compile_tiny_op(devices: Sequence[Any]) -> Round:
 
 def compare(case: str, prepare: Callable[[Sequence[Any]], Round], unit: str, limit: float) -> Row:
     sides = [prepare(jax.devices(platform)) for platform in ("pocketpod", "cpu")]
-    _warm_up, *rounds = ([side() for side in sides] for _ in range(_ROUNDS.value + 1))
     scale = {"s": 1, "ms": 1e3, "us": 1e6}[unit]
-    ours, baseline = (statistics.median(seconds) * scale for seconds in zip(*rounds, strict=True))
+    ours, baseline = (seconds * scale for seconds in medians(sides, _ROUNDS.value))
     return Row(case, unit, ours, baseline, limit)
 
 

@@ -21,10 +21,10 @@ class Row:
         figure = self.ours / self.baseline if self.baseline else self.ours
         cells = (
             self.case,
-            f"{self.ours:.3g} {self.unit}",
-            f"{self.baseline:.3g} {self.unit}" if self.baseline else "",
-            f"{figure:.2f}x" if self.baseline else "",
-            f"{self.limit:g}{'x' if self.baseline else ' ' + self.unit}",
+            f"{self.ours:.4g} {self.unit}",
+            f"{self.baseline:.4g} {self.unit}" if self.baseline else "",
+            f"{figure:.3g}x" if self.baseline else "",
+            f"{self.limit:.3g}{'x' if self.baseline else ' ' + self.unit}",
             "met" if figure <= self.limit else "MISSED",
         )
         return f"| {' | '.join(cells)} |"
@@ -33,6 +33,6 @@ class Row:
 def print_table(rows: Iterable[Row]) -> None:
     cores = len(os.sched_getaffinity(0))
     print(f"JAX {jax.__version__}, Python {platform.python_version()}, {cores} cores\n")
-    print("| Case | pocketpod | cpu backend | Ratio | At most | |\n|---|---|---|---|---|---|")
+    print("| Case | pocketpod | Baseline | Ratio | At most | |\n|---|---|---|---|---|---|")
     for row in rows:
         print(row, flush=True)

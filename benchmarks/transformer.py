@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,6 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 VOCABULARY, WIDTH, HIDDEN, HEADS, LAYERS, LENGTH = 1024, 256, 1024, 8, 3, 4
-STRATEGIES = ("dp", "fsdp_tp")
 
 _INTO, _OUT_OF = ("data", "tensor"), ("tensor", "data")
 # Each weight's shape, and the mesh axes of its last two dimensions under fsdp_tp.
@@ -41,18 +40,20 @@ class State(NamedTuple):
 class Workload:
     devices: Sequence[Any]
     strategy: str
+    """`dp`, `fsdp_tp`, or `shmap`, which is `dp` written with a shard_map."""
     batch_size: int = 1024
 
     @functools.cached_property
     def shardings(self) -> tuple[State, NamedSharding]:
         """Those of the state and of the tokens."""
         count = len(self.devices)
-        tensor = 1 if self.strategy == "dp" or count == 1 else 2 if count <= 8 else 8
+        tensor = 1 if self.strategy != "fsdp_tp" or count == 1 else 2 if count <= 8 else 8
         grid = np.reshape(np.array(self.devices), (-1, tensor))
         on_mesh = functools.partial(NamedSharding, Mesh(grid, ("data", "tensor")))
 
         def split(shape: tuple[int, ...], axes: tuple[str, str]) -> NamedSharding:
-            return on_mesh(P() if self.strategy == "dp" else P(*[None] * (len(shape) - 2), *axes))
+            spec = P(*[None] * (len(shape) - 2), *axes)
+            return on_mesh(spec if self.strategy == "fsdp_tp" else P())
 
         weights = {name: split(*entry) for name, entry in _WEIGHTS.items()}
         return State(weights, weights, weights, on_mesh(P())), on_mesh(P("data"))
@@ -71,8 +72,9 @@ class Workload:
     def lower(self) -> jax.stages.Lowered:
         """The step, which maps a state and tokens to the next state and the loss."""
         state, tokens = self.shardings
+        way = _mapped_gradient if self.strategy == "shmap" else _gradient
         step = jax.jit(
-            lambda *inputs: _step(*inputs, by_batch=tokens),
+            lambda state, batch: _update(state, *way(state.weights, batch, tokens)),
             in_shardings=(state, tokens),
             out_shardings=(state, state.count),
             donate_argnums=0,
@@ -84,10 +86,7 @@ def _normalize(x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6)
 
 
-def _loss(weights: Weights, tokens: jax.Array, by_batch: NamedSharding) -> jax.Array:
-    def pin(x: jax.Array) -> Any:
-        return jax.lax.with_sharding_constraint(x, by_batch)
-
+def _loss(weights: Weights, tokens: jax.Array, pin: Callable[[jax.Array], Any]) -> jax.Array:
     def block(x: jax.Array, layer: Weights) -> tuple[jax.Array, None]:
         query, key, value = (
             (_normalize(x) @ layer[name]).reshape(-1, LENGTH, HEADS, WIDTH // HEADS)
@@ -105,8 +104,21 @@ def _loss(weights: Weights, tokens: jax.Array, by_batch: NamedSharding) -> jax.A
     return -(log_odds * jax.nn.one_hot(tokens[:, 1:], VOCABULARY)).sum(-1).mean()
 
 
-def _step(state: State, tokens: jax.Array, *, by_batch: NamedSharding) -> tuple[State, jax.Array]:
-    loss, gradients = jax.value_and_grad(_loss)(state.weights, tokens, by_batch)
+def _gradient(weights: Weights, tokens: jax.Array, by_batch: NamedSharding) -> Any:
+    pin = functools.partial(jax.lax.with_sharding_constraint, shardings=by_batch)
+    return jax.value_and_grad(_loss)(weights, tokens, pin)
+
+
+def _mapped_gradient(weights: Weights, tokens: jax.Array, by_batch: NamedSharding) -> Any:
+    @jax.shard_map(mesh=by_batch.mesh, in_specs=(P(), by_batch.spec), out_specs=P())
+    @jax.value_and_grad
+    def mean_loss(weights: Weights, tokens: jax.Array) -> Any:
+        return jax.lax.pmean(_loss(weights, tokens, lambda x: x), "data")
+
+    return mean_loss(weights, tokens)
+
+
+def _update(state: State, loss: jax.Array, gradients: Weights) -> tuple[State, jax.Array]:
     after = State({}, {}, {}, state.count + 1)
     for name, gradient in gradients.items():
         after.mean[name] = 0.9 * state.mean[name] + 0.1 * gradient

@@ -2,7 +2,6 @@
 
 import gc
 import time
-from pathlib import Path
 
 import hypothesis
 import hypothesis.extra.numpy as hnp
@@ -17,7 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pocketpod import dtypes
-from tests.support import matrix, mesh_on, shard
+from tests.support import matrix, mesh_on, resident_bytes, shard
 
 MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
 DTYPES = [
@@ -181,10 +180,6 @@ def test_memory_stats_charge_each_device_for_what_it_would_hold():
     del replicated, split, offloaded
     assert device.memory_stats()["bytes_in_use"] == before
     assert device.memory_stats()["peak_bytes_in_use"] == before + 9 * 2**20
-
-
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
 def test_replicas_are_stored_once_and_del_frees_memory_without_another_call():

@@ -167,9 +167,9 @@ def test_another_jaxlib_is_refused(monkeypatch):
 
 def test_a_later_format_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(serialization, "VERSION", 2)
+        patch.setattr(serialization, "VERSION", 3)
         serialized = serialize_executable.serialize(compile_layer(described_mesh()))
-    refused(serialized, "format version 2")
+    refused(serialized, "format version 3")
 
 
 def test_damaged_bytes_are_refused():
@@ -182,11 +182,12 @@ def test_damaged_bytes_are_refused():
 
 
 def test_machine_code_for_another_processor_is_compiled_afresh(monkeypatch):
-    stored = serialization.Stored(b"code", b"options", [0], b"machine code")
+    compiled = serialization.Compiled("fold", b"machine code", b"view")
+    stored = serialization.Stored(b"code", b"options", [0], compiled)
     serialized = serialization.dump(stored, "v5e:1x1")
     assert serialization.load(serialized, "v5e:1x1") == stored
     monkeypatch.setattr(serialization, "_cpu", lambda: "another")
-    assert serialization.load(serialized, "v5e:1x1").machine_code == b""
+    assert serialization.load(serialized, "v5e:1x1").compiled.machine_code == b""
 
 
 def test_format_version_one_is_read(monkeypatch):
@@ -194,7 +195,7 @@ def test_format_version_one_is_read(monkeypatch):
     header = b'{"pod":"v4:2x2x1","jaxlib":"1.2.3","cpu":"","devices":[1,0],"sections":[2,1,0]}'
     body = b"pocketpod-executable\n\1\0\0\0" + bytes([len(header), 0, 0, 0]) + header + b"abc"
     loaded = serialization.load(body + hashlib.sha256(body).digest(), "v4:2x2x1")
-    assert loaded == serialization.Stored(b"ab", b"c", [1, 0], b"")
+    assert loaded == serialization.Stored(b"ab", b"c", [1, 0], serialization.Compiled("spmd"))
 
 
 def test_a_program_with_callbacks_compiles_but_cannot_be_saved():

@@ -148,11 +148,23 @@ def test_loops_that_end_at_different_times():
         return [
             counting(column, lambda x: 2 * x),
             counting(column, lambda x: lax.psum(x, "x") + lax.axis_index("x")),
-            counting(2 * row, lambda x: lax.ppermute(x, "y", RING) + counting(column, jnp.sin)),
+            counting(2 * row, lambda x: lax.pmean(x, "y") + counting(column, jnp.sin)),
             counting(lax.pmax(column, "y"), lambda x: lax.pmean(x, XY) + x),
         ]
 
     check(body)
+
+
+def test_rings_that_turn_a_different_number_of_times():
+    """The cpu backend hangs on this, since its ppermute waits for devices of other rings too."""
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh_on(), in_specs=P(*XY), out_specs=P(*XY), check_vma=False)
+    def turn(x):
+        return lax.fori_loop(0, lax.axis_index("x") + 1, lambda _, x: lax.ppermute(x, "y", RING), x)
+
+    x = matrix(2, 4)
+    np.testing.assert_array_equal(turn(x), [np.roll(x[0], 1), np.roll(x[1], 2)])
 
 
 def test_branches_that_differ_between_devices():

@@ -97,6 +97,10 @@ def assert_folds_like_cpu(program, axis_type=AxisType.Auto, tolerance=1e-5):
     assert_same_shards(ours, theirs, tolerance)
 
 
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+
 def start(*arguments, cwd=None, **variables):
     """Starts Python. A variable that is None is left out, and JAX_PLATFORMS is ours by default."""
     environment = {**os.environ, "JAX_PLATFORMS": "pocketpod", **variables}

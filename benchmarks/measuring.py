@@ -1,0 +1,46 @@
+"""Takes times and memory, in this process or in a fresh one."""
+
+import concurrent.futures
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+Round = Callable[[], float]
+"""Runs once, and returns the seconds that count."""
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def medians(sides: Sequence[Round], rounds: int) -> list[float]:
+    """The sides take turns, so that a busy machine slows all alike. The first turn is not counted."""
+    _warm_up, *counted = ([side() for side in sides] for _ in range(rounds + 1))
+    return [statistics.median(seconds) for seconds in zip(*counted, strict=True)]
+
+
+def new_process() -> concurrent.futures.ProcessPoolExecutor:
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def in_new_process(function: Callable[..., Result], *arguments: object) -> Result:
+    with new_process() as process:
+        return process.submit(function, *arguments).result()
+
+
+def status(key: str) -> int:
+    """A number of this process's, such as `Threads`."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{key}:"))
+
+
+def megabytes(*, peak: bool) -> float:
+    """This process's resident memory."""
+    return status("VmHWM" if peak else "VmRSS") * 1024 / 1e6

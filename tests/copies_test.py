@@ -1,0 +1,139 @@
+"""Batches of uploads and copies."""
+
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import PartitionSpec as P
+
+from tests.support import in_mode, matrix, mesh_on, resident_bytes, shard
+
+increment = jax.jit(lambda x: x + 1)
+increment_in_place = jax.jit(lambda x: x + 1, donate_argnums=0)
+
+
+@pytest.fixture(params=["spmd", "fold"])
+def either_executor(request):
+    with in_mode(request.param):
+        yield
+
+
+def half(index, *spec, kind=None):
+    mesh = Mesh(mesh_on().devices[index], "y")
+    return NamedSharding(mesh, P(*spec), memory_kind=kind)
+
+
+def unaligned(count):
+    return np.zeros(4 * count + 1, np.uint8)[1:].view(np.float32)
+
+
+@pytest.mark.usefixtures("either_executor")
+def test_copies_between_meshes_and_memory_kinds_take_no_memory():
+    size = 64 * 2**20
+    x = increment(jax.device_put(np.zeros(size, np.uint8), half(0, "y"))).block_until_ready()
+    before = resident_bytes()
+    targets = [half(1, "y"), half(1, "y", kind="pinned_host"), half(0, "y", kind="unpinned_host")]
+    copies = jax.block_until_ready(jax.device_put([x] * 3, targets, may_alias=False))
+    assert resident_bytes() - before < size / 2
+    x.delete()
+    assert all(np.asarray(copy).min() == 1 for copy in copies)
+
+
+@pytest.mark.usefixtures("either_executor")
+def test_a_copy_does_not_wait_for_its_source():
+    release = threading.Event()
+
+    def held(x):
+        assert release.wait(60)
+        return x
+
+    program = jax.jit(lambda x: jax.pure_callback(held, x, x), out_shardings=half(0, "y"))
+    source = program(matrix())
+    copy = jax.device_put(jax.device_put(source, half(1, "y")), half(0, "y", kind="pinned_host"))
+    assert not copy.is_ready()
+    result = increment_in_place(source)
+    release.set()
+    np.testing.assert_array_equal(copy, matrix())
+    np.testing.assert_array_equal(result, matrix() + 1)
+
+
+@pytest.mark.usefixtures("either_executor")
+@pytest.mark.parametrize("spec", [(), ("y",), (None, "y")])
+@pytest.mark.parametrize("donated", [0, 1])
+def test_donating_one_side_of_a_sharded_copy_spares_the_other(spec, donated):
+    original = increment(jax.device_put(matrix(), half(0, *spec)))
+    sides = [original, jax.device_put(original, half(1, *spec))]
+    np.testing.assert_array_equal(increment_in_place(sides.pop(donated)), matrix() + 1 + 1)
+    np.testing.assert_array_equal(increment_in_place(sides.pop()), matrix() + 1 + 1)
+
+
+@pytest.mark.parametrize("count", [4, 2**16])
+def test_an_unaligned_array_may_change_between_two_puts(count):
+    values, puts = unaligned(count), []
+    for last in range(3):
+        values[-1] = last
+        puts.append(jax.device_put([values, values[::-1]], NamedSharding(mesh_on(), P())))
+    values[-1] = -1
+    for last, (forwards, backwards) in enumerate(puts):
+        assert {float(piece.data[-1]) for piece in forwards.addressable_shards} == {last}
+        assert {float(piece.data[0]) for piece in backwards.addressable_shards} == {last}
+
+
+def test_arrays_that_are_converted_on_their_way_keep_their_own_values():
+    arrays = [np.full(2**14, i, np.float64) for i in range(6)]
+    put = jax.device_put(arrays, NamedSharding(mesh_on(), P()))
+    assert [[float(s.data[0]) for s in x.addressable_shards] for x in put] == [
+        [i] * 8 for i in range(6)
+    ]
+
+
+def test_a_replicated_upload_is_stored_once_also_when_a_folded_program_uses_it():
+    values = unaligned(16 * 2**20)
+    values[:] = 1
+    with in_mode("fold"):
+        total = jax.jit(jnp.sum).lower(shard(values, mesh_on())).compile()
+        before = resident_bytes()
+        x = shard(values, mesh_on())
+        assert total(x) == len(values)
+        assert resident_bytes() - before < 1.5 * values.nbytes
+
+
+def test_a_mixed_batch_keeps_its_order():
+    devices, mesh = jax.devices(), mesh_on()
+    host = SingleDeviceSharding(devices[6], memory_kind="pinned_host")
+    sources = [
+        lambda i: np.full(8, i, np.float32),
+        lambda i: jax.device_put(np.full(8, i, np.float32), devices[i % 8]),
+        lambda i: jax.device_put(np.full(8, i, np.float32), host),
+        lambda i: shard(np.full(8, i, np.float32), mesh, "y"),
+        lambda i: jax.device_put(np.full(8, i, np.float32), jax.devices("cpu")[1]),
+        float,
+        np.int32,
+    ]
+    targets = [SingleDeviceSharding(devices[3]), host, half(0), half(1, kind="pinned_host")]
+    tree = {i: sources[i % 7](i) for i in range(28)}
+    placed = jax.device_put(tree, {i: targets[i % 4] for i in tree})
+    for i, x in placed.items():
+        assert x.sharding == targets[i % 4]
+        for piece in x.addressable_shards:
+            np.testing.assert_array_equal(piece.data, np.full(np.shape(tree[i]), i))
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"may_alias": True}, {"may_alias": False}, {"donate": True}], ids=str
+)
+def test_may_alias_and_donate_act_as_on_the_cpu_backend(options, elsewhere):
+    def outcome(platform):
+        here, there = jax.devices(platform)[:2]
+        x = increment(jax.device_put(matrix(), here))
+        y = jax.device_put(x, there if elsewhere else here, **options)
+        np.testing.assert_array_equal(y, matrix() + 1)
+        was_consumed = x.is_deleted()
+        aliases = not was_consumed and x.unsafe_buffer_pointer() == y.unsafe_buffer_pointer()
+        return was_consumed, aliases
+
+    assert outcome("pocketpod") == outcome("cpu")
