@@ -86,7 +86,7 @@ def test_pmax_and_pmin_treat_nan_as_the_cpu_backend_does():
 def test_scalars_and_empty_arrays():
     def body(x):
         nothing = lax.ppermute(lax.psum(x[:0], "x"), "y", RING)
-        return lax.psum(x.sum(), XY), lax.all_gather(nothing, "y", tiled=True)
+        return lax.psum(x.sum(), XY), lax.all_gather(nothing, "y", axis=1, tiled=True)
 
     check(body, specs=(P(*XY), (P(), P(*XY))))
 
