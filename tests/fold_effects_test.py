@@ -89,14 +89,23 @@ def test_only_the_devices_in_a_branch_or_a_loop_fire():
     assert_same_calls(mapped(body), 2 + 4)
 
 
-def test_ordered_effects_keep_their_order_around_and_across_programs():
-    def program(mesh, note, x):
-        note(0, ordered=True)
-        x = lax.fori_loop(1, 4, lambda i, x: (note(i, ordered=True), x + i)[1], x)
-        note(4 + 0 * x.sum(), ordered=True)
+def test_ordered_effects_keep_their_order_within_and_across_programs():
+    calls = []
+
+    def note(i):
+        io_callback(lambda i: calls.append(int(i)), None, i, ordered=True)
+
+    @jax.jit
+    def program(start, x):
+        note(start)
+        x = lax.fori_loop(1, 4, lambda i, x: (note(start + i), x + i)[1], x)
+        note(start + 4 + 0 * x.sum())
         return x
 
-    assert calls_on("pocketpod", program) == [[[i]] for i in range(5)]
+    x = shard(np.arange(8), mesh_on(), XY)
+    program(0, x), program(5, x)
+    jax.effects_barrier()
+    assert calls == list(range(10))
 
 
 def test_a_device_sees_its_own_callbacks_in_order():

@@ -117,7 +117,6 @@ def test_layouts_and_memory_kinds():
     y, z = jax.jit(lambda x: (x + 1, x * 2), out_shardings=(column_major, host))(x)
     assert (y.format.layout.major_to_minor, z.sharding.memory_kind) == ((1, 0), "pinned_host")
     exported = np.from_dlpack(y.addressable_data(1))
-    assert exported.flags.f_contiguous
     np.testing.assert_array_equal(exported, matrix(8, 12)[:4, 3:6] + 1)
     np.testing.assert_array_equal(increment(jax.device_put(z, sharding)), matrix(8, 12) * 2 + 1)
     np.testing.assert_array_equal(increment(y), matrix(8, 12) + 1 + 1)

@@ -245,7 +245,8 @@ def test_two_meshes_over_the_same_devices():
         other = Mesh(mesh.devices.reshape(4, 2), ("a", "b"))
         first = jax.shard_map(lambda x: lax.psum(x, "y"), mesh=mesh, in_specs=P(*XY), out_specs=P("x"))
         second = jax.shard_map(lambda x: lax.pmax(x, "b"), mesh=other, in_specs=P(("b", "a")), out_specs=P("a"))
-        return jax.jit(lambda x: second(first(x)))(shard(matrix(), mesh))
+        both = jax.jit(lambda x: second(first(x)), out_shardings=jax.NamedSharding(other, P("a")))
+        return both(shard(matrix(), mesh))
 
     assert_folds_like_cpu(program)
 

@@ -25,11 +25,10 @@ def line_of(devices):
 
 
 def is_folded(devices):
-    """Folded replicas are one array, and spmd computes one for each device."""
-    x = jax.jit(lambda x: x + 1)(shard(np.zeros(4), line_of(devices)))
-    return x.addressable_data(0).unsafe_buffer_pointer() == np.from_dlpack(
-        x.addressable_data(1)
-    ).ctypes.data
+    """The pieces of a folded result lie side by side in one array."""
+    x = jax.jit(lambda x: x + 1)(shard(np.zeros(devices), line_of(devices), "x"))
+    first, second = (piece.data.unsafe_buffer_pointer() for piece in x.addressable_shards[:2])
+    return second - first == x.itemsize
 
 
 @custom_partitioning
@@ -48,9 +47,9 @@ def run_centre(devices):
     return jax.jit(lambda x: centre(x))(shard(np.arange(2.0 * devices), line_of(devices), "x"))
 
 
-def run_remote_copy():
+def run_remote_copy(devices):
     def kernel(x_ref, out_ref, sent, received):
-        peer = (1 - jax.lax.axis_index("x"),)
+        peer = (jax.lax.axis_index("x") ^ 1,)
         copy = pltpu.make_async_remote_copy(x_ref, out_ref, sent, received, peer)
         copy.start()
         copy.wait()
@@ -64,8 +63,8 @@ def run_remote_copy():
             name="swap",
         )(x)
 
-    mapped = jax.shard_map(swap, mesh=line_of(2), in_specs=P("x"), out_specs=P("x"), check_vma=False)
-    return jax.jit(mapped)(np.zeros((16, 128), np.float32))
+    mapped = jax.shard_map(swap, mesh=line_of(devices), in_specs=P("x"), out_specs=P("x"), check_vma=False)
+    return jax.jit(mapped)(np.arange(devices, dtype=np.float32).repeat(8 * 128).reshape(-1, 128))
 
 
 @pytest.mark.parametrize(
@@ -79,6 +78,7 @@ def test_the_mode_and_the_programs_size_choose(mode, devices, folded):
 
 def test_auto_runs_what_cannot_be_folded_as_spmd():
     np.testing.assert_array_equal(run_centre(32), [-0.5, 0.5] * 32)
+    np.testing.assert_array_equal(np.asarray(run_remote_copy(18))[::8, 0], np.arange(18) ^ 1)
 
 
 def test_beyond_256_devices_the_error_names_the_op_and_its_line():
@@ -92,7 +92,7 @@ def test_the_mode_fold_refuses_what_it_cannot_fold():
         with pytest.raises(jax.errors.JaxRuntimeError, match=r"custom_partitioning at .*_test.py:"):
             run_centre(4)
         with pytest.raises(jax.errors.JaxRuntimeError, match=r"pallas_call 'swap' at .*_test.py:"):
-            run_remote_copy()
+            run_remote_copy(2)
 
 
 def test_a_thousand_devices_need_no_threads_of_their_own():

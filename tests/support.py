@@ -74,14 +74,21 @@ def attached(name, slices=1):
         pocketpod.configure("v5e-8", slices=1)
 
 
+def layout_of(x):
+    """Where each shard lies. JAX cannot say that of an unreduced array, but has its spec."""
+    is_unreduced = isinstance(x.sharding, NamedSharding) and x.sharding.spec.unreduced
+    return x.sharding.spec if is_unreduced else [piece.index for piece in x.addressable_shards]
+
+
 def assert_same_shards(ours, theirs, tolerance=1e-5):
     """Device by device, so that replicas count. Floats may differ in rounding."""
     ours, theirs = jax.tree.leaves(ours), jax.tree.leaves(theirs)
     assert theirs
     for our, their in zip(ours, theirs, strict=True):
         assert (our.shape, our.dtype) == (their.shape, their.dtype)
+        assert layout_of(our) == layout_of(their)
         for a, b in zip(our.addressable_shards, their.addressable_shards, strict=True):
-            assert (a.device.id, a.index) == (b.device.id, b.index)
+            assert a.device.id == b.device.id
             a, b = np.asarray(a.data), np.asarray(b.data)
             if jax.dtypes.issubdtype(a.dtype, np.inexact):
                 a, b = a.astype(np.complex128), b.astype(np.complex128)

@@ -1,7 +1,6 @@
 """Python functions that a program calls, from lowering them to handing them to the engine."""
 
 import contextlib
-import contextvars
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +13,9 @@ from jax._src.lib.mlir import ir
 
 _KEY = "pocketpod.callbacks"
 _TARGET = "xla_ffi_python_cpu_callback"
-_TARGETS = (_TARGET, "xla_ffi_partitioned_python_cpu_callback", "xla_buffer_python_cpu_callback")
-
-lowering_waiting_kernel = contextvars.ContextVar("lowering_waiting_kernel", default="")
-"""The name of the Pallas kernel that is being lowered, if its callbacks wait for other devices."""
+PARTITIONED_TARGET = "xla_ffi_partitioned_python_cpu_callback"
+"""Runs on every device with that device's piece, although its sharding names only the first."""
+_TARGETS = (_TARGET, PARTITIONED_TARGET, "xla_buffer_python_cpu_callback")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)  # JAX keys its compile cache on callbacks.
@@ -29,7 +27,6 @@ class HostCallback:
     """Their abstract values, without the token."""
     has_token: bool
     x64: bool = dataclasses.field(default_factory=lambda: config.enable_x64.value)
-    waiting_kernel: str = dataclasses.field(default_factory=lowering_waiting_kernel.get)
 
     def __call__(self, *args: object) -> object:
         # This is a worker's thread, which the caller's `with jax.enable_x64()` does not reach.
@@ -40,6 +37,17 @@ class HostCallback:
         """An answer of the right form, without calling the function."""
         token = args[:1] if self.has_token else ()
         return (*token, *(np.zeros(result.shape, result.dtype) for result in self.results))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WaitingCallback:
+    """One of an interpreted Pallas kernel, which may wait for those of other devices."""
+
+    function: Callable[..., object]
+    kernel: str
+
+    def __call__(self, *args: object) -> object:
+        return self.function(*args)
 
 
 def callback_index(custom_call: ir.Operation) -> int | None:

@@ -14,7 +14,7 @@ from jax._src import config, core
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 
-from pocketpod.compat.callbacks import lowering_waiting_kernel
+from pocketpod.compat.callbacks import WaitingCallback
 from pocketpod.compat.hooks import install, wrap
 
 PRIMITIVES = ("pallas_call", "mpmd_map")
@@ -49,14 +49,13 @@ def interpret(
     inner = ctx.replace(name_stack=ctx.name_stack.extend(f"pocketpod.kernel[{scope}]"))
     if params.get("interpret"):
         _make_cores_wait_for_their_callbacks()
+        callbacks = ctx.module_context.host_callbacks
+        first = len(callbacks)
+        results = rule(inner, *args, **params)
         # Even a kernel that keeps to itself ends with a barrier for all devices of its shard_map.
         is_shared = bool(getattr(ctx.module_context.axis_context, "manual_axes", ()))
-        has_callbacks = not isinstance(params["interpret"], bool)
-        reset = lowering_waiting_kernel.set(name if is_shared and has_callbacks else "")
-        try:
-            results = rule(inner, *args, **params)
-        finally:
-            lowering_waiting_kernel.reset(reset)
+        if is_shared and not isinstance(params["interpret"], bool):
+            callbacks[first:] = [WaitingCallback(each, name) for each in callbacks[first:]]
     else:
         params["interpret"] = True
         params["out_avals"] = _unvarying(params["out_avals"])

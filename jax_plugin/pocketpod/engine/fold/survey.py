@@ -6,7 +6,7 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from pocketpod.compat.callbacks import HostCallback, callback_index
+from pocketpod.compat.callbacks import PARTITIONED_TARGET, WaitingCallback, callback_index
 from pocketpod.engine.fold.errors import NoGlobalView, Unfoldable, source_of
 from pocketpod.engine.fold.meshes import Meshes
 
@@ -76,9 +76,9 @@ def refuse_unfoldable(module: ir.Module, callbacks: Sequence[object]) -> None:
             raise Unfoldable(f"custom_partitioning{source_of([*calls, op])}")
         index = callback_index(op)
         callback = callbacks[index] if index is not None and index < len(callbacks) else None
-        if isinstance(callback, HostCallback) and callback.waiting_kernel:
+        if isinstance(callback, WaitingCallback):
             raise Unfoldable(
-                f"the pallas_call {callback.waiting_kernel!r}{source_of(calls or [op])}, whose "
+                f"the pallas_call {callback.kernel!r}{source_of(calls or [op])}, whose "
                 "devices wait for each other under InterpretParams"
             )
 
@@ -98,7 +98,7 @@ def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
             found.append(op)
         elif name in HINTS:
             continue
-        elif name.startswith(("sdy.", "SPMD")) or is_unknown_exchange(op):
+        elif name.startswith(("sdy.", "SPMD", PARTITIONED_TARGET)) or is_unknown_exchange(op):
             raise NoGlobalView
         elif op.name == "stablehlo.custom_call" and has_effects(op):
             # Unless it is pinned to one device, each device runs it.
