@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 from tests.support import in_mode, matrix, mesh_on, resident_bytes, shard
@@ -103,7 +103,7 @@ def test_a_replicated_upload_is_stored_once_also_when_a_folded_program_uses_it()
 
 def test_a_mixed_batch_keeps_its_order():
     devices, mesh = jax.devices(), mesh_on()
-    host = SingleDeviceSharding(devices[6], memory_kind="pinned_host")
+    host = make_single_device_sharding(devices[6], memory_kind="pinned_host")
     sources = [
         lambda i: np.full(8, i, np.float32),
         lambda i: jax.device_put(np.full(8, i, np.float32), devices[i % 8]),
@@ -113,7 +113,7 @@ def test_a_mixed_batch_keeps_its_order():
         float,
         np.int32,
     ]
-    targets = [SingleDeviceSharding(devices[3]), host, half(0), half(1, kind="pinned_host")]
+    targets = [make_single_device_sharding(devices[3]), host, half(0), half(1, kind="pinned_host")]
     tree = {i: sources[i % 7](i) for i in range(28)}
     placed = jax.device_put(tree, {i: targets[i % 4] for i in tree})
     for i, x in placed.items():

@@ -218,15 +218,24 @@ def test_programs_that_gspmd_partitions():
 
 @pytest.mark.parametrize("loaded_in", ["fold", "spmd"])
 def test_a_saved_executable_runs_in_either_mode(monkeypatch, loaded_in):
-    x = shard(matrix(), mesh_on(), *XY)
-    saved = serialize_executable.serialize(jax.jit(layer).lower(x, x).compile())
+    x, program = shard(matrix(), mesh_on(), *XY), jax.jit(lambda x, w: layer(x, w)[:2])
+    saved = serialize_executable.serialize(program.lower(x, x).compile())
     with in_mode(loaded_in), monkeypatch.context() as patch:
         if loaded_in == "fold":  # It has all that it needs, and compiles nothing.
             patch.delattr(partition, "view")
             patch.delattr(xla, "compile_module")
         loaded = serialize_executable.deserialize_and_load(*saved)
     on_cpu = shard(matrix(), mesh_on("cpu"), *XY)
-    assert_same_shards(loaded(x, x), jax.jit(layer)(on_cpu, on_cpu))
+    assert_same_shards(loaded(x, x), program(on_cpu, on_cpu))
+
+
+@pytest.mark.parametrize("mode", ["fold", "spmd"])
+def test_a_sort_is_saved_even_where_its_machine_code_cannot_be(mode):
+    x = shard(matrix(), mesh_on(), *XY)
+    with in_mode(mode):
+        saved = serialize_executable.serialize(jax.jit(lambda x: jnp.sort(x)).lower(x).compile())
+        loaded = serialize_executable.deserialize_and_load(*saved)
+    np.testing.assert_array_equal(loaded(x), np.sort(matrix()))
 
 
 def test_a_loaded_executable_takes_replicas_that_differ():

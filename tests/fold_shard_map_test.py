@@ -56,7 +56,8 @@ def test_collectives_on_values_that_vary_over_all_some_or_no_axes(axis, held):
     def body(x):
         x = x[:8, :8]
         shift = [(i, i + 1) for i in range(lax.axis_size(axis) - 1)]
-        return [*collectives(x, axis), lax.ppermute(x, axis, shift), x * lax.axis_index(axis)]
+        shifted = lax.ppermute(x, tuple(sorted(axis)), shift)
+        return [*collectives(x, axis), shifted, x * lax.axis_index(axis)]
 
     check(body, specs=(held, P(*XY)))
 

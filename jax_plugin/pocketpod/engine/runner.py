@@ -1,6 +1,7 @@
 """How the plugin runs a program, whichever executor compiled it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -95,7 +96,17 @@ def load(
         devices=len(devices),
         is_brief=runs_inline and is_small and not may_block,
     )
-    return Loaded(runner, has_callbacks, may_block, executable.serialize)
+    return Loaded(runner, has_callbacks, may_block, functools.partial(_machine_code, executable))
+
+
+def _machine_code(executable: xla.Executable) -> bytes:
+    """Empty if XLA:CPU cannot save it, as with some sorts. Loading then compiles again."""
+    try:
+        return executable.serialize()
+    except jax.errors.JaxRuntimeError as cause:
+        if not str(cause).startswith("UNIMPLEMENTED"):
+            raise
+        return b""
 
 
 def _has_unknown_cost(executable: xla.Executable) -> bool:
