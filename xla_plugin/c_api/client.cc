@@ -59,7 +59,7 @@ Shape RequestedShape(const auto& args) {
 }
 
 void ClientBufferFromHostBuffer(PJRT_Client_BufferFromHostBuffer_Args& args) {
-  const Shape host_shape = ToShape(args.type, args.dims, args.num_dims);
+  Shape host_shape = ToShape(args.type, args.dims, args.num_dims);
   StridedArray array = {static_cast<const std::byte*>(args.data),
                         {args.byte_strides, args.byte_strides + args.num_byte_strides}};
   if (array.strides.empty()) array.strides = host_shape.strides();
@@ -67,7 +67,7 @@ void ClientBufferFromHostBuffer(PJRT_Client_BufferFromHostBuffer_Args& args) {
     throw Error(Code::kInvalidArgument, host_shape.ToString(), " cannot have ",
                 array.strides.size(), " strides.");
   }
-  const Shape shape = WithLayout(host_shape, args.device_layout);
+  const Shape shape = WithLayout(std::move(host_shape), args.device_layout);
   args.buffer =
       new PJRT_Buffer{*args.client, args.client->client.Upload(array, shape, Destination(args))};
   args.done_with_host_buffer = new PJRT_Event{Event::Finished()};

@@ -36,7 +36,7 @@ Shape ToShape(PJRT_Buffer_Type type, const int64_t* dims, size_t rank,
   return WithLayout({ElementType::Named(kTypeNames[type]), {dims, dims + rank}}, layout);
 }
 
-Shape WithLayout(const Shape& shape, const PJRT_Buffer_MemoryLayout* layout) {
+Shape WithLayout(Shape shape, const PJRT_Buffer_MemoryLayout* layout) {
   if (layout == nullptr) return shape;
   if (layout->type != PJRT_Buffer_MemoryLayout_Type_Tiled || layout->tiled.num_tiles > 0) {
     throw Error(Code::kUnimplemented, "A layout of ", shape.ToString(),

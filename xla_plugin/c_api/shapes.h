@@ -15,7 +15,7 @@ PJRT_Buffer_Type ToBufferType(ElementType type);
 Shape ToShape(PJRT_Buffer_Type type, const int64_t* dims, size_t rank,
               const PJRT_Buffer_MemoryLayout* layout = nullptr);
 
-Shape WithLayout(const Shape& shape, const PJRT_Buffer_MemoryLayout* layout);
+Shape WithLayout(Shape shape, const PJRT_Buffer_MemoryLayout* layout);
 
 }  // namespace pocketpod::c_api
 

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <new>
+#include <memory>
 #include <utility>
 
 #include "xla_plugin/base/status.h"
@@ -12,9 +12,11 @@ namespace pocketpod {
 
 Block Allocator::Allocate(size_t bytes) {
   if (bytes < kLargeBytes) {
-    constexpr std::align_val_t kAligned{kAlignment};
-    return {static_cast<std::byte*>(::operator new(bytes, kAligned)),
-            [](std::byte* data) { ::operator delete(data, kAligned); }};
+    // One plain allocation, where an aligned one and its count would be a slow one and a second.
+    size_t room = bytes + kAlignment;
+    auto owner = std::make_shared_for_overwrite<std::byte[]>(room);
+    void* data = owner.get();
+    return {std::move(owner), static_cast<std::byte*>(std::align(kAlignment, bytes, data, room))};
   }
   Mapping mapping = Take((bytes + kLargeBytes - 1) / kLargeBytes * kLargeBytes);
   const Unmap unmap = mapping.get_deleter();

@@ -12,7 +12,10 @@ namespace {
 constexpr int64_t kMinSharedUploadBytes = 1024;
 
 std::unique_ptr<Buffer> MakeBuffer(Memory& memory, const Shape& shape, Window window) {
-  return std::make_unique<Buffer>(memory, std::make_shared<Shape>(shape), std::move(window));
+  // The pieces of an array come one after another, and can share their shape.
+  thread_local std::shared_ptr<const Shape> latest;
+  if (!latest || *latest != shape) latest = std::make_shared<Shape>(shape);
+  return std::make_unique<Buffer>(memory, latest, std::move(window));
 }
 
 }  // namespace

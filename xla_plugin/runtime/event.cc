@@ -4,6 +4,12 @@
 
 namespace pocketpod {
 
+std::shared_ptr<Event> Event::Finished() {
+  // One serves all, since it can no longer change. Its pointers own nothing, and so count nothing.
+  static const auto* const succeeded = new std::shared_ptr<Event>(Finished(Status()));
+  return {std::shared_ptr<void>(), succeeded->get()};
+}
+
 std::shared_ptr<Event> Event::Finished(Status status) {
   auto event = std::make_shared<Event>();
   event->Set(std::move(status));

@@ -17,7 +17,8 @@ class Event {
  public:
   using Callback = std::function<void(const Status&)>;
 
-  static std::shared_ptr<Event> Finished(Status status = {});
+  static std::shared_ptr<Event> Finished();
+  static std::shared_ptr<Event> Finished(Status status);
 
   // Runs the callbacks on this thread. Only the first call has an effect.
   void Set(Status status = {});

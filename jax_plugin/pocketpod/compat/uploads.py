@@ -34,6 +34,8 @@ def hooks() -> list[Hook]:
         *rest: object,
         **kwargs: object,
     ) -> object:
+        if not xs or not _is_large(xs[0]):  # The pieces of one array all have one size.
+            return original(aval, sharding, xs, *rest, **kwargs)
         return _as_batch(xs, lambda: original(aval, sharding, xs, *rest, **kwargs))
 
     return [
@@ -42,6 +44,10 @@ def hooks() -> list[Hook]:
     ]
 
 
+def _is_large(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.nbytes >= _MIN_BYTES
+
+
 def _as_batch(values: Sequence[Any], upload: Callable[[], object]) -> object:
-    large = [x for x in values if isinstance(x, np.ndarray) and x.nbytes >= _MIN_BYTES]
+    large = list(filter(_is_large, values))
     return _native.upload_as_batch(large, upload) if large else upload()
