@@ -1,6 +1,7 @@
 """Which executor a program gets, and what is said when none can run it."""
 
 import os
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from pocketpod.compat import xla
 from tests.support import attached, in_mode, shard
 
 
@@ -93,6 +95,15 @@ def test_the_mode_fold_refuses_what_it_cannot_fold():
             run_centre(4)
         with pytest.raises(jax.errors.JaxRuntimeError, match=r"pallas_call 'swap' at .*_test.py:"):
             run_remote_copy(2)
+
+
+def test_an_op_on_each_shard_is_compiled_once():
+    x = shard(np.arange(3 * 40), line_of(40), "x")
+    with mock.patch.object(xla, "compile_module", wraps=xla.compile_module) as compile_module:
+        tails = [jax.lax.slice(piece.data, [1], [3]) for piece in x.addressable_shards]
+    assert compile_module.call_count == 1
+    assert [tail.device for tail in tails] == jax.devices()[:40]
+    np.testing.assert_array_equal(tails, np.arange(3 * 40).reshape(40, 3)[:, 1:])
 
 
 def test_a_thousand_devices_need_no_threads_of_their_own():

@@ -120,6 +120,17 @@ def describe(
     )
 
 
+def moved(described: Description, source: Source) -> Description:
+    """That of `source`, which differs from the `described` program only in its devices."""
+    return dataclasses.replace(
+        described,
+        fingerprint=source.fingerprint(),
+        device_ids=source.device_ids,
+        compile_options=source.options,
+        device_assignment=source.assignment,
+    )
+
+
 def _flatten(shardings: Iterable[hlo.Message]) -> list[bytes]:
     return [
         leaf.SerializeToString()

@@ -9,6 +9,7 @@ from pocketpod.engine import partition, serialization, spmd
 from pocketpod.engine.description import Description
 from pocketpod.engine.devices import Devices
 from pocketpod.engine.errors import error
+from pocketpod.engine.reuse import RecentPrograms
 from pocketpod.engine.runner import Executor, Prepared
 from pocketpod.engine.serialization import Compiled
 from pocketpod.engine.source import Pod, Source
@@ -33,6 +34,7 @@ class Engine:
         self._callbacks = callbacks
         self._mode = mode
         self._devices = Devices()
+        self._recent = RecentPrograms()
 
     def compile(self, code: bytes, options: bytes, pod: Pod) -> Program:
         return self._attach(Source.parse(code, options, pod, self._callbacks), pod, Compiled())
@@ -49,7 +51,7 @@ class Engine:
         return self._attach(source, pod, stored.compiled)
 
     def _attach(self, source: Source, pod: Pod, stored: Compiled) -> Program:
-        program = self._prepare(source, stored)
+        program = self._recent.get(source, lambda: self._prepare(source, stored))
         serialize = _serializer(source, pod, program.compiled)
         return Program(program.description, program.executor, serialize)
 
