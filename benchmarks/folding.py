@@ -131,6 +131,8 @@ def measure() -> Iterator[Row]:
         np.testing.assert_array_equal(ours.losses, cpu.losses)
         yield Row("32 `ppermute`s on 256", "ms", ours.seconds * 1e3, cpu.seconds * 1e3, 1 / 30)
     if "largest" in _CASES.value:
+        ours, one = run(Side("pocketpod", 8960, "dp", 8960), Side("cpu", 1, "dp", 8960))
+        yield from compare("`dp` on 8,960 against one", ours, one, 1.5, 1.5)
         large, small = run(*(Side("pocketpod", n, "dp", batch_size=n) for n in (8960, 1120)))
         yield from compare("`dp` on 8,960 against our 1,120", large, small, 8, 8)
 

@@ -83,7 +83,7 @@ def make_batch(step: int, size: int) -> npt.NDArray[np.int32]:
     return np.asarray((start + stride * np.arange(LENGTH + 1)) % VOCABULARY, np.int32)
 
 
-def train(steps: int, batch_size: int, checkpoints: Path) -> None:
+def train(steps: int, batch_size: int, save_at: int, checkpoints: Path) -> None:
     mesh = make_mesh()
     print(f"{jax.device_count()} x {jax.devices()[0].device_kind}, mesh {dict(mesh.shape)}")
     model, optimizer = Transformer(mesh), optax.adamw(3e-3)
@@ -108,7 +108,7 @@ def train(steps: int, batch_size: int, checkpoints: Path) -> None:
 
     state = create()
     for step in range(steps):
-        if step == steps // 2:
+        if step == save_at:
             with ocp.StandardCheckpointer() as checkpointer:
                 checkpointer.save(checkpoints / f"step_{step}", state, force=True)
                 checkpointer.wait_until_finished()
@@ -123,10 +123,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--save-at", type=int, help="the checkpoint's step (default: half-way)")
     parser.add_argument("--checkpoints", type=Path, help="a folder (default: a temporary one)")
     flags = parser.parse_args()
+    save_at = flags.steps // 2 if flags.save_at is None else flags.save_at
     with tempfile.TemporaryDirectory() as scratch:
-        train(flags.steps, flags.batch_size, Path(flags.checkpoints or scratch).resolve())
+        train(flags.steps, flags.batch_size, save_at, Path(flags.checkpoints or scratch).resolve())
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import pytest
 from tests import support
 
 EXAMPLES = support.ROOT / "examples"
+TRAIN = EXAMPLES / "train.py"
 
 
 def stdout_of(*arguments, **variables):
@@ -16,21 +17,37 @@ def stdout_of(*arguments, **variables):
     return result.stdout
 
 
-def test_training_gives_the_cpu_backends_losses_across_a_checkpoint(tmp_path):
-    script = EXAMPLES / "train.py"
-    assert "pocketpod" not in script.read_text()
-    on_pod = stdout_of(
-        *("-m", "pocketpod", "run", "--topology", "v5e:4x4"),
-        *(script, "--steps=6", "--checkpoints", tmp_path),
+def losses_in(text):
+    return np.array(re.findall(r"loss (\S+)", text), float)
+
+
+@pytest.fixture(scope="module")
+def cpu_losses():
+    """Those of one device, without a checkpoint."""
+    losses = losses_in(stdout_of(TRAIN, "--steps=4", "--save-at=-1", JAX_PLATFORMS="cpu"))
+    assert len(losses) == 4
+    assert (np.diff(losses) < 0).all()
+    return losses
+
+
+@pytest.mark.parametrize(
+    ("pod", "mesh", "save_at"),
+    [
+        ("--topology v5e:4x4", "{'slice': 1, 'fsdp': 4, 'tensor': 4}", 2),
+        ("--topology v5e:16x16", "{'slice': 1, 'fsdp': 64, 'tensor': 4}", 2),
+        ("--topology v5e:16x16 --slices 2", "{'slice': 2, 'fsdp': 64, 'tensor': 4}", -1),
+    ],
+)
+def test_training_gives_the_cpu_backends_losses(tmp_path, cpu_losses, pod, mesh, save_at):
+    assert "pocketpod" not in TRAIN.read_text()
+    printed = stdout_of(
+        *("-m", "pocketpod", "run", *pod.split()),
+        *(TRAIN, "--steps=4", f"--save-at={save_at}", "--checkpoints", tmp_path),
         JAX_PLATFORMS=None,
     )
-    on_cpu = stdout_of(script, "--steps=6", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="16")
-    assert on_pod.startswith("16 x TPU v5 lite, mesh {'slice': 1, 'fsdp': 4, 'tensor': 4}")
-    assert (tmp_path / "step_3").is_dir()
-    ours, theirs = (np.array(re.findall(r"loss (\S+)", text), float) for text in (on_pod, on_cpu))
-    assert len(ours) == 6
-    assert (np.diff(ours) < 0).all()
-    np.testing.assert_allclose(ours, theirs, rtol=1e-6)
+    assert f"x TPU v5 lite, mesh {mesh}" in printed
+    assert (tmp_path / "step_2").is_dir() == (save_at == 2)
+    np.testing.assert_allclose(losses_in(printed), cpu_losses, rtol=1e-5)
 
 
 def test_compiling_ahead_of_time(tmp_path):
@@ -53,6 +70,8 @@ def test_listing_meshes():
     [
         ("benchmarks.overhead --rounds=1 --calls=2 --batch_size=8", 8),
         ("benchmarks.compile_only --rounds=1 --compared=v5e-4 --largest=v5e-4", 3),
+        ("benchmarks.folding --rounds=1 --cases=ring --devices=32", 1),
+        ("benchmarks.copies --rounds=1 --arrays=2 --megabytes=1", 5),
     ],
 )
 def test_benchmarks_print_every_case(arguments, rows):
