@@ -6,5 +6,6 @@ package changes nothing, and does not import JAX.
 
 from pocketpod.config import SettingError
 from pocketpod.plugin import configure
+from pocketpod.sharding import ShardingGroupWarning, shard_alike
 
-__all__ = ["SettingError", "configure"]
+__all__ = ["SettingError", "ShardingGroupWarning", "configure", "shard_alike"]

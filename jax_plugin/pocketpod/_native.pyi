@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pocketpod.engine import Engine
+from pocketpod.engine.groups.reader import Groups
 
 class HostView:
     """Read-only bytes of an array, which stay valid for as long as this object lives."""
@@ -39,6 +40,12 @@ def call_as_patient_reader(read: Callable[[Any], object], array: object, /) -> o
 
 def upload_as_batch(steady: Sequence[NDArray[Any]], upload: Callable[[], object], /) -> object:
     """`upload()`, with the promise that `steady` do not change before it returns."""
+
+def lower_groups(groups: Groups, /) -> tuple[list[int], list[int], list[tuple[str, int]]]:
+    """The fields of a Lowering, in xla_plugin/sharding/lowering.h. Raises ValueError."""
+
+def plan_ties(labels: Sequence[Sequence[int]], /) -> list[list[tuple[int, int | None]]]:
+    """Groups of an array's index and maybe a dimension; see xla_plugin/sharding/ties.h."""
 
 def describe_topology(name: bytes, slices: int, /) -> dict[str, Any]: ...
 def describe_chips() -> list[dict[str, Any]]: ...

@@ -1,6 +1,8 @@
 #ifndef XLA_PLUGIN_BASE_STRINGS_H_
 #define XLA_PLUGIN_BASE_STRINGS_H_
 
+#include <cstdint>
+#include <iomanip>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -23,6 +25,16 @@ std::string StrJoin(const Range& parts, std::string_view separator) {
     before = separator;
   }
   return std::move(out).str();
+}
+
+// As in "12 B" or "1.5 GiB".
+inline std::string FormatBytes(int64_t bytes) {
+  constexpr std::string_view kPrefixes = "KMGTPE";
+  if (bytes < 1024) return StrCat(bytes, " B");
+  auto amount = static_cast<double>(bytes) / 1024;
+  size_t prefix = 0;
+  for (; amount >= 1024; ++prefix) amount /= 1024;
+  return StrCat(std::fixed, std::setprecision(1), amount, " ", kPrefixes[prefix], "iB");
 }
 
 // A user's input, quoted for a message. It is cut short if it is long, and stays valid UTF-8

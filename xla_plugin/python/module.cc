@@ -17,6 +17,7 @@
 #include "xla_plugin/python/interpreter.h"
 #include "xla_plugin/python/python_engine.h"
 #include "xla_plugin/python/python_program.h"
+#include "xla_plugin/python/sharding_bindings.h"
 #include "xla_plugin/runtime/tiling.h"
 #include "xla_plugin/runtime/upload_batch.h"
 
@@ -110,6 +111,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("upload_as_batch", UploadAsBatch);
   module.def("describe_topology", DescribeTopology);
   module.def("describe_chips", DescribeChips);
+  AddShardingFunctions(module);
 }
 
 extern "C" __attribute__((visibility("default"))) const PJRT_Api* GetPjrtApi() {

@@ -128,6 +128,11 @@ def dump_after_partitioning(options: CompileOptions, folder: str) -> None:
     options.env_option_overrides = [*{**dict(options.env_option_overrides), **ours}.items()]
 
 
+def parse_sharding(text: bytes) -> bytes:
+    """From HLO's notation to a serialized OpSharding."""
+    return bytes(xla_client.HloSharding.from_string(text.decode()).to_proto().SerializeToString())
+
+
 def tile_assignment(op_sharding: bytes) -> npt.NDArray[Any] | None:
     """The devices on a grid: an axis for each dimension, and any more for replicas."""
     proto = xla_client.OpSharding()

@@ -3,12 +3,15 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from pocketpod import hlo
 from pocketpod.compat import xla
 from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.engine.errors import error
+
+if TYPE_CHECKING:
+    from pocketpod.engine import groups
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +45,10 @@ class Source:
 
     @classmethod
     def parse(cls, code: bytes, options: bytes, pod: Pod, callbacks: CallbackTable) -> Self:
-        module = xla.parse_module(code)
         parsed = xla.CompileOptions.ParseFromString(options)
+        module, notes = _read(code, parsed.num_partitions)
+        for note in notes:
+            note.warn()
         if not parsed.device_assignment and not parsed.compile_portable_executable:
             xla.assign_devices(parsed, pod.first_ids(parsed.num_replicas * parsed.num_partitions))
             options = parsed.SerializeAsString()
@@ -76,7 +81,7 @@ class Source:
     def reparser(self) -> Callable[[], "Source"]:
         """Gives copies with a module of their own, and keeps no MLIR context alive in between."""
         fields = {name: value for name, value in vars(self).items() if name != "module"}
-        return lambda: Source(module=xla.parse_module(fields["code"]), **fields)
+        return lambda: Source(module=_read(fields["code"], fields["partitions"])[0], **fields)
 
     def options_for(self, engine_ids: Sequence[int]) -> xla.CompileOptions:
         """The user's options, with the engine's devices in place of the pod's."""
@@ -88,6 +93,17 @@ class Source:
         overrides = sorted(xla.CompileOptions.ParseFromString(self.options).env_option_overrides)
         parts = (xla.module_digest(self.module), self.assignment, repr(overrides).encode())
         return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+def _read(code: bytes, partitions: int) -> tuple[xla.Module, Sequence["groups.Note"]]:
+    """The module, with its sharding groups lowered."""
+    module = xla.parse_module(code)
+    # The bytecode has a table of the names that it uses, so most modules need no look inside.
+    if b"sharding_group" not in code and not (b"Sharding" in code and b"mhlo.sharding" in code):
+        return module, ()
+    from pocketpod.engine import groups
+
+    return module, groups.lower(module, partitions)
 
 
 def _assignment(options: xla.CompileOptions) -> bytes:

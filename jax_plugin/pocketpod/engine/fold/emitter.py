@@ -8,7 +8,7 @@ import numpy as np
 
 from pocketpod.compat import callbacks
 from pocketpod.engine.fold import batching, device_loop, dots, ops, plan
-from pocketpod.engine.fold.errors import source_of
+from pocketpod.engine.locations import source_of
 from pocketpod.engine.fold.graph import Block, Node, Var
 from pocketpod.engine.fold.ops import Value
 from pocketpod.engine.fold.slots import Slots

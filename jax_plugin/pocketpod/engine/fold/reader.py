@@ -11,7 +11,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from pocketpod.engine.fold import ops, survey, tables
-from pocketpod.engine.fold.errors import NoGlobalView, Unfoldable, source_of
+from pocketpod.engine.fold.errors import NoGlobalView, Unfoldable
+from pocketpod.engine.locations import source_of
 from pocketpod.engine.fold.exchanges import AllToAll, Exchange, Gather, Permute, Split, along
 from pocketpod.engine.fold.graph import Block, Node, Var
 from pocketpod.engine.fold.meshes import Axis, Mesh, Meshes, dense

@@ -7,7 +7,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
 from pocketpod.compat.callbacks import PARTITIONED_TARGET, WaitingCallback, callback_index
-from pocketpod.engine.fold.errors import NoGlobalView, Unfoldable, source_of
+from pocketpod.engine.fold.errors import NoGlobalView, Unfoldable
+from pocketpod.engine.locations import source_of
 from pocketpod.engine.fold.meshes import Meshes
 
 # These return their operand, and say only where or how it is to be stored.

@@ -1,0 +1,165 @@
+"""The primitive behind `shard_alike`, for every backend.
+
+It takes arrays with a label for each dimension, returns them unchanged, and ties the shardings of
+dimensions that have the same label.
+"""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jax._src import config, core, dispatch, source_info_util
+from jax._src.interpreters import ad, batching, mlir
+from jax._src.lib.mlir import ir
+from jax._src.lib.mlir.dialects import hlo, sdy
+
+from pocketpod import _native
+from pocketpod.compat import hooks
+
+Labels = tuple[tuple[int, ...], ...]
+
+_GROUPS_SO_FAR = "pocketpod.sharding_groups"
+_HAS_GSPMD = hasattr(mlir, "wrap_with_full_to_shard_op")
+
+_tie_p = core.Primitive("tie_shardings")
+_tie_p.multiple_results = True
+
+
+def tie(arrays: Sequence[Any], labels: Labels) -> list[Any]:
+    return list(_tie_p.bind(*arrays, labels=labels))
+
+
+def _tie_beside(
+    anchors: Sequence[Any], anchor_labels: Labels, derivatives: Sequence[Any], labels: Labels
+) -> list[Any]:
+    """Ties the derivatives that are not zero to each other, and to `anchors`."""
+    present = [i for i, value in enumerate(derivatives) if not isinstance(value, ad.Zero)]
+    tied = list(derivatives)
+    if present:
+        arrays = [*anchors, *(derivatives[i] for i in present)]
+        results = tie(arrays, (*anchor_labels, *(labels[i] for i in present)))
+        for i, result in zip(present, results[len(anchors) :], strict=True):
+            tied[i] = result
+    return tied
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, labels: Labels) -> Any:
+    # With the primals as anchors, a gradient is sharded like its parameter even if nothing that it
+    # is computed from is. One for each set of labels is enough.
+    results = tie(primals, labels)
+    anchors = dict(zip(labels[::-1], results[::-1], strict=True))
+    return results, _tie_beside([*anchors.values()], tuple(anchors), tangents, labels)
+
+
+def _transpose(cotangents: Sequence[Any], *arguments: Any, labels: Labels) -> list[Any]:
+    known = [i for i, argument in enumerate(arguments) if not ad.is_undefined_primal(argument)]
+    anchors, anchor_labels = [arguments[i] for i in known], tuple(labels[i] for i in known)
+    tied = _tie_beside(anchors, anchor_labels, cotangents, labels)
+    return [None if i in known else cotangent for i, cotangent in enumerate(tied)]
+
+
+def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, labels: Labels) -> Any:
+    new = 1 + max(itertools.chain(*labels), default=0)
+    labels = tuple(
+        own if axis is None else (*own[:axis], new, *own[axis:])
+        for own, axis in zip(labels, axes, strict=True)
+    )
+    return tie(arrays, labels), axes
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, labels: Labels) -> list[Any]:
+    place = ctx.module_context.axis_context
+    if manual := getattr(place, "manual_axes", None):
+        if set(manual) >= set(place.mesh.axis_names):  # type: ignore[union-attr]
+            return list(values)
+    is_shardy = config.use_shardy_partitioner.value or not _HAS_GSPMD
+    # Shardy aborts on a member that is an argument of a shard_map's body, and copies a constant for
+    # each of its uses. The members are copies, to which neither applies.
+    results = [*map(_open_copy, values)] if is_shardy else list(values)
+    # The dimensions that a PRNG key has in memory are tied to nothing.
+    spare = itertools.count(-1, -1)
+    physical = [
+        [*own, *itertools.islice(spare, value.type.rank - len(own))]
+        for own, value in zip(labels, values, strict=True)
+    ]
+    for parts in _native.plan_ties(physical):
+        group = _new_group(ctx)
+        for i, dim in parts:
+            value = results[i] if dim is None else _keep_only(dim, results[i], ctx.avals_in[i])
+            if is_shardy:
+                sdy.sharding_group(value, group)
+            elif dim is None:
+                results[i] = _older_member(value, group)
+            else:
+                _older_member(value, group)
+    return results
+
+
+def _open_copy(value: Any) -> Any:
+    dimensions = [sdy.DimensionShardingAttr.get([], is_closed=False)] * value.type.rank
+    sharding = sdy.TensorShardingAttr.get(sdy.MeshAttr.get([]), dimensions)
+    return sdy.sharding_constraint(value, sharding)
+
+
+def _keep_only(dim: int, value: Any, aval: Any) -> Any:
+    """A vector that has the sharding of that dimension. Nothing ever computes it."""
+    element = value.type.element_type
+    reduce = hlo.ReduceOp(
+        [ir.RankedTensorType.get([value.type.shape[dim]], element)],
+        [value],
+        [mlir.ir_constant(np.zeros((), core.physical_aval(aval).dtype))],
+        mlir.dense_int_array([other for other in range(value.type.rank) if other != dim]),
+    )
+    body = reduce.regions[0].blocks.append(*[ir.RankedTensorType.get([], element)] * 2)
+    with ir.InsertionPoint(body):
+        hlo.return_([hlo.add(*body.arguments)])
+    return reduce.result
+
+
+def _older_member(value: Any, group: int) -> Any:
+    op = hlo.CustomCallOp([value.type], [value], "Sharding", has_side_effect=ir.BoolAttr.get(True))
+    op.attributes["mhlo.sharding"] = ir.StringAttr.get(f"{{unknown shard_as {group}}}")
+    return op.result
+
+
+def _new_group(ctx: mlir.LoweringRuleContext) -> int:
+    """An id that depends on this module alone, and that a module which calls it will not use."""
+    module = ctx.module_context
+    count = module.cached_primitive_lowerings.get(_GROUPS_SO_FAR, 0)
+    module.cached_primitive_lowerings[_GROUPS_SO_FAR] = count + 1
+    name = module.module.operation.attributes["sym_name"]
+    facts = f"{name} {module.lowering_parameters.for_export} {ctx.name_stack} {count}"
+    return int.from_bytes(hashlib.sha256(facts.encode()).digest()[:7])
+
+
+def _keep_out_of(cache_name: str) -> Callable[..., object]:
+    """JAX lowers a scan, a remat or a shard_map that it meets twice only once, ids included."""
+
+    def wrapper(original: Callable[..., object], ctx: Any, *args: Any, **kwargs: Any) -> object:
+        before = ctx.cached_primitive_lowerings.get(_GROUPS_SO_FAR)
+        lowered = original(ctx, *args, **kwargs)
+        if ctx.cached_primitive_lowerings.get(_GROUPS_SO_FAR) != before:
+            cache = getattr(ctx, cache_name)
+            if next(reversed(cache.values())) is lowered:
+                cache.popitem()
+        return lowered
+
+    return wrapper
+
+
+_tie_p.def_impl(functools.partial(dispatch.apply_primitive, _tie_p))
+_tie_p.def_abstract_eval(lambda *avals, labels: avals)
+ad.primitive_jvps[_tie_p] = _jvp
+ad.primitive_transposes[_tie_p] = _transpose
+batching.primitive_batchers[_tie_p] = _batch
+mlir.register_lowering(_tie_p, _lower, cacheable=False)
+hooks.install(
+    hooks.wrap(mlir, "_cached_lowering_miss", _keep_out_of("lowering_cache")),
+    hooks.wrap(mlir, "_lower_jaxpr_to_fun_cached", _keep_out_of("cached_primitive_lowerings")),
+    hooks.hide_our_frames,
+)
+source_info_util.register_exclusion(str(Path(__file__).parents[1] / "sharding"))

@@ -1,0 +1,45 @@
+"""The two ways in which an op puts a value into a group: Shardy's, and the older one of GSPMD."""
+
+import re
+
+from jax.extend.mlir import ir
+
+from pocketpod import hlo
+from pocketpod.compat import xla
+
+_OLDER = "mhlo.sharding"
+
+
+def is_custom_call(op: ir.Operation, target: str) -> bool:
+    return (
+        op.name == "stablehlo.custom_call"
+        and ir.StringAttr(op.attributes["call_target_name"]).value == target
+    )
+
+
+def older_sharding(attribute: ir.Attribute) -> hlo.Message:
+    """An `mhlo.sharding`, which is either text or a serialized message, as an OpSharding."""
+    stored = ir.StringAttr(attribute).value_bytes
+    is_text = re.fullmatch(rb"\{[ -~]*\}", stored)
+    return hlo.message("OpSharding").FromString(xla.parse_sharding(stored) if is_text else stored)
+
+
+def group_of(op: ir.Operation) -> tuple[int, bool] | None:
+    """The group's id, and whether it is only a hint."""
+    if op.name == "sdy.sharding_group":
+        return ir.IntegerAttr(op.attributes["group_id"]).value, False
+    if not is_custom_call(op, "Sharding") or _OLDER not in op.attributes:
+        return None
+    sharding = older_sharding(op.attributes[_OLDER])
+    if not sharding.is_shard_group:
+        return None
+    return sharding.shard_group_id, sharding.shard_group_type == sharding.LIKE
+
+
+def set_group(op: ir.Operation, group: int) -> None:
+    if op.name == "sdy.sharding_group":
+        op.attributes["group_id"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), group)
+    else:
+        sharding = older_sharding(op.attributes[_OLDER])
+        sharding.shard_group_id = group
+        op.attributes[_OLDER] = ir.StringAttr.get(sharding.SerializeToString())

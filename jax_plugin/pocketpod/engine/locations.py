@@ -1,0 +1,22 @@
+"""The user's source lines, as JAX leaves them on ops."""
+
+import re
+from collections.abc import Sequence
+
+from jax.extend.mlir import ir
+
+
+def line_of(location: ir.Location) -> tuple[str, int] | None:
+    """The file and the line of the innermost frame."""
+    found = re.search(r'"([^"]+)":(\d+):\d+', str(location))
+    if found is None:
+        return None
+    # MLIR prints a byte that is not plain ASCII as a backslash and two hex digits.
+    name = re.sub(rb"\\([0-9A-F]{2})", lambda byte: bytes([int(byte[1], 16)]), found[1].encode())
+    return name.decode(errors="replace"), int(found[2])
+
+
+def source_of(ops: Sequence[ir.Operation]) -> str:
+    """Such as " at train.py:41", for the innermost of `ops` that has a source line."""
+    line = next(filter(None, (line_of(op.location) for op in reversed(ops))), None)
+    return f" at {line[0]}:{line[1]}" if line else ""

@@ -1,0 +1,31 @@
+"""Makes the compiler shard values alike, without naming a sharding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class ShardingGroupWarning(UserWarning):
+    """A sharding group compiles, but probably not to what was meant."""
+
+
+def shard_alike(*trees: Any, dims: str | Sequence[str] | None = None) -> tuple[Any, ...]:
+    """Returns `trees` unchanged in value, with corresponding leaves sharded alike.
+
+    It works on every backend, eagerly and under any transformation. Derivatives are sharded like
+    their values. On explicit mesh axes, the others take the first one's sharding.
+
+        params, momentum = pocketpod.shard_alike(params, momentum)
+        w, rows, columns = pocketpod.shard_alike(w, rows, columns, dims="i j, i, j")
+
+    Args:
+        trees: two or more arrays, or pytrees of one structure.
+        dims: for leaves whose shapes differ, names for the dimensions of each tree's leaves, as in
+            `einsum`. Dimensions of one name are tied. `_` is tied to nothing, and `...` stands for
+            any number of dimensions.
+
+    Raises:
+        ValueError: if the trees, the shapes or `dims` do not match. It names the leaf.
+    """
+    from pocketpod.sharding import trees as implementation  # This package must not import JAX.
+
+    return implementation.shard_alike(trees, dims)

@@ -1,0 +1,20 @@
+#ifndef XLA_PLUGIN_SHARDING_WARNINGS_H_
+#define XLA_PLUGIN_SHARDING_WARNINGS_H_
+
+#include <vector>
+
+#include "xla_plugin/sharding/call_graph.h"
+#include "xla_plugin/sharding/disjoint_sets.h"
+#include "xla_plugin/sharding/module.h"
+
+namespace pocketpod::sharding {
+
+// Past this many of one kind, one more warning sums up the rest.
+inline constexpr int kMaxWarningsOfAKind = 5;
+
+// What the compiler would do without a word, and the user is unlikely to want.
+std::vector<Warning> FindWarnings(const Module& module, const CallGraph& graph, DisjointSets groups);
+
+}  // namespace pocketpod::sharding
+
+#endif  // XLA_PLUGIN_SHARDING_WARNINGS_H_
