@@ -21,7 +21,7 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def medians(sides: Sequence[Round], rounds: int) -> list[float]:
-    """The sides take turns, so that a busy machine slows all alike. The first turn is not counted."""
+    """The sides take turns, so that a busy machine slows all alike. The first does not count."""
     _warm_up, *counted = ([side() for side in sides] for _ in range(rounds + 1))
     return [statistics.median(seconds) for seconds in zip(*counted, strict=True)]
 

@@ -58,6 +58,16 @@ def test_compiling_ahead_of_time(tmp_path):
     assert ran == "ran on 4 devices: mean 2.0\n"
 
 
+def test_the_factored_optimizer_shards_its_state_and_learns():
+    script = EXAMPLES / "factored_optimizer.py"
+    printed = stdout_of(script, POCKETPOD_TOPOLOGY="v5e:4x8", PYTHONWARNINGS="error")
+    assert "up: P('fsdp', 'tensor'), rows P('fsdp',), columns P('tensor',)" in printed
+    assert "down: P('tensor', 'fsdp'), rows P('tensor',), columns P('fsdp',)" in printed
+    on_one_cpu = losses_in(stdout_of(script, JAX_PLATFORMS="cpu"))
+    assert on_one_cpu[-1] < on_one_cpu[0]
+    np.testing.assert_allclose(losses_in(printed), on_one_cpu, rtol=1e-4)
+
+
 def test_listing_meshes():
     lines = stdout_of(EXAMPLES / "meshes.py", "v5p:4x4x4", JAX_PLATFORMS="cpu").splitlines()
     assert lines[0] == "64 devices on 16 hosts"
@@ -72,6 +82,7 @@ def test_listing_meshes():
         ("benchmarks.compile_only --rounds=1 --compared=v5e-4 --largest=v5e-4", 3),
         ("benchmarks.folding --rounds=1 --cases=ring --devices=32", 1),
         ("benchmarks.copies --rounds=1 --arrays=2 --megabytes=1", 5),
+        ("benchmarks.sharding_groups --rounds=1 --members=100", 2),
     ],
 )
 def test_benchmarks_print_every_case(arguments, rows):

@@ -40,7 +40,7 @@ def assert_same_calls(program, count):
     return ours
 
 
-def mapped(body, spec=P(*XY), **options):  # noqa: B008
+def mapped(body, spec=P(*XY), **options):
     def program(mesh, note, x):
         options.setdefault("check_vma", False)
         bound = functools.partial(body, note)
@@ -136,6 +136,18 @@ def test_each_device_gets_its_own_callbacks_result(callback):
         return jax.jit(lambda x: body(whole(x)))(shard(matrix(), mesh, *XY))
 
     assert_folds_like_cpu(program)
+
+
+def test_a_pure_callback_on_equal_values_fires_on_each_device():
+    calls = []
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh_on(), in_specs=P(), out_specs=P(XY), check_vma=False)
+    def program(x):
+        return jax.pure_callback(lambda x: calls.append(x) or x, x, x)
+
+    program(np.ones(2)).block_until_ready()
+    assert len(calls) == 8
 
 
 def test_a_callback_that_raises_on_one_device_fails_the_run():

@@ -239,8 +239,6 @@ def test_a_sort_is_saved_even_where_its_machine_code_cannot_be(mode):
 
 
 def test_a_loaded_executable_takes_replicas_that_differ():
-    saved = serialize_executable.serialize(
-        increment.lower(differing_replicas(mesh_on())).compile()
-    )
+    saved = serialize_executable.serialize(increment.lower(differing_replicas(mesh_on())).compile())
     ours = serialize_executable.deserialize_and_load(*saved)(differing_replicas(mesh_on()))
     assert_same_shards(ours, increment(differing_replicas(mesh_on("cpu"))))

@@ -141,3 +141,24 @@ def test_fold_agrees_with_spmd_and_the_cpu_backend(case, wide):
         folded = case.on("pocketpod")
     assert_same_shards(folded, case.on("cpu"))
     assert_same_shards(folded, case.on("pocketpod"))
+
+
+@hypothesis.settings(max_examples=20)
+@hypothesis.given(st.lists(specs(tuple("abc")), min_size=4, max_size=4))
+def test_the_partitioners_own_collectives_fold(drawn):
+    def on(platform):
+        mesh = Mesh(np.reshape(jax.devices(platform), (2, 2, 2)), tuple("abc"))
+        shardings = [jax.NamedSharding(mesh, spec) for spec in drawn]
+
+        def program(x, y):
+            # This leaves nothing to fold but the partitioned program.
+            jax.debug.callback(lambda _: None, x, partitioned=True)
+            return x @ y, jnp.sort(x)
+
+        values = np.random.default_rng(0).integers(99, size=(2, 8, 8))
+        return jax.jit(program, out_shardings=(*shardings[2:],))(
+            *jax.device_put([*values], shardings[:2])
+        )
+
+    with in_mode("fold"):
+        assert_same_shards(on("pocketpod"), on("cpu"))

@@ -1,6 +1,8 @@
 """Folded shard_map and pmap bodies against the cpu backend, shard by shard."""
 
 import functools
+import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
+from pocketpod.compat import xla
 from pocketpod.engine import partition
 from pocketpod.engine.fold import plan
 from tests.support import assert_folds_like_cpu, matrix, mesh_on, shard
@@ -114,7 +117,9 @@ def test_products_of_operands_that_vary_over_different_axes():
     def body(x):
         by_x, by_y, shared = lax.psum(x, "y"), lax.psum(x, "x"), lax.psum(x, XY)
         pairs = [(x, shared), (shared, x), (x, by_y), (by_x, by_y), (by_y, x), (x, x)]
-        products = [jnp.einsum("bik,bkj->bij", a.reshape(2, 8, 4), b.reshape(2, 4, 8)) for a, b in pairs]
+        products = [
+            jnp.einsum("bik,bkj->bij", a.reshape(2, 8, 4), b.reshape(2, 4, 8)) for a, b in pairs
+        ]
         sums = [lax.psum((a @ b).T.reshape(4, 16), axis) for a, b in pairs for axis in ("y", XY)]
         return [product.reshape(16, 8) for product in products] + sums
 
@@ -128,7 +133,9 @@ def test_gradients_through_a_scan_whether_batched_or_looped(monkeypatch, wide, c
     weights = matrix(96, 32).reshape(3, 32, 32) / 6
 
     def loss(weights, x):
-        x, _ = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x + weights[0, jnp.argmax(x, 1)], weights)
+        x, _ = lax.scan(
+            lambda x, w: (jnp.tanh(x @ w), None), x + weights[0, jnp.argmax(x, 1)], weights
+        )
         return jnp.square(x).mean()
 
     def body(x):
@@ -137,6 +144,88 @@ def test_gradients_through_a_scan_whether_batched_or_looped(monkeypatch, wide, c
         return lax.pmean((value, gradient, clipped), XY)
 
     check(body, specs=(P(XY), P()), check_vma=check_vma)
+
+
+@pytest.mark.parametrize("wide", [plan.WIDE_ELEMENTS, 0])
+def test_sums_of_what_loops_with_collectives_collect(monkeypatch, wide):
+    monkeypatch.setattr(plan, "WIDE_ELEMENTS", wide)
+
+    def body(x):
+        def layer(x, scale):
+            return lax.psum(x, "y") // 3, x * scale
+
+        def microbatch(total, i):
+            return total + lax.scan(layer, x + i, jnp.arange(3))[1], total[0]
+
+        collected, earlier = lax.scan(microbatch, jnp.stack([x] * 3), jnp.arange(2))
+        summed = lax.scan(lambda t, i: (microbatch(t, i)[0], None), collected, jnp.arange(2))[0]
+        return [lax.psum(value, "x") for value in (summed, earlier, collected)]
+
+    check(body, np.arange(512).reshape(16, 32))
+
+
+def test_a_gradient_that_is_summed_after_a_scan_is_never_held_for_each_device(monkeypatch):
+    monkeypatch.setattr(plan, "WIDE_ELEMENTS", 10_000)
+    weights, x = np.ones((6, 64, 64), np.float32), np.ones((8, 64), np.float32)
+
+    def loss(weights, x):
+        return lax.scan(lambda x, w: (x @ w - lax.pmean(x, XY), None), x, weights)[0].sum()
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh_on(), in_specs=(P(), P(XY)), out_specs=P(), check_vma=False)
+    def gradient(weights, x):
+        return lax.pmean(jax.grad(loss)(weights, x), XY)
+
+    with mock.patch.object(xla, "compile_module", wraps=xla.compile_module) as compile_module:
+        gradient(weights, x)
+    folded = str(compile_module.call_args.args[0])
+    assert "<6x64x64xf32>" in folded
+    assert not re.search("<8x(.x)?64x64xf32>", folded)
+
+
+@pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("CHWN", "OIHW", "HNCW")])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_convolutions_and_their_gradients(layout, groups):
+    def body(x):
+        def loss(kernel, images):
+            convolve = functools.partial(lax.conv_general_dilated, feature_group_count=groups)
+            return jnp.sin(convolve(images, kernel, (1, 2), "SAME", dimension_numbers=layout)).sum()
+
+        kernel = lax.pmean(x, XY)[:4, : 4 // groups].reshape(2, 2, 2 // groups, 2)
+        kernel = kernel.transpose(3, 2, 0, 1) if layout[1] == "OIHW" else kernel
+        by_kernel, by_images = jax.grad(loss, (0, 1))(kernel, x.reshape(2, 4, 4, 2))
+        again = jax.grad(loss)(kernel, 2 * x.reshape(2, 4, 4, 2))
+        return lax.psum(by_kernel, XY), lax.psum(again, "y"), by_images
+
+    check(body, tolerance=1e-4)
+
+
+def test_a_psum_that_only_some_of_equal_groups_reach():
+    def body(x):
+        total = lambda x: lax.psum(jnp.cumsum(x, 1), "y")  # noqa: E731
+        row = lax.axis_index("x")
+        return lax.cond(row == 1, total, jnp.sin, x), lax.fori_loop(
+            0, row, lambda _, x: total(x), x
+        )
+
+    check(body, specs=(P(None, "y"), P(*XY)), tolerance=1e-4)
+
+
+def test_a_start_index_that_has_wrapped_around_is_past_the_end():
+    def body(x):
+        start = lax.axis_index("y").astype(jnp.uint64) - 1
+        return lax.dynamic_update_slice_in_dim(x, lax.dynamic_slice_in_dim(-x, start, 2), start, 0)
+
+    with jax.enable_x64():
+        check(body)
+
+
+def test_a_nested_region_that_moves_nothing_inside_a_loop():
+    def body(x):
+        double = jax.shard_map(lambda x: 2 * x, in_specs=P(), out_specs=P(), axis_names={"y"})
+        return lax.fori_loop(0, 3, lambda _, x: double(x), x)
+
+    check(body, specs=(P("x"), P("x")), axis_names={"x"})
 
 
 def test_loops_that_end_at_different_times():
@@ -244,8 +333,12 @@ def test_pmap_on_some_devices_in_any_order():
 def test_two_meshes_over_the_same_devices():
     def program(mesh):
         other = Mesh(mesh.devices.reshape(4, 2), ("a", "b"))
-        first = jax.shard_map(lambda x: lax.psum(x, "y"), mesh=mesh, in_specs=P(*XY), out_specs=P("x"))
-        second = jax.shard_map(lambda x: lax.pmax(x, "b"), mesh=other, in_specs=P(("b", "a")), out_specs=P("a"))
+        first = jax.shard_map(
+            lambda x: lax.psum(x, "y"), mesh=mesh, in_specs=P(*XY), out_specs=P("x")
+        )
+        second = jax.shard_map(
+            lambda x: lax.pmax(x, "b"), mesh=other, in_specs=P(("b", "a")), out_specs=P("a")
+        )
         both = jax.jit(lambda x: second(first(x)), out_shardings=jax.NamedSharding(other, P("a")))
         return both(shard(matrix(), mesh))
 

@@ -65,7 +65,9 @@ def run_remote_copy(devices):
             name="swap",
         )(x)
 
-    mapped = jax.shard_map(swap, mesh=line_of(devices), in_specs=P("x"), out_specs=P("x"), check_vma=False)
+    mapped = jax.shard_map(
+        swap, mesh=line_of(devices), in_specs=P("x"), out_specs=P("x"), check_vma=False
+    )
     return jax.jit(mapped)(np.arange(devices, dtype=np.float32).repeat(8 * 128).reshape(-1, 128))
 
 

@@ -166,6 +166,8 @@ WRAPPERS = {
     "remat": jax.checkpoint(like),
     "scan": lambda x: lax.scan(scanned_like, x, length=2)[1][1],
     "cond": lambda x: lax.cond(x[0, 0] > 0, like, like, x),
+    "jit": jax.jit(like),
+    "jit in a jit": jax.jit(lambda x, inner=jax.jit(like): inner(x)),  # noqa: B008
     "inlined jit": jax.jit(like, inline=True),
 }
 
@@ -187,6 +189,7 @@ def test_an_exported_function_shares_no_group_with_its_caller(mesh, x):
 
 def test_inside_shard_maps(mesh, x):
     partly = jax.shard_map(like, mesh=mesh, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})
+    partly = jax.jit(partly)
     for result in jax.jit(lambda x: (partly(x), partly(x + 1)))(x):
         assert_sharded(result, mesh, *XY)
 
@@ -223,7 +226,7 @@ def test_explicit_and_auto_axes_together(mesh):
 def test_the_text_is_the_same_each_time_and_in_every_process():
     code = """
         import sys, jax, pocketpod
-        lower = lambda n: jax.jit(lambda *xs: pocketpod.shard_alike(*xs)).lower(*[jax.numpy.ones(n)] * 2)
+        lower = lambda n: jax.jit(pocketpod.shard_alike).lower(*[jax.numpy.ones(n)] * 2)
         [lower(n) for n in range(2, int(sys.argv[1]))]
         print(lower(9).as_text())
     """
@@ -247,7 +250,11 @@ A, B = np.ones((2, 3)), np.ones(3)
     ("trees", "dims", "message"),
     [
         ([[A, A]], None, "two or more arrays or pytrees, and got 1"),
-        ([{"a": A}, {"a": A, "b": A}], None, "argument 1['b'] is a leaf and argument 0['b'] is not"),
+        (
+            [{"a": A}, {"a": A, "b": A}],
+            None,
+            "argument 1['b'] is a leaf and argument 0['b'] is not",
+        ),
         ([[A, A], [A, None]], None, "argument 0[1] is a leaf and argument 1[1] is not"),
         ([[A], (A,)], None, "argument 1 is PyTreeDef((*,))"),
         ([{"w": A}, {"w": B}], None, "0['w'] has shape (2, 3) and argument 1['w'] has shape (3,)"),

@@ -186,31 +186,35 @@ def test_arguments_results_and_single_dimensions_are_pins_too():
     with pytest.warns(pocketpod.ShardingGroupWarning, match=r"for `weights` and P\('x'\) for `mom"):
         jax.jit(tie)(x, jax.device_put(np.ones(8), on("x")))
     like = jax.jit(lambda x: pocketpod.shard_alike(x, jnp.ones((8, 8)))[1], out_shardings=on("y"))
-    with pytest.warns(pocketpod.ShardingGroupWarning, match=r"P\('y', None\) for `result`. So 256 B"):
+    with pytest.warns(
+        pocketpod.ShardingGroupWarning, match=r"P\('y', None\) for `result`. So 256 B"
+    ):
         like(x)
 
 
 def test_a_jitted_function_that_is_called_twice_gets_a_warning(mesh):
     @jax.jit
     def like(x):
-        return pocketpod.shard_alike(x, jnp.ones(x.shape))[1]
+        return member(x, 1) * member(jnp.ones(x.shape), 1)
 
     def program(x):
         first = like(x)
         return first, like(x.T)
 
     message = (
-        rf"group at {line(like, 2)} is called twice, at {line(program, 1)} and "
+        rf"group at {line(member, 1)} is called twice, at {line(program, 1)} and "
         rf"{line(program, 2)}, .* up to 512 B"
     )
     with pytest.warns(pocketpod.ShardingGroupWarning, match=message):
         results = jax.jit(program)(shard(matrix(), mesh, *XY))
-    np.testing.assert_array_equal(results, np.ones((2, 8, 8)))
+    np.testing.assert_array_equal(results, [matrix(), matrix().T])
 
 
 def test_compile_only_devices_get_the_same_checks():
     devices = topologies.get_topology_desc("v5e:4x4", "pocketpod").devices
-    x = jax.ShapeDtypeStruct((16,), float, sharding=NamedSharding(jax.sharding.Mesh(devices, "x"), P("x")))
+    x = jax.ShapeDtypeStruct(
+        (16,), np.float32, sharding=NamedSharding(jax.sharding.Mesh(devices, "x"), P("x"))
+    )
     with pytest.raises(jax.errors.JaxRuntimeError, match="has a member of shape"):
         jax.jit(lambda x: (member(x, 1), member(x[:2], 1))).lower(x).compile()
 

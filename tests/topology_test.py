@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from jax.experimental import mesh_utils, topologies
 
-import pocketpod
 from pocketpod import topology
 from tests.support import ROOT, attached, in_mode, output_of
 

@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 from google.protobuf import (
     any_pb2,
     descriptor_pb2,
@@ -119,6 +121,23 @@ def with_config(module: Message, replicas: int, partitions: int) -> bytes:
     }
     combined = message("HloModuleProtoWithConfig")(hlo_module=module, config=config)
     return bytes(combined.SerializeToString())
+
+
+def mesh_groups(listed: Message) -> npt.NDArray[Any]:
+    """A MeshAxesReplicaGroupListProto as a matrix of devices, with a row for each group."""
+    mesh = listed.mesh
+    sizes = [axis.size for axis in mesh.axes]
+    devices = np.array(mesh.device_ids or range(math.prod(sizes)))
+    if order := mesh.iota_transform.transpose_perm:
+        devices = devices.reshape(list(mesh.iota_transform.reshape_dims)).transpose(list(order))
+    corners, offsets = np.arange(devices.size), np.zeros(1, int)
+    for axis in listed.axes:
+        part = axis.sub_axis_info
+        size = part.size or sizes[axis.mesh_axis_index]
+        stride = math.prod(sizes[axis.mesh_axis_index :]) // ((part.pre_size or 1) * size)
+        corners = corners[corners // stride % size == 0]
+        offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
+    return np.take(devices, np.add.outer(corners, offsets))
 
 
 def device_ids(assignment: bytes) -> tuple[int, ...]:

@@ -19,7 +19,9 @@ T Get(py::handle object, const char* name) {
   return object.attr(name).cast<T>();
 }
 
-sharding::Place ToPlace(py::handle op) { return {Get<int>(op, "function"), Get<int>(op, "region")}; }
+sharding::Place ToPlace(py::handle op) {
+  return {Get<int>(op, "function"), Get<int>(op, "region")};
+}
 
 // From a pocketpod.engine.groups.reader.Groups.
 sharding::Module ToModule(py::handle groups) {

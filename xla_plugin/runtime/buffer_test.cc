@@ -90,6 +90,10 @@ TEST_F(BufferTest, AnExternalReferenceOutlivesDeletion) {
 
 // Every second element of six, as a window onto a larger array would see them.
 class EverySecond : public Contents {
+ public:
+  EverySecond() : Contents(Form{7}) {}
+
+ private:
   View Map(int /*piece*/) const override {
     return {{reinterpret_cast<const std::byte*>(values_.data()), {8}}, nullptr};
   }

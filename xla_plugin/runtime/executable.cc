@@ -79,8 +79,8 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
   if (std::cmp_not_equal(count, info.devices()) ||
       arguments.size() != info.parameters.size() * count) {
     throw Error(Code::kInvalidArgument, info.name, " takes ", info.parameters.size(),
-                " arguments on each of ", info.devices(), " devices, and got ",
-                arguments.size(), " in all on ", count, ".");
+                " arguments on each of ", info.devices(), " devices, and got ", arguments.size(),
+                " in all on ", count, ".");
   }
   std::vector<Argument> gathered;
   gathered.reserve(info.parameters.size());

@@ -67,7 +67,8 @@ std::shared_ptr<Event> Launch::NextDependency() {
       if (is_pending(*whole.ready()) && is_pending(*whole.placed())) return whole.placed();
       const bool fits = whole.form() == program_->info().parameters[settled_arguments_].form;
       if (fits && (!argument.donated || argument.whole.use_count() == 1)) continue;
-      // It came out in another form, or something else still sees it. So the program gets an import.
+      // It came out in another form, or something else still sees it. So the program gets an
+      // import.
       for (int piece = 0; piece < devices(); ++piece) {
         argument.pieces.push_back({argument.whole, piece});
       }

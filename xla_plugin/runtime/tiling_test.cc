@@ -55,9 +55,9 @@ TEST_F(TilingTest, TilesFromElsewhereAreCopiedIntoPlace) {
   std::vector<View> pieces = Pieces();
   const Ints column_major = {-1, -4, -2, -5, -3, -6};
   pieces[2] = {{Bytes(column_major), {4, 8}}, nullptr};
-  EXPECT_EQ(Values(tiling_.Assemble(pieces, tile_, *allocator_), tiling_.Whole(tile_)),
-            (Ints{0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11,
-                  -1, -2, -3, 15, 16, 17, -4, -5, -6, 21, 22, 23}));
+  EXPECT_EQ(
+      Values(tiling_.Assemble(pieces, tile_, *allocator_), tiling_.Whole(tile_)),
+      (Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, -1, -2, -3, 15, 16, 17, -4, -5, -6, 21, 22, 23}));
 }
 
 TEST_F(TilingTest, ReplicasThatDifferAreFoundAndStacked) {

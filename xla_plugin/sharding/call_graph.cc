@@ -6,7 +6,8 @@ namespace pocketpod::sharding {
 
 CallGraph::CallGraph(std::span<const Call> calls) {
   int count = 1;
-  for (const Call& call : calls) count = std::max({count, call.callee + 1, call.place.function + 1});
+  for (const Call& call : calls)
+    count = std::max({count, call.callee + 1, call.place.function + 1});
   functions_.resize(count);
   functions_[0].is_reached = true;
 

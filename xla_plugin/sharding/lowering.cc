@@ -27,7 +27,8 @@ void Check(const Module& module, const CallGraph& graph, int first, int i) {
     throw Error(Code::kInvalidArgument, "The sharding group at ", at(i),
                 " crosses the boundary of a shard_map, because the calls at ",
                 module.call_source(calls->first), " and ", module.call_source(calls->second),
-                " share one jitted function and so one group. Give that jit `inline=True`.");
+                " share one function and so one group. pocketpod.shard_alike gives each call its "
+                "own.");
   }
   if (graph.Region(a.place) != graph.Region(b.place)) {
     throw Error(Code::kInvalidArgument,
@@ -49,7 +50,8 @@ Lowering Lower(const Module& module) {
   std::vector<int> first_reached;
   for (int i = 0; i < std::ssize(members); ++i) {
     const int lowest = sets.Lowest(i);
-    const int group = lowest == i ? static_cast<int>(first_reached.size()) : lowering.groups[lowest];
+    const int group =
+        lowest == i ? static_cast<int>(first_reached.size()) : lowering.groups[lowest];
     if (lowest == i) first_reached.push_back(-1);
     lowering.groups.push_back(group);
     if (!graph.Reaches(members[i].place)) continue;

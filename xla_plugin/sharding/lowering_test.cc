@@ -57,7 +57,8 @@ TEST_F(LoweringTest, MergesAsAFloodFillWould) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int round = 0; round < 50; ++round) {
     module_.members.clear();
-    for (int i = 0; i < 40; ++i) Add(static_cast<int>(random() % 30), static_cast<int>(random() % 50));
+    for (int i = 0; i < 40; ++i)
+      Add(static_cast<int>(random() % 30), static_cast<int>(random() % 50));
     const std::vector<Member>& members = module_.members;
     std::vector<int> expected(members.size(), -1);
     int count = 0;
@@ -68,7 +69,8 @@ TEST_F(LoweringTest, MergesAsAFloodFillWould) {
         const Member& from = members[open.back()];
         open.pop_back();
         for (size_t i = 0; i < members.size(); ++i) {
-          if (expected[i] < 0 && (members[i].group == from.group || members[i].value == from.value)) {
+          if (expected[i] < 0 &&
+              (members[i].group == from.group || members[i].value == from.value)) {
             expected[i] = expected[start];
             open.push_back(i);
           }

@@ -76,7 +76,8 @@ void FindRepeats(const Module& module, const CallGraph& graph, std::vector<Warni
                   " is called twice, at ", module.call_source(calls.first), " and ",
                   module.call_source(calls.second),
                   ", which merges the groups of both calls. If their shardings differ, up to ",
-                  FormatBytes(found.bytes), " will be resharded. Give its jit `inline=True`.");
+                  FormatBytes(found.bytes),
+                  " will be resharded. pocketpod.shard_alike gives each call its own.");
   };
   Report(by_calls, "functions merge sharding groups by being called twice", describe, warnings);
 }
@@ -99,7 +100,8 @@ void FindRegionArguments(const Module& module, const CallGraph& graph,
 std::vector<Warning> FindWarnings(const Module& module, const CallGraph& graph,
                                   DisjointSets groups) {
   // Shardings flow from a value to its copies, and so on into their groups.
-  groups.JoinBy([&](int i) { return std::pair(module.members[i].is_hint, module.members[i].origin); });
+  groups.JoinBy(
+      [&](int i) { return std::pair(module.members[i].is_hint, module.members[i].origin); });
   std::vector<Warning> warnings;
   FindConflicts(module, graph, groups, warnings);
   FindRepeats(module, graph, warnings);

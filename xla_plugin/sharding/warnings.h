@@ -13,7 +13,8 @@ namespace pocketpod::sharding {
 inline constexpr int kMaxWarningsOfAKind = 5;
 
 // What the compiler would do without a word, and the user is unlikely to want.
-std::vector<Warning> FindWarnings(const Module& module, const CallGraph& graph, DisjointSets groups);
+std::vector<Warning> FindWarnings(const Module& module, const CallGraph& graph,
+                                  DisjointSets groups);
 
 }  // namespace pocketpod::sharding
 

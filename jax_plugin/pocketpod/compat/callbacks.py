@@ -62,12 +62,12 @@ def callback_index(custom_call: ir.Operation) -> int | None:
 
 def emit_call(index: int) -> None:
     """Adds a call of a host callback that takes and returns nothing."""
-    config = {"index": ir.IntegerAttr.get(ir.IntegerType.get_unsigned(64), index)}
+    number: ir.Attribute = ir.IntegerAttr.get(ir.IntegerType.get_unsigned(64), index)
     attributes = {
         "call_target_name": ir.StringAttr.get(_TARGET),
         "has_side_effect": ir.BoolAttr.get(True),
         "api_version": mlir.i32_attr(4),
-        "backend_config": ir.DictAttr.get(config),
+        "backend_config": ir.DictAttr.get({"index": number}),
     }
     ir.Operation.create("stablehlo.custom_call", attributes=attributes)
 

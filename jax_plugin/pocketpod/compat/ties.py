@@ -4,6 +4,7 @@ It takes arrays with a label for each dimension, returns them unchanged, and tie
 dimensions that have the same label.
 """
 
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -12,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jax._src import config, core, dispatch, source_info_util
+from jax._src import config, core, dispatch, pjit, source_info_util
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo, sdy
 
 from pocketpod import _native
 from pocketpod.compat import hooks
+from pocketpod.sharding import IMPLIED
 
 Labels = tuple[tuple[int, ...], ...]
 
@@ -29,8 +31,8 @@ _tie_p = core.Primitive("tie_shardings")
 _tie_p.multiple_results = True
 
 
-def tie(arrays: Sequence[Any], labels: Labels) -> list[Any]:
-    return list(_tie_p.bind(*arrays, labels=labels))
+def tie(arrays: Sequence[Any], labels: Labels, *, implied: bool = False) -> list[Any]:
+    return list(_tie_p.bind(*arrays, labels=labels, implied=implied))
 
 
 def _tie_beside(
@@ -41,41 +43,42 @@ def _tie_beside(
     tied = list(derivatives)
     if present:
         arrays = [*anchors, *(derivatives[i] for i in present)]
-        results = tie(arrays, (*anchor_labels, *(labels[i] for i in present)))
+        results = tie(arrays, (*anchor_labels, *(labels[i] for i in present)), implied=True)
         for i, result in zip(present, results[len(anchors) :], strict=True):
             tied[i] = result
     return tied
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, labels: Labels) -> Any:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, labels: Labels, implied: bool) -> Any:
     # With the primals as anchors, a gradient is sharded like its parameter even if nothing that it
     # is computed from is. One for each set of labels is enough.
-    results = tie(primals, labels)
+    results = tie(primals, labels, implied=implied)
     anchors = dict(zip(labels[::-1], results[::-1], strict=True))
     return results, _tie_beside([*anchors.values()], tuple(anchors), tangents, labels)
 
 
-def _transpose(cotangents: Sequence[Any], *arguments: Any, labels: Labels) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *arguments: Any, labels: Labels, **_: bool) -> list[Any]:
     known = [i for i, argument in enumerate(arguments) if not ad.is_undefined_primal(argument)]
     anchors, anchor_labels = [arguments[i] for i in known], tuple(labels[i] for i in known)
     tied = _tie_beside(anchors, anchor_labels, cotangents, labels)
     return [None if i in known else cotangent for i, cotangent in enumerate(tied)]
 
 
-def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, labels: Labels) -> Any:
+def _batch(
+    arrays: Sequence[Any], axes: Sequence[int | None], *, labels: Labels, implied: bool
+) -> Any:
     new = 1 + max(itertools.chain(*labels), default=0)
     labels = tuple(
         own if axis is None else (*own[:axis], new, *own[axis:])
         for own, axis in zip(labels, axes, strict=True)
     )
-    return tie(arrays, labels), axes
+    return tie(arrays, labels, implied=implied), axes
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *values: Any, labels: Labels) -> list[Any]:
-    place = ctx.module_context.axis_context
-    if manual := getattr(place, "manual_axes", None):
-        if set(manual) >= set(place.mesh.axis_names):  # type: ignore[union-attr]
-            return list(values)
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, labels: Labels, implied: bool) -> list[Any]:
+    place: Any = ctx.module_context.axis_context
+    if hasattr(place, "manual_axes") and set(place.manual_axes) >= set(place.mesh.axis_names):
+        return list(values)
     is_shardy = config.use_shardy_partitioner.value or not _HAS_GSPMD
     # Shardy aborts on a member that is an argument of a shard_map's body, and copies a constant for
     # each of its uses. The members are copies, to which neither applies.
@@ -90,12 +93,11 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, labels: Labels) -> list[
         group = _new_group(ctx)
         for i, dim in parts:
             value = results[i] if dim is None else _keep_only(dim, results[i], ctx.avals_in[i])
-            if is_shardy:
-                sdy.sharding_group(value, group)
-            elif dim is None:
-                results[i] = _older_member(value, group)
-            else:
-                _older_member(value, group)
+            op = sdy.ShardingGroupOp(value, group) if is_shardy else _older_member(value, group)
+            if implied:
+                op.attributes[IMPLIED] = ir.UnitAttr.get()
+            if dim is None and not is_shardy:
+                results[i] = op.result
     return results
 
 
@@ -123,7 +125,7 @@ def _keep_only(dim: int, value: Any, aval: Any) -> Any:
 def _older_member(value: Any, group: int) -> Any:
     op = hlo.CustomCallOp([value.type], [value], "Sharding", has_side_effect=ir.BoolAttr.get(True))
     op.attributes["mhlo.sharding"] = ir.StringAttr.get(f"{{unknown shard_as {group}}}")
-    return op.result
+    return op
 
 
 def _new_group(ctx: mlir.LoweringRuleContext) -> int:
@@ -136,30 +138,42 @@ def _new_group(ctx: mlir.LoweringRuleContext) -> int:
     return int.from_bytes(hashlib.sha256(facts.encode()).digest()[:7])
 
 
-def _keep_out_of(cache_name: str) -> Callable[..., object]:
-    """JAX lowers a scan, a remat or a shard_map that it meets twice only once, ids included."""
+def _lowered_anew(cache_name: str) -> Callable[..., Any]:
+    """JAX lowers a jit, a scan or a remat that it meets twice only once, group ids included.
+
+    So an entry that has a group is taken out of its cache again. It is the last one there.
+    """
 
     def wrapper(original: Callable[..., object], ctx: Any, *args: Any, **kwargs: Any) -> object:
-        before = ctx.cached_primitive_lowerings.get(_GROUPS_SO_FAR)
+        module = getattr(ctx, "module_context", ctx)
+        before = module.cached_primitive_lowerings.get(_GROUPS_SO_FAR)
         lowered = original(ctx, *args, **kwargs)
-        if ctx.cached_primitive_lowerings.get(_GROUPS_SO_FAR) != before:
-            cache = getattr(ctx, cache_name)
-            if next(reversed(cache.values())) is lowered:
-                cache.popitem()
+        if module.cached_primitive_lowerings.get(_GROUPS_SO_FAR) != before:
+            cache = getattr(module, cache_name)
+            # A call that JAX does not cache leaves some other entry last. Losing that is harmless.
+            if (key := next(reversed(cache))) != _GROUPS_SO_FAR:
+                del cache[key]
         return lowered
 
     return wrapper
 
 
+def _lower_jits_anew() -> None:
+    entry = mlir._lowerings[pjit.jit_p]
+    rule = functools.partial(_lowered_anew("cached_primitive_lowerings"), entry.rule)
+    mlir._lowerings[pjit.jit_p] = dataclasses.replace(entry, rule=rule)
+
+
 _tie_p.def_impl(functools.partial(dispatch.apply_primitive, _tie_p))
-_tie_p.def_abstract_eval(lambda *avals, labels: avals)
+_tie_p.def_abstract_eval(lambda *avals, **_: avals)
 ad.primitive_jvps[_tie_p] = _jvp
 ad.primitive_transposes[_tie_p] = _transpose
 batching.primitive_batchers[_tie_p] = _batch
 mlir.register_lowering(_tie_p, _lower, cacheable=False)
 hooks.install(
-    hooks.wrap(mlir, "_cached_lowering_miss", _keep_out_of("lowering_cache")),
-    hooks.wrap(mlir, "_lower_jaxpr_to_fun_cached", _keep_out_of("cached_primitive_lowerings")),
+    hooks.wrap(mlir, "_cached_lowering_miss", _lowered_anew("lowering_cache")),
+    hooks.wrap(mlir, "_lower_jaxpr_to_fun_cached", _lowered_anew("cached_primitive_lowerings")),
+    _lower_jits_anew,
     hooks.hide_our_frames,
 )
 source_info_util.register_exclusion(str(Path(__file__).parents[1] / "sharding"))

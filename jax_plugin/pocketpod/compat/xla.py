@@ -63,6 +63,12 @@ def parse_module(code: bytes) -> Module:
     return module
 
 
+def serialize_module(module: Module) -> bytes:
+    """As jaxlib hands it to the plugin."""
+    version = hlo.get_current_version()
+    return bytes(_jax.mlir.serialize_portable_artifact(module, version, True))
+
+
 def to_stablehlo(hlo_module: bytes) -> Module:
     return ir.Module.parse(_jax.mlir.hlo_to_stablehlo(hlo_module), mlir.make_ir_context())
 

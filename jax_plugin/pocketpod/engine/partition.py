@@ -43,7 +43,19 @@ def per_device_module(source: Source, device: xla.Device) -> xla.Module:
         _schedule(source, device, options)
         dump = max(Path(folder).glob("*.after_spmd-partitioning.*.pb")).read_bytes()
     module = hlo.message("HloProto").FromString(dump).hlo_module
+    for computation in module.computations:
+        for instruction in computation.instructions:
+            if instruction.HasField("mesh_axes_replica_group_list"):
+                _spell_out_groups(instruction)
     return xla.to_stablehlo(module.SerializeToString())
+
+
+def _spell_out_groups(collective: hlo.Message) -> None:
+    """On its way to StableHLO, the older jaxlib loses the order of a mesh's devices."""
+    groups = hlo.mesh_groups(collective.mesh_axes_replica_group_list).tolist()
+    collective.ClearField("mesh_axes_replica_group_list")
+    for group in groups:
+        collective.collective_device_list.replica_groups.add(replica_ids=group)
 
 
 def _schedule(source: Source, device: xla.Device, options: xla.CompileOptions) -> bytes:

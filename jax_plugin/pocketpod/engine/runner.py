@@ -102,7 +102,7 @@ def load(
 def _machine_code(executable: xla.Executable) -> bytes:
     """Empty if XLA:CPU cannot save it, as with some sorts. Loading then compiles again."""
     try:
-        return executable.serialize()
+        return bytes(executable.serialize())
     except jax.errors.JaxRuntimeError as cause:
         if not str(cause).startswith("UNIMPLEMENTED"):
             raise

@@ -46,7 +46,7 @@ class Source:
     @classmethod
     def parse(cls, code: bytes, options: bytes, pod: Pod, callbacks: CallbackTable) -> Self:
         parsed = xla.CompileOptions.ParseFromString(options)
-        module, notes = _read(code, parsed.num_partitions)
+        module, notes = read(code, parsed.num_partitions)
         for note in notes:
             note.warn()
         if not parsed.device_assignment and not parsed.compile_portable_executable:
@@ -81,7 +81,7 @@ class Source:
     def reparser(self) -> Callable[[], "Source"]:
         """Gives copies with a module of their own, and keeps no MLIR context alive in between."""
         fields = {name: value for name, value in vars(self).items() if name != "module"}
-        return lambda: Source(module=_read(fields["code"], fields["partitions"])[0], **fields)
+        return lambda: Source(module=read(fields["code"], fields["partitions"])[0], **fields)
 
     def options_for(self, engine_ids: Sequence[int]) -> xla.CompileOptions:
         """The user's options, with the engine's devices in place of the pod's."""
@@ -95,11 +95,12 @@ class Source:
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
-def _read(code: bytes, partitions: int) -> tuple[xla.Module, Sequence["groups.Note"]]:
+def read(code: bytes, partitions: int) -> tuple[xla.Module, Sequence["groups.Note"]]:
     """The module, with its sharding groups lowered."""
     module = xla.parse_module(code)
     # The bytecode has a table of the names that it uses, so most modules need no look inside.
-    if b"sharding_group" not in code and not (b"Sharding" in code and b"mhlo.sharding" in code):
+    has_older_form = b"mhlo.sharding\0" in code and b"Sharding\0" in code
+    if not has_older_form and b"sharding_group\0" not in code:
         return module, ()
     from pocketpod.engine import groups
 

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+IMPLIED = "pocketpod.implied"
+"""An attribute of the members that are derivatives. The user did not pin those."""
+
 
 class ShardingGroupWarning(UserWarning):
     """A sharding group compiles, but probably not to what was meant."""

@@ -83,6 +83,7 @@ class Dims:
 
     def _check(self, names: Sequence[Sequence[Hashable]], leaves: Sequence[Leaf]) -> None:
         first: dict[Hashable, tuple[Any, Leaf]] = {}
+        ranks_vary = any(_ANY_NUMBER in term for term in self._terms)
         counts = collections.Counter(name for own in names for name in own)
         for own, leaf in zip(names, leaves, strict=True):
             for name, length in zip(own, leaf.shape, strict=True):
@@ -93,11 +94,11 @@ class Dims:
                         f"{other} and {leaf}, so in dims={self._given!r} the dimension {shown!r} "
                         f"has the lengths {expected} and {length}."
                     )
-            if any(isinstance(name, str) for name in own) and all(counts[n] == 1 for n in own):
-                if not any(_ANY_NUMBER in term for term in self._terms):
-                    raise ValueError(
-                        f"dims={self._given!r} ties no dimension of {leaf.name} to another argument."
-                    )
+            is_named = any(isinstance(name, str) for name in own)
+            if is_named and not ranks_vary and all(counts[name] == 1 for name in own):
+                raise ValueError(
+                    f"dims={self._given!r} ties no dimension of {leaf.name} to another argument."
+                )
 
 
 def _fits(names: Sequence[str], leaf: Leaf) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from pocketpod.engine.fold import dots, ops
+from pocketpod.engine.fold import convolutions, dots, ops
 from pocketpod.engine.fold.graph import Node
 from pocketpod.engine.fold.ops import Value
 from pocketpod.engine.fold.slots import Slots
@@ -35,6 +35,8 @@ _PADDINGS = ("edge_padding_low", "edge_padding_high", "interior_padding")
 def applies_to(node: Node) -> bool:
     if node.kind not in _RULES or node.captured or node.has_effects:
         return False
+    if node.kind == convolutions.KIND:
+        return convolutions.shares_kernel(node)
     return all(var.slots.count == 1 for var in node.operands[_arrays(node) :])
 
 
@@ -91,8 +93,14 @@ def _barrier(node: Node, operands: Sequence[Spread], _: Slots) -> list[Spread]:
 def _start_vectors(starts: Sequence[Spread], rows: Any, slots: Slots) -> Value:
     """For each slot, its row and then its start indices."""
     columns = [ops.constant(rows), *(start.store(slots) for start in starts)]
-    wide = [ops.reshape(ops.convert(c, ops.integer(64)), [slots.count, 1]) for c in columns]
-    return ops.concatenate(wide, axis=1)
+    return ops.concatenate([ops.reshape(_as_index(c), [slots.count, 1]) for c in columns], axis=1)
+
+
+def _as_index(start: Value) -> Value:
+    if start.type.element_type == ir.IntegerType.get_unsigned(64):  # It must not turn negative.
+        highest = ops.convert(ops.constant(2**62, np.int64), start.type.element_type)
+        start = ops.elementwise("minimum", start, ops.broadcast(highest, ops.dims_of(start)))
+    return ops.convert(start, ops.integer(64))
 
 
 def _dynamic_slice(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread]:
@@ -150,6 +158,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys((*_ELEMENTWISE.split(), *_DIMENSIONS), _plain),
     **dict.fromkeys(("clamp", "concatenate", "pad", "select", "slice", "sort"), _plain),
     **dict.fromkeys(dots.KINDS, dots.batched),
+    convolutions.KIND: convolutions.batched,
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
     "optimization_barrier": _barrier,

@@ -80,7 +80,9 @@ def run(loop: Loop, values: Mapping[Var, Spread], active: Spread | None) -> dict
     state += [ops.zeros([var.slots.count, *var.dims], var.element) for var in arrays]
     for node, terms in sums:
         var = node.results[0]
-        state.append(ops.zeros([terms.results.count, *var.dims], reductions.accumulator(var.element)))
+        state.append(
+            ops.zeros([terms.results.count, *var.dims], reductions.accumulator(var.element))
+        )
     state += [values[root].array if root in values else ops.token() for root in roots]
     final = iter(ops.while_loop(lambda step, *_: ops.compare(step, "LT", count), body, state)[1:])
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from pocketpod.engine.fold import ops, reductions
+from pocketpod.engine.fold import convolutions, ops, reductions
 from pocketpod.engine.fold.graph import Node
 from pocketpod.engine.fold.ops import Value
 from pocketpod.engine.fold.slots import Indices, Slots, indices
@@ -97,11 +97,14 @@ def summed(dot: Node, operands: Sequence[Spread], after: Sequence[Node], total: 
     """
     assert isinstance(total.exchange, reductions.Reduce)
     terms = reductions.terms(total.exchange.groups, dot.results[0].slots)
-    left, right = (
-        side.behind(operand.at(terms.devices), contracted=True)
-        for side, operand in zip(_sides(dot), operands, strict=True)
-    )
-    sums = _product(dot, left, right, reductions.accumulator(dot.results[0].element))
+    if dot.kind == convolutions.KIND:
+        sums = convolutions.summed(dot, operands, terms.devices)
+    else:
+        left, right = (
+            side.behind(operand.at(terms.devices), contracted=True)
+            for side, operand in zip(_sides(dot), operands, strict=True)
+        )
+        sums = _product(dot, left, right, reductions.accumulator(dot.results[0].element))
     for node in after:
         if node.kind == "transpose":
             order = ir.DenseI64ArrayAttr(node.op.attributes["permutation"])

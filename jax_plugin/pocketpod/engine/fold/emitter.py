@@ -8,11 +8,11 @@ import numpy as np
 
 from pocketpod.compat import callbacks
 from pocketpod.engine.fold import batching, device_loop, dots, ops, plan
-from pocketpod.engine.locations import source_of
 from pocketpod.engine.fold.graph import Block, Node, Var
 from pocketpod.engine.fold.ops import Value
 from pocketpod.engine.fold.slots import Slots
 from pocketpod.engine.fold.spread import Spread, load_all, store_all
+from pocketpod.engine.locations import source_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +108,9 @@ class Emitter:
 
         state = store_all(first, slots)
         if going_slots.count == 1:
-            state = ops.while_loop(lambda *s: goes_on(s, outer), lambda *s: advance(s, outer), state)
+            state = ops.while_loop(
+                lambda *s: goes_on(s, outer), lambda *s: advance(s, outer), state
+            )
         else:
             state = [goes_on(state, outer), *state]
             state = ops.while_loop(lambda going, *_: still_in(going).any(), advance_some, state)[1:]
@@ -131,12 +133,16 @@ class Emitter:
             return load_all(ops.with_regions(node.kind, types, [choice.at(0)], [], branches), slots)
 
         results: list[Value] = []
-        for branch, flags in zip(node.blocks, _takers(node, choice.store(choice_slots)), strict=True):
+        for branch, flags in zip(
+            node.blocks, _takers(node, choice.store(choice_slots)), strict=True
+        ):
             takers = Spread.load(flags, choice_slots)
             active = _Active(takers, choice_slots).also(outer)
             taken = ops.with_regions("if", types, [active.any()], [], [take(branch, active), skip])
             results = [
-                ops.token([new, old]) if var.is_token else ops.select(takers.store(var.slots), new, old)
+                ops.token([new, old])
+                if var.is_token
+                else ops.select(takers.store(var.slots), new, old)
                 for var, new, old in zip(node.results, taken, results, strict=False)
             ] or taken
         return load_all(results, slots)
@@ -161,9 +167,9 @@ class Emitter:
 
 def _fail(collective: str, source: str) -> None:
     raise RuntimeError(
-        f"Only some devices of a group reached the {collective.removeprefix('stablehlo.')}{source}, "
-        "which would hang a pod. Devices that share a collective must take the same branch and the "
-        "same number of loop steps."
+        f"Only some devices of a group reached the {collective.removeprefix('stablehlo.')}"
+        f"{source}, which would hang a pod. Devices that share a collective must take the same "
+        "branch and the same number of loop steps."
     )
 
 
@@ -176,7 +182,9 @@ def _takers(node: Node, choices: Value) -> list[Value]:
     """For each branch, whether each of `choices` leads to it."""
     if node.kind == "if":
         return [choices, ops.elementwise("not", choices)]
-    numbers = (ops.broadcast(ops.constant(i), ops.dims_of(choices)) for i in range(len(node.blocks)))
+    numbers = (
+        ops.broadcast(ops.constant(i), ops.dims_of(choices)) for i in range(len(node.blocks))
+    )
     *flags, _ = (ops.compare(choices, "EQ", number) for number in numbers)
     # The last branch also takes every number that is out of range.
     nobody = ops.zeros(ops.dims_of(choices), ops.integer(1))

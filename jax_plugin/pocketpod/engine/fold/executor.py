@@ -9,7 +9,7 @@ from jax.extend.mlir import ir
 
 from pocketpod import _native, hlo
 from pocketpod.compat import xla
-from pocketpod.engine import partition, runner
+from pocketpod.engine import partition, runner, spmd
 from pocketpod.engine.description import Description, Port
 from pocketpod.engine.devices import Devices
 from pocketpod.engine.errors import error
@@ -174,7 +174,8 @@ class _Program:
                 raise error(
                     "UNIMPLEMENTED",
                     f"{self._described.name} got an argument whose replicas differ, and cannot be "
-                    f"folded for that because of {cause}. Set POCKETPOD_MODE=spmd.",
+                    f"folded for that because of {cause}. Give its replicas the same values, or on "
+                    f"at most {spmd.MAX_DEVICES} devices try the mode spmd.",
                 ) from None
             if len(self._variants) >= _MAX_KEPT_VARIANTS:
                 self._variants.clear()

@@ -72,7 +72,7 @@ class Node:
         for result in self.results:
             result.producer = self
 
-    @functools.cached_property
+    @property
     def inputs(self) -> list[Var]:
         return [*self.operands, *(var for leaves in self.captured.values() for var in leaves)]
 

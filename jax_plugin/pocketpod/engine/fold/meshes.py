@@ -68,7 +68,7 @@ class Meshes:
         listed = [dialect.MeshAxisAttr(axis) for axis in mesh.axes]
         sizes = [axis.size for axis in listed]
         axes = {a.name: Axis(a.size, math.prod(sizes[i + 1 :])) for i, a in enumerate(listed)}
-        ids = [] if mesh.device_ids is None else np.array(mesh.device_ids)
+        ids: Any = [] if mesh.device_ids is None else np.array(mesh.device_ids)
         return Mesh(axes, indices(ids if len(ids) else np.arange(self._devices)))
 
     def along(self, mesh: Mesh, axes: Sequence[Axis]) -> Groups:
@@ -89,7 +89,7 @@ class Meshes:
             if isinstance(listed, ir.DenseElementsAttr):
                 self._groups[listed] = Groups(dense(listed) if len(listed) else [everyone])
             else:
-                by_axes = stablehlo.ReplicaGroupMeshAxesAttr(listed)
+                by_axes: Any = stablehlo.ReplicaGroupMeshAxesAttr(listed)
                 mesh = self.mesh(by_axes.mesh)
                 self._groups[listed] = self.along(mesh, list(map(mesh.axis, by_axes.axes)))
         return self._groups[listed]

@@ -65,7 +65,8 @@ def clone(
 
 
 def constant(values: npt.ArrayLike, dtype: npt.DTypeLike = np.int32) -> Value:
-    return stablehlo.constant(ir.DenseElementsAttr.get(np.asarray(values, dtype, order="C")))
+    array: Any = np.asarray(values, dtype, order="C")
+    return stablehlo.constant(ir.DenseElementsAttr.get(array))
 
 
 def convert(value: Value, element: ir.Type) -> Value:

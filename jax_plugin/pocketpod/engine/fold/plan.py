@@ -8,11 +8,12 @@ its result would be wide, as a gradient of shared weights is until it has been s
 import collections
 import dataclasses
 import enum
+import math
 from collections.abc import Iterator, Sequence
 
 from jax.extend.mlir import ir
 
-from pocketpod.engine.fold import batching, dots, reductions
+from pocketpod.engine.fold import batching, convolutions, dots, reductions
 from pocketpod.engine.fold.graph import CONTROL_FLOW, Block, Node, Var, joint_slots
 from pocketpod.engine.fold.slots import Slots
 
@@ -109,7 +110,7 @@ class _Planner:
         # In a loop, an update would copy the whole of the array that it goes into.
         inputs = node.inputs[:1] if node.kind == "dynamic_update_slice" else node.inputs
         if self._from_wide.isdisjoint(inputs):
-            if node.kind in dots.KINDS and self._absorb(node, slots):
+            if node.kind in (*dots.KINDS, convolutions.KIND) and self._absorb(node, slots):
                 return Way.ABSORBED
             limit = max([WIDE_ELEMENTS, *(var.elements for var in node.inputs)])
             if all(var.elements <= limit for var in node.results):
@@ -127,10 +128,12 @@ class _Planner:
         chain = [dot]
         while len(users := self._users[chain[-1].results[0]]) == 1 and (user := users[0]):
             if (terms := _terms(user, slots)) and terms.devices.size == slots.count:
+                if dot.kind == convolutions.KIND and not convolutions.can_sum(dot, terms.devices):
+                    break
                 self._ways.update(dict.fromkeys(chain, Way.ABSORBED))
                 self._absorbed[user] = chain
                 return True
-            if user.kind not in ("reshape", "transpose") and not _converts_floats(user):
+            if not (user.kind == "transpose" or _reshapes(user) or _converts_floats(user)):
                 break
             chain.append(user)
         return False
@@ -157,7 +160,9 @@ class _Planner:
 
     def _gap(self, earlier: Node, later: Node) -> int:
         """How many stages must lie between the two."""
-        is_same_loop = self._ways[earlier] is Way.LOOPED and self._slots[earlier] == self._slots[later]
+        is_same_loop = (
+            self._ways[earlier] is Way.LOOPED and self._slots[earlier] == self._slots[later]
+        )
         return int(self._ways[later] is Way.LOOPED and not is_same_loop)
 
     def _add_to(self, loop: Loop, node: Node) -> list[Node]:
@@ -180,7 +185,10 @@ class _Planner:
     def _can_accumulate(self, node: Node, slots: Slots) -> bool:
         """Whether `node` is a psum in which each of the slots counts towards one result."""
         terms = _terms(node, slots)
-        return terms is not None and sorted(slots.of[terms.devices].flat) == [*range(slots.count)]
+        # Where only some groups are active, the others' sums would stay zero and stand for theirs.
+        if terms is None or terms.results != node.results[0].slots:
+            return False
+        return sorted(slots.of[terms.devices].flat) == [*range(slots.count)]
 
 
 def _terms(node: Node, slots: Slots) -> reductions.Terms | None:
@@ -190,6 +198,14 @@ def _terms(node: Node, slots: Slots) -> reductions.Terms | None:
         terms = reductions.terms(total.groups, slots)
         return terms if terms.is_full else None
     return None
+
+
+def _reshapes(node: Node) -> bool:
+    if node.kind != "broadcast_in_dim":
+        return node.kind == "reshape"
+    order = list(ir.DenseI64ArrayAttr(node.op.attributes["broadcast_dimensions"]))
+    sizes = (math.prod(var.dims) for var in (*node.operands, *node.results))
+    return order == sorted(order) and len(set(sizes)) == 1
 
 
 def _converts_floats(node: Node) -> bool:

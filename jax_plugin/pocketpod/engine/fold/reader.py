@@ -12,13 +12,13 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 
 from pocketpod.engine.fold import ops, survey, tables
 from pocketpod.engine.fold.errors import NoGlobalView, Unfoldable
-from pocketpod.engine.locations import source_of
 from pocketpod.engine.fold.exchanges import AllToAll, Exchange, Gather, Permute, Split, along
 from pocketpod.engine.fold.graph import Block, Node, Var
 from pocketpod.engine.fold.meshes import Axis, Mesh, Meshes, dense
 from pocketpod.engine.fold.ops import Value
 from pocketpod.engine.fold.reductions import REDUCERS, Reduce
 from pocketpod.engine.fold.slots import Slots, indices
+from pocketpod.engine.locations import source_of
 
 _COLLECTIVES = frozenset(
     ("all_gather", "all_reduce", "all_to_all", "collective_permute", "reduce_scatter")
@@ -55,6 +55,7 @@ class Reader:
         self._meshes = Meshes(module, devices)
         self._devices = devices
         self._one_slot = Slots.one(devices)
+        self._shard_maps = 0
         self.promises: list[tuple[Var, Slots]] = []
         """Results of shard_maps, with the slots that their `out_specs` promise."""
 
@@ -109,10 +110,12 @@ class Reader:
             return [self._collective(op, kind, var, result.type, nodes) for var, result in pairs]
         if callee := survey.callee(op, self._symbols):
             inlined: list[Node] = []
+            shard_maps = self._shard_maps
             body = callee.regions[0].blocks[0]
             results = self._inline(body, operands, _Scope(None), inlined, manual)
             # XLA has better code for a composite than its decomposition.
-            if kind != "composite" or any(n.needs_all or n.has_effects for n in inlined):
+            is_local = shard_maps == self._shard_maps and not any(n.needs_all for n in inlined)
+            if kind != "composite" or not is_local or any(n.has_effects for n in inlined):
                 nodes += inlined
                 return results
         nodes.append(self._plain(op, kind, operands, scope, manual))
@@ -138,7 +141,9 @@ class Reader:
         has_effects = survey.has_effects(op)
         if has_effects and math.prod(axis.size for axis in manual) < self._devices:
             raise NoGlobalView
-        inner = _Scope(scope)
+        if has_effects and kind == "custom_call":  # Or XLA would run it once for equal values.
+            op.attributes["has_side_effect"] = ir.BoolAttr.get(True)
+        inner, shard_maps = _Scope(scope), self._shard_maps
         blocks = [self._block(region.blocks[0], inner, manual) for region in op.regions]
         nested = [node for block in blocks for node in block.nodes]
         return Node(
@@ -148,7 +153,7 @@ class Reader:
             results,
             inner.captured,
             blocks,
-            needs_all=any(node.needs_all for node in nested),
+            needs_all=shard_maps != self._shard_maps or any(node.needs_all for node in nested),
             has_effects=has_effects or any(node.has_effects for node in nested),
         )
 
@@ -196,6 +201,7 @@ class Reader:
     def _shard_map(
         self, op: ir.Operation, operands: Sequence[Var], nodes: list[Node], outer: Sequence[Axis]
     ) -> list[Var]:
+        self._shard_maps += 1
         ins, outs = (survey.shardings(op, name) for name in ("in_shardings", "out_shardings"))
         mesh = self._mesh_of(op, [*ins, *outs])
         names = sdy.ManualAxesAttr(op.attributes["manual_axes"])

@@ -93,7 +93,7 @@ class Groups:
     @property
     def leader(self) -> Indices:
         """The first of each device's group."""
-        return self.members[self.group, 0]
+        return indices(self.members[self.group, 0])
 
     def distinct(self, slots: Slots) -> tuple[Indices, Slots]:
         """One group for each set of groups that hold the same values, and whom each stands for."""

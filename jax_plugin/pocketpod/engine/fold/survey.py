@@ -8,8 +8,8 @@ from jax.extend.mlir.dialects import sdy
 
 from pocketpod.compat.callbacks import PARTITIONED_TARGET, WaitingCallback, callback_index
 from pocketpod.engine.fold.errors import NoGlobalView, Unfoldable
-from pocketpod.engine.locations import source_of
 from pocketpod.engine.fold.meshes import Meshes
+from pocketpod.engine.locations import source_of
 
 # These return their operand, and say only where or how it is to be stored.
 HINTS = frozenset(
@@ -89,7 +89,10 @@ def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
     main = ir.SymbolTable(module.operation)["main"].attributes
     for ports in (main[name] for name in ("arg_attrs", "res_attrs") if name in main):
         for port in map(ir.DictAttr, ir.ArrayAttr(ports)):
-            if "sdy.sharding" in port and sdy.TensorShardingAttr(port["sdy.sharding"]).unreduced_axes:
+            if (
+                "sdy.sharding" in port
+                and sdy.TensorShardingAttr(port["sdy.sharding"]).unreduced_axes
+            ):
                 raise NoGlobalView
 
     meshes, found = Meshes(module, devices), []

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from pocketpod.engine.fold import early_sums
 from pocketpod.engine.fold.graph import CONTROL_FLOW, Block, Node, Var, joint_slots
 from pocketpod.engine.fold.slots import Slots
 
@@ -10,8 +11,19 @@ _ROUNDS_BEFORE_GIVING_UP = 16
 
 
 def infer(block: Block, devices: int) -> None:
-    """Refines the slots of all in `block`, from those of its arguments."""
+    """Refines the slots of all in `block`, from those of its arguments. It may move psums."""
     _Inference(devices).block(block)
+    while early_sums.move(block):
+        _forget(block, Slots.one(devices))
+        _Inference(devices).block(block)
+
+
+def _forget(block: Block, one: Slots) -> None:
+    for node in block.nodes:
+        for var in (*node.results, *(var for inner in node.blocks for var in inner.arguments)):
+            var.slots = one
+        for inner in node.blocks:
+            _forget(inner, one)
 
 
 class _Inference:

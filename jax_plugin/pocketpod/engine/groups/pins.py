@@ -41,7 +41,7 @@ class Pins:
         self._devices = devices
         self._numbers: dict[Hashable, int] = {}
         self._read: dict[tuple[ir.Attribute, int], tuple[list[int], str]] = {}
-        self.by_value: dict[ir.Value, Pin] = {}
+        self.by_value: dict[Any, Pin] = {}
 
     def note_arguments(self, main: ir.Operation) -> None:
         for argument, port in zip(_body(main).arguments, _ports(main, "arg_attrs"), strict=False):
@@ -69,7 +69,7 @@ class Pins:
             open_dims = []
         return self._note(op.result, sharding, op.location, [*map(int, open_dims)])
 
-    def _note_port(self, value: ir.Value, port: Any, location: ir.Location) -> None:
+    def _note_port(self, value: Any, port: Any, location: ir.Location) -> None:
         for name in _SHARDINGS:
             if name in port:
                 self._note(value, port[name], location)

@@ -13,8 +13,10 @@ from pocketpod.engine.fold import survey
 from pocketpod.engine.fold.meshes import Meshes
 from pocketpod.engine.groups import forms
 from pocketpod.engine.groups.pins import Pin, Pins
+from pocketpod.sharding import IMPLIED
 
 _NO_REGION = -1
+_MAX_BYTES = 1 << 44  # Keeps the sum over all members within 64 bits.
 _Value = Any
 
 
@@ -154,7 +156,7 @@ class _Reader:
         value: _Value = op.operands[0]
         origin = self._origin(value)
         array, kept = _unreduced(origin)
-        pin = self._pins.by_value.get(self._origin(array))
+        pin = None if IMPLIED in op.attributes else self._pins.by_value.get(self._origin(array))
         return Member(
             op,
             function,
@@ -186,9 +188,9 @@ def _unreduced(value: _Value) -> tuple[_Value, Sequence[int]]:
 
 
 def _bytes(tensor: Any) -> int:
-    element = tensor.element_type
-    bits = 2 * element.element_type.width if isinstance(element, ir.ComplexType) else element.width
-    return min(math.prod(max(length, 0) for length in tensor.shape) * ((bits + 7) // 8), 1 << 46)  # type: ignore[no-any-return]
+    is_complex = isinstance(tensor.element_type, ir.ComplexType)
+    bits = 2 * tensor.element_type.element_type.width if is_complex else tensor.element_type.width
+    return min(int(math.prod(tensor.shape) * ((bits + 7) // 8)), _MAX_BYTES)
 
 
 def _source(op: ir.Operation) -> str:
