@@ -14,18 +14,19 @@ class Row:
     unit: str
     ours: float
     baseline: float | None
-    limit: float
+    limit: float | None = None
     """The most that `ours / baseline` may be, or `ours` itself if there is no baseline."""
 
     def __str__(self) -> str:
         figure = self.ours / self.baseline if self.baseline else self.ours
+        unit = "x" if self.baseline else f" {self.unit}"
         cells = (
             self.case,
             f"{self.ours:.4g} {self.unit}",
             f"{self.baseline:.4g} {self.unit}" if self.baseline else "",
             f"{figure:.3g}x" if self.baseline else "",
-            f"{self.limit:.3g}{'x' if self.baseline else ' ' + self.unit}",
-            "met" if figure <= self.limit else "MISSED",
+            "" if self.limit is None else f"{self.limit:.3g}{unit}",
+            "" if self.limit is None else "met" if figure <= self.limit else "MISSED",
         )
         return f"| {' | '.join(cells)} |"
 

@@ -4,8 +4,16 @@ Select it with `JAX_PLATFORMS=pocketpod`, with `pocketpod run`, or with `configu
 package changes nothing, and does not import JAX.
 """
 
+import importlib
+
 from pocketpod.config import SettingError
 from pocketpod.plugin import configure
 from pocketpod.sharding import ShardingGroupWarning, shard_alike
 
 __all__ = ["SettingError", "ShardingGroupWarning", "configure", "shard_alike"]
+
+
+def __getattr__(name: str) -> object:
+    if name == "transfer":  # It imports JAX.
+        return importlib.import_module("pocketpod.transfer")
+    raise AttributeError(f"module 'pocketpod' has no attribute {name!r}")

@@ -49,3 +49,83 @@ def plan_ties(labels: Sequence[Sequence[int]], /) -> list[list[tuple[int, int | 
 
 def describe_topology(name: bytes, slices: int, /) -> dict[str, Any]: ...
 def describe_chips() -> list[dict[str, Any]]: ...
+
+# Transfers. These raise jax.errors.JaxRuntimeError.
+
+MARK_BYTES: int
+
+class Allocator: ...
+
+class LeafSpec:
+    """A Spec of xla_plugin/transfer/manifest.h. For an array on the pod, `slot_of_device` has the
+    id of one device for each of `tiles`."""
+
+    def __init__(
+        self,
+        dtype: str,
+        element_type: str,
+        dims: Sequence[int],
+        tile_dims: Sequence[int],
+        tiles: Sequence[int],
+        slot_of_device: Mapping[int, int],
+        /,
+    ) -> None: ...
+
+class Tree:
+    """A Manifest."""
+
+    def __init__(
+        self, names: bytes, containers: bytes, specs: Sequence[LeafSpec], leaves: Sequence[int], /
+    ) -> None: ...
+
+class Outgoing:
+    """An offer, which is complete once it has each tile of each leaf."""
+
+    def __init__(self, tree: Tree, allocator: Allocator, /) -> None: ...
+    def share(self, leaves: list[Any], is_ready: Callable[[Any], bool], /) -> None:
+        """Takes those that are on the pod, without a copy and without waiting."""
+
+    def copy(self, leaf: int, slot: int, values: NDArray[Any], /) -> None: ...
+    def fail(self, message: bytes, /) -> None: ...
+
+class Incoming:
+    """The memory that one pull fills."""
+
+    def __init__(self, tree: Tree, allocator: Allocator, /) -> None: ...
+    def adopt(self, put: Callable[..., Any], plans: list[Any], /) -> list[Any]:
+        """For each leaf an array on the pod that gets ready with the pull, or None.
+
+        Each spec has None or a plan: marks, a count of devices, and arguments with which `put`
+        uploads each device's piece from `MARK_BYTES * slot` bytes into the marks.
+        """
+
+    def wait(self, seconds: float, /) -> bool: ...
+    def tile(self, leaf: int, slot: int, /) -> HostView: ...
+
+class Server:
+    def __init__(self, host: str, port: int, key: tuple[int, int], local: bool, /) -> None: ...
+    @property
+    def port(self) -> int: ...
+    def offer(self, uuid: int, outgoing: Outgoing, seconds: float | None, /) -> None: ...
+    def cancel(self, uuid: int, /) -> bool: ...
+    def await_pulled(self, uuid: int, seconds: float, /) -> bool: ...
+    def close(self) -> None: ...
+
+class Peer:
+    def __init__(
+        self,
+        name: str,
+        hosts: Sequence[str],
+        port: int,
+        key: tuple[int, int],
+        local: bool,
+        streams: int,
+        chunk_bytes: int,
+        /,
+    ) -> None: ...
+    @property
+    def link(self) -> str | None: ...
+    @property
+    def is_idle(self) -> bool: ...
+    def pull(self, uuid: int, incoming: Incoming, seconds: float | None, /) -> None: ...
+    def close(self) -> None: ...

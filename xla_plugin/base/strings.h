@@ -37,27 +37,29 @@ inline std::string FormatBytes(int64_t bytes) {
   return StrCat(std::fixed, std::setprecision(1), amount, " ", kPrefixes[prefix], "iB");
 }
 
-// A user's input, quoted for a message. It is cut short if it is long, and stays valid UTF-8
-// without control characters whatever came in, since Python has to decode the message.
-inline std::string Quote(std::string_view text) {
-  constexpr size_t kMaxBytes = 80;
+// Anyone's text, for a message. It is cut short if it is long, and stays valid UTF-8 without
+// control characters whatever came in, since Python has to decode the message.
+inline std::string Printable(std::string_view text, size_t max_bytes = 200) {
   constexpr std::string_view kTimes = "×";
   constexpr std::string_view kHex = "0123456789abcdef";
-  std::string quoted = "'";
+  std::string shown;
   size_t at = 0;
-  for (; at < text.size() && at < kMaxBytes; ++at) {
+  for (; at < text.size() && at < max_bytes; ++at) {
     const auto byte = static_cast<unsigned char>(text[at]);
     if (text.substr(at).starts_with(kTimes)) {
-      quoted += kTimes;
+      shown += kTimes;
       at += kTimes.size() - 1;
     } else if (byte < ' ' || byte > '~') {
-      quoted += {'\\', 'x', kHex[byte / 16], kHex[byte % 16]};
+      shown += {'\\', 'x', kHex[byte / 16], kHex[byte % 16]};
     } else {
-      quoted += text[at];
+      shown += text[at];
     }
   }
-  return quoted + (at < text.size() ? "...'" : "'");
+  return at < text.size() ? shown + "..." : shown;
 }
+
+// A user's input, in quotes.
+inline std::string Quote(std::string_view text) { return StrCat("'", Printable(text, 80), "'"); }
 
 }  // namespace pocketpod
 

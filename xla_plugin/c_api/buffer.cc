@@ -4,11 +4,19 @@
 #include "xla_plugin/c_api/handles.h"
 #include "xla_plugin/c_api/shapes.h"
 #include "xla_plugin/c_api/table.h"
+#include "xla_plugin/runtime/handover.h"
 
 namespace pocketpod::c_api {
 namespace {
 
 Buffer& Unwrap(const PJRT_Buffer* handle) { return *handle->buffer; }
+
+void BufferIsDeleted(PJRT_Buffer_IsDeleted_Args& args) {
+  const Buffer& buffer = Unwrap(args.buffer);
+  const Topology& topology = args.buffer->client.client.topology();
+  Witness::Show(buffer, topology.sites()[buffer.memory().device_index()].id);
+  args.is_deleted = buffer.is_deleted();
+}
 
 void BufferGetMemoryLayout(PJRT_Buffer_GetMemoryLayout_Args& args) {
   args.layout.type = PJRT_Buffer_MemoryLayout_Type_Tiled;
@@ -45,8 +53,7 @@ PJRT_Buffer* Copy(const PJRT_Buffer* source, PJRT_Client& client, Memory& memory
 void AddBufferFunctions(PJRT_Api& api) {
   Bind(api.PJRT_Buffer_Destroy, [](auto& args) { delete args.buffer; });
   Bind(api.PJRT_Buffer_Delete, [](auto& args) { Unwrap(args.buffer).Delete(); });
-  Bind(api.PJRT_Buffer_IsDeleted,
-       [](auto& args) { args.is_deleted = Unwrap(args.buffer).is_deleted(); });
+  Bind<BufferIsDeleted>(api.PJRT_Buffer_IsDeleted);
   Bind(api.PJRT_Buffer_ReadyEvent,
        [](auto& args) { args.event = new PJRT_Event{Unwrap(args.buffer).ready()}; });
 

@@ -46,6 +46,16 @@ void RaiseLater(py::object exception) {
 
 }  // namespace
 
+void RaiseAsJaxError(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const Error& error) {
+    const std::string text = StrCat(kCodeNames[static_cast<size_t>(error.code())], ": ", error.what());
+    const py::object type = py::module_::import("jax.errors").attr("JaxRuntimeError");
+    py::set_error(type, py::bytes(text).attr("decode")("utf-8", "replace"));
+  }
+}
+
 Interpreter::Interpreter(py::object collect)
     : collect_(std::move(collect)),
       main_thread_(

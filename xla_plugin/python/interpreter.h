@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -18,6 +19,9 @@
 namespace pocketpod::python {
 
 namespace py = pybind11;
+
+// An exception translator for pybind11: an Error becomes what JAX makes of a PJRT_Error.
+void RaiseAsJaxError(std::exception_ptr thrown);
 
 // Lets any thread call Python and let go of Python objects, up to the interpreter's exit.
 // It must outlive all that refers to it, and so is never destroyed.

@@ -18,6 +18,7 @@
 #include "xla_plugin/python/python_engine.h"
 #include "xla_plugin/python/python_program.h"
 #include "xla_plugin/python/sharding_bindings.h"
+#include "xla_plugin/python/transfer_bindings.h"
 #include "xla_plugin/runtime/tiling.h"
 #include "xla_plugin/runtime/upload_batch.h"
 
@@ -112,6 +113,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("describe_topology", DescribeTopology);
   module.def("describe_chips", DescribeChips);
   AddShardingFunctions(module);
+  AddTransferClasses(module);
+  py::register_local_exception_translator(RaiseAsJaxError);
 }
 
 extern "C" __attribute__((visibility("default"))) const PJRT_Api* GetPjrtApi() {

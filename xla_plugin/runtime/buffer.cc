@@ -61,12 +61,14 @@ bool Buffer::is_deleted() const {
   return !window_.storage;
 }
 
-std::unique_ptr<Buffer> Buffer::CopyTo(Memory& memory) const {
+Window Buffer::Share() const {
   Window source = window();
-  if (!source.storage->TryShare()) {
-    source = Duplicate(source, *shape_, memory.runtime().allocator());
-  }
-  return std::make_unique<Buffer>(memory, shape_, std::move(source));
+  if (source.storage->TryShare()) return source;
+  return Duplicate(source, *shape_, memory_.runtime().allocator());
+}
+
+std::unique_ptr<Buffer> Buffer::CopyTo(Memory& memory) const {
+  return std::make_unique<Buffer>(memory, shape_, Share());
 }
 
 std::shared_ptr<Event> Buffer::Read(const Shape& host_shape, std::span<std::byte> out) const {

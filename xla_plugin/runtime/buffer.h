@@ -37,7 +37,8 @@ class Buffer {
   void Delete();
   bool is_deleted() const;
 
-  // Shares the storage, ready or not. Only an exposed buffer's values are really copied.
+  // These share the storage, ready or not. Only an exposed buffer's values are really copied.
+  Window Share() const;
   std::unique_ptr<Buffer> CopyTo(Memory& memory) const;
 
   // Once the values are ready, writes them to `out` in the layout of `host_shape`.

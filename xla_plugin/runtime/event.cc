@@ -40,6 +40,11 @@ void Event::OnSet(Callback callback) {
   callback(status_);
 }
 
+void Event::WaitFor(std::chrono::nanoseconds timeout) {
+  std::unique_lock lock(mutex_);
+  set_.wait_for(lock, timeout, [this] { return is_set(); });
+}
+
 const Status& Event::Wait() {
   std::unique_lock lock(mutex_);
   set_.wait(lock, [this] { return is_set(); });

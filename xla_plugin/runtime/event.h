@@ -2,6 +2,7 @@
 #define XLA_PLUGIN_RUNTIME_EVENT_H_
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <memory>
@@ -33,6 +34,7 @@ class Event {
 
   // A thread that JAX called us on must use Runtime::Await instead.
   const Status& Wait();
+  void WaitFor(std::chrono::nanoseconds timeout);
 
  private:
   std::mutex mutex_;

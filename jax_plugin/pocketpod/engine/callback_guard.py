@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import jax
 
 from pocketpod.compat.callbacks import HostCallback
-from pocketpod.engine.errors import error
+from pocketpod.errors import error
 from pocketpod.engine.runner import Runner
 
 # A loop that only a callback can end would go on for ever.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from pocketpod import _native, hlo
 from pocketpod.compat import xla
-from pocketpod.engine.errors import error
+from pocketpod.errors import error
 from pocketpod.engine.source import Source
 
 

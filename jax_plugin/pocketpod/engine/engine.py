@@ -8,7 +8,7 @@ from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.engine import partition, serialization, spmd
 from pocketpod.engine.description import Description
 from pocketpod.engine.devices import Devices
-from pocketpod.engine.errors import error
+from pocketpod.errors import error
 from pocketpod.engine.reuse import RecentPrograms
 from pocketpod.engine.runner import Executor, Prepared
 from pocketpod.engine.serialization import Compiled

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pocketpod.compat import xla
-from pocketpod.engine.errors import error
+from pocketpod.errors import error
 
 VERSION = 2
 _MAGIC = b"pocketpod-executable\n"

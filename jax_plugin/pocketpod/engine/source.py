@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 from pocketpod import hlo
 from pocketpod.compat import xla
 from pocketpod.compat.callbacks import CallbackTable
-from pocketpod.engine.errors import error
+from pocketpod.errors import error
 
 if TYPE_CHECKING:
     from pocketpod.engine import groups

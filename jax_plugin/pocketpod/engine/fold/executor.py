@@ -12,7 +12,7 @@ from pocketpod.compat import xla
 from pocketpod.engine import partition, runner, spmd
 from pocketpod.engine.description import Description, Port
 from pocketpod.engine.devices import Devices
-from pocketpod.engine.errors import error
+from pocketpod.errors import error
 from pocketpod.engine.fold import placement, rewrite, survey
 from pocketpod.engine.fold.errors import NoGlobalView, Unfoldable
 from pocketpod.engine.fold.placement import Placement

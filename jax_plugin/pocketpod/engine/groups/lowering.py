@@ -9,7 +9,7 @@ from jax.extend.mlir.dialects import sdy
 
 from pocketpod import _native
 from pocketpod.engine import locations
-from pocketpod.engine.errors import error
+from pocketpod.errors import error
 from pocketpod.engine.groups import forms, reader
 from pocketpod.sharding import ShardingGroupWarning
 

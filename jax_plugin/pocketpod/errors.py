@@ -1,4 +1,4 @@
-"""The errors that the engine reports to JAX."""
+"""Errors in the form that JAX gives those of a backend."""
 
 from typing import Literal
 
@@ -6,10 +6,12 @@ import jax
 
 Code = Literal[
     "DATA_LOSS",
+    "DEADLINE_EXCEEDED",
     "FAILED_PRECONDITION",
     "INTERNAL",
     "INVALID_ARGUMENT",
     "RESOURCE_EXHAUSTED",
+    "UNAVAILABLE",
     "UNIMPLEMENTED",
 ]
 

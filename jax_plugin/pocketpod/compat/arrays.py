@@ -1,0 +1,57 @@
+"""What a transfer needs to take JAX's arrays apart and to make new ones."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import config, core, sharding_impls
+from jax._src.random import prng
+from jax._src.interpreters import pxla
+from jax._src.lib import _jax
+from jax.experimental.layout import Format, Layout
+
+put = _jax.batched_device_put
+
+
+def put_arguments(aval: Any, sharding: Any, pieces: Any, devices: Sequence[Any]) -> tuple[Any, ...]:
+    """Those of `put`, for a committed array that has the pieces' own dtype."""
+    return aval, sharding, pieces, devices, True, False, _jax.HostBufferSemantics.ZERO_COPY, True
+
+
+def aval(shape: tuple[int, ...], dtype: Any, sharding: Any, *, weak_type: bool) -> Any:
+    return core.update_aval_with_sharding(core.ShapedArray(shape, dtype, weak_type), sharding)
+
+
+def x64() -> bool:
+    return bool(config.enable_x64.value)
+
+
+def default_sharding() -> Any:
+    return sharding_impls.SingleDeviceSharding(pxla.get_default_device())
+
+
+def layout_of(struct: Any) -> Layout | None:
+    return struct._dll if isinstance(struct._dll, Layout) else None
+
+
+def physical(shape: tuple[int, ...], dtype: Any, sharding: Any) -> tuple[tuple[int, ...], Any, Any]:
+    """For PRNG keys, those of their data."""
+    if not isinstance(dtype, prng.KeyTy):
+        return shape, dtype, sharding
+    keys = core.ShapedArray(shape, dtype)
+    data = core.physical_aval(keys)
+    return data.shape, data.dtype, sharding_impls.physical_sharding(keys, sharding)
+
+
+def physical_array(leaf: Any) -> Any:
+    return leaf._base_array if type(leaf) is prng.PRNGKeyArray else leaf
+
+
+def finisher(dtype: Any, sharding: Any, layout: Layout | None) -> Callable[[Any], Any] | None:
+    """What turns a row-major array of plain numbers into the one that was asked for, if anything."""
+    if isinstance(dtype, prng.KeyTy):
+        return functools.partial(prng.PRNGKeyArray, dtype._impl)
+    if layout is None:
+        return None
+    return functools.partial(jax.device_put, device=Format(layout, sharding))

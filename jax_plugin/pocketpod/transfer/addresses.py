@@ -1,0 +1,85 @@
+"""A server's address as text: `host:port`, and after a slash its secret if that is random."""
+
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import ipaddress
+import re
+import socket
+import struct
+from pathlib import Path
+from typing import Self
+
+from pocketpod.errors import error
+
+LOOPBACK = "127.0.0.1"
+_FORM = re.compile(
+    r"(?:tcp://)?(?:\[(?P<ipv6>[^\]\s]+)\]|(?P<host>[^/\s]*?))(?::(?P<port>[0-9]{1,5}))"
+    r"(?:/(?P<secret>\w*))?"
+)
+_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
+
+
+@dataclasses.dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    secret: str = dataclasses.field(default="", repr=False)
+
+    @classmethod
+    def parse(cls, text: str | bytes) -> Self:
+        if isinstance(text, bytes):
+            text = text.decode(errors="replace")
+        if not isinstance(text, str):
+            raise TypeError(f"An address is a string, not a {type(text).__name__}.")
+        found = _FORM.fullmatch(text.strip())
+        if not found or int(found["port"]) > 65535:
+            shown = re.sub(r"(?<=\d)/.+", "/...", text[:100])
+            raise ValueError(
+                f"{shown!r} is not an address. Give what a server's address() returns, or a host "
+                "and a port as in 10.0.0.2:5000 or [::1]:5000."
+            )
+        host = found["ipv6"] or found["host"] or LOOPBACK
+        return cls(host, int(found["port"]), found["secret"] or "")
+
+    def __str__(self) -> str:
+        """Without the secret."""
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def resolve(self) -> list[str]:
+        """The host's IP addresses."""
+        try:
+            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as cause:
+            raise error("UNAVAILABLE", f"Cannot find the host {self.host!r}: {cause}") from None
+        numeric = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
+        return [*dict.fromkeys(socket.getnameinfo(entry[4], numeric)[0] for entry in found)]  # type: ignore[arg-type]
+
+
+def reachable_host(bound: str) -> str:
+    """For a server that listens on all interfaces, the first one that other machines may reach."""
+    if not ipaddress.ip_address(bound).is_unspecified:
+        return bound
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(asker, _GET_INTERFACE_ADDRESS, name.encode().ljust(40, b"\0"))
+                if not (address := ipaddress.IPv4Address(answer[20:24])).is_loopback:
+                    return str(address)
+    if ":" in bound:
+        for digits, _, _, scope, *_ in map(str.split, Path("/proc/net/if_inet6").read_text().splitlines()):
+            if int(scope, 16) == 0:
+                return str(ipaddress.IPv6Address(int(digits, 16)))
+    return LOOPBACK
+
+
+def key_of(secret: str | bytes) -> tuple[int, int]:
+    """Whitespace around it, which a file or a shell easily adds, does not count."""
+    if not isinstance(secret, str | bytes):
+        raise TypeError(f"A secret is a string, not a {type(secret).__name__}.")
+    stripped = (secret.encode(errors="surrogateescape") if isinstance(secret, str) else secret).strip()
+    if not stripped:
+        raise ValueError("The secret is empty. Leave it out to get a random one.")
+    first, second = struct.unpack_from("<QQ", hashlib.sha256(stripped).digest())
+    return first, second

@@ -1,0 +1,236 @@
+"""The server, which offers arrays, and its connections, which pull them from others."""
+
+import atexit
+import dataclasses
+import os
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+
+from pocketpod import _native
+from pocketpod.errors import error
+from pocketpod.transfer import addresses, arguments, receiving, sending
+from pocketpod.transfer.addresses import Address
+from pocketpod.transfer.arguments import Timeout
+
+SECRET_VARIABLE = "POCKETPOD_TRANSFER_SECRET"
+_CHUNK_BYTES = range(1 << 16, 32 << 20)
+_WAIT_SECONDS = 0.1
+
+
+def start_transfer_server(
+    client: Any,
+    address: str = f"{addresses.LOOPBACK}:0",
+    transport_addresses: Sequence[str] = (),
+    max_num_parallel_copies: int = 8,
+    transfer_size: int = 256 << 20,
+    supports_pinned_allocator: bool = False,
+    use_raw_buffers: bool = False,
+    *,
+    transport: str = "auto",
+    secret: str | bytes | None = None,
+) -> "TransferServer":
+    """Starts a server. Each process that offers or pulls needs one.
+
+    Args:
+        client: as in JAX. Whichever it is, the server takes arrays of every backend.
+        address: where to listen. Port 0 picks a free one. Only this machine reaches the default.
+        transport_addresses: has no effect, since all data goes through `address`.
+        max_num_parallel_copies: the most streams to one peer. There is at most one for each core.
+        transfer_size: the most that a stream fetches at a time, within 64 KiB to 32 MiB.
+        supports_pinned_allocator: has no effect.
+        use_raw_buffers: has no effect. An offer is never copied and always safe.
+        transport: "auto" takes a faster way to processes of this machine, and "tcp" never does.
+        secret: what a peer must know to pull, and what `connect` shows. The default is
+            `POCKETPOD_TRANSFER_SECRET`, or else a random one that `address()` carries.
+    """
+    if isinstance(client, str) or not hasattr(client, "platform"):
+        raise TypeError(
+            f"The first argument is a client such as jax.devices()[0].client, not {client!r}."
+        )
+    way = str(transport).strip().lower()
+    if way not in ("auto", "tcp"):
+        raise ValueError(f'transport is "auto" or "tcp", not {transport!r}.')
+    if max_num_parallel_copies < 1 or transfer_size < 1:
+        raise ValueError("max_num_parallel_copies and transfer_size must be positive.")
+    if secret is None:
+        secret = os.environ.get(SECRET_VARIABLE, "").strip() or None
+    settings = _Settings(
+        local=way == "auto",
+        streams=min(max_num_parallel_copies, max(2, len(os.sched_getaffinity(0)))),
+        chunk_bytes=min(max(transfer_size, _CHUNK_BYTES.start), _CHUNK_BYTES.stop),
+    )
+    return TransferServer(Address.parse(address), secret, settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    local: bool
+    streams: int
+    chunk_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class _Target:
+    name: str
+    hosts: tuple[str, ...]
+    port: int
+    key: tuple[int, int] = dataclasses.field(repr=False)
+
+
+class TransferServer:
+    """Made by `start_transfer_server`. It closes at the end of a `with`, or when it is dropped."""
+
+    def __init__(self, address: Address, secret: str | bytes | None, settings: _Settings) -> None:
+        carried = address.secret or (secrets.token_hex(16) if secret is None else "")
+        self._key = addresses.key_of(carried or secret or "")
+        host = address.resolve()[0]
+        try:
+            self._server = _native.Server(host, address.port, self._key, settings.local)
+        except jax.errors.JaxRuntimeError as cause:
+            reason = str(cause).rpartition(": ")[2]
+            raise error("UNAVAILABLE", f"Cannot listen on {address}: {reason}") from None
+        self._address = Address(addresses.reachable_host(host), self._server.port, carried)
+        self._settings = settings
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._peers: dict[_Target, _native.Peer] = {}
+        self._is_closed = False
+        _open_servers.add(self)
+        weakref.finalize(self, _keep_busy, self._peers).atexit = False
+
+    def address(self) -> str:
+        """What another process passes to `connect`. Unless you gave a secret, it carries one."""
+        secret = self._address.secret
+        return f"{self._address}/{secret}" if secret else str(self._address)
+
+    def await_pull(self, uuid: int, arrays: Any, timeout: Timeout = None) -> None:
+        """Offers a pytree to one pull, with the values that it has now. Returns at once.
+
+        The offer holds their memory until it is pulled, cancelled, or reaches its `timeout`.
+        """
+        number, seconds = arguments.uuid(uuid), arguments.seconds(timeout)
+        self._check_open()
+        sending.offer(arrays, lambda outgoing: self._server.offer(number, outgoing, seconds))
+
+    def cancel(self, uuid: int) -> bool:
+        """Withdraws an offer, also in the middle of its pull. False if it is no longer pending."""
+        self._check_open()
+        return self._server.cancel(arguments.uuid(uuid))
+
+    def wait_until_pulled(self, uuid: int, timeout: Timeout = None) -> None:
+        """Returns when a puller has all of an offer, so that this process may exit.
+
+        Raises if the offer ends any other way, or if `timeout` passes first.
+        """
+        number, seconds = arguments.uuid(uuid), arguments.seconds(timeout)
+        self._check_open()
+        end = time.monotonic() + (float("inf") if seconds is None else seconds)
+        while not self._server.await_pulled(number, min(_WAIT_SECONDS, end - time.monotonic())):
+            if time.monotonic() >= end:
+                raise error("DEADLINE_EXCEEDED", f"Nobody has pulled the uuid {number} yet.")
+
+    def connect(self, address: str, *, secret: str | bytes | None = None) -> "TransferConnection":
+        """A connection to the server at `address`. If that cannot be reached, its pulls fail.
+
+        The secret is the address's, else `secret`, else this server's own.
+        """
+        self._check_open()
+        parsed = Address.parse(address)
+        given = parsed.secret or secret
+        key = self._key if given is None else addresses.key_of(given)
+        return TransferConnection(self, _Target(str(parsed), (*parsed.resolve(),), parsed.port, key))
+
+    def close(self) -> None:
+        """Drops the offers, fails the pulls that are under way, and frees the port."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            self._is_closed = True
+            closables = [self._server, *self._peers.values()]
+            self._peers.clear()
+        for closable in closables:
+            closable.close()  # type: ignore[attr-defined]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' * self._is_closed}TransferServer on {self._address}>"
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise error("FAILED_PRECONDITION", "The transfer server is closed.")
+        if os.getpid() != self._pid:
+            raise error(
+                "FAILED_PRECONDITION", "A forked process must start a transfer server of its own."
+            )
+
+    def _peer(self, target: _Target) -> _native.Peer:
+        """Needs the lock. All connections to one server share a peer."""
+        if target not in self._peers:
+            for gone in [t for t, peer in self._peers.items() if peer.is_idle and not peer.link]:
+                del self._peers[gone]
+            self._peers[target] = _native.Peer(
+                *dataclasses.astuple(target), *dataclasses.astuple(self._settings)
+            )
+        return self._peers[target]
+
+
+class TransferConnection:
+    """Made by `TransferServer.connect`. Any number of threads may pull through it at once."""
+
+    def __init__(self, server: TransferServer, target: _Target) -> None:
+        self._server = server
+        self._target = target
+
+    def pull(self, uuid: int, xs: Any, timeout: Timeout = None) -> Any:
+        """Fetches the offer `uuid`, which need not have been made yet.
+
+        `xs` has the offer's structure, with a `jax.ShapeDtypeStruct` for each array. Its shardings
+        are free. For pocketpod's devices this returns at once, and a failure comes out of whatever
+        waits for the arrays. For other devices it waits and raises itself.
+        """
+        number, seconds = arguments.uuid(uuid), arguments.seconds(timeout)
+        server = self._server
+
+        def start(incoming: _native.Incoming) -> None:
+            with server._lock:
+                server._check_open()
+                server._peer(self._target).pull(number, incoming, seconds)
+
+        return receiving.pull(xs, start)
+
+    @property
+    def transport(self) -> str | None:
+        """"local" or "tcp". None before the first pull, and after the connection is lost."""
+        peer = self._server._peers.get(self._target)
+        return peer.link if peer else None
+
+    def __repr__(self) -> str:
+        return f"<TransferConnection to {self._target.name}>"
+
+
+_open_servers: weakref.WeakSet[TransferServer] = weakref.WeakSet()
+_busy_peers: list[_native.Peer] = []
+
+
+def _keep_busy(peers: dict[_Target, _native.Peer]) -> None:
+    """A pull goes on when its server is dropped."""
+    _busy_peers[:] = [peer for peer in (*_busy_peers, *peers.values()) if not peer.is_idle]
+
+
+@atexit.register
+def _close_all() -> None:
+    """A program that waits for a pull would otherwise keep the process from ending."""
+    for server in list(_open_servers):
+        server.close()
+    _busy_peers.clear()

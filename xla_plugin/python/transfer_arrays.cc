@@ -1,0 +1,147 @@
+#include "xla_plugin/python/transfer_arrays.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "xla_plugin/python/interpreter.h"
+#include "xla_plugin/runtime/handover.h"
+#include "xla_plugin/runtime/strided.h"
+
+namespace pocketpod::python {
+namespace {
+
+// Copying less takes no longer than giving up the GIL and getting it back.
+constexpr int64_t kLongCopyBytes = 1 << 16;
+
+Error Unfit(std::string_view how) {
+  return Error(Code::kInternal, "pocketpod.transfer does not fit this jaxlib, which ", how,
+               " in a new way. Upgrade pocketpod.");
+}
+
+}  // namespace
+
+transfer::Manifest Tree::ToManifest() const {
+  transfer::Manifest manifest = {names, containers, {}, leaves};
+  for (const std::shared_ptr<LeafSpec>& each : specs) manifest.specs.push_back(each->spec);
+  return manifest;
+}
+
+Outgoing::Outgoing(Tree tree, std::shared_ptr<Allocator> allocator)
+    : tree_(std::move(tree)),
+      allocator_(std::move(allocator)),
+      offer_(std::make_shared<transfer::Offer>(tree_.ToManifest())) {}
+
+void Outgoing::Share(const py::list& arrays, const py::function& is_ready) {
+  for (size_t leaf = 0; leaf < arrays.size(); ++leaf) {
+    const std::unordered_map<int, size_t>& slots = tree_.leaf(leaf).slot_of_device;
+    if (slots.empty()) continue;
+    std::vector<Window> windows(slots.size());
+    {
+      const Witness witness([&](const Buffer& buffer, int device_id) {
+        const auto slot = slots.find(device_id);
+        if (slot == slots.end() || windows[slot->second].storage) return;
+        Catch([&] { windows[slot->second] = buffer.Share(); });
+      });
+      is_ready(arrays[leaf]);
+    }
+    for (size_t slot = 0; slot < windows.size(); ++slot) {
+      if (!windows[slot].storage) throw Unfit("asks whether an array is ready");
+      Provide(leaf, slot, windows[slot]);
+    }
+  }
+}
+
+void Outgoing::Provide(size_t leaf, size_t slot, const Window& window) {
+  // This is the one step that may need the GIL, and so is not left to the transport's threads.
+  const auto provide = [weak = std::weak_ptr(offer_), leaf, slot, window](const Status& status) {
+    const std::shared_ptr<transfer::Offer> offer = weak.lock();
+    if (!offer) return;
+    const Status mapped = Catch([&] {
+      ThrowIfError(status);
+      View view = offer->manifest().leaf(leaf).bytes() > 0 ? window.Map() : View();
+      offer->Provide(leaf, slot, {view.data, std::move(view.strides), std::move(view.owner)});
+    });
+    if (!mapped.ok()) offer->Fail(mapped);
+  };
+  window.storage->ready()->OnSet(provide);
+}
+
+void Outgoing::Copy(size_t leaf, size_t slot, const py::array& values) {
+  const LeafSpec& described = tree_.leaf(leaf);
+  const Shape& tile = described.tile;
+  if (slot >= described.spec.tiles.size() || values.itemsize() != tile.type().bytes() ||
+      !std::ranges::equal(tile.dims(), std::span(values.shape(), values.ndim()))) {
+    throw Error(Code::kInvalidArgument, "These values are no shard of ", tile.ToString(), ".");
+  }
+  const StridedArray source = {static_cast<const std::byte*>(values.data()),
+                               {values.strides(), values.strides() + values.ndim()}};
+  const Block block = allocator_->Allocate(tile.bytes());
+  const auto copy = [&] { CopyToDense(source, tile, block.get()); };
+  tile.bytes() < kLongCopyBytes ? copy() : Interpreter::WithoutGil(copy);
+  offer_->Provide(leaf, slot, {block.get(), tile.strides(), block});
+}
+
+Incoming::Incoming(Tree tree, Allocator& allocator) : tree_(std::move(tree)) {
+  for (size_t leaf = 0; leaf < tree_.leaves.size(); ++leaf) {
+    const Shape& tile = tree_.leaf(leaf).tile;
+    const size_t count = tree_.leaf(leaf).spec.tiles.size();
+    // One block for all tiles of a leaf, since it is the large blocks that get huge pages.
+    constexpr size_t kAlignment = Allocator::kAlignment;
+    const size_t pitch = (tile.bytes() + kAlignment - 1) / kAlignment * kAlignment;
+    const Block all = allocator.Allocate(pitch * count);
+    first_windows_.push_back(windows_.size());
+    for (size_t slot = 0; slot < count; ++slot) {
+      const Block block(all, all.get() + (slot * pitch));
+      destination_.Add({block.get(), static_cast<size_t>(tile.bytes())}, block);
+      windows_.push_back({Storage::InBlock(block, tile, ready_)});
+    }
+  }
+}
+
+transfer::Pull Incoming::ToPull(uint64_t uuid, std::optional<transfer::Duration> timeout) {
+  return {uuid, tree_.ToManifest(), std::exchange(destination_, {}), timeout,
+          [ready = ready_](const Status& status) { ready->Set(status); }};
+}
+
+std::span<const Window> Incoming::Windows(size_t leaf) const {
+  return std::span(windows_).subspan(first_windows_.at(leaf), tree_.leaf(leaf).spec.tiles.size());
+}
+
+py::list Incoming::Adopt(const py::function& put, const py::list& plans) const {
+  py::list arrays;
+  for (size_t leaf = 0; leaf < tree_.leaves.size(); ++leaf) {
+    const py::object plan = plans[tree_.leaves[leaf]];
+    if (plan.is_none()) {
+      arrays.append(plan);
+      continue;
+    }
+    const auto [marks, devices, arguments] = plan.cast<std::tuple<py::array, size_t, py::tuple>>();
+    const std::span<const Window> windows = Windows(leaf);
+    if (devices > windows.size()) {
+      for (const Window& window : windows) window.storage->TryShare();
+    }
+    const Adoption adoption(static_cast<const std::byte*>(marks.data()), windows);
+    PyObject* const array = PyObject_Call(put.ptr(), arguments.ptr(), nullptr);
+    if (array == nullptr) throw py::error_already_set();
+    arrays.append(py::reinterpret_steal<py::object>(array));
+    if (adoption.claims() != devices) throw Unfit("uploads arrays");
+  }
+  return arrays;
+}
+
+bool Incoming::Wait(transfer::Duration timeout) const {
+  Interpreter::WithoutGil([&] { ready_->WaitFor(timeout); });
+  if (!ready_->is_set()) return false;
+  ThrowIfError(ready_->status());
+  return true;
+}
+
+HostView Incoming::Tile(size_t leaf, size_t slot) const {
+  const std::span<const Window> windows = Windows(leaf);
+  if (!ready_->is_set() || slot >= windows.size()) {
+    throw Error(Code::kFailedPrecondition, "That shard has not arrived.");
+  }
+  return {windows[slot].Map(), tree_.leaf(leaf).tile.bytes()};
+}
+
+}  // namespace pocketpod::python

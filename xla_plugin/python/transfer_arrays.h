@@ -1,0 +1,88 @@
+// JAX's arrays at the two ends of a transfer. _native.pyi documents these classes.
+
+#ifndef XLA_PLUGIN_PYTHON_TRANSFER_ARRAYS_H_
+#define XLA_PLUGIN_PYTHON_TRANSFER_ARRAYS_H_
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "xla_plugin/python/python_program.h"
+#include "xla_plugin/runtime/allocator.h"
+#include "xla_plugin/runtime/event.h"
+#include "xla_plugin/runtime/shape.h"
+#include "xla_plugin/runtime/storage.h"
+#include "xla_plugin/transfer/manifest.h"
+#include "xla_plugin/transfer/offer.h"
+#include "xla_plugin/transfer/open_pulls.h"
+
+namespace pocketpod::python {
+
+// A transfer::Spec, with what only this end knows.
+struct LeafSpec {
+  transfer::Spec spec;
+  Shape tile;
+  // For each tile, one pocketpod device that holds it, by its id. Empty for any other array.
+  std::unordered_map<int, size_t> slot_of_device;
+};
+
+struct Tree {
+  std::string names;
+  std::string containers;
+  std::vector<std::shared_ptr<LeafSpec>> specs;
+  std::vector<uint32_t> leaves;
+
+  const LeafSpec& leaf(size_t i) const { return *specs.at(leaves.at(i)); }
+  transfer::Manifest ToManifest() const;
+};
+
+// An offer's side.
+class Outgoing {
+ public:
+  Outgoing(Tree tree, std::shared_ptr<Allocator> allocator);
+
+  const std::shared_ptr<transfer::Offer>& offer() const { return offer_; }
+
+  void Share(const py::list& arrays, const py::function& is_ready);
+  void Copy(size_t leaf, size_t slot, const py::array& values);
+  void Fail(const std::string& message) { offer_->Fail({Code::kAborted, message}); }
+
+ private:
+  void Provide(size_t leaf, size_t slot, const Window& window);
+
+  Tree tree_;
+  std::shared_ptr<Allocator> allocator_;
+  std::shared_ptr<transfer::Offer> offer_;
+};
+
+// A pull's side: memory for each tile, which becomes ready all at once.
+class Incoming {
+ public:
+  Incoming(Tree tree, Allocator& allocator);
+
+  // Once.
+  transfer::Pull ToPull(uint64_t uuid, std::optional<transfer::Duration> timeout);
+
+  py::list Adopt(const py::function& put, const py::list& plans) const;
+  bool Wait(transfer::Duration timeout) const;
+  HostView Tile(size_t leaf, size_t slot) const;
+
+ private:
+  std::span<const Window> Windows(size_t leaf) const;
+
+  Tree tree_;
+  std::shared_ptr<Event> ready_ = std::make_shared<Event>();
+  std::vector<Window> windows_;
+  std::vector<size_t> first_windows_;
+  transfer::Destination destination_;
+};
+
+}  // namespace pocketpod::python
+
+#endif  // XLA_PLUGIN_PYTHON_TRANSFER_ARRAYS_H_

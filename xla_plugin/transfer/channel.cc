@@ -1,0 +1,47 @@
+#include "xla_plugin/transfer/channel.h"
+
+#include <poll.h>
+
+namespace pocketpod::transfer {
+namespace {
+
+constexpr size_t kMaxUnsentBytes = size_t{16} << 20;
+
+}  // namespace
+
+void Channel::Send(std::string_view frame) {
+  const std::scoped_lock lock(mutex_);
+  const bool was_empty = unsent_.empty();
+  if (was_empty) Catch([&] { frame.remove_prefix(socket_->TryWrite(frame)); });
+  unsent_ += frame;
+  if (was_empty && !frame.empty()) Wake();
+}
+
+size_t Channel::Flush() {
+  const std::scoped_lock lock(mutex_);
+  if (unsent_.empty()) return 0;
+  // If the peer is gone, what it said last is still to be read, and may be its reason.
+  const std::string_view rest = std::string_view(unsent_).substr(sent_);
+  if (!Catch([&] { sent_ += socket_->TryWrite(rest); }).ok()) sent_ = unsent_.size();
+  if (sent_ > unsent_.size() / 2) unsent_ = unsent_.substr(std::exchange(sent_, 0));
+  return unsent_.size() - sent_;
+}
+
+std::optional<Frame> Channel::Receive(Deadline deadline) {
+  while (true) {
+    if (std::optional<Frame> frame = parser_.Next()) return frame;
+    const size_t unsent = Flush();
+    const bool listens = side_ == Side::kClient || unsent < kMaxUnsentBytes;
+    const auto events = static_cast<int16_t>((listens ? POLLIN : 0) | (unsent > 0 ? POLLOUT : 0));
+    std::array<pollfd, 2> watched = {{{socket_->fd(), events, 0}, {bell_.fd(), POLLIN, 0}}};
+    poll(watched.data(), watched.size(), MillisecondsUntil(deadline));
+    if ((watched[0].revents & ~POLLOUT) != 0) {
+      iovec part = {incoming_.data(), incoming_.size()};
+      parser_.Feed({incoming_.data(), socket_->TryRead({&part, 1})});
+    }
+    if (watched[1].revents != 0) bell_.Silence();
+    if (watched[1].revents != 0 || Clock::now() >= deadline) return parser_.Next();
+  }
+}
+
+}  // namespace pocketpod::transfer

@@ -1,0 +1,51 @@
+#ifndef XLA_PLUGIN_TRANSFER_CHANNEL_H_
+#define XLA_PLUGIN_TRANSFER_CHANNEL_H_
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "xla_plugin/transfer/socket.h"
+#include "xla_plugin/transfer/wire.h"
+
+namespace pocketpod::transfer {
+
+// A control connection. Any thread sends without ever waiting, and one thread receives.
+class Channel {
+ public:
+  // A server does not listen to a peer that leaves its answers unread. Its client must, or the two
+  // could wait for each other.
+  enum class Side : uint8_t { kClient, kServer };
+
+  Channel(std::shared_ptr<const Socket> socket, Side side, size_t max_frame_bytes)
+      : socket_(std::move(socket)), side_(side), parser_(max_frame_bytes) {}
+
+  // What the socket does not take at once is left to the receiver, and so is any failure.
+  void Send(std::string_view frame);
+
+  // Nothing at the deadline, or after Wake. Throws when the connection has ended.
+  std::optional<Frame> Receive(Deadline deadline = kNever);
+  void Wake() const { bell_.Ring(); }
+
+ private:
+  // Writes what it can. Gives how much is left.
+  size_t Flush();
+
+  std::shared_ptr<const Socket> socket_;
+  Side side_;
+  Bell bell_;
+  FrameParser parser_;
+  std::array<char, size_t{1} << 16> incoming_ = {};
+
+  std::mutex mutex_;
+  std::string unsent_;
+  size_t sent_ = 0;  // From the start of `unsent_`.
+};
+
+}  // namespace pocketpod::transfer
+
+#endif  // XLA_PLUGIN_TRANSFER_CHANNEL_H_

@@ -1,0 +1,36 @@
+#ifndef XLA_PLUGIN_TRANSFER_DESTINATION_H_
+#define XLA_PLUGIN_TRANSFER_DESTINATION_H_
+
+#include <sys/uio.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace pocketpod::transfer {
+
+// Where a pull's bytes go: memory for each piece in order, which lives as long as this does.
+class Destination {
+ public:
+  void Add(std::span<std::byte> piece, std::shared_ptr<const void> owner);
+
+  int64_t bytes() const { return starts_.back(); }
+
+  // The memory for a range of the bytes.
+  std::vector<iovec> Range(int64_t offset, int64_t length) const;
+
+  // Requires as many bytes as there are.
+  void Fill(std::string_view bytes) const;
+
+ private:
+  std::vector<std::pair<std::byte*, std::shared_ptr<const void>>> pieces_;
+  std::vector<int64_t> starts_ = {0};
+};
+
+}  // namespace pocketpod::transfer
+
+#endif  // XLA_PLUGIN_TRANSFER_DESTINATION_H_

@@ -1,0 +1,59 @@
+#ifndef XLA_PLUGIN_TRANSFER_OFFER_H_
+#define XLA_PLUGIN_TRANSFER_OFFER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "xla_plugin/base/status.h"
+#include "xla_plugin/transfer/manifest.h"
+
+namespace pocketpod::transfer {
+
+// A tile's values, which stay as they are for as long as `owner` lives.
+struct Piece {
+  const std::byte* data = nullptr;
+  std::vector<int64_t> strides;  // In bytes.
+  std::shared_ptr<const void> owner;
+};
+
+// A tree of arrays whose pieces come in from any thread, as they get ready.
+class Offer {
+ public:
+  explicit Offer(Manifest manifest);
+
+  const Manifest& manifest() const { return manifest_; }
+
+  // `slot` counts a leaf's tiles, and each is provided once.
+  void Provide(size_t leaf, size_t slot, Piece piece);
+  void Fail(const Status& error);
+
+  // Nothing until all pieces are there or one has failed.
+  std::optional<Status> outcome() const;
+
+  // For one callback, which runs when there gets to be an outcome. Not if there is one already.
+  void OnOutcome(std::function<void()> callback);
+
+  // Requires an outcome that is ok.
+  const Piece& piece(size_t leaf, size_t slot) const { return pieces_[first_pieces_[leaf] + slot]; }
+
+ private:
+  void Settle(std::unique_lock<std::mutex> lock, const Status& outcome);
+
+  Manifest manifest_;
+  std::vector<size_t> first_pieces_;
+
+  mutable std::mutex mutex_;
+  std::vector<Piece> pieces_;
+  size_t missing_ = 0;
+  std::optional<Status> outcome_;
+  std::function<void()> callback_;
+};
+
+}  // namespace pocketpod::transfer
+
+#endif  // XLA_PLUGIN_TRANSFER_OFFER_H_

@@ -1,0 +1,240 @@
+#include "xla_plugin/transfer/offer_table.h"
+
+#include <algorithm>
+#include <string>
+
+#include "xla_plugin/transfer/handshake.h"
+
+namespace pocketpod::transfer {
+namespace {
+
+constexpr uint64_t kMaxTimeoutMilliseconds = uint64_t{1} << 40;
+
+// What a pull is told of an offer that is gone.
+Status Refusal(const Status& fate) {
+  if (!fate.ok()) return fate;
+  return {Code::kFailedPrecondition,
+          "This uuid was already pulled. An offer serves one pull, so use a new uuid for each."};
+}
+
+}  // namespace
+
+void OfferTable::Add(uint64_t uuid, const std::shared_ptr<Offer>& offer, Deadline deadline) {
+  offer->OnOutcome([weak = weak_from_this(), uuid] {
+    if (const auto table = weak.lock()) {
+      const std::scoped_lock lock(table->mutex_);
+      table->Advance(uuid);
+    }
+  });
+  const std::scoped_lock lock(mutex_);
+  if (is_closed_) throw Error(Code::kFailedPrecondition, "The transfer server is closed.");
+  if (const auto old = entries_.find(uuid); old != entries_.end() && old->second.offer) {
+    // A puller may have told the user that it has the bytes before it has told us.
+    const std::list<PullKey>& queue = old->second.queue;
+    if (queue.empty() || !pulls_.at(queue.front()).is_served || pulls_.at(queue.front()).ticket != 0) {
+      throw Error(Code::kAlreadyExists, "The uuid ", uuid,
+                  " is offered twice. Use a new one for each offer, or cancel the first.");
+    }
+    Finish(queue.front());
+  }
+  if (offers_ >= limits_.offers) {
+    throw Error(Code::kResourceExhausted, "The limit of ", limits_.offers,
+                " pending offers is reached. Have some pulled, cancel them, or give them timeouts.");
+  }
+  ++offers_;
+  Entry& entry = entries_[uuid];
+  entry.offer = offer;
+  entry.deadline = deadline;
+  offer_deadlines_.emplace(deadline, uuid);
+  WakeBy(deadline);
+  for (const PullKey& key : std::list(entry.queue)) Check(key, *offer);
+  Advance(uuid);
+}
+
+bool OfferTable::Withdraw(uint64_t uuid) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(uuid);
+  if (found == entries_.end() || !found->second.offer) return false;
+  Retire(uuid, {Code::kCancelled, "The offer was cancelled."});
+  return true;
+}
+
+std::optional<Status> OfferTable::Await(uint64_t uuid, Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  const auto is_gone = [&] { return !entries_.contains(uuid) || !entries_.at(uuid).offer; };
+  if (!retired_.wait_until(lock, deadline, is_gone)) return std::nullopt;
+  if (const auto fate = fates_.find(uuid); fate != fates_.end()) return fate->second;
+  return Status{Code::kNotFound, StrCat("The uuid ", uuid, " was never offered, or long ago.")};
+}
+
+void OfferTable::Handle(Channel& channel, const Frame& frame) {
+  if (frame.type == Type::kPull) {
+    auto request = Decode<PullRequest>(frame);
+    Validate(request.manifest);
+    const std::scoped_lock lock(mutex_);
+    Enqueue(channel, std::move(request), frame.body.size());
+    return;
+  }
+  const bool is_done = frame.type == Type::kDone;
+  const PullKey key = {&channel, is_done ? Decode<Done>(frame).id : Decode<Cancel>(frame).id};
+  const std::scoped_lock lock(mutex_);
+  if (!pulls_.contains(key)) return;  // It has been refused meanwhile.
+  if (!is_done) {
+    Advance(Drop(key));
+  } else if (pulls_.at(key).is_served) {
+    Finish(key);
+  } else {
+    throw Malformed();
+  }
+}
+
+void OfferTable::Forget(Channel& channel) {
+  const std::scoped_lock lock(mutex_);
+  std::set<uint64_t> uuids;
+  for (auto next = pulls_.lower_bound({&channel, 0});
+       next != pulls_.end() && next->first.first == &channel;) {
+    uuids.insert(Drop((next++)->first));
+  }
+  for (const uint64_t uuid : uuids) Advance(uuid);
+}
+
+std::shared_ptr<const Claim> OfferTable::Find(uint64_t ticket) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = claims_.find(ticket);
+  return found == claims_.end() ? nullptr : found->second;
+}
+
+Deadline OfferTable::Expire() {
+  const std::scoped_lock lock(mutex_);
+  const Deadline now = Clock::now();
+  const auto first = [](const auto& set) { return set.empty() ? kNever : set.begin()->first; };
+  while (first(offer_deadlines_) <= now) {
+    Retire(offer_deadlines_.begin()->second,
+           {Code::kDeadlineExceeded, "The offer has expired: its timeout passed before it was pulled."});
+  }
+  while (first(pull_deadlines_) <= now) {
+    const PullKey key = pull_deadlines_.begin()->second;
+    const uint64_t uuid = pulls_.at(key).uuid;
+    Refuse(key, {Code::kDeadlineExceeded, "The pull's timeout has passed."});
+    Advance(uuid);
+  }
+  return next_expiry_ = std::min(first(offer_deadlines_), first(pull_deadlines_));
+}
+
+void OfferTable::Close() {
+  const std::scoped_lock lock(mutex_);
+  is_closed_ = true;
+  while (!entries_.empty()) {
+    Retire(entries_.begin()->first, {Code::kUnavailable, "The transfer server was closed."});
+  }
+}
+
+void OfferTable::Enqueue(Channel& channel, PullRequest request, size_t bytes) {
+  const PullKey key = {&channel, request.id};
+  if (pulls_.contains(key)) throw Malformed();
+  const auto entry = entries_.find(request.uuid);
+  const std::shared_ptr<Offer> offer = entry == entries_.end() ? nullptr : entry->second.offer;
+  if (const auto fate = fates_.find(request.uuid); !offer && fate != fates_.end()) {
+    return channel.Send(Encode(Failure::Of(request.id, Refusal(fate->second))));
+  }
+  if (pulls_.size() >= limits_.waiting_pulls || pull_bytes_ + bytes > limits_.waiting_bytes) {
+    const std::string message =
+        StrCat("The server has reached its limit of ", limits_.waiting_pulls, " waiting pulls, or of ",
+               FormatBytes(static_cast<int64_t>(limits_.waiting_bytes)), " in their headers.");
+    return channel.Send(Encode(Failure::Of(request.id, {Code::kResourceExhausted, message})));
+  }
+  std::list<PullKey>& queue = entries_[request.uuid].queue;
+  Pull& pull = pulls_[key];
+  pull.uuid = request.uuid;
+  pull.wanted = std::move(request.manifest);
+  pull.bytes = bytes;
+  pull.in_queue = queue.insert(queue.end(), key);
+  pull_bytes_ += bytes;
+  if (request.timeout_ms > 0 && request.timeout_ms < kMaxTimeoutMilliseconds) {
+    pull.deadline = Clock::now() + std::chrono::milliseconds(request.timeout_ms);
+  }
+  pull_deadlines_.emplace(pull.deadline, key);
+  WakeBy(pull.deadline);
+  if (offer) Check(key, *offer);
+  Advance(request.uuid);
+}
+
+void OfferTable::Check(PullKey key, const Offer& offer) {
+  const Pull& pull = pulls_.at(key);
+  if (const Status match = Catch([&] { CheckMatch(offer.manifest(), pull.wanted); }); !match.ok()) {
+    Refuse(key, match);
+  } else if (!offer.outcome() || pull.in_queue != entries_.at(pull.uuid).queue.begin()) {
+    key.first->Send(Encode(Found{key.second}));
+  }
+}
+
+void OfferTable::Advance(uint64_t uuid) {
+  const auto found = entries_.find(uuid);
+  if (found == entries_.end()) return;
+  const auto& [offer, _, queue] = found->second;
+  if (!offer) {
+    if (queue.empty()) entries_.erase(found);
+    return;
+  }
+  const std::optional<Status> outcome = offer->outcome();
+  if (outcome && !outcome->ok()) {
+    Retire(uuid, {outcome->code, StrCat("An offered array failed: ", outcome->message.substr(0, 1000))});
+  } else if (outcome && !queue.empty() && !pulls_.at(queue.front()).is_served) {
+    Serve(queue.front(), offer);
+  }
+}
+
+void OfferTable::Serve(PullKey key, const std::shared_ptr<Offer>& offer) {
+  Pull& pull = pulls_.at(key);
+  pull.is_served = true;
+  Selection selection(offer, std::move(pull.wanted));
+  if (selection.bytes() <= kInlineBytes) {
+    Inline answer = {key.second, {}};
+    selection.ForEachRun(0, selection.bytes(), [&](std::string_view run) { answer.bytes += run; });
+    return key.first->Send(Encode(answer));
+  }
+  pull.ticket = RandomNumber();
+  claims_[pull.ticket] = std::make_shared<Claim>(std::move(selection));
+  key.first->Send(Encode(Grant{key.second, pull.ticket}));
+}
+
+void OfferTable::Finish(PullKey key) {
+  if (pulls_.at(key).ticket != 0) key.first->Send(Encode(Confirm{key.second}));
+  Retire(Drop(key), {});
+}
+
+uint64_t OfferTable::Drop(PullKey key) {
+  const Pull pull = std::move(pulls_.extract(key).mapped());
+  entries_.at(pull.uuid).queue.erase(pull.in_queue);
+  pull_deadlines_.erase({pull.deadline, key});
+  pull_bytes_ -= pull.bytes;
+  if (const auto claim = claims_.extract(pull.ticket)) claim.mapped()->is_revoked = true;
+  return pull.uuid;
+}
+
+void OfferTable::Refuse(PullKey key, const Status& error) {
+  key.first->Send(Encode(Failure::Of(key.second, error)));
+  Drop(key);
+}
+
+void OfferTable::Retire(uint64_t uuid, const Status& fate) {
+  const Entry& entry = entries_.at(uuid);
+  while (!entry.queue.empty()) Refuse(entry.queue.front(), Refusal(fate));
+  offer_deadlines_.erase({entry.deadline, uuid});
+  if (entry.offer) --offers_;
+  entries_.erase(uuid);
+  if (fates_.insert_or_assign(uuid, fate).second) fate_order_.push_back(uuid);
+  if (fate_order_.size() > limits_.remembered_uuids) {
+    fates_.erase(fate_order_.front());
+    fate_order_.pop_front();
+  }
+  retired_.notify_all();
+}
+
+void OfferTable::WakeBy(Deadline deadline) {
+  if (deadline >= next_expiry_) return;
+  next_expiry_ = deadline;
+  bell_.Ring();
+}
+
+}  // namespace pocketpod::transfer

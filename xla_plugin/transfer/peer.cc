@@ -1,0 +1,230 @@
+#include "xla_plugin/transfer/peer.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace pocketpod::transfer {
+namespace {
+
+using Stage = OpenPull::Stage;
+
+// Below this, another stream costs more than it gains.
+constexpr int64_t kMinChunkBytes = int64_t{2} << 20;
+
+// The server's own deadline only frees an offer from a puller that has stalled.
+constexpr uint64_t kGraceMilliseconds = 250;
+
+Error Closed() { return Error(Code::kCancelled, "This side's transfer server was closed."); }
+
+std::string Request(uint64_t id, Pull& pull) {
+  const auto milliseconds = [](Duration timeout) {
+    return static_cast<uint64_t>(std::chrono::ceil<std::chrono::milliseconds>(timeout).count());
+  };
+  const uint64_t timeout = pull.timeout ? milliseconds(*pull.timeout) + kGraceMilliseconds : 0;
+  return Encode(PullRequest{id, pull.uuid, timeout, std::move(pull.wanted)});
+}
+
+}  // namespace
+
+Peer::Peer(Options options)
+    : options_(std::move(options)),
+      pulls_(options_.name, options_.limits, options_.warn),
+      thread_(StartThread([this] { Run(); })) {}
+
+void Peer::Start(Pull pull) {
+  Validate(pull.wanted);
+  const uint64_t id = ++last_id_;
+  std::string request = Request(id, pull);
+  if (request.size() - kFrameHeaderBytes > options_.limits.frame_bytes) {
+    throw Error(Code::kResourceExhausted, "The header that describes this tree takes ",
+                FormatBytes(std::ssize(request)), ", past the limit of ",
+                FormatBytes(static_cast<int64_t>(options_.limits.frame_bytes)),
+                ". Send it in several parts.");
+  }
+  const std::scoped_lock lock(mutex_);
+  if (is_closed_) throw Closed();
+  const bool is_urgent = pulls_.Add(std::make_shared<OpenPull>(id, std::move(pull)));
+  if (!channel_) {
+    backlog_.emplace(id, std::move(request));
+    wanted_.notify_one();
+    return;
+  }
+  channel_->Send(request);
+  if (is_urgent) channel_->Wake();
+}
+
+void Peer::Close() {
+  std::call_once(close_once_, [this] {
+    {
+      const std::scoped_lock lock(mutex_);
+      is_closed_ = true;
+      if (channel_) channel_->Wake();
+      wanted_.notify_one();
+    }
+    thread_.join();
+  });
+}
+
+void Peer::Run() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    wanted_.wait(lock, [this] { return is_closed_ || !backlog_.empty(); });
+    if (backlog_.empty()) return;
+    lock.unlock();
+    std::optional<StreamPool> streams;
+    const Status end = Catch([&] { Converse(streams); });
+
+    lock.lock();
+    link_ = Link::kNone;
+    channel_ = nullptr;
+    if (end.ok()) continue;
+    backlog_.clear();
+    const std::vector<std::shared_ptr<OpenPull>> lost = pulls_.All();
+    lock.unlock();
+    for (const std::shared_ptr<OpenPull>& open : lost) pulls_.End(*open, end);
+    streams.reset();
+    lock.lock();
+  }
+}
+
+Socket Peer::Connect(Endpoint& reached, const Patience& while_wanted) {
+  std::optional<Socket> socket;
+  Status dialed;
+  for (const Endpoint& endpoint : options_.endpoints) {
+    reached = endpoint;
+    dialed = Catch([&] { socket = Socket::Dial(endpoint, while_wanted); });
+    if (socket) break;
+    while_wanted();
+  }
+  if (!socket) throw Error(dialed.code, dialed.message, " Is a transfer server running there?");
+
+  const Endpoint local = {.host = "", .local_socket = Introduce(*socket, options_.key, false, while_wanted)};
+  if (options_.local && local.local_socket != 0) {
+    Catch([&] {  // Only a process of the same machine and network namespace gets through.
+      Socket faster = Socket::Dial(local, while_wanted);
+      Introduce(faster, options_.key, false, while_wanted);
+      socket = std::move(faster);
+      reached = local;
+    });
+  }
+  return *std::move(socket);
+}
+
+void Peer::Converse(std::optional<StreamPool>& streams) {
+  Endpoint endpoint;
+  std::shared_ptr<Socket> socket;
+  bool is_unwanted = false;
+  const Patience while_wanted = [&] {
+    KeepTime();
+    is_unwanted = pulls_.empty();
+    if (is_unwanted) throw Error(Code::kCancelled, "No pull is left.");
+  };
+  const Status attempt = Catch([&] { socket = std::make_shared<Socket>(Connect(endpoint, while_wanted)); });
+  if (is_unwanted) return;  // A pull that has come since gets an attempt of its own.
+  ThrowIfError(attempt);
+
+  const auto channel =
+      std::make_shared<Channel>(socket, Channel::Side::kClient, options_.limits.frame_bytes);
+  const auto dial = [endpoint, key = options_.key](const Patience& patience) {
+    Socket stream = Socket::Dial(endpoint, patience);
+    Introduce(stream, key, true, patience);
+    return stream;
+  };
+  streams.emplace(dial, options_.streams);
+  {
+    const std::scoped_lock lock(mutex_);
+    link_ = socket->is_local() ? Link::kLocal : Link::kTcp;
+    channel_ = channel;
+    for (const auto& [_, request] : std::exchange(backlog_, {})) channel->Send(request);
+  }
+  const Status end = Catch([&] {
+    while (true) {
+      KeepTime();
+      if (const auto frame = channel->Receive(pulls_.next_check())) Handle(*frame, *streams);
+    }
+  });
+  socket->Shutdown();  // A forked child may have it too, and would keep it open.
+  ThrowIfError(end);
+}
+
+void Peer::Handle(const Frame& frame, StreamPool& streams) {
+  // Every message of the server's starts with an id. Its pull may have ended meanwhile.
+  uint64_t id = 0;
+  std::string_view body = frame.body;
+  internal::Get(body, id);
+  if (id == 0) ThrowIfError(Decode<Failure>(frame).status());
+  const std::shared_ptr<OpenPull> open = pulls_.Find(id);
+  if (!open) return;
+  const Destination& destination = open->pull.destination;
+
+  if (frame.type == Type::kFailure) {
+    pulls_.End(*open, Decode<Failure>(frame).status());
+  } else if (frame.type == Type::kInline) {
+    const std::string bytes = Decode<Inline>(frame).bytes;
+    if (std::ssize(bytes) != destination.bytes() || !open->Advance(Stage::kFetching)) throw Malformed();
+    destination.Fill(bytes);
+    Send(Encode(Done{id}));
+    pulls_.End(*open, {});
+  } else if (frame.type == Type::kGrant) {
+    if (!open->Advance(Stage::kFetching)) throw Malformed();
+    Fetch(open, Decode<Grant>(frame).ticket, streams);
+  } else if (frame.type == Type::kConfirm) {
+    if (open->missing_bytes != 0) throw Malformed();
+    pulls_.End(*open, {});
+  } else {
+    Decode<Found>(frame);
+    open->Advance(Stage::kFound);
+  }
+}
+
+void Peer::Fetch(const std::shared_ptr<OpenPull>& open, uint64_t ticket, StreamPool& streams) {
+  const int64_t bytes = open->pull.destination.bytes();
+  const int64_t share = (bytes / static_cast<int64_t>(options_.streams)) + 1;
+  const int64_t chunk = std::min(std::max(share, kMinChunkBytes), options_.chunk_bytes);
+  for (int64_t offset = 0; offset < bytes; offset += chunk) {
+    const int64_t length = std::min(chunk, bytes - offset);
+    streams.Post({
+        .range = {ticket, offset, length},
+        .destination = {open, &open->pull.destination},
+        .patience =
+            [open] {
+              if (open->stage == Stage::kEnded) throw Error(Code::kCancelled, "The pull has ended.");
+            },
+        .progress = [open] { open->last_news = Clock::now(); },
+        .done =
+            [this, open, length](const Status& status) {
+              if (status.code == Code::kUnavailable) {
+                Abandon(*open, {status.code, StrCat(status.message, " Or its offer expired or was "
+                                                                    "cancelled halfway.")});
+              } else if (!status.ok()) {
+                Abandon(*open, status);
+              } else if ((open->missing_bytes -= length) == 0) {
+                Send(Encode(Done{open->id}));
+              }
+            },
+    });
+  }
+}
+
+void Peer::Abandon(OpenPull& open, const Status& error) {
+  {
+    const std::scoped_lock lock(mutex_);
+    backlog_.erase(open.id);
+  }
+  // Whoever sees the error may pull again at once, and that must not overtake this.
+  Send(Encode(Cancel{open.id}));
+  pulls_.End(open, error);
+}
+
+void Peer::KeepTime() {
+  for (const auto& [open, error] : pulls_.Overdue(link_ != Link::kNone)) Abandon(*open, error);
+  const std::scoped_lock lock(mutex_);
+  if (is_closed_) throw Closed();
+}
+
+void Peer::Send(const std::string& frame) {
+  const std::scoped_lock lock(mutex_);
+  if (channel_) channel_->Send(frame);
+}
+
+}  // namespace pocketpod::transfer

@@ -1,0 +1,89 @@
+#ifndef XLA_PLUGIN_TRANSFER_PEER_H_
+#define XLA_PLUGIN_TRANSFER_PEER_H_
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "xla_plugin/transfer/channel.h"
+#include "xla_plugin/transfer/handshake.h"
+#include "xla_plugin/transfer/limits.h"
+#include "xla_plugin/transfer/open_pulls.h"
+#include "xla_plugin/transfer/socket.h"
+#include "xla_plugin/transfer/stream_pool.h"
+
+namespace pocketpod::transfer {
+
+// Pulls from one server. It connects when there is a pull, and again after a failure.
+class Peer {
+ public:
+  struct Options {
+    // For messages.
+    std::string name;
+    // The first that answers is taken.
+    std::vector<Endpoint> endpoints;
+    Key key = {};
+    // Whether to take the faster way if the server is on this machine.
+    bool local = true;
+    size_t streams = 2;
+    // The most that a stream fetches at a time.
+    int64_t chunk_bytes = int64_t{32} << 20;
+    OpenPulls::Warn warn = [](const std::string&) {};
+    Limits limits = {};
+  };
+
+  enum class Link : uint8_t { kNone, kTcp, kLocal };
+
+  explicit Peer(Options options);
+  Peer(const Peer&) = delete;
+  Peer& operator=(const Peer&) = delete;
+  ~Peer() { Close(); }
+
+  // Returns at once. It throws only for a pull that it does not take, and then never calls `done`.
+  void Start(Pull pull);
+
+  Link link() const { return link_; }
+  bool is_idle() const { return pulls_.empty(); }
+
+  // Fails the pulls that are under way, and returns when all threads have ended.
+  void Close();
+
+ private:
+  void Run();
+  // Throws when the connection fails or ends, and returns if it is not needed after all.
+  void Converse(std::optional<StreamPool>& streams);
+  Socket Connect(Endpoint& reached, const Patience& while_wanted);
+
+  void Handle(const Frame& frame, StreamPool& streams);
+  void Fetch(const std::shared_ptr<OpenPull>& open, uint64_t ticket, StreamPool& streams);
+  // Ends a pull on our side first, and tells the server.
+  void Abandon(OpenPull& open, const Status& error);
+  // Ends the pulls that are overdue, and throws if we are closed.
+  void KeepTime();
+  void Send(const std::string& frame);
+
+  const Options options_;
+  OpenPulls pulls_;
+  std::atomic<uint64_t> last_id_ = 0;
+  std::atomic<Link> link_ = Link::kNone;
+
+  std::mutex mutex_;
+  std::condition_variable wanted_;
+  bool is_closed_ = false;
+  std::shared_ptr<Channel> channel_;
+  // Requests for which there is no channel yet, by their ids.
+  std::map<uint64_t, std::string> backlog_;
+  std::once_flag close_once_;
+  std::jthread thread_;
+};
+
+}  // namespace pocketpod::transfer
+
+#endif  // XLA_PLUGIN_TRANSFER_PEER_H_

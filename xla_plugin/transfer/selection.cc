@@ -1,0 +1,73 @@
+#include "xla_plugin/transfer/selection.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+namespace pocketpod::transfer {
+
+Selection::Selection(std::shared_ptr<const Offer> offer, Manifest wanted)
+    : offer_(std::move(offer)), wanted_(std::move(wanted)) {
+  for (size_t leaf = 0; leaf < wanted_.leaves.size(); ++leaf) {
+    starts_.push_back(starts_.back() + wanted_.leaf(leaf).bytes());
+  }
+}
+
+void Selection::ForEachRun(int64_t offset, int64_t length, const Visit& visit) const {
+  if (offset < 0 || length < 0 || offset > bytes() || length > bytes() - offset) {
+    throw Error(Code::kOutOfRange, "The peer asked for bytes that its pull does not have.");
+  }
+  for (const int64_t end = offset + length; offset < end;) {
+    const size_t leaf = std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1;
+    const Spec& spec = wanted_.leaf(leaf);
+    const int64_t tile_bytes = spec.tile_bytes();
+    const int64_t slot = (offset - starts_[leaf]) / tile_bytes;
+    const int64_t start = starts_[leaf] + (slot * tile_bytes);
+    const std::vector<int64_t> origin = spec.Origin(spec.tiles[slot]);
+    for (const int64_t stop = std::min(end, start + tile_bytes); offset < stop;) {
+      const std::string_view run = RunAt(leaf, origin, offset - start).substr(0, stop - offset);
+      visit(run);
+      offset += std::ssize(run);
+    }
+  }
+}
+
+std::string_view Selection::RunAt(size_t leaf, const std::vector<int64_t>& origin,
+                                  int64_t offset) const {
+  const Spec& wanted = wanted_.leaf(leaf);
+  const Spec& offered = offer_->manifest().leaf(leaf);
+  const size_t rank = origin.size();
+
+  // The element's index in the wanted tile, and in the offered one that has it.
+  std::array<int64_t, kMaxRank> index;
+  std::array<int64_t, kMaxRank> within;
+  int64_t element = offset / wanted.item_bytes;
+  int64_t tile = 0;
+  int64_t tiles_per_cell = 1;
+  for (size_t dim = rank; dim-- > 0;) {
+    index[dim] = element % wanted.tile_dims[dim];
+    element /= wanted.tile_dims[dim];
+    within[dim] = (origin[dim] + index[dim]) % offered.tile_dims[dim];
+    tile += (origin[dim] + index[dim]) / offered.tile_dims[dim] * tiles_per_cell;
+    tiles_per_cell *= offered.cuts(dim);
+  }
+  const bool is_complete = std::ssize(offered.tiles) == tiles_per_cell;
+  const Piece& piece = offer_->piece(
+      leaf, is_complete ? tile : std::ranges::lower_bound(offered.tiles, tile) - offered.tiles.begin());
+
+  const std::byte* data = piece.data;
+  for (size_t dim = 0; dim < rank; ++dim) data += within[dim] * piece.strides[dim];
+  // The run takes in one dimension after another, for as long as it has all of each.
+  int64_t bytes = wanted.item_bytes;
+  for (size_t dim = rank; dim-- > 0;) {
+    const int64_t length =
+        std::min(wanted.tile_dims[dim] - index[dim], offered.tile_dims[dim] - within[dim]);
+    if (length > 1 && piece.strides[dim] != bytes) break;
+    bytes *= length;
+    if (length < wanted.tile_dims[dim]) break;
+  }
+  return std::string_view(reinterpret_cast<const char*>(data), bytes)
+      .substr(offset % wanted.item_bytes);
+}
+
+}  // namespace pocketpod::transfer

@@ -1,0 +1,106 @@
+// Sockets that never block without asking whether to go on. All failures are thrown as Errors.
+
+#ifndef XLA_PLUGIN_TRANSFER_SOCKET_H_
+#define XLA_PLUGIN_TRANSFER_SOCKET_H_
+
+#include <sys/uio.h>
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <utility>
+
+#include "xla_plugin/base/status.h"
+#include "xla_plugin/transfer/limits.h"
+
+namespace pocketpod::transfer {
+
+// Called every few milliseconds during a wait, and throws to end it. A wait without one ends only
+// when its socket is shut down.
+using Patience = std::function<void()>;
+
+// For the `errno` that `call` has just left.
+Error SystemError(std::string_view call);
+
+// The argument of `poll`.
+int MillisecondsUntil(Deadline deadline);
+
+// A thread that leaves signals to the user's threads, and that a broken pipe does not kill.
+std::jthread StartThread(std::function<void()> work);
+
+class Descriptor {
+ public:
+  explicit Descriptor(int fd = -1) : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int fd() const { return fd_; }
+
+ private:
+  int fd_;
+};
+
+// Ends another thread's `poll`.
+class Bell {
+ public:
+  Bell();
+
+  int fd() const { return descriptor_.fd(); }
+  void Ring() const;
+  void Silence() const;
+
+ private:
+  Descriptor descriptor_;
+};
+
+struct Endpoint {
+  // In digits. If it is empty, the endpoint is a socket of this machine, named by `local_socket`.
+  std::string host;
+  uint16_t port = 0;
+  uint64_t local_socket = 0;
+};
+
+class Socket {
+ public:
+  static Socket Listen(const Endpoint& endpoint);
+  static Socket Dial(const Endpoint& endpoint, const Patience& patience);
+
+  int fd() const { return descriptor_.fd(); }
+  bool is_local() const { return is_local_; }
+  uint16_t port() const;
+
+  // Nothing if no connection is waiting.
+  std::optional<Socket> TryAccept() const;
+
+  // These move what they can at once, which may be nothing. Reading throws at the stream's end.
+  size_t TryRead(std::span<iovec> parts) const;
+  size_t TryWrite(std::string_view bytes) const;
+
+  // `events` are those of `poll`.
+  void Await(int16_t events, const Patience& patience) const;
+  // Calls `progress` whenever something has arrived.
+  void Read(std::span<iovec> parts, const Patience& patience,
+            const std::function<void()>& progress = nullptr) const;
+  void Write(std::string_view bytes, const Patience& patience) const;
+
+  // Fails all reads and writes, also those that other threads are waiting in.
+  void Shutdown() const;
+
+ private:
+  Socket(int fd, bool is_local);
+
+  Descriptor descriptor_;
+  bool is_local_;
+};
+
+}  // namespace pocketpod::transfer
+
+#endif  // XLA_PLUGIN_TRANSFER_SOCKET_H_

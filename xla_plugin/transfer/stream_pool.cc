@@ -1,0 +1,51 @@
+#include "xla_plugin/transfer/stream_pool.h"
+
+#include <utility>
+
+#include "xla_plugin/transfer/handshake.h"
+
+namespace pocketpod::transfer {
+
+StreamPool::~StreamPool() {
+  const std::scoped_lock lock(mutex_);
+  is_ending_ = true;
+  posted_.notify_all();
+}
+
+void StreamPool::Post(Job job) {
+  const std::scoped_lock lock(mutex_);
+  jobs_.push_back(std::move(job));
+  if (jobs_.size() > idle_ && threads_.size() < max_streams_) {
+    threads_.push_back(StartThread([this] { Work(); }));
+  }
+  posted_.notify_one();
+}
+
+void StreamPool::Work() {
+  std::optional<Socket> socket;
+  while (true) {
+    std::unique_lock lock(mutex_);
+    ++idle_;
+    posted_.wait(lock, [this] { return is_ending_ || !jobs_.empty(); });
+    --idle_;
+    if (is_ending_) return;
+    const Job job = std::move(jobs_.front());
+    jobs_.pop_front();
+    lock.unlock();
+
+    if (!Catch(job.patience).ok()) continue;
+    const Status status = Catch([&] { Run(job, socket); });
+    if (!status.ok()) socket.reset();  // It is somewhere in the middle of the bytes.
+    job.done(status);
+  }
+}
+
+void StreamPool::Run(const Job& job, std::optional<Socket>& socket) const {
+  if (!socket) socket = dial_(job.patience);
+  socket->Write(Encode(job.range), job.patience);
+  Decode<Data>(ReadFrame(*socket, job.patience));
+  std::vector<iovec> parts = job.destination->Range(job.range.offset, job.range.length);
+  socket->Read(parts, job.patience, job.progress);
+}
+
+}  // namespace pocketpod::transfer

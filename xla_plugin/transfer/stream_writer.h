@@ -1,0 +1,37 @@
+#ifndef XLA_PLUGIN_TRANSFER_STREAM_WRITER_H_
+#define XLA_PLUGIN_TRANSFER_STREAM_WRITER_H_
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "xla_plugin/transfer/selection.h"
+#include "xla_plugin/transfer/socket.h"
+
+namespace pocketpod::transfer {
+
+// Writes ranges of selections to one socket. Short runs are gathered into a buffer first.
+//
+// On a socket of this machine, the pages of a long run are lent to the kernel and not copied, so
+// the reader copies straight out of the array. That makes a transfer one copy in all. But the reader
+// sees the pages as they are when it reads, and must ask afterwards whether they were still held.
+class StreamWriter {
+ public:
+  explicit StreamWriter(const Socket& socket);
+
+  void Write(const Selection& selection, int64_t offset, int64_t length, const Patience& patience);
+
+ private:
+  // Takes from `run` what it has sent, which is not all if the system forbids lending.
+  void Lend(std::string_view& run, const Patience& patience);
+
+  const Socket& socket_;
+  std::string gathered_;
+  // The ends of the pipe that lent pages go through, if there is one.
+  Descriptor into_pipe_;
+  Descriptor out_of_pipe_;
+};
+
+}  // namespace pocketpod::transfer
+
+#endif  // XLA_PLUGIN_TRANSFER_STREAM_WRITER_H_
