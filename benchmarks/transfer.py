@@ -90,11 +90,11 @@ def memory() -> Iterator[Row]:
     for megabytes in (256, 2560):
         with contextlib.ExitStack() as stack:
             pair = Pair(LOCAL, stack)
-            load = Load(megabytes // 64, 16_000_000 // _SHRINK.value)
+            load = Load(megabytes // 64, (16 << 20) // _SHRINK.value)
             once = pair.one_way(load)
             before = pair.megabytes(peak=True)
             once()
-            arrays = np.array([0, megabytes / _SHRINK.value])
+            arrays = np.array([0, load.arrays * load.elements * 4 / 1e6])
             extra = (pair.megabytes(peak=True) - before - arrays).max()
             yield Row(f"Memory beyond the arrays, for {megabytes:,} MB", "MB", extra, None, 64)
     with contextlib.ExitStack() as stack:

@@ -113,7 +113,7 @@ def time_receiving(way: Way) -> float:
     start = time.perf_counter()
     arrays = end(way).receive()
     seconds = time.perf_counter() - start
-    assert np.asarray(arrays[-1][-1]) == 1
+    assert np.from_dlpack(arrays[-1])[-1] == 1
     return seconds
 
 

@@ -164,6 +164,18 @@ def test_sums_of_what_loops_with_collectives_collect(monkeypatch, wide):
     check(body, np.arange(512).reshape(16, 32))
 
 
+def test_float16_terms_that_cancel_on_each_device_do_not_overflow(monkeypatch):
+    monkeypatch.setattr(plan, "WIDE_ELEMENTS", 0)
+
+    def body(x):
+        def step(total, sign):
+            return total + sign * (10_000 + 0 * x * lax.pmax(sign, "y")), None
+
+        return lax.psum(lax.scan(step, x, jnp.array([1, -1], x.dtype))[0], XY)
+
+    check(body, np.zeros((16, 32), np.float16))
+
+
 def test_a_gradient_that_is_summed_after_a_scan_is_never_held_for_each_device(monkeypatch):
     monkeypatch.setattr(plan, "WIDE_ELEMENTS", 10_000)
     weights, x = np.ones((6, 64, 64), np.float32), np.ones((8, 64), np.float32)

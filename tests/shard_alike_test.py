@@ -187,6 +187,32 @@ def test_an_exported_function_shares_no_group_with_its_caller(mesh, x):
     assert_sharded(caller(x, shard(x, mesh, "y", "x"))[1], mesh, "y", "x")
 
 
+def test_exported_functions_share_no_groups_with_each_other(mesh, x):
+    def export(function, x):
+        return jax.export.export(jax.jit(function), platforms=[mesh.devices[0, 0].client.platform])(x).call
+
+    arguments = [x, shard(x, mesh, "y", "x"), shard(matrix(16, 8), mesh, *XY)]
+    calls = [export(like, argument) for argument in arguments]
+    results = jax.jit(lambda *xs: [call(x) for call, x in zip(calls, xs, strict=True)])(*arguments)
+    for result, argument in zip(results, arguments, strict=True):
+        assert_sharded(result, mesh, *argument.sharding.spec)
+
+
+def test_outside_jit_the_first_that_is_sharded_moves_the_others(mesh, x):
+    line = Mesh(mesh.devices.ravel(), "z")
+    others = [
+        shard(np.arange(16), mesh, "x"),
+        shard(np.arange(16), line, "z"),
+        jax.device_put(np.arange(16), mesh.devices[0, 1]),
+    ]
+    first, _, *moved = shard_alike(shard(np.arange(16), mesh), x, *others, dims="j, i j, j, j, j")
+    for vector in (first, *moved):
+        assert_sharded(vector, mesh, "y")
+        np.testing.assert_array_equal(vector, np.arange(16))
+    with jax.set_mesh(mesh):
+        assert_sharded(like(x), mesh, *XY)
+
+
 def test_inside_shard_maps(mesh, x):
     partly = jax.shard_map(like, mesh=mesh, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})
     partly = jax.jit(partly)

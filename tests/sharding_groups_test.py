@@ -138,10 +138,46 @@ def test_an_argument_of_a_partly_manual_body_works_with_a_warning(mesh):
     def program(x):
         return member(x, 1), member(jnp.ones(x.shape), 1)
 
-    with pytest.warns(pocketpod.ShardingGroupWarning, match="aborts the process on other"):
+    with pytest.warns(pocketpod.ShardingGroupWarning, match="abort the process on other"):
         same, ones = program(shard(matrix(), mesh, *XY))
     assert is_sharded(ones, *XY)
     np.testing.assert_array_equal(same, matrix())
+
+
+@pytest.mark.filterwarnings("ignore:.*pinned to different")
+def test_under_gspmd_a_member_may_be_the_only_result(mesh):
+    def program(x):
+        return member(member(x, 1, "as") + 1, 1, "as")
+
+    x = shard(matrix(), mesh, *XY)
+    with partitioner_for("as"), pytest.warns(pocketpod.ShardingGroupWarning, match="only result"):
+        result = jax.jit(program, out_shardings=x.sharding)(x)
+    np.testing.assert_array_equal(result, matrix() + 1)
+
+
+@pytest.mark.parametrize("platform", ["pocketpod", "cpu"])
+def test_shard_alike_under_gspmd(platform):
+    def like(tree):
+        return pocketpod.shard_alike(tree, jax.tree.map(lambda x: jnp.zeros(x.shape), tree))[1]
+
+    x, y = (shard(matrix(), mesh_on(platform), *spec) for spec in (XY, XY[::-1]))
+    with partitioner_for("as"):
+        assert [z.sharding for z in jax.jit(like)([x, y])] == [x.sharding, y.sharding]
+        assert not jax.jit(like, out_shardings=x.sharding)(x).any()
+
+
+def test_a_constant_in_two_groups_is_no_conflict():
+    x, y = (shard(matrix(), mesh_on(), *spec) for spec in (XY, XY[::-1]))
+    tie = jax.jit(lambda *xs: pocketpod.shard_alike(xs, (jnp.zeros((8, 8)),) * 2)[1])
+    assert [z.sharding for z in tie(x, y)] == [x.sharding, y.sharding]
+
+
+def test_pins_reach_into_a_scan():
+    def program(a, b):
+        return lax.scan(lambda c, _: (c + sum(pocketpod.shard_alike(a, b)), None), a, length=2)
+
+    with pytest.warns(pocketpod.ShardingGroupWarning, match="for `a` and .* for `b`"):
+        jax.jit(program)(*(shard(matrix(), mesh_on(), axis) for axis in XY))
 
 
 def test_an_argument_of_a_fully_manual_body_needs_nothing(mesh):
@@ -183,7 +219,7 @@ def test_arguments_results_and_single_dimensions_are_pins_too():
 
     x, on = shard(matrix(), mesh_on(), *XY), lambda *spec: NamedSharding(mesh_on(), P(*spec))
     jax.jit(tie)(x, jax.device_put(np.ones(8), on("y")))
-    with pytest.warns(pocketpod.ShardingGroupWarning, match=r"for `weights` and P\('x'\) for `mom"):
+    with pytest.warns(pocketpod.ShardingGroupWarning, match=r"dimension 1 of P.* for `weights` and P\('x'\) for `mom"):
         jax.jit(tie)(x, jax.device_put(np.ones(8), on("x")))
     like = jax.jit(lambda x: pocketpod.shard_alike(x, jnp.ones((8, 8)))[1], out_shardings=on("y"))
     with pytest.warns(

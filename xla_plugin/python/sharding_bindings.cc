@@ -33,9 +33,11 @@ sharding::Module ToModule(py::handle groups) {
         .value = Get<int>(member, "value"),
         .origin = Get<int>(member, "origin"),
         .dims = Get<std::vector<int64_t>>(member, "dims"),
+        .array = Get<int>(member, "array"),
         .bytes = Get<int64_t>(member, "bytes"),
         .place = ToPlace(member),
         .is_region_argument = Get<bool>(member, "is_region_argument"),
+        .is_only_result = Get<bool>(member, "is_only_result"),
         .pin = Get<std::vector<int>>(member, "pin"),
     });
   }

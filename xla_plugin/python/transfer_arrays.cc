@@ -26,14 +26,14 @@ transfer::Manifest Tree::ToManifest() const {
   return manifest;
 }
 
-Outgoing::Outgoing(Tree tree, std::shared_ptr<Allocator> allocator)
+Outgoing::Outgoing(std::shared_ptr<const Tree> tree, std::shared_ptr<Allocator> allocator)
     : tree_(std::move(tree)),
       allocator_(std::move(allocator)),
-      offer_(std::make_shared<transfer::Offer>(tree_.ToManifest())) {}
+      offer_(std::make_shared<transfer::Offer>(tree_->ToManifest())) {}
 
 void Outgoing::Share(const py::list& arrays, const py::function& is_ready) {
   for (size_t leaf = 0; leaf < arrays.size(); ++leaf) {
-    const std::unordered_map<int, size_t>& slots = tree_.leaf(leaf).slot_of_device;
+    const std::unordered_map<int, size_t>& slots = tree_->leaf(leaf).slot_of_device;
     if (slots.empty()) continue;
     std::vector<Window> windows(slots.size());
     {
@@ -67,7 +67,7 @@ void Outgoing::Provide(size_t leaf, size_t slot, const Window& window) {
 }
 
 void Outgoing::Copy(size_t leaf, size_t slot, const py::array& values) {
-  const LeafSpec& described = tree_.leaf(leaf);
+  const LeafSpec& described = tree_->leaf(leaf);
   const Shape& tile = described.tile;
   if (slot >= described.spec.tiles.size() || values.itemsize() != tile.type().bytes() ||
       !std::ranges::equal(tile.dims(), std::span(values.shape(), values.ndim()))) {
@@ -81,10 +81,10 @@ void Outgoing::Copy(size_t leaf, size_t slot, const py::array& values) {
   offer_->Provide(leaf, slot, {block.get(), tile.strides(), block});
 }
 
-Incoming::Incoming(Tree tree, Allocator& allocator) : tree_(std::move(tree)) {
-  for (size_t leaf = 0; leaf < tree_.leaves.size(); ++leaf) {
-    const Shape& tile = tree_.leaf(leaf).tile;
-    const size_t count = tree_.leaf(leaf).spec.tiles.size();
+Incoming::Incoming(std::shared_ptr<const Tree> tree, Allocator& allocator) : tree_(std::move(tree)) {
+  for (size_t leaf = 0; leaf < tree_->leaves.size(); ++leaf) {
+    const Shape& tile = tree_->leaf(leaf).tile;
+    const size_t count = tree_->leaf(leaf).spec.tiles.size();
     // One block for all tiles of a leaf, since it is the large blocks that get huge pages.
     constexpr size_t kAlignment = Allocator::kAlignment;
     const size_t pitch = (tile.bytes() + kAlignment - 1) / kAlignment * kAlignment;
@@ -99,18 +99,18 @@ Incoming::Incoming(Tree tree, Allocator& allocator) : tree_(std::move(tree)) {
 }
 
 transfer::Pull Incoming::ToPull(uint64_t uuid, std::optional<transfer::Duration> timeout) {
-  return {uuid, tree_.ToManifest(), std::exchange(destination_, {}), timeout,
+  return {uuid, tree_->ToManifest(), std::exchange(destination_, {}), timeout,
           [ready = ready_](const Status& status) { ready->Set(status); }};
 }
 
 std::span<const Window> Incoming::Windows(size_t leaf) const {
-  return std::span(windows_).subspan(first_windows_.at(leaf), tree_.leaf(leaf).spec.tiles.size());
+  return std::span(windows_).subspan(first_windows_.at(leaf), tree_->leaf(leaf).spec.tiles.size());
 }
 
 py::list Incoming::Adopt(const py::function& put, const py::list& plans) const {
   py::list arrays;
-  for (size_t leaf = 0; leaf < tree_.leaves.size(); ++leaf) {
-    const py::object plan = plans[tree_.leaves[leaf]];
+  for (size_t leaf = 0; leaf < tree_->leaves.size(); ++leaf) {
+    const py::object plan = plans[tree_->leaves[leaf]];
     if (plan.is_none()) {
       arrays.append(plan);
       continue;
@@ -141,7 +141,7 @@ HostView Incoming::Tile(size_t leaf, size_t slot) const {
   if (!ready_->is_set() || slot >= windows.size()) {
     throw Error(Code::kFailedPrecondition, "That shard has not arrived.");
   }
-  return {windows[slot].Map(), tree_.leaf(leaf).tile.bytes()};
+  return {windows[slot].Map(), tree_->leaf(leaf).tile.bytes()};
 }
 
 }  // namespace pocketpod::python

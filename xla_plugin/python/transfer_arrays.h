@@ -45,7 +45,7 @@ struct Tree {
 // An offer's side.
 class Outgoing {
  public:
-  Outgoing(Tree tree, std::shared_ptr<Allocator> allocator);
+  Outgoing(std::shared_ptr<const Tree> tree, std::shared_ptr<Allocator> allocator);
 
   const std::shared_ptr<transfer::Offer>& offer() const { return offer_; }
 
@@ -56,7 +56,7 @@ class Outgoing {
  private:
   void Provide(size_t leaf, size_t slot, const Window& window);
 
-  Tree tree_;
+  std::shared_ptr<const Tree> tree_;
   std::shared_ptr<Allocator> allocator_;
   std::shared_ptr<transfer::Offer> offer_;
 };
@@ -64,7 +64,7 @@ class Outgoing {
 // A pull's side: memory for each tile, which becomes ready all at once.
 class Incoming {
  public:
-  Incoming(Tree tree, Allocator& allocator);
+  Incoming(std::shared_ptr<const Tree> tree, Allocator& allocator);
 
   // Once.
   transfer::Pull ToPull(uint64_t uuid, std::optional<transfer::Duration> timeout);
@@ -76,7 +76,7 @@ class Incoming {
  private:
   std::span<const Window> Windows(size_t leaf) const;
 
-  Tree tree_;
+  std::shared_ptr<const Tree> tree_;
   std::shared_ptr<Event> ready_ = std::make_shared<Event>();
   std::vector<Window> windows_;
   std::vector<size_t> first_windows_;

@@ -93,15 +93,15 @@ void AddTransferClasses(py::module_& module) {
   module.attr("MARK_BYTES") = Adoption::kMarkBytes;
   py::class_<Allocator, std::shared_ptr<Allocator>>(module, "Allocator").def(py::init());
   py::class_<LeafSpec, std::shared_ptr<LeafSpec>>(module, "LeafSpec").def(py::init(&MakeLeafSpec));
-  py::class_<Tree>(module, "Tree")
+  py::class_<Tree, std::shared_ptr<Tree>>(module, "Tree")
       .def(py::init<std::string, std::string, decltype(Tree::specs), decltype(Tree::leaves)>());
   py::class_<Outgoing>(module, "Outgoing")
-      .def(py::init<Tree, std::shared_ptr<Allocator>>())
+      .def(py::init<std::shared_ptr<Tree>, std::shared_ptr<Allocator>>())
       .def("share", &Outgoing::Share)
       .def("copy", &Outgoing::Copy)
       .def("fail", &Outgoing::Fail);
   py::class_<Incoming>(module, "Incoming")
-      .def(py::init<Tree, Allocator&>())
+      .def(py::init<std::shared_ptr<Tree>, Allocator&>())
       .def("adopt", &Incoming::Adopt)
       .def("wait", &Incoming::Wait)
       .def("tile", &Incoming::Tile);

@@ -57,7 +57,7 @@ Lowering Lower(const Module& module) {
     if (!graph.Reaches(members[i].place)) continue;
     if (first_reached[group] < 0) first_reached[group] = i;
     Check(module, graph, first_reached[group], i);
-    if (members[i].is_region_argument) lowering.copied.push_back(i);
+    if (members[i].is_hazard()) lowering.copied.push_back(i);
   }
   lowering.warnings = FindWarnings(module, graph, std::move(sets));
   return lowering;

@@ -13,7 +13,7 @@ struct Lowering {
   // Each member's new group. Groups that shared a value are one, and they count from zero in the
   // order of their first members.
   std::vector<int> groups;
-  // The members that are to be a copy of their value, since the compiler would abort on the value.
+  // The members that are to be kept apart from an edge of the program by a copy.
   std::vector<int> copied;
   std::vector<Warning> warnings;
 };

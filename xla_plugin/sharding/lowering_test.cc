@@ -24,7 +24,7 @@ class LoweringTest : public testing::Test {
   Member& Add(int64_t group, int value, Place place = {}) {
     Member& member = module_.members.emplace_back();
     member.group = group;
-    member.value = member.origin = value;
+    member.value = member.origin = member.array = value;
     member.dims = {8, 32};
     member.bytes = 1024;
     member.place = place;
@@ -149,6 +149,22 @@ TEST_F(LoweringTest, CopiesTheArgumentOfARegion) {
   Add(1, 1, {.region = 0}).is_region_argument = true;
   EXPECT_EQ(Lower(module_).copied, std::vector{1});
   EXPECT_TRUE(WarnsOnce("member:1 has an argument of a partly manual shard_map"));
+}
+
+TEST_F(LoweringTest, CopiesTheOnlyResult) {
+  Add(1, 0).is_only_result = true;
+  EXPECT_EQ(Lower(module_).copied, std::vector{0});
+  EXPECT_TRUE(WarnsOnce("member:0 has the program's only result"));
+}
+
+TEST_F(LoweringTest, AnArrayCountsOnceHoweverManyOfItsDimensionsConflict) {
+  for (int dim = 0; dim < 2; ++dim) {
+    Add(dim, 2 * dim).pin = {1};
+    Member& other = Add(dim, (2 * dim) + 1);
+    other.pin = {2};
+    other.array = 9;
+  }
+  EXPECT_TRUE(WarnsOnce("So 1.0 KiB"));
 }
 
 TEST_F(LoweringTest, OpenDimensionsAgreeWithAny) {

@@ -30,13 +30,19 @@ struct Member {
   // The value that this one is a copy of, or itself.
   int origin = 0;
   std::vector<int64_t> dims;
-  // Those of the array that it stands for.
+  // The origin of the array that it has some dimensions of, or else its own, and that one's size.
+  int array = 0;
   int64_t bytes = 0;
   Place place;
   bool is_region_argument = false;
+  // For the older form, whether its result is all that main returns, with a sharding to keep.
+  bool is_only_result = false;
   // For each dimension kOpen, or a number that stands for the way in which the program says to cut
   // it. Empty if the program says nothing.
   std::vector<int> pin;
+
+  // Whether the compiler may crash on it.
+  bool is_hazard() const { return is_region_argument || is_only_result; }
 };
 
 struct Call {

@@ -49,7 +49,7 @@ void FindConflicts(const Module& module, const CallGraph& graph, DisjointSets& t
       if (member.pin[dim] == kOpen) continue;
       const int decider = deciders.try_emplace({tied.Lowest(i), dim}, i).first->second;
       if (module.members[decider].pin[dim] != member.pin[dim] &&
-          counted.insert(member.origin).second) {
+          counted.insert(member.array).second) {
         conflicts.try_emplace(tied.Lowest(i), Finding{i, decider}).first->second.bytes +=
             member.bytes;
       }
@@ -59,7 +59,8 @@ void FindConflicts(const Module& module, const CallGraph& graph, DisjointSets& t
     return StrCat("The sharding group at ", module.member_source(found.member),
                   " ties values that are pinned to different shardings: ",
                   module.pin_text(found.other), " and ", module.pin_text(found.member), ". So ",
-                  FormatBytes(found.bytes), " will be resharded. Pin only one of them.");
+                  FormatBytes(found.bytes),
+                  " will be resharded, or stay as it is despite the group. Pin only one of them.");
   };
   Report(conflicts, "sharding groups tie values that are pinned differently", describe, warnings);
 }
@@ -82,14 +83,16 @@ void FindRepeats(const Module& module, const CallGraph& graph, std::vector<Warni
   Report(by_calls, "functions merge sharding groups by being called twice", describe, warnings);
 }
 
-void FindRegionArguments(const Module& module, const CallGraph& graph,
+void FindHazards(const Module& module, const CallGraph& graph,
                          std::vector<Warning>& warnings) {
   for (int i = 0; i < std::ssize(module.members); ++i) {
-    if (!module.members[i].is_region_argument || !graph.Reaches(module.members[i].place)) continue;
+    const Member& member = module.members[i];
+    if (!member.is_hazard() || !graph.Reaches(member.place)) continue;
     warnings.push_back(
         {StrCat("The sharding group at ", module.member_source(i),
-                " has an argument of a partly manual shard_map as a member. That works here, but "
-                "aborts the process on other backends. pocketpod.shard_alike works on all."),
+                member.is_only_result ? " has the program's only result" : " has an argument of a partly manual shard_map",
+                " as a member. That works here, but "
+                "can abort the process on other backends. pocketpod.shard_alike works on all."),
          i});
     return;
   }
@@ -105,7 +108,7 @@ std::vector<Warning> FindWarnings(const Module& module, const CallGraph& graph,
   std::vector<Warning> warnings;
   FindConflicts(module, graph, groups, warnings);
   FindRepeats(module, graph, warnings);
-  FindRegionArguments(module, graph, warnings);
+  FindHazards(module, graph, warnings);
   return warnings;
 }
 

@@ -163,8 +163,8 @@ void Peer::Handle(const Frame& frame, StreamPool& streams) {
     const std::string bytes = Decode<Inline>(frame).bytes;
     if (std::ssize(bytes) != destination.bytes() || !open->Advance(Stage::kFetching)) throw Malformed();
     destination.Fill(bytes);
-    Send(Encode(Done{id}));
     pulls_.End(*open, {});
+    Send(Encode(Done{id}));
   } else if (frame.type == Type::kGrant) {
     if (!open->Advance(Stage::kFetching)) throw Malformed();
     Fetch(open, Decode<Grant>(frame).ticket, streams);

@@ -20,7 +20,7 @@ from jax._src.lib.mlir.dialects import hlo, sdy
 
 from pocketpod import _native
 from pocketpod.compat import hooks
-from pocketpod.sharding import IMPLIED
+from pocketpod.sharding import IMPLIED, moves
 
 Labels = tuple[tuple[int, ...], ...]
 
@@ -33,6 +33,11 @@ _tie_p.multiple_results = True
 
 def tie(arrays: Sequence[Any], labels: Labels, *, implied: bool = False) -> list[Any]:
     return list(_tie_p.bind(*arrays, labels=labels, implied=implied))
+
+
+def _run(*arrays: Any, labels: Labels, implied: bool) -> Any:
+    moved = moves.eagerly(arrays, labels)
+    return moved or dispatch.apply_primitive(_tie_p, *arrays, labels=labels, implied=True)
 
 
 def _tie_beside(
@@ -82,22 +87,19 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, labels: Labels, implied:
     is_shardy = config.use_shardy_partitioner.value or not _HAS_GSPMD
     # Shardy aborts on a member that is an argument of a shard_map's body, and copies a constant for
     # each of its uses. The members are copies, to which neither applies.
-    results = [*map(_open_copy, values)] if is_shardy else list(values)
-    # The dimensions that a PRNG key has in memory are tied to nothing.
-    spare = itertools.count(-1, -1)
+    results = [*map(_open_copy if is_shardy else _older_open_copy, values)]
+    # A PRNG key has one more dimension in memory, which is never cut.
     physical = [
-        [*own, *itertools.islice(spare, value.type.rank - len(own))]
+        [*own, *(-length for length in value.type.shape[len(own) :])]
         for own, value in zip(labels, values, strict=True)
     ]
     for parts in _native.plan_ties(physical):
         group = _new_group(ctx)
         for i, dim in parts:
             value = results[i] if dim is None else _keep_only(dim, results[i], ctx.avals_in[i])
-            op = sdy.ShardingGroupOp(value, group) if is_shardy else _older_member(value, group)
+            op = sdy.ShardingGroupOp(value, group) if is_shardy else _older_constraint(value, f"{{unknown shard_as {group}}}")
             if implied:
                 op.attributes[IMPLIED] = ir.UnitAttr.get()
-            if dim is None and not is_shardy:
-                results[i] = op.result
     return results
 
 
@@ -105,6 +107,13 @@ def _open_copy(value: Any) -> Any:
     dimensions = [sdy.DimensionShardingAttr.get([], is_closed=False)] * value.type.rank
     sharding = sdy.TensorShardingAttr.get(sdy.MeshAttr.get([]), dimensions)
     return sdy.sharding_constraint(value, sharding)
+
+
+def _older_open_copy(value: Any) -> Any:
+    op = _older_constraint(value, "{replicated}")
+    dims = ",".join(map(str, range(value.type.rank)))
+    op.attributes["backend_config"] = ir.StringAttr.get(f"unspecified_dims=[{dims}]")
+    return op.result
 
 
 def _keep_only(dim: int, value: Any, aval: Any) -> Any:
@@ -122,9 +131,9 @@ def _keep_only(dim: int, value: Any, aval: Any) -> Any:
     return reduce.result
 
 
-def _older_member(value: Any, group: int) -> Any:
+def _older_constraint(value: Any, sharding: str) -> Any:
     op = hlo.CustomCallOp([value.type], [value], "Sharding", has_side_effect=ir.BoolAttr.get(True))
-    op.attributes["mhlo.sharding"] = ir.StringAttr.get(f"{{unknown shard_as {group}}}")
+    op.attributes["mhlo.sharding"] = ir.StringAttr.get(sharding)
     return op
 
 
@@ -134,7 +143,11 @@ def _new_group(ctx: mlir.LoweringRuleContext) -> int:
     count = module.cached_primitive_lowerings.get(_GROUPS_SO_FAR, 0)
     module.cached_primitive_lowerings[_GROUPS_SO_FAR] = count + 1
     name = module.module.operation.attributes["sym_name"]
-    facts = f"{name} {module.lowering_parameters.for_export} {ctx.name_stack} {count}"
+    facts = f"{name} {count}"
+    if module.lowering_parameters.for_export:  # One module may call many, with the same names.
+        functions = (op for op in module.module.body.operations if "arg_attrs" in op.attributes)
+        signature = next((op.attributes["arg_attrs"] for op in functions), None)
+        facts += f" {signature} {ctx.avals_in} {ir.Location.current}"
     return int.from_bytes(hashlib.sha256(facts.encode()).digest()[:7])
 
 
@@ -164,7 +177,7 @@ def _lower_jits_anew() -> None:
     mlir._lowerings[pjit.jit_p] = dataclasses.replace(entry, rule=rule)
 
 
-_tie_p.def_impl(functools.partial(dispatch.apply_primitive, _tie_p))
+_tie_p.def_impl(_run)
 _tie_p.def_abstract_eval(lambda *avals, **_: avals)
 ad.primitive_jvps[_tie_p] = _jvp
 ad.primitive_transposes[_tie_p] = _transpose

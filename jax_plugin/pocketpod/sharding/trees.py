@@ -1,12 +1,13 @@
 """Takes the arguments of shard_alike apart, and checks that they match."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from pocketpod.compat import ties
-from pocketpod.sharding import explicit
+from pocketpod.sharding import moves
 from pocketpod.sharding.dims import Dims, Leaf
 
 
@@ -26,7 +27,7 @@ def shard_alike(trees: Sequence[Any], dims: str | Sequence[str] | None) -> tuple
     for pairs in zip(*flattened, strict=True):
         leaves = [_describe(i, *pair) for i, pair in enumerate(pairs)]
         columns.append(([array for _, array in pairs], names.label(leaves)))
-    tied = [ties.tie(explicit.align(*column), column[1]) for column in columns]
+    tied = [ties.tie(moves.on_explicit_axes(*column), column[1]) for column in columns]
     return tuple(structures[0].unflatten(column[i] for column in tied) for i in range(len(trees)))
 
 
@@ -35,13 +36,13 @@ def _name(tree: int, path: Any) -> str:
 
 
 def _describe(tree: int, path: Any, leaf: Any) -> Leaf:
-    try:
-        return Leaf(_name(tree, path), jax.typeof(leaf).shape)
-    except (TypeError, AttributeError):
-        raise ValueError(
-            f"{_name(tree, path)} is a {type(leaf).__name__}, and shard_alike takes arrays. "
-            "Its `dims` is a keyword."
-        ) from None
+    with contextlib.suppress(TypeError):
+        if isinstance(aval := jax.typeof(leaf), jax.core.ShapedArray):
+            return Leaf(_name(tree, path), aval.shape)
+    hint = " Its `dims` is a keyword." if isinstance(leaf, str) else ""
+    raise ValueError(
+        f"{_name(tree, path)} is a {type(leaf).__name__}, and shard_alike takes arrays.{hint}"
+    )
 
 
 def _difference(first: Any, other: Any, index: int) -> str:

@@ -1,8 +1,7 @@
 """Makes the arrays that a pull fills."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -20,30 +19,46 @@ _WAIT_SECONDS = 0.1
 class _Target:
     kind: trees.Kind
     aval: Any
-    plan: tuple[Any, int, tuple[Any, ...]] | None
+    adoption: tuple[Any, int, tuple[Any, ...]] | None
     """For an array on the pod; see `_native.Incoming.adopt`."""
     finish: Callable[[jax.Array], jax.Array] | None
 
 
-def pull(structs: Any, start: Callable[[_native.Incoming], None]) -> Any:
-    flat = trees.Flattened(structs, _key)
-    targets: list[_Target] = list(flat.each_kind(_target))
-    incoming = _native.Incoming(flat.native([target.kind for target in targets]), trees.ALLOCATOR)
-    start(incoming)
-    results = incoming.adopt(arrays.put, [target.plan for target in targets])
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    tree: _native.Tree
+    adoptions: list[Any]
+    uploaded: Sequence[tuple[int, _Target]]
+    """The leaves that are not for the pod."""
+    finished: Sequence[tuple[int, Callable[[jax.Array], jax.Array]]]
 
+
+def pull(structs: Any, start: Callable[[_native.Incoming], None]) -> Any:
+    _, outline = trees.flatten(structs, _key)
+    plan = _plan(structs, outline)
+    incoming = _native.Incoming(plan.tree, trees.ALLOCATOR)
+    start(incoming)
+    results = incoming.adopt(arrays.put, plan.adoptions)
     # No other backend can have an array whose values are yet to come.
-    if not targets or not all(target.plan for target in targets):
-        while not incoming.wait(_WAIT_SECONDS):
-            pass
-        for leaf, number in enumerate(flat.numbers):
-            if results[leaf] is None:
-                results[leaf] = _upload(incoming, leaf, targets[number])
-    if any(target.finish for target in targets):
-        for leaf, number in enumerate(flat.numbers):
-            if finish := targets[number].finish:
-                results[leaf] = finish(results[leaf])
-    return flat.structure.unflatten(results)
+    while (plan.uploaded or not results) and not incoming.wait(_WAIT_SECONDS):
+        pass
+    for leaf, target in plan.uploaded:
+        results[leaf] = _upload(incoming, leaf, target)
+    for leaf, finish in plan.finished:
+        results[leaf] = finish(results[leaf])
+    return outline.structure.unflatten(results)
+
+
+@trees.per_outline
+def _plan(structs: Any, outline: trees.Outline) -> _Plan:
+    targets = list(trees.each_kind(structs, outline, _target))
+    leaves = list(enumerate(targets[number] for number in outline.numbers))
+    return _Plan(
+        trees.to_native(structs, outline, [target.kind for target in targets]),
+        adoptions=[target.adoption for target in targets],
+        uploaded=[(leaf, target) for leaf, target in leaves if not target.adoption],
+        finished=[(leaf, target.finish) for leaf, target in leaves if target.finish],
+    )
 
 
 def _key(struct: Any) -> Hashable:
@@ -61,7 +76,6 @@ def _key(struct: Any) -> Hashable:
     return struct.shape, dtype, sharding, struct.weak_type, arrays.layout_of(struct), arrays.x64()
 
 
-@functools.lru_cache(maxsize=256)
 def _target(
     shape: tuple[int, ...], dtype: Any, sharding: Any, weak: bool, layout: Any, _x64: bool
 ) -> _Target:
@@ -70,7 +84,7 @@ def _target(
         raise ValueError("its sharding has an AbstractMesh, which does not say on which devices.")
     kind = trees.describe(shape, dtype, sharding)
     aval = arrays.aval(kind.shape, kind.dtype, kind.sharding, weak_type=weak)
-    plan = None
+    adoption = None
     if kind.is_on_pod:
         marks = np.zeros(_native.MARK_BYTES * (max(kind.slots) + 1), np.uint8)
         strides = [0] * len(kind.tile_shape)
@@ -78,8 +92,8 @@ def _target(
             np.ndarray(kind.tile_shape, kind.dtype, marks, _native.MARK_BYTES * slot, strides)
             for slot in kind.slots
         ]
-        plan = marks, len(pieces), arrays.put_arguments(aval, kind.sharding, pieces, kind.devices)
-    return _Target(kind, aval, plan, arrays.finisher(dtype, sharding, layout))
+        adoption = marks, len(pieces), arrays.put_arguments(aval, kind.sharding, pieces, kind.devices)
+    return _Target(kind, aval, adoption, arrays.finisher(dtype, sharding, layout))
 
 
 def _upload(incoming: _native.Incoming, leaf: int, target: _Target) -> jax.Array:

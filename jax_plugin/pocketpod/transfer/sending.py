@@ -1,8 +1,8 @@
 """Takes hold of an offer's values, as they are now."""
 
-import functools
+import dataclasses
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,38 +12,50 @@ from pocketpod import _native
 from pocketpod.compat import arrays, xla
 from pocketpod.transfer import trees
 
-_kind = functools.lru_cache(maxsize=256)(trees.describe)
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    tree: _native.Tree
+    has_keys: bool
+    copied: Sequence[tuple[int, trees.Kind]]
+    """The leaves that are not on the pod. The others are shared with the offer."""
 
 
 def offer(tree: Any, publish: Callable[[_native.Outgoing], None]) -> None:
-    """Arrays on the pod are shared with the offer. Any others are copied."""
-    flat = trees.Flattened(tree, _key)
-    kinds = list(flat.each_kind(_kind))
-    outgoing = _native.Outgoing(flat.native(kinds), trees.ALLOCATOR)
-    values = [*map(arrays.physical_array, flat.leaves)]
+    values, outline = trees.flatten(tree, _key)
+    plan = _plan(tree, outline)
+    if plan.has_keys:
+        values = [*map(arrays.physical_array, values)]
+    outgoing = _native.Outgoing(plan.tree, trees.ALLOCATOR)
     outgoing.share(values, xla.is_ready)
-
     unready = []
-    if not all(kind.is_on_pod for kind in kinds):
-        for leaf, (value, number) in enumerate(zip(values, flat.numbers, strict=True)):
-            kind = kinds[number]
-            if kind.sharding is None:
-                outgoing.copy(leaf, 0, np.asarray(value, kind.dtype))
-            elif kind.is_on_pod:
-                continue
-            elif value.is_ready():
-                _copy_shards(outgoing, leaf, kind, value)
-            else:  # The user may donate the array before we get to read it, but not this copy.
-                unready.append((leaf, kind, jax.device_put(value, may_alias=False)))
+    for leaf, kind in plan.copied:
+        if kind.sharding is None:
+            outgoing.copy(leaf, 0, np.asarray(values[leaf], kind.dtype))
+        elif values[leaf].is_ready():
+            _copy_shards(outgoing, leaf, kind, values[leaf])
+        else:  # The user may donate the array before we get to read it, but not this copy.
+            unready.append((leaf, kind, jax.device_put(values[leaf], may_alias=False)))
     publish(outgoing)
     if unready:
         threading.Thread(target=_copy_when_ready, args=(outgoing, unready)).start()
 
 
+@trees.per_outline
+def _plan(tree: Any, outline: trees.Outline) -> _Plan:
+    kinds = list(trees.each_kind(tree, outline, trees.describe))
+    leaves = enumerate(kinds[number] for number in outline.numbers)
+    return _Plan(
+        trees.to_native(tree, outline, kinds),
+        has_keys=any(kind.dtype != key[1] for kind, key in zip(kinds, outline.keys, strict=True)),
+        copied=[(leaf, kind) for leaf, kind in leaves if not kind.is_on_pod],
+    )
+
+
 def _key(leaf: Any) -> Hashable:
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError("it is a tracer. Offer arrays outside of jit.")
     if isinstance(leaf, jax.Array):
-        if isinstance(leaf, jax.core.Tracer):
-            raise TypeError("it is a tracer. Offer arrays outside of jit.")
         if leaf.is_deleted():
             raise ValueError("it has been deleted or donated.")
         return leaf.shape, leaf.dtype, leaf.sharding

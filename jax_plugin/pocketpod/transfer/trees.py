@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -12,6 +12,8 @@ from pocketpod import _native, dtypes
 from pocketpod.compat import arrays, registry
 
 ALLOCATOR = _native.Allocator()
+
+Made = TypeVar("Made")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,52 +64,66 @@ def _tile(box: Any, shape: Sequence[int], tile_shape: Sequence[int]) -> int:
     return tile
 
 
-class Flattened:
-    """A tree's leaves, each with the number of its kind."""
+class Outline(NamedTuple):
+    """All of a tree but its values. Leaves of one kind have the same key, and the same number."""
 
-    def __init__(self, tree: Any, key_of: Callable[[Any], Hashable]) -> None:
-        self.leaves, self.structure = jax.tree.flatten(tree)
-        self._outline = _outline(tree, self.structure)
-        numbers: dict[Hashable, int] = {}
-        self.numbers: list[int] = []
+    structure: Any
+    keys: tuple[Any, ...]
+    numbers: tuple[int, ...]
+
+
+def flatten(tree: Any, key_of: Callable[[Any], Hashable]) -> tuple[list[Any], Outline]:
+    leaves, structure = jax.tree_util.default_registry.flatten(tree)
+    known: dict[Hashable, int] = {}
+    numbers: list[int] = []
+    try:
+        for leaf in leaves:
+            numbers.append(known.setdefault(key_of(leaf), len(known)))
+    except (TypeError, ValueError) as cause:
+        raise _blame(tree, len(numbers), cause) from None
+    return leaves, Outline(structure, tuple(known), tuple(numbers))
+
+
+def each_kind(tree: Any, outline: Outline, make: Callable[..., Made]) -> Iterator[Made]:
+    for number, key in enumerate(outline.keys):
         try:
-            for leaf in self.leaves:
-                self.numbers.append(numbers.setdefault(key_of(leaf), len(numbers)))
-        except (TypeError, ValueError) as cause:
-            raise self.blame(len(self.numbers), cause) from None
-        self._keys = list(numbers)
-
-    def each_kind(self, make: Callable[..., Any]) -> Iterator[Any]:
-        for number, key in enumerate(self._keys):
-            try:
-                yield make(*key)  # type: ignore[misc]
-            except (TypeError, ValueError, NotImplementedError) as cause:
-                raise self.blame(self.numbers.index(number), cause) from None
-
-    def blame(self, leaf: int, cause: Exception) -> Exception:
-        name = self._outline[0].split(b"\0")[leaf].decode()
-        kind = TypeError if isinstance(cause, TypeError) else ValueError
-        return kind(f"Cannot transfer {f'the leaf {name}' if name else 'the array'}: {cause}")
-
-    def native(self, kinds: Sequence[Kind]) -> _native.Tree:
-        return _native.Tree(*self._outline, [kind.spec for kind in kinds], self.numbers)
+            yield make(*key)
+        except (TypeError, ValueError, NotImplementedError) as cause:
+            raise _blame(tree, outline.numbers.index(number), cause) from None
 
 
-def _outline(tree: Any, structure: Any) -> tuple[bytes, bytes]:
-    """The leaves' paths, and the containers' types. Static fields of a node, such as a function,
-    are left out, since they need not compare equal between processes."""
-    known = _known_outline(structure)
-    if not known:
-        paths = (jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree))
-        names = "".join(path.replace("\0", "\\0") + "\0" for path in paths)
-        known.append((names.encode(errors="backslashreplace"), _containers(structure).encode()))
-    return known[0]
+def to_native(tree: Any, outline: Outline, kinds: Sequence[Kind]) -> _native.Tree:
+    """Static fields of a node, such as a function, are left out. They differ between processes."""
+    names = "".join(path.replace("\0", "\\0") + "\0" for path in _paths(tree))
+    texts = (names, _containers(outline.structure))
+    first, second = (text.encode(errors="backslashreplace") for text in texts)
+    return _native.Tree(first, second, [kind.spec for kind in kinds], outline.numbers)
 
 
-@functools.lru_cache(maxsize=64)
-def _known_outline(_structure: Any) -> list[tuple[bytes, bytes]]:
-    """A place to keep it. A cache that took the tree itself would keep its arrays alive."""
-    return []
+def per_outline(plan: Callable[[Any, Outline], Made]) -> Callable[[Any, Outline], Made]:
+    """Caches `plan(tree, outline)` by the outline alone, so that no array is kept alive."""
+
+    @functools.lru_cache(maxsize=64)
+    def place_for(_outline: Outline) -> list[Made]:
+        return []
+
+    def cached(tree: Any, outline: Outline) -> Made:
+        place = place_for(outline)
+        if not place:
+            place.append(plan(tree, outline))
+        return place[0]
+
+    return cached
+
+
+def _paths(tree: Any) -> list[str]:
+    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def _blame(tree: Any, leaf: int, cause: Exception) -> Exception:
+    name = _paths(tree)[leaf]
+    kind = TypeError if isinstance(cause, TypeError) else ValueError
+    return kind(f"Cannot transfer {f'the leaf {name}' if name else 'the array'}: {cause}")
 
 
 def _containers(structure: Any) -> str:

@@ -7,6 +7,8 @@ If the loop has a collective in it, it would hold all those gradients at once.
 import collections
 from collections.abc import Iterable
 
+from jax.extend.mlir import ir
+
 from pocketpod.engine.fold import plan, reductions
 from pocketpod.engine.fold.exchanges import Split
 from pocketpod.engine.fold.graph import Block, Node, Var
@@ -63,7 +65,10 @@ def _move_into_loop(total: Node, block: Block, uses: collections.Counter[Var]) -
 
 def _term(step: Node, so_far: Var) -> int | None:
     """Which operand `step` adds to `so_far`, or writes into it at the same place on all devices."""
-    if step.kind == "add" and so_far in step.operands:
+    # In a type with a small range, a sum of terms may overflow where each device's total does not.
+    is_narrow = reductions.accumulator(so_far.element) != so_far.element
+    may_overflow = is_narrow and not isinstance(so_far.element, ir.BF16Type)
+    if step.kind == "add" and so_far in step.operands and not may_overflow:
         return 1 - step.operands.index(so_far)
     is_update = step.kind == "dynamic_update_slice" and step.operands[0] is so_far
     return 1 if is_update and _are_shared(step.operands[2:]) else None

@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import sdy
+from jax.extend.mlir.dialects import sdy, stablehlo
 
 from pocketpod import _native
 from pocketpod.engine import locations
@@ -36,16 +36,24 @@ def lower(module: ir.Module, devices: int) -> list[Note]:
             raise error("INVALID_ARGUMENT", str(cause)) from None
         for member, number in zip(groups.members, numbers, strict=True):
             forms.set_group(member.op, number)
-        if copied:
+        if any(groups.members[i].is_region_argument for i in copied):
             with ir.InsertionPoint.at_block_begin(module.body):
                 sdy.mesh(_EMPTY_MESH, sdy.MeshAttr.get([]))
         for i in copied:
-            _take_copy(groups.members[i].op)
+            member = groups.members[i]
+            (_take_copy if member.is_region_argument else _give_copy)(member.op)
         lines = (locations.line_of(groups.members[i].op.location) for _, i in messages)
         return [
             Note(message, *(line or ("<unknown>", 0)))
             for (message, _), line in zip(messages, lines, strict=True)
         ]
+
+
+def _give_copy(member: Any) -> None:
+    operations = member.parent.regions[0].blocks[0].operations
+    returning = operations[len(operations) - 1]
+    with ir.InsertionPoint(returning), member.location:
+        returning.operands[0] = stablehlo.optimization_barrier([member.result])
 
 
 def _take_copy(member: Any) -> None:

@@ -47,12 +47,14 @@ class Pins:
         for argument, port in zip(_body(main).arguments, _ports(main, "arg_attrs"), strict=False):
             self._note_port(argument, port, argument.location)
 
-    def note_results(self, main: ir.Operation) -> None:
+    def note_results(self, main: ir.Operation) -> list[Any]:
+        """Gives them."""
         operations = _body(main).operations
         returned = operations[len(operations) - 1].operands
         for value, port in zip(returned, _ports(main, "res_attrs"), strict=False):
             name = port["jax.result_info"].value if "jax.result_info" in port else "result"
             self._note_port(value, port, ir.Location.name(name))
+        return list(returned)
 
     def note_shard_map(self, op: ir.Operation) -> None:
         listed = sdy.TensorShardingPerValueAttr(op.attributes["out_shardings"]).shardings

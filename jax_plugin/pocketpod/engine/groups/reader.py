@@ -17,6 +17,9 @@ from pocketpod.sharding import IMPLIED
 
 _NO_REGION = -1
 _MAX_BYTES = 1 << 44  # Keeps the sum over all members within 64 bits.
+_KEEP_CONSTANT = {
+    f"stablehlo.{name}" for name in ("broadcast_in_dim", "constant", "convert", "iota", "reshape")
+}
 _Value = Any
 
 
@@ -30,10 +33,14 @@ class Member:
     value: int
     origin: int
     dims: Sequence[int]
+    array: int
     bytes: int
     is_region_argument: bool
+    is_only_result: bool
     pin: Sequence[int]
     pinned_by: Pin | None
+    kept: Sequence[int] | None
+    """Which dimensions of the array it has, unless all."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -56,7 +63,9 @@ class Groups:
         return _source(self.calls[i].op)
 
     def pin_text(self, i: int) -> str:
-        return str(self.members[i].pinned_by)
+        member = self.members[i]
+        part = "" if member.kept is None else f"dimension {', '.join(map(str, member.kept))} of "
+        return f"{part}{member.pinned_by}"
 
 
 def read(module: ir.Module, devices: int) -> Groups:
@@ -86,7 +95,9 @@ class _Reader:
         self._pins.note_arguments(main)
         for function, index in self._functions.items():
             self._read_regions(function, index, _NO_REGION)
-        self._pins.note_results(main)
+        returned = self._pins.note_results(main)
+        is_pinned = len(returned) == 1 and returned[0] in self._pins.by_value
+        self._only_result = set(returned if is_pinned else ())
 
     def groups(self) -> Groups:
         pins = self._pins.by_value
@@ -131,7 +142,16 @@ class _Reader:
             self._regions += 1
             self._read_regions(op, function, self._regions)
         elif len(op.regions):
+            if name == "stablehlo.while":
+                self._note_invariants(op)
             self._read_regions(op, function, region)
+
+    def _note_invariants(self, loop: ir.Operation) -> None:
+        body = loop.regions[1].blocks[0]
+        returned = body.operations[len(body.operations) - 1].operands
+        for first, argument, last in zip(loop.operands, body.arguments, returned, strict=True):
+            if last == argument:
+                self._sources[argument] = first
 
     def _is_partly_manual(self, op: ir.Operation) -> bool:
         manual = len(sdy.ManualAxesAttr(op.attributes["manual_axes"]))
@@ -164,10 +184,14 @@ class _Reader:
             group,
             is_hint,
             value=self._number(self._same.get(value, value)),
-            origin=self._number(origin),
+            # Shardy copies a constant for each use, so nothing flows through one.
+            origin=self._number(value if _is_constant(origin) else origin),
+            array=self._number(self._origin(array)),
             dims=value.type.shape,
             bytes=_bytes(array.type),
             is_region_argument=value in self._region_arguments,
+            is_only_result=not self._only_result.isdisjoint(op.results),
+            kept=None if array is origin else kept,
             pin=[pin.cuts[dim] for dim in kept] if pin else (),
             pinned_by=pin,
         )
@@ -175,6 +199,14 @@ class _Reader:
 
 def _is_result_of(value: _Value, target: str) -> bool:
     return isinstance(value, ir.OpResult) and forms.is_custom_call(value.owner.operation, target)
+
+
+def _is_constant(value: _Value) -> bool:
+    while isinstance(value, ir.OpResult) and value.owner.operation.name in _KEEP_CONSTANT:
+        if not len(value.owner.operands):
+            return True
+        value = value.owner.operands[0]
+    return False
 
 
 def _unreduced(value: _Value) -> tuple[_Value, Sequence[int]]:
