@@ -68,6 +68,16 @@ def test_the_factored_optimizer_shards_its_state_and_learns():
     np.testing.assert_allclose(losses_in(printed), on_one_cpu, rtol=1e-4)
 
 
+def test_the_sampler_gets_each_version_of_the_trainers_weights():
+    lines = stdout_of(EXAMPLES / "trainer_and_sampler.py", POCKETPOD_TOPOLOGY="v5e:4x8").splitlines()
+    trainer, sampler = (
+        losses_in("\n".join(line for line in lines if line.startswith(start)))
+        for start in ("trainer on 32", "sampler on 4")
+    )
+    assert len(set(trainer)) == 3
+    np.testing.assert_allclose(sampler, trainer, rtol=1e-4)
+
+
 def test_listing_meshes():
     lines = stdout_of(EXAMPLES / "meshes.py", "v5p:4x4x4", JAX_PLATFORMS="cpu").splitlines()
     assert lines[0] == "64 devices on 16 hosts"
@@ -83,6 +93,7 @@ def test_listing_meshes():
         ("benchmarks.folding --rounds=1 --cases=ring --devices=32", 1),
         ("benchmarks.copies --rounds=1 --arrays=2 --megabytes=1", 5),
         ("benchmarks.sharding_groups --rounds=1 --members=100", 2),
+        ("benchmarks.transfer --rounds=1 --shrink=1000", 9),
     ],
 )
 def test_benchmarks_print_every_case(arguments, rows):

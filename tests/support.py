@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -104,15 +105,29 @@ def assert_folds_like_cpu(program, axis_type=AxisType.Auto, tolerance=1e-5):
     assert_same_shards(ours, theirs, tolerance)
 
 
+def structs_like(tree, sharding_of=lambda _: None):
+    def struct(x):
+        is_numpy = isinstance(x, np.ndarray)
+        aval = jax.typeof(x.astype(x.dtype.newbyteorder("=")) if is_numpy else x)
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding_of(x))
+
+    return jax.tree.map(struct, tree)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        return placeholder.getsockname()[1]
+
+
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
-def start(*arguments, cwd=None, **variables):
+def start(*arguments, cwd=None, command=(sys.executable,), **variables):
     """Starts Python. A variable that is None is left out, and JAX_PLATFORMS is ours by default."""
     environment = {**os.environ, "JAX_PLATFORMS": "pocketpod", **variables}
     return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+        [*command, *map(str, arguments)],
         env={name: value for name, value in environment.items() if value is not None},
         cwd=cwd,
         stdout=subprocess.PIPE,

@@ -2,6 +2,8 @@
 
 #include <poll.h>
 
+#include <algorithm>
+
 namespace pocketpod::transfer {
 namespace {
 
@@ -11,30 +13,44 @@ constexpr size_t kMaxUnsentBytes = size_t{16} << 20;
 
 void Channel::Send(std::string_view frame) {
   const std::scoped_lock lock(mutex_);
+  Write(frame);
+}
+
+void Channel::SendSoon(std::string_view frame) {
+  const std::scoped_lock lock(mutex_);
+  if (held_back_.empty()) held_until_ = Clock::now() + std::chrono::milliseconds(10);
+  held_back_ += frame;
+}
+
+void Channel::Write(std::string_view frame) {
+  std::string joined = std::exchange(held_back_, {});
+  held_until_ = kNever;
+  if (!joined.empty()) frame = joined += frame;
   const bool was_empty = unsent_.empty();
   if (was_empty) Catch([&] { frame.remove_prefix(socket_->TryWrite(frame)); });
   unsent_ += frame;
   if (was_empty && !frame.empty()) Wake();
 }
 
-size_t Channel::Flush() {
+std::pair<size_t, Deadline> Channel::Flush() {
   const std::scoped_lock lock(mutex_);
-  if (unsent_.empty()) return 0;
+  if (held_until_ <= Clock::now()) Write("");
+  if (unsent_.empty()) return {0, held_until_};
   // If the peer is gone, what it said last is still to be read, and may be its reason.
   const std::string_view rest = std::string_view(unsent_).substr(sent_);
   if (!Catch([&] { sent_ += socket_->TryWrite(rest); }).ok()) sent_ = unsent_.size();
   if (sent_ > unsent_.size() / 2) unsent_ = unsent_.substr(std::exchange(sent_, 0));
-  return unsent_.size() - sent_;
+  return {unsent_.size() - sent_, held_until_};
 }
 
 std::optional<Frame> Channel::Receive(Deadline deadline) {
   while (true) {
     if (std::optional<Frame> frame = parser_.Next()) return frame;
-    const size_t unsent = Flush();
+    const auto [unsent, next_flush] = Flush();
     const bool listens = side_ == Side::kClient || unsent < kMaxUnsentBytes;
     const auto events = static_cast<int16_t>((listens ? POLLIN : 0) | (unsent > 0 ? POLLOUT : 0));
     std::array<pollfd, 2> watched = {{{socket_->fd(), events, 0}, {bell_.fd(), POLLIN, 0}}};
-    poll(watched.data(), watched.size(), MillisecondsUntil(deadline));
+    poll(watched.data(), watched.size(), MillisecondsUntil(std::min(deadline, next_flush)));
     if ((watched[0].revents & ~POLLOUT) != 0) {
       iovec part = {incoming_.data(), incoming_.size()};
       parser_.Feed({incoming_.data(), socket_->TryRead({&part, 1})});

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "xla_plugin/transfer/socket.h"
 #include "xla_plugin/transfer/wire.h"
@@ -27,13 +28,18 @@ class Channel {
   // What the socket does not take at once is left to the receiver, and so is any failure.
   void Send(std::string_view frame);
 
+  // For the receiver: sends `frame` with the next one, or within 10 ms. That spares the peer
+  // a wake-up, which is much of a small transfer's time.
+  void SendSoon(std::string_view frame);
+
   // Nothing at the deadline, or after Wake. Throws when the connection has ended.
   std::optional<Frame> Receive(Deadline deadline = kNever);
   void Wake() const { bell_.Ring(); }
 
  private:
-  // Writes what it can. Gives how much is left.
-  size_t Flush();
+  // Writes what it can. Gives how much is left, and when to call it again.
+  std::pair<size_t, Deadline> Flush();
+  void Write(std::string_view frame);  // Needs the lock.
 
   std::shared_ptr<const Socket> socket_;
   Side side_;
@@ -44,6 +50,8 @@ class Channel {
   std::mutex mutex_;
   std::string unsent_;
   size_t sent_ = 0;  // From the start of `unsent_`.
+  std::string held_back_;
+  Deadline held_until_ = kNever;
 };
 
 }  // namespace pocketpod::transfer

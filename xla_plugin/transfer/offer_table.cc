@@ -28,14 +28,9 @@ void OfferTable::Add(uint64_t uuid, const std::shared_ptr<Offer>& offer, Deadlin
   });
   const std::scoped_lock lock(mutex_);
   if (is_closed_) throw Error(Code::kFailedPrecondition, "The transfer server is closed.");
-  if (const auto old = entries_.find(uuid); old != entries_.end() && old->second.offer) {
-    // A puller may have told the user that it has the bytes before it has told us.
-    const std::list<PullKey>& queue = old->second.queue;
-    if (queue.empty() || !pulls_.at(queue.front()).is_served || pulls_.at(queue.front()).ticket != 0) {
-      throw Error(Code::kAlreadyExists, "The uuid ", uuid,
-                  " is offered twice. Use a new one for each offer, or cancel the first.");
-    }
-    Finish(queue.front());
+  if (IsPendingStill(uuid)) {
+    throw Error(Code::kAlreadyExists, "The uuid ", uuid,
+                " is offered twice. Use a new one for each offer, or cancel the first.");
   }
   if (offers_ >= limits_.offers) {
     throw Error(Code::kResourceExhausted, "The limit of ", limits_.offers,
@@ -53,8 +48,7 @@ void OfferTable::Add(uint64_t uuid, const std::shared_ptr<Offer>& offer, Deadlin
 
 bool OfferTable::Withdraw(uint64_t uuid) {
   const std::scoped_lock lock(mutex_);
-  const auto found = entries_.find(uuid);
-  if (found == entries_.end() || !found->second.offer) return false;
+  if (!IsPendingStill(uuid)) return false;
   Retire(uuid, {Code::kCancelled, "The offer was cancelled."});
   return true;
 }
@@ -109,7 +103,9 @@ Deadline OfferTable::Expire() {
   const Deadline now = Clock::now();
   const auto first = [](const auto& set) { return set.empty() ? kNever : set.begin()->first; };
   while (first(offer_deadlines_) <= now) {
-    Retire(offer_deadlines_.begin()->second,
+    const uint64_t uuid = offer_deadlines_.begin()->second;
+    if (!IsPendingStill(uuid)) continue;
+    Retire(uuid,
            {Code::kDeadlineExceeded, "The offer has expired: its timeout passed before it was pulled."});
   }
   while (first(pull_deadlines_) <= now) {
@@ -127,6 +123,17 @@ void OfferTable::Close() {
   while (!entries_.empty()) {
     Retire(entries_.begin()->first, {Code::kUnavailable, "The transfer server was closed."});
   }
+}
+
+bool OfferTable::IsPendingStill(uint64_t uuid) {
+  const auto found = entries_.find(uuid);
+  if (found == entries_.end() || !found->second.offer) return false;
+  const std::list<PullKey>& queue = found->second.queue;
+  if (queue.empty()) return true;
+  const Pull& first = pulls_.at(queue.front());
+  if (!first.is_served || first.ticket != 0) return true;
+  Finish(queue.front());
+  return false;
 }
 
 void OfferTable::Enqueue(Channel& channel, PullRequest request, size_t bytes) {

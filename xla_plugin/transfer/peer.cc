@@ -140,14 +140,15 @@ void Peer::Converse(std::optional<StreamPool>& streams) {
   const Status end = Catch([&] {
     while (true) {
       KeepTime();
-      if (const auto frame = channel->Receive(pulls_.next_check())) Handle(*frame, *streams);
+      if (const auto frame = channel->Receive(pulls_.next_check())) Handle(*frame, *channel, *streams);
     }
   });
+  channel->Send("");  // What it has held back.
   socket->Shutdown();  // A forked child may have it too, and would keep it open.
   ThrowIfError(end);
 }
 
-void Peer::Handle(const Frame& frame, StreamPool& streams) {
+void Peer::Handle(const Frame& frame, Channel& channel, StreamPool& streams) {
   // Every message of the server's starts with an id. Its pull may have ended meanwhile.
   uint64_t id = 0;
   std::string_view body = frame.body;
@@ -163,8 +164,8 @@ void Peer::Handle(const Frame& frame, StreamPool& streams) {
     const std::string bytes = Decode<Inline>(frame).bytes;
     if (std::ssize(bytes) != destination.bytes() || !open->Advance(Stage::kFetching)) throw Malformed();
     destination.Fill(bytes);
+    channel.SendSoon(Encode(Done{id}));
     pulls_.End(*open, {});
-    Send(Encode(Done{id}));
   } else if (frame.type == Type::kGrant) {
     if (!open->Advance(Stage::kFetching)) throw Malformed();
     Fetch(open, Decode<Grant>(frame).ticket, streams);

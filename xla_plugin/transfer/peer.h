@@ -61,7 +61,7 @@ class Peer {
   void Converse(std::optional<StreamPool>& streams);
   Socket Connect(Endpoint& reached, const Patience& while_wanted);
 
-  void Handle(const Frame& frame, StreamPool& streams);
+  void Handle(const Frame& frame, Channel& channel, StreamPool& streams);
   void Fetch(const std::shared_ptr<OpenPull>& open, uint64_t ticket, StreamPool& streams);
   // Ends a pull on our side first, and tells the server.
   void Abandon(OpenPull& open, const Status& error);

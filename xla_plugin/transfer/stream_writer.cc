@@ -27,6 +27,8 @@ StreamWriter::StreamWriter(const Socket& socket) : socket_(socket) {
 void StreamWriter::Write(const Selection& selection, int64_t offset, int64_t length,
                          const Patience& patience) {
   const auto flush = [&] {
+    // Once the last byte is out, the pull may end at any moment, and that must not end the stream.
+    if (gathered_.empty()) return;
     patience();
     socket_.Write(gathered_, patience);
     gathered_.clear();

@@ -1,0 +1,306 @@
+#include "xla_plugin/transfer/server.h"
+
+#include <gtest/gtest.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <array>
+#include <cerrno>
+#include <future>
+
+#include "xla_plugin/base/testing.h"
+#include "xla_plugin/transfer/peer.h"
+#include "xla_plugin/transfer/testing.h"
+
+namespace pocketpod::transfer {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Key kKey = {1, 2};
+constexpr int64_t kSmall = 100;
+constexpr int64_t kLarge = 3'000'000;
+
+Manifest Vector(int64_t size) { return OneLeaf({size}, {size}); }
+
+struct Pulled {
+  std::shared_ptr<Ints> values;
+  std::shared_future<Status> status;
+
+  testing::AssertionResult Counts() const {
+    if (!status.get().ok()) return testing::AssertionFailure() << status.get().message;
+    return testing::AssertionResult(*values == Counting(values->size()));
+  }
+  testing::AssertionResult Fails(Code code, std::string_view text) const {
+    return IsError(status.get(), code, text);
+  }
+};
+
+Pulled PullFrom(Peer& peer, uint64_t uuid, int64_t size, std::optional<Duration> timeout = 60s) {
+  const auto values = std::make_shared<Ints>(size);
+  const auto promise = std::make_shared<std::promise<Status>>();
+  Pulled pulled = {values, promise->get_future()};
+  Pull pull = {uuid, Vector(size), {}, timeout, [promise](const Status& s) { promise->set_value(s); }};
+  pull.destination.Add(std::as_writable_bytes(std::span(*values)), values);
+  peer.Start(std::move(pull));
+  return pulled;
+}
+
+Peer::Options To(uint16_t port) { return {"server", {{"127.0.0.1", port}}, kKey}; }
+
+std::weak_ptr<const Ints> OfferOn(Server& server, uint64_t uuid, int64_t size, Deadline deadline = kNever) {
+  const auto offer = std::make_shared<Offer>(Vector(size));
+  server.offers().Add(uuid, offer, deadline);
+  return ProvideCounting(*offer);
+}
+
+bool IsFreedSoon(const std::weak_ptr<const Ints>& values) {
+  for (int i = 0; i < 5000 && !values.expired(); ++i) std::this_thread::sleep_for(2ms);
+  return values.expired();
+}
+
+// A client or a server that a test plays by hand.
+struct Actor {
+  static Actor Dial(uint16_t port, bool is_stream) {
+    Actor actor = {Socket::Dial({"127.0.0.1", port}, nullptr)};
+    Introduce(actor.socket, kKey, is_stream, nullptr);
+    return actor;
+  }
+  static Actor Accept(const Socket& listener) {
+    listener.Await(POLLIN, nullptr);
+    Actor actor = {listener.TryAccept().value()};  // NOLINT(bugprone-unchecked-optional-access)
+    Admit(actor.socket, kKey, 0, nullptr);
+    return actor;
+  }
+  void Send(const auto& message) const { socket.Write(Encode(message), nullptr); }
+  template <typename Message>
+  Message Expect() const {
+    return Decode<Message>(ReadFrame(socket, nullptr));
+  }
+  Socket socket;
+};
+
+class TransferTest : public testing::TestWithParam<std::tuple<bool, int64_t>> {
+ protected:
+  const bool local_ = std::get<0>(GetParam());
+  const int64_t size_ = std::get<1>(GetParam());
+  Server server_{{{"127.0.0.1"}, kKey, local_}};
+  Peer peer_{To(server_.port())};
+};
+INSTANTIATE_TEST_SUITE_P(, TransferTest, testing::Combine(testing::Bool(), testing::Values(kSmall, kLarge)));
+
+TEST_P(TransferTest, AnOfferServesOnePullWhicheverComesFirst) {
+  const auto values = OfferOn(server_, 1, size_);
+  const Pulled early = PullFrom(peer_, 2, size_);
+  const Pulled second = PullFrom(peer_, 2, size_);
+  EXPECT_TRUE(PullFrom(peer_, 1, size_).Counts());
+  EXPECT_EQ(peer_.link(), local_ ? Peer::Link::kLocal : Peer::Link::kTcp);
+  EXPECT_TRUE(IsFreedSoon(values));
+  OfferOn(server_, 2, size_);
+  EXPECT_TRUE(early.Counts());
+  EXPECT_TRUE(second.Fails(Code::kFailedPrecondition, "already pulled"));
+  EXPECT_TRUE(PullFrom(peer_, 1, size_).Fails(Code::kFailedPrecondition, "uuid 1 from server"));
+}
+
+TEST_P(TransferTest, AUuidIsFreeAgainAsSoonAsItsPullHasEnded) {
+  for (int round = 0; round < 3; ++round) {
+    OfferOn(server_, 1, size_);
+    EXPECT_ERROR(OfferOn(server_, 1, 1), Code::kAlreadyExists, "offered twice");
+    EXPECT_TRUE(PullFrom(peer_, 1, size_).Counts());
+  }
+  EXPECT_FALSE(server_.offers().Withdraw(1));
+}
+
+TEST_P(TransferTest, AWrongPullLeavesTheOffer) {
+  OfferOn(server_, 1, size_);
+  EXPECT_TRUE(PullFrom(peer_, 1, size_ + 1).Fails(Code::kInvalidArgument, "their shapes differ"));
+  EXPECT_TRUE(PullFrom(peer_, 1, size_).Counts());
+}
+
+TEST_P(TransferTest, APullerThatDiesOrStallsLeavesTheOfferToTheNext) {
+  OfferOn(server_, 1, size_);
+  const auto claim = [&](uint64_t timeout_ms) {
+    Actor puller = Actor::Dial(server_.port(), false);
+    puller.Send(PullRequest{1, 1, timeout_ms, Vector(size_)});
+    while (ReadFrame(puller.socket, nullptr).type == Type::kFound) {
+    }
+    return puller;
+  };
+  claim(0);
+  const Actor stalled = claim(300);
+  EXPECT_TRUE(PullFrom(peer_, 1, size_).Counts());
+}
+
+TEST_P(TransferTest, ManyThreadsAtOnce) {
+  std::vector<std::jthread> threads;
+  threads.reserve(4);
+  for (uint64_t thread = 0; thread < 4; ++thread) {
+    threads.emplace_back([&, thread] {
+      for (uint64_t uuid = thread; uuid < (size_ == kSmall ? 400 : 4); uuid += 4) {
+        const Pulled pulled = PullFrom(peer_, uuid, size_);
+        OfferOn(server_, uuid, size_);
+        EXPECT_TRUE(pulled.Counts());
+      }
+    });
+  }
+}
+
+class ServerTest : public testing::Test {
+ protected:
+  Server server_{{{"127.0.0.1"}, kKey}};
+  Peer peer_{To(server_.port())};
+};
+
+TEST_F(ServerTest, DeadlinesPassWithoutOtherTraffic) {
+  const auto values = OfferOn(server_, 1, kSmall, Clock::now() + 20ms);
+  EXPECT_TRUE(IsFreedSoon(values));
+  EXPECT_TRUE(PullFrom(peer_, 1, kSmall).Fails(Code::kDeadlineExceeded, "has expired"));
+  const Pulled patient = PullFrom(peer_, 3, kSmall);
+  EXPECT_TRUE(PullFrom(peer_, 2, kSmall, 20ms).Fails(Code::kDeadlineExceeded, "no offer with that uuid"));
+  OfferOn(server_, 2, kSmall);
+  EXPECT_TRUE(PullFrom(peer_, 2, kSmall).Counts());
+  server_.Close();
+  EXPECT_TRUE(patient.Fails(Code::kUnavailable, "server was closed"));
+  EXPECT_TRUE(PullFrom(peer_, 4, kSmall).Fails(Code::kUnavailable, ""));
+}
+
+TEST_F(ServerTest, WithoutATimeoutAPullWarnsAndThenFails) {
+  std::vector<std::string> warnings;
+  Peer::Options options = To(server_.port());
+  options.warn = [&](const std::string& text) { warnings.push_back(text); };
+  options.limits = {.warning = 20ms, .patience = 300ms};
+  Peer peer(options);
+  EXPECT_TRUE(PullFrom(peer, 5, 1, std::nullopt).Fails(Code::kDeadlineExceeded, "pass a timeout"));
+  ASSERT_EQ(warnings.size(), 1);
+  EXPECT_TRUE(warnings[0].starts_with("The pull of uuid 5 from server has waited 0.02 s"));
+}
+
+TEST_F(ServerTest, AnArrayThatFailsFailsItsPull) {
+  const auto offer = std::make_shared<Offer>(Vector(1));
+  server_.offers().Add(1, offer, kNever);
+  const Pulled pulled = PullFrom(peer_, 1, 1);
+  offer->Fail({Code::kInternal, "its cause"});
+  EXPECT_TRUE(pulled.Fails(Code::kInternal, "An offered array failed: its cause"));
+}
+
+TEST_F(ServerTest, AnOfferThatIsWithdrawnHalfwayIsFreedAndNeverConfirmed) {
+  const auto values = OfferOn(server_, 1, 4 * kLarge);
+  const Actor control = Actor::Dial(server_.port(), false);
+  const Actor stream = Actor::Dial(server_.port(), true);
+  control.Send(PullRequest{7, 1, 0, Vector(4 * kLarge)});
+  stream.Send(Fetch{control.Expect<Grant>().ticket, 0, 16 * kLarge});
+  stream.Expect<Data>();
+  EXPECT_TRUE(server_.offers().Withdraw(1));
+  EXPECT_TRUE(IsFreedSoon(values));
+  control.Send(Done{7});
+  EXPECT_ERROR(control.Expect<Confirm>(), Code::kCancelled, "was cancelled");
+}
+
+TEST_F(ServerTest, OnlyTheKeyAndThisVersionGetIn) {
+  OfferOn(server_, 1, kSmall);
+  Peer::Options options = To(server_.port());
+  options.key = {1, 3};
+  Peer stranger(options);
+  EXPECT_TRUE(PullFrom(stranger, 1, kSmall).Fails(Code::kUnauthenticated, "POCKETPOD_TRANSFER_SECRET"));
+
+  const Actor newer = {Socket::Dial({"127.0.0.1", server_.port()}, nullptr)};
+  newer.Expect<Greeting>();
+  newer.socket.Write(Encode(Data{}).replace(4, 1, "\2"), nullptr);
+  EXPECT_ERROR(newer.Expect<Welcome>(), Code::kFailedPrecondition, "versions 2 and 1");
+
+  const Actor guesser = Actor::Dial(server_.port(), true);
+  guesser.Send(Fetch{12345, 0, 4});
+  EXPECT_ERROR(guesser.Expect<Data>(), Code::kAborted, "");
+  EXPECT_TRUE(PullFrom(peer_, 1, kSmall).Counts());
+}
+
+TEST(LimitsTest, EachIsRefusedAtOnce) {
+  Server server({{"127.0.0.1"}, kKey, false, {.offers = 1, .waiting_pulls = 1, .connections = 1}});
+  Peer peer(To(server.port()));
+  OfferOn(server, 1, 1);
+  EXPECT_ERROR(OfferOn(server, 2, 1), Code::kResourceExhausted, "limit of 1 pending offers");
+  const Pulled waiting = PullFrom(peer, 3, 1);
+  EXPECT_TRUE(PullFrom(peer, 4, 1).Fails(Code::kResourceExhausted, "limit of 1 waiting pulls"));
+  Peer::Options options = To(server.port());
+  Peer second(options);
+  EXPECT_TRUE(PullFrom(second, 1, 1).Fails(Code::kResourceExhausted, "limit of 1 connections"));
+  options.limits.frame_bytes = 50;
+  Peer terse(options);
+  EXPECT_ERROR(PullFrom(terse, 1, 1), Code::kResourceExhausted, "past the limit of 50 B");
+  peer.Close();
+  EXPECT_TRUE(waiting.Fails(Code::kCancelled, "was closed"));
+}
+
+TEST(LimitsTest, ASilentStrangerIsSentAway) {
+  const Server server({{"127.0.0.1"}, kKey, false, {.handshake = 10ms}});
+  const Actor stranger = {Socket::Dial({"127.0.0.1", server.port()}, nullptr)};
+  stranger.Expect<Greeting>();
+  EXPECT_ERROR(stranger.Expect<Welcome>(), Code::kDeadlineExceeded, "handshake");
+}
+
+class BadServerTest : public testing::Test {
+ protected:
+  Socket listener_ = Socket::Listen({"127.0.0.1"});
+  Peer peer_{To(listener_.port())};
+};
+
+TEST_F(BadServerTest, OneThatNeverAnswers) {
+  EXPECT_TRUE(PullFrom(peer_, 1, 1, 50ms).Fails(Code::kDeadlineExceeded, "has not answered"));
+}
+
+TEST_F(BadServerTest, OneThatDiesOrStallsHalfway) {
+  for (const bool dies : {true, false}) {
+    Peer peer(To(listener_.port()));
+    const Pulled pulled = PullFrom(peer, 1, 100'000, dies ? 60s : 2s);
+    const Actor control = Actor::Accept(listener_);
+    control.Send(Grant{control.Expect<PullRequest>().id, 5});
+    const Actor stream = Actor::Accept(listener_);
+    EXPECT_EQ(stream.Expect<Fetch>().length, 400'000);
+    stream.socket.Write(Encode(Data{}) + std::string(1000, 'x'), nullptr);
+    if (dies) stream.socket.Shutdown();
+    EXPECT_TRUE(dies ? pulled.Fails(Code::kUnavailable, "or died")
+                     : pulled.Fails(Code::kDeadlineExceeded, "has stalled"));
+  }
+}
+
+TEST_F(BadServerTest, OneThatSendsTheWrongAmountOrConfirmsEarly) {
+  for (const std::string& answer : {Encode(Inline{1, "12345"}), Encode(Confirm{1})}) {
+    Peer peer(To(listener_.port()));
+    const Pulled pulled = PullFrom(peer, 1, 1);
+    const Actor control = Actor::Accept(listener_);
+    control.socket.Write(answer, nullptr);
+    EXPECT_TRUE(pulled.Fails(Code::kDataLoss, "malformed"));
+  }
+}
+
+// As a container's policy might. It holds for this thread and for those that it starts.
+bool Forbid(uint32_t call) {
+  std::array<sock_filter, 4> rules = {{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  }};
+  const sock_fprog filter = {rules.size(), rules.data()};
+  return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+         prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0;
+}
+
+TEST(FallbackTest, PagesAreCopiedWhereTheyMayNotBeLent) {
+  for (const uint32_t call : {SYS_vmsplice, SYS_splice}) {
+    std::jthread([call] {
+      if (!Forbid(call)) GTEST_SKIP() << "This system has no seccomp.";
+      Server server({{"127.0.0.1"}, kKey});
+      Peer peer(To(server.port()));
+      OfferOn(server, 1, kLarge);
+      EXPECT_TRUE(PullFrom(peer, 1, kLarge).Counts());
+    }).join();
+  }
+}
+
+}  // namespace
+
+}  // namespace pocketpod::transfer
