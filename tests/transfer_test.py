@@ -137,7 +137,7 @@ def test_pull_returns_at_once_and_before_its_offer_or_its_values(server):
 def test_an_offer_keeps_the_values_that_it_was_made_with(server, platform, is_ready):
     slowly = jax.jit(lambda x: jax.lax.fori_loop(0, 3000, lambda _, x: jnp.round(x + 0.1), x))
     host, uuid = np.ones((256, 256), np.float32), next(uuids)
-    donated, deleted = (slowly(shard(host, mesh_on(platform), "x")) for _ in range(2))
+    donated, deleted = (slowly(shard(host.copy(), mesh_on(platform), "x")) for _ in range(2))
     if is_ready:
         jax.block_until_ready((donated, deleted))
     server.await_pull(uuid, (donated, deleted, host))

@@ -32,10 +32,13 @@ def offer(tree: Any, publish: Callable[[_native.Outgoing], None]) -> None:
     for leaf, kind in plan.copied:
         if kind.sharding is None:
             outgoing.copy(leaf, 0, np.asarray(values[leaf], kind.dtype))
-        elif values[leaf].is_ready():
-            _copy_shards(outgoing, leaf, kind, values[leaf])
-        else:  # The user may donate the array before we get to read it, but not this copy.
-            unready.append((leaf, kind, jax.device_put(values[leaf], may_alias=False)))
+            continue
+        shards = {shard.device: shard.data for shard in values[leaf].addressable_shards}
+        for slot, device in dict(zip(kind.slots, kind.devices, strict=True)).items():
+            if shards[device].is_ready():
+                _copy(outgoing, leaf, slot, shards[device])
+            else:  # The user may donate the array before we get to read it, but not this copy.
+                unready.append((leaf, slot, jax.device_put(shards[device], may_alias=False)))
     publish(outgoing)
     if unready:
         threading.Thread(target=_copy_when_ready, args=(outgoing, unready)).start()
@@ -65,16 +68,14 @@ def _key(leaf: Any) -> Hashable:
     return values.shape, jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("=")), None
 
 
-def _copy_shards(outgoing: _native.Outgoing, leaf: int, kind: trees.Kind, array: Any) -> None:
-    shards = {shard.device: shard.data for shard in array.addressable_shards}
-    for slot, device in dict(zip(kind.slots, kind.devices, strict=True)).items():
-        with jax.transfer_guard_device_to_host("allow"):
-            outgoing.copy(leaf, slot, np.asarray(shards[device]))
+def _copy(outgoing: _native.Outgoing, leaf: int, slot: int, shard: jax.Array) -> None:
+    with jax.transfer_guard_device_to_host("allow"):
+        outgoing.copy(leaf, slot, np.asarray(shard))
 
 
 def _copy_when_ready(outgoing: _native.Outgoing, unready: list[Any]) -> None:
     try:
         while unready:
-            _copy_shards(outgoing, *unready.pop())
+            _copy(outgoing, *unready.pop())
     except Exception as cause:
         outgoing.fail(str(cause).encode(errors="backslashreplace"))
