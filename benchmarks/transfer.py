@@ -1,4 +1,4 @@
-"""pocketpod.transfer between two processes, beside JAX's server, a bare socket and a memory copy."""
+"""pocketpod.transfer between two processes, beside JAX's server, a socket and a memory copy."""
 
 import concurrent.futures
 import contextlib
@@ -57,7 +57,9 @@ class Pair:
         return lambda: float(self._both(transfer_hosts.time_exchanging, *turns)[0])
 
     def megabytes(self, *, peak: bool) -> Any:
-        return np.array([p.submit(transfer_hosts.megabytes, peak).result() for p in self._processes])
+        return np.array(
+            [p.submit(transfer_hosts.megabytes, peak).result() for p in self._processes]
+        )
 
 
 def speeds() -> Iterator[Row]:
@@ -77,7 +79,9 @@ def speeds() -> Iterator[Row]:
             yield Row(f"{case}: a bare socket", unit, of[SOCKET], of[JAX])
 
         values = np.ones(large.elements, np.float32)
-        times = np.multiply(medians(lambda p: p.one_way(large), lambda: measuring.timed(values.copy)), 1e3)
+        times = np.multiply(
+            medians(lambda p: p.one_way(large), lambda: measuring.timed(values.copy)), 1e3
+        )
         yield from rows("256 MB", "ms", times, {LOCAL: 4, TCP: 2})
         yield Row("256 MB: a memory copy", "ms", times[-1], times[2])
         times = np.multiply(medians(lambda pair: pair.one_way(many)), 1e3)

@@ -60,7 +60,9 @@ class JaxEnd:
     def prepare(self, load: Load, sends: bool) -> None:
         values = np.ones(load.elements if sends else 1, np.float32)
         self._arrays = [jax.device_put(values, jax.devices()[0]) for _ in range(load.arrays)]
-        struct = jax.ShapeDtypeStruct((load.elements,), np.float32, sharding=self._arrays[0].sharding)
+        struct = jax.ShapeDtypeStruct(
+            (load.elements,), np.float32, sharding=self._arrays[0].sharding
+        )
         self._structs = [struct] * load.arrays
         jax.block_until_ready(self._arrays)
 

@@ -69,7 +69,9 @@ def test_the_factored_optimizer_shards_its_state_and_learns():
 
 
 def test_the_sampler_gets_each_version_of_the_trainers_weights():
-    lines = stdout_of(EXAMPLES / "trainer_and_sampler.py", POCKETPOD_TOPOLOGY="v5e:4x8").splitlines()
+    lines = stdout_of(
+        EXAMPLES / "trainer_and_sampler.py", POCKETPOD_TOPOLOGY="v5e:4x8"
+    ).splitlines()
     trainer, sampler = (
         losses_in("\n".join(line for line in lines if line.startswith(start)))
         for start in ("trainer on 32", "sampler on 4")

@@ -189,7 +189,9 @@ def test_an_exported_function_shares_no_group_with_its_caller(mesh, x):
 
 def test_exported_functions_share_no_groups_with_each_other(mesh, x):
     def export(function, x):
-        return jax.export.export(jax.jit(function), platforms=[mesh.devices[0, 0].client.platform])(x).call
+        return jax.export.export(jax.jit(function), platforms=[mesh.devices[0, 0].client.platform])(
+            x
+        ).call
 
     arguments = [x, shard(x, mesh, "y", "x"), shard(matrix(16, 8), mesh, *XY)]
     calls = [export(like, argument) for argument in arguments]

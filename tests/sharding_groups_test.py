@@ -219,7 +219,10 @@ def test_arguments_results_and_single_dimensions_are_pins_too():
 
     x, on = shard(matrix(), mesh_on(), *XY), lambda *spec: NamedSharding(mesh_on(), P(*spec))
     jax.jit(tie)(x, jax.device_put(np.ones(8), on("y")))
-    with pytest.warns(pocketpod.ShardingGroupWarning, match=r"dimension 1 of P.* for `weights` and P\('x'\) for `mom"):
+    with pytest.warns(
+        pocketpod.ShardingGroupWarning,
+        match=r"dimension 1 of P.* for `weights` and P\('x'\) for `mom",
+    ):
         jax.jit(tie)(x, jax.device_put(np.ones(8), on("x")))
     like = jax.jit(lambda x: pocketpod.shard_alike(x, jnp.ones((8, 8)))[1], out_shardings=on("y"))
     with pytest.warns(

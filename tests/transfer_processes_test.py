@@ -142,7 +142,10 @@ def two_namespaces():
         commands = [f"netns add {name}" for name in names]
         commands.append(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}")
         for i, name in enumerate(names, 1):
-            commands += [f"-n {name} addr add 10.9.0.{i}/24 dev wire", f"-n {name} link set wire up"]
+            commands += [
+                f"-n {name} addr add 10.9.0.{i}/24 dev wire",
+                f"-n {name} link set wire up",
+            ]
         if not shutil.which("ip") or any(map(ip, commands)):
             pytest.skip("Network namespaces cannot be made here.")
         yield [["ip", "netns", "exec", name, sys.executable] for name in names]
@@ -156,8 +159,9 @@ def test_across_two_network_namespaces(two_namespaces):
     code = """
         server = start("0.0.0.0:0")
         connection = server.connect(sys.argv[1])
-        got = connection.pull(2, jax.ShapeDtypeStruct(values.shape, "i", sharding=on_all("x")))
-        print((np.asarray(got) == values + 2).all(), connection.transport)
+        got = connection.pull(1, jax.ShapeDtypeStruct(values.shape, "i", sharding=on_all("x")))
+        print((np.asarray(got) == values + 1).all(), connection.transport)
+        connection.pull(2, values).block_until_ready()
     """
     with running(SENDER, "0.0.0.0:0", command=there) as sender:
         address = sender.stdout.readline()

@@ -186,7 +186,9 @@ def test_an_offers_memory_is_freed_at_its_end(server, end):
 )
 def test_each_form_of_timeout_fires(server, timeout):
     pulled = server.connect(server.address()).pull(next(uuids), matrix(), timeout=timeout())
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"DEADLINE_EXCEEDED: .* timed out after 0"):
+    with pytest.raises(
+        jax.errors.JaxRuntimeError, match=r"DEADLINE_EXCEEDED: .* timed out after 0"
+    ):
         pulled.block_until_ready()
 
 

@@ -50,7 +50,8 @@ void RaiseAsJaxError(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));
   } catch (const Error& error) {
-    const std::string text = StrCat(kCodeNames[static_cast<size_t>(error.code())], ": ", error.what());
+    const std::string text =
+        StrCat(kCodeNames[static_cast<size_t>(error.code())], ": ", error.what());
     const py::object type = py::module_::import("jax.errors").attr("JaxRuntimeError");
     py::set_error(type, py::bytes(text).attr("decode")("utf-8", "replace"));
   }

@@ -81,7 +81,8 @@ void Outgoing::Copy(size_t leaf, size_t slot, const py::array& values) {
   offer_->Provide(leaf, slot, {block.get(), tile.strides(), block});
 }
 
-Incoming::Incoming(std::shared_ptr<const Tree> tree, Allocator& allocator) : tree_(std::move(tree)) {
+Incoming::Incoming(std::shared_ptr<const Tree> tree, Allocator& allocator)
+    : tree_(std::move(tree)) {
   for (size_t leaf = 0; leaf < tree_->leaves.size(); ++leaf) {
     const Shape& tile = tree_->leaf(leaf).tile;
     const size_t count = tree_->leaf(leaf).spec.tiles.size();

@@ -55,9 +55,11 @@ std::shared_ptr<LeafSpec> MakeLeafSpec(std::string dtype, const std::string& ele
                                        std::vector<int64_t> tiles,
                                        std::unordered_map<int, size_t> slot_of_device) {
   const ElementType type = ElementType::Named(element_type);
-  transfer::Spec spec = {std::move(dtype), type.bytes(), std::move(dims), tile_dims, std::move(tiles)};
+  transfer::Spec spec = {std::move(dtype), type.bytes(), std::move(dims), tile_dims,
+                         std::move(tiles)};
   transfer::Validate({std::string(1, '\0'), "", {spec}, {0}});
-  return std::make_shared<LeafSpec>(std::move(spec), Shape(type, tile_dims), std::move(slot_of_device));
+  return std::make_shared<LeafSpec>(std::move(spec), Shape(type, tile_dims),
+                                    std::move(slot_of_device));
 }
 
 std::shared_ptr<Server> MakeServer(std::string host, uint16_t port, transfer::Key key, bool local) {
@@ -71,14 +73,18 @@ bool AwaitPulled(const Server& server, uint64_t uuid, double seconds) {
   return fate.has_value();
 }
 
-std::shared_ptr<Peer> MakePeer(std::string name, const std::vector<std::string>& hosts, uint16_t port,
-                               transfer::Key key, bool local, size_t streams, int64_t chunk_bytes) {
+std::shared_ptr<Peer> MakePeer(std::string name, const std::vector<std::string>& hosts,
+                               uint16_t port, transfer::Key key, bool local, size_t streams,
+                               int64_t chunk_bytes) {
   std::vector<transfer::Endpoint> endpoints;
   endpoints.reserve(hosts.size());
   for (const std::string& host : hosts) endpoints.push_back({host, port});
   // The main thread is most likely stuck in a wait by then, so this does not go through Python.
-  const auto warn = [](const std::string& text) { std::fprintf(stderr, "pocketpod: %s\n", text.c_str()); };
-  return Make<Peer>({std::move(name), std::move(endpoints), key, local, streams, chunk_bytes, warn});
+  const auto warn = [](const std::string& text) {
+    std::fprintf(stderr, "pocketpod: %s\n", text.c_str());
+  };
+  return Make<Peer>(
+      {std::move(name), std::move(endpoints), key, local, streams, chunk_bytes, warn});
 }
 
 std::optional<std::string> Link(const Peer& peer) {
@@ -112,17 +118,16 @@ void AddTransferClasses(py::module_& module) {
            [](const Server& server, uint64_t uuid, const Outgoing& outgoing, Seconds timeout) {
              server.offers().Add(uuid, outgoing.offer(), ToDeadline(timeout));
            })
-      .def("cancel", [](const Server& server, uint64_t uuid) { return server.offers().Withdraw(uuid); })
+      .def("cancel",
+           [](const Server& server, uint64_t uuid) { return server.offers().Withdraw(uuid); })
       .def("await_pulled", AwaitPulled)
       .def("close", Close<Server>);
   py::class_<Peer, std::shared_ptr<Peer>>(module, "Peer")
       .def(py::init(&MakePeer))
       .def_property_readonly("link", Link)
       .def_property_readonly("is_idle", &Peer::is_idle)
-      .def("pull",
-           [](Peer& peer, uint64_t uuid, Incoming& incoming, Seconds timeout) {
-             peer.Start(incoming.ToPull(uuid, ToDuration(timeout)));
-           })
+      .def("pull", [](Peer& peer, uint64_t uuid, Incoming& incoming,
+                      Seconds timeout) { peer.Start(incoming.ToPull(uuid, ToDuration(timeout))); })
       .def("close", Close<Peer>);
 }
 

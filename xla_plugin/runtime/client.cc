@@ -43,7 +43,8 @@ int Client::IndexOfDevice(int id) const {
 
 std::unique_ptr<Buffer> Client::Upload(const StridedArray& array, const Shape& shape,
                                        Memory& memory) {
-  if (const Window* adopted = Adoption::Claim(array.data)) return MakeBuffer(memory, shape, *adopted);
+  if (const Window* adopted = Adoption::Claim(array.data))
+    return MakeBuffer(memory, shape, *adopted);
   UploadBatch* batch = UploadBatch::Covering(array.data);
   if (batch == nullptr) return MakeBuffer(memory, shape, Store(array, shape));
   Window& window = batch->WindowOf(array, shape);

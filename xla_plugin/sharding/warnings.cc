@@ -56,11 +56,11 @@ void FindConflicts(const Module& module, const CallGraph& graph, DisjointSets& t
     }
   }
   const auto describe = [&](int /*set*/, const Finding& found) {
-    return StrCat("The sharding group at ", module.member_source(found.member),
-                  " ties values that are pinned to different shardings: ",
-                  module.pin_text(found.other), " and ", module.pin_text(found.member), ". So ",
-                  FormatBytes(found.bytes),
-                  " will be resharded, or stay as it is despite the group. Pin only one of them.");
+    return StrCat(
+        "The sharding group at ", module.member_source(found.member),
+        " ties values that are pinned to different shardings: ", module.pin_text(found.other),
+        " and ", module.pin_text(found.member), ". So ", FormatBytes(found.bytes),
+        " will be resharded, or stay as it is despite the group. Pin only one of them.");
   };
   Report(conflicts, "sharding groups tie values that are pinned differently", describe, warnings);
 }
@@ -83,14 +83,14 @@ void FindRepeats(const Module& module, const CallGraph& graph, std::vector<Warni
   Report(by_calls, "functions merge sharding groups by being called twice", describe, warnings);
 }
 
-void FindHazards(const Module& module, const CallGraph& graph,
-                         std::vector<Warning>& warnings) {
+void FindHazards(const Module& module, const CallGraph& graph, std::vector<Warning>& warnings) {
   for (int i = 0; i < std::ssize(module.members); ++i) {
     const Member& member = module.members[i];
     if (!member.is_hazard() || !graph.Reaches(member.place)) continue;
     warnings.push_back(
         {StrCat("The sharding group at ", module.member_source(i),
-                member.is_only_result ? " has the program's only result" : " has an argument of a partly manual shard_map",
+                member.is_only_result ? " has the program's only result"
+                                      : " has an argument of a partly manual shard_map",
                 " as a member. That works here, but "
                 "can abort the process on other backends. pocketpod.shard_alike works on all."),
          i});

@@ -33,8 +33,9 @@ void OfferTable::Add(uint64_t uuid, const std::shared_ptr<Offer>& offer, Deadlin
                 " is offered twice. Use a new one for each offer, or cancel the first.");
   }
   if (offers_ >= limits_.offers) {
-    throw Error(Code::kResourceExhausted, "The limit of ", limits_.offers,
-                " pending offers is reached. Have some pulled, cancel them, or give them timeouts.");
+    throw Error(
+        Code::kResourceExhausted, "The limit of ", limits_.offers,
+        " pending offers is reached. Have some pulled, cancel them, or give them timeouts.");
   }
   ++offers_;
   Entry& entry = entries_[uuid];
@@ -105,8 +106,8 @@ Deadline OfferTable::Expire() {
   while (first(offer_deadlines_) <= now) {
     const uint64_t uuid = offer_deadlines_.begin()->second;
     if (!IsPendingStill(uuid)) continue;
-    Retire(uuid,
-           {Code::kDeadlineExceeded, "The offer has expired: its timeout passed before it was pulled."});
+    Retire(uuid, {Code::kDeadlineExceeded,
+                  "The offer has expired: its timeout passed before it was pulled."});
   }
   while (first(pull_deadlines_) <= now) {
     const PullKey key = pull_deadlines_.begin()->second;
@@ -145,9 +146,9 @@ void OfferTable::Enqueue(Channel& channel, PullRequest request, size_t bytes) {
     return channel.Send(Encode(Failure::Of(request.id, Refusal(fate->second))));
   }
   if (pulls_.size() >= limits_.waiting_pulls || pull_bytes_ + bytes > limits_.waiting_bytes) {
-    const std::string message =
-        StrCat("The server has reached its limit of ", limits_.waiting_pulls, " waiting pulls, or of ",
-               FormatBytes(static_cast<int64_t>(limits_.waiting_bytes)), " in their headers.");
+    const std::string message = StrCat(
+        "The server has reached its limit of ", limits_.waiting_pulls, " waiting pulls, or of ",
+        FormatBytes(static_cast<int64_t>(limits_.waiting_bytes)), " in their headers.");
     return channel.Send(Encode(Failure::Of(request.id, {Code::kResourceExhausted, message})));
   }
   std::list<PullKey>& queue = entries_[request.uuid].queue;
@@ -185,7 +186,8 @@ void OfferTable::Advance(uint64_t uuid) {
   }
   const std::optional<Status> outcome = offer->outcome();
   if (outcome && !outcome->ok()) {
-    Retire(uuid, {outcome->code, StrCat("An offered array failed: ", outcome->message.substr(0, 1000))});
+    Retire(uuid,
+           {outcome->code, StrCat("An offered array failed: ", outcome->message.substr(0, 1000))});
   } else if (outcome && !queue.empty() && !pulls_.at(queue.front()).is_served) {
     Serve(queue.front(), offer);
   }

@@ -30,8 +30,8 @@ struct Claim {
 
 // Where a server's offers and its peers' pulls meet, whichever comes first. It answers the pulls.
 //
-// An offer is used up only once a puller has all of it. Until then other pulls of its uuid wait, and
-// the next takes over if that one fails. All methods are thread-safe.
+// An offer is used up only once a puller has all of it. Until then other pulls of its uuid wait,
+// and the next takes over if that one fails. All methods are thread-safe.
 class OfferTable : public std::enable_shared_from_this<OfferTable> {
  public:
   // Up to here, the bytes come with the answer.
@@ -78,8 +78,8 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
   };
 
   // All of these need the lock.
-  // For an offer that is about to go. If its bytes went out with an answer, it counts as pulled: the
-  // puller has them some time before we hear of it.
+  // For an offer that is about to go. If its bytes went out with an answer, it counts as pulled:
+  // the puller has them some time before we hear of it.
   bool IsPendingStill(uint64_t uuid);
   void Enqueue(Channel& channel, PullRequest request, size_t bytes);
   // Refuses a pull that does not match the offer.

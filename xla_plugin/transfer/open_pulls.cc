@@ -63,8 +63,8 @@ bool OpenPulls::End(OpenPull& open, const Status& status) {
     const std::scoped_lock lock(mutex_);
     pulls_.erase(open.id);
   }
-  open.pull.done(status.ok() ? status
-                             : Status{status.code, StrCat(Name(open), " failed. ", status.message)});
+  open.pull.done(
+      status.ok() ? status : Status{status.code, StrCat(Name(open), " failed. ", status.message)});
   return true;
 }
 

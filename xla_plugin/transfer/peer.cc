@@ -98,7 +98,8 @@ Socket Peer::Connect(Endpoint& reached, const Patience& while_wanted) {
   }
   if (!socket) throw Error(dialed.code, dialed.message, " Is a transfer server running there?");
 
-  const Endpoint local = {.host = "", .local_socket = Introduce(*socket, options_.key, false, while_wanted)};
+  const Endpoint local = {.host = "",
+                          .local_socket = Introduce(*socket, options_.key, false, while_wanted)};
   if (options_.local && local.local_socket != 0) {
     Catch([&] {  // Only a process of the same machine and network namespace gets through.
       Socket faster = Socket::Dial(local, while_wanted);
@@ -119,7 +120,8 @@ void Peer::Converse(std::optional<StreamPool>& streams) {
     is_unwanted = pulls_.empty();
     if (is_unwanted) throw Error(Code::kCancelled, "No pull is left.");
   };
-  const Status attempt = Catch([&] { socket = std::make_shared<Socket>(Connect(endpoint, while_wanted)); });
+  const Status attempt =
+      Catch([&] { socket = std::make_shared<Socket>(Connect(endpoint, while_wanted)); });
   if (is_unwanted) return;  // A pull that has come since gets an attempt of its own.
   ThrowIfError(attempt);
 
@@ -140,10 +142,11 @@ void Peer::Converse(std::optional<StreamPool>& streams) {
   const Status end = Catch([&] {
     while (true) {
       KeepTime();
-      if (const auto frame = channel->Receive(pulls_.next_check())) Handle(*frame, *channel, *streams);
+      if (const auto frame = channel->Receive(pulls_.next_check()))
+        Handle(*frame, *channel, *streams);
     }
   });
-  channel->Send("");  // What it has held back.
+  channel->Send("");   // What it has held back.
   socket->Shutdown();  // A forked child may have it too, and would keep it open.
   ThrowIfError(end);
 }
@@ -162,7 +165,8 @@ void Peer::Handle(const Frame& frame, Channel& channel, StreamPool& streams) {
     pulls_.End(*open, Decode<Failure>(frame).status());
   } else if (frame.type == Type::kInline) {
     const std::string bytes = Decode<Inline>(frame).bytes;
-    if (std::ssize(bytes) != destination.bytes() || !open->Advance(Stage::kFetching)) throw Malformed();
+    if (std::ssize(bytes) != destination.bytes() || !open->Advance(Stage::kFetching))
+      throw Malformed();
     destination.Fill(bytes);
     channel.SendSoon(Encode(Done{id}));
     pulls_.End(*open, {});
@@ -189,14 +193,16 @@ void Peer::Fetch(const std::shared_ptr<OpenPull>& open, uint64_t ticket, StreamP
         .destination = {open, &open->pull.destination},
         .patience =
             [open] {
-              if (open->stage == Stage::kEnded) throw Error(Code::kCancelled, "The pull has ended.");
+              if (open->stage == Stage::kEnded)
+                throw Error(Code::kCancelled, "The pull has ended.");
             },
         .progress = [open] { open->last_news = Clock::now(); },
         .done =
             [this, open, length](const Status& status) {
               if (status.code == Code::kUnavailable) {
-                Abandon(*open, {status.code, StrCat(status.message, " Or its offer expired or was "
-                                                                    "cancelled halfway.")});
+                Abandon(*open, {status.code, StrCat(status.message,
+                                                    " Or its offer expired or was "
+                                                    "cancelled halfway.")});
               } else if (!status.ok()) {
                 Abandon(*open, status);
               } else if ((open->missing_bytes -= length) == 0) {

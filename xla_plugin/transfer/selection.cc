@@ -53,7 +53,8 @@ std::string_view Selection::RunAt(size_t leaf, const std::vector<int64_t>& origi
   }
   const bool is_complete = std::ssize(offered.tiles) == tiles_per_cell;
   const Piece& piece = offer_->piece(
-      leaf, is_complete ? tile : std::ranges::lower_bound(offered.tiles, tile) - offered.tiles.begin());
+      leaf,
+      is_complete ? tile : std::ranges::lower_bound(offered.tiles, tile) - offered.tiles.begin());
 
   const std::byte* data = piece.data;
   for (size_t dim = 0; dim < rank; ++dim) data += within[dim] * piece.strides[dim];

@@ -49,7 +49,8 @@ TEST(SelectionTest, AnyTilesFromAnyOthersInAnyRanges) {
       to.push_back(std::min(length, lengths[random() % 4]));
     }
     Manifest wanted = OneLeaf(dims, to);
-    std::erase_if(wanted.specs[0].tiles, [&](int64_t tile) { return tile > 0 && random() % 3 == 0; });
+    std::erase_if(wanted.specs[0].tiles,
+                  [&](int64_t tile) { return tile > 0 && random() % 3 == 0; });
     const Selection selection = Select(OneLeaf(dims, from), wanted);
     std::string bytes;
     while (std::ssize(bytes) < selection.bytes()) {
@@ -65,7 +66,8 @@ TEST(SelectionTest, AnyTilesFromAnyOthersInAnyRanges) {
 TEST(SelectionTest, WholeRowsAreOneRun) {
   const Selection selection = Select(OneLeaf({8, 5, 3}, {8, 5, 3}), OneLeaf({8, 5, 3}, {4, 5, 3}));
   std::vector<size_t> runs;
-  selection.ForEachRun(0, selection.bytes(), [&](std::string_view run) { runs.push_back(run.size()); });
+  selection.ForEachRun(0, selection.bytes(),
+                       [&](std::string_view run) { runs.push_back(run.size()); });
   EXPECT_EQ(runs, (std::vector<size_t>{240, 240}));
   EXPECT_ERROR(selection.ForEachRun(1, 480, nullptr), Code::kOutOfRange, "does not have");
   EXPECT_ERROR(selection.ForEachRun(-1, 1, nullptr), Code::kOutOfRange, "does not have");
@@ -83,8 +85,9 @@ TEST(SelectionTest, AnOfferOfSomeTilesServesOnlyWhatLiesInThem) {
   });
   EXPECT_EQ(values, (Ints{14, 15, 18, 19, 22, 23}));
   wanted.specs[0].tiles = {1, 3};
-  EXPECT_ERROR(CheckMatch(offered, wanted), Code::kFailedPrecondition,
-               "only 2 of the 3 shards of the leaf .w, a int32[6,4], and lacks some of the shard at [0,2]");
+  EXPECT_ERROR(
+      CheckMatch(offered, wanted), Code::kFailedPrecondition,
+      "only 2 of the 3 shards of the leaf .w, a int32[6,4], and lacks some of the shard at [0,2]");
 }
 
 }  // namespace

@@ -69,9 +69,9 @@ void Server::Accept(const Socket& listener, std::list<Connection>& connections) 
   std::optional<Socket> socket = listener.TryAccept();
   if (!socket) return;
   if (connections.size() >= options_.limits.connections) {
-    return SayWhy(*socket, {Code::kResourceExhausted,
-                            StrCat("The server has reached its limit of ",
-                                   options_.limits.connections, " connections.")});
+    return SayWhy(*socket,
+                  {Code::kResourceExhausted, StrCat("The server has reached its limit of ",
+                                                    options_.limits.connections, " connections.")});
   }
   std::list<Connection> added(1);
   Connection& connection = added.front();
@@ -87,7 +87,8 @@ void Server::Accept(const Socket& listener, std::list<Connection>& connections) 
 
 void Server::Converse(const std::shared_ptr<const Socket>& socket) {
   const Patience briefly = [deadline = Clock::now() + options_.limits.handshake] {
-    if (Clock::now() > deadline) throw Error(Code::kDeadlineExceeded, "The handshake took too long.");
+    if (Clock::now() > deadline)
+      throw Error(Code::kDeadlineExceeded, "The handshake took too long.");
   };
   bool is_stream = false;
   const Status admission =

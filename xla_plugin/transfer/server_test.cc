@@ -43,7 +43,8 @@ Pulled PullFrom(Peer& peer, uint64_t uuid, int64_t size, std::optional<Duration>
   const auto values = std::make_shared<Ints>(size);
   const auto promise = std::make_shared<std::promise<Status>>();
   Pulled pulled = {values, promise->get_future()};
-  Pull pull = {uuid, Vector(size), {}, timeout, [promise](const Status& s) { promise->set_value(s); }};
+  Pull pull = {
+      uuid, Vector(size), {}, timeout, [promise](const Status& s) { promise->set_value(s); }};
   pull.destination.Add(std::as_writable_bytes(std::span(*values)), values);
   peer.Start(std::move(pull));
   return pulled;
@@ -51,7 +52,8 @@ Pulled PullFrom(Peer& peer, uint64_t uuid, int64_t size, std::optional<Duration>
 
 Peer::Options To(uint16_t port) { return {"server", {{"127.0.0.1", port}}, kKey}; }
 
-std::weak_ptr<const Ints> OfferOn(Server& server, uint64_t uuid, int64_t size, Deadline deadline = kNever) {
+std::weak_ptr<const Ints> OfferOn(Server& server, uint64_t uuid, int64_t size,
+                                  Deadline deadline = kNever) {
   const auto offer = std::make_shared<Offer>(Vector(size));
   server.offers().Add(uuid, offer, deadline);
   return ProvideCounting(*offer);
@@ -90,7 +92,8 @@ class TransferTest : public testing::TestWithParam<std::tuple<bool, int64_t>> {
   Server server_{{{"127.0.0.1"}, kKey, local_}};
   Peer peer_{To(server_.port())};
 };
-INSTANTIATE_TEST_SUITE_P(, TransferTest, testing::Combine(testing::Bool(), testing::Values(kSmall, kLarge)));
+INSTANTIATE_TEST_SUITE_P(, TransferTest,
+                         testing::Combine(testing::Bool(), testing::Values(kSmall, kLarge)));
 
 TEST_P(TransferTest, AnOfferServesOnePullWhicheverComesFirst) {
   const auto values = OfferOn(server_, 1, size_);
@@ -159,7 +162,8 @@ TEST_F(ServerTest, DeadlinesPassWithoutOtherTraffic) {
   EXPECT_TRUE(IsFreedSoon(values));
   EXPECT_TRUE(PullFrom(peer_, 1, kSmall).Fails(Code::kDeadlineExceeded, "has expired"));
   const Pulled patient = PullFrom(peer_, 3, kSmall);
-  EXPECT_TRUE(PullFrom(peer_, 2, kSmall, 20ms).Fails(Code::kDeadlineExceeded, "no offer with that uuid"));
+  EXPECT_TRUE(
+      PullFrom(peer_, 2, kSmall, 20ms).Fails(Code::kDeadlineExceeded, "no offer with that uuid"));
   OfferOn(server_, 2, kSmall);
   EXPECT_TRUE(PullFrom(peer_, 2, kSmall).Counts());
   server_.Close();
@@ -204,7 +208,8 @@ TEST_F(ServerTest, OnlyTheKeyAndThisVersionGetIn) {
   Peer::Options options = To(server_.port());
   options.key = {1, 3};
   Peer stranger(options);
-  EXPECT_TRUE(PullFrom(stranger, 1, kSmall).Fails(Code::kUnauthenticated, "POCKETPOD_TRANSFER_SECRET"));
+  EXPECT_TRUE(
+      PullFrom(stranger, 1, kSmall).Fails(Code::kUnauthenticated, "POCKETPOD_TRANSFER_SECRET"));
 
   const Actor newer = {Socket::Dial({"127.0.0.1", server_.port()}, nullptr)};
   newer.Expect<Greeting>();

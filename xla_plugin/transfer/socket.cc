@@ -72,7 +72,8 @@ std::jthread StartThread(std::function<void()> work) {
   return std::jthread([work = std::move(work)] {
     sigset_t signals;
     sigemptyset(&signals);
-    for (const int signal : {SIGALRM, SIGCHLD, SIGINT, SIGPIPE, SIGTERM}) sigaddset(&signals, signal);
+    for (const int signal : {SIGALRM, SIGCHLD, SIGINT, SIGPIPE, SIGTERM})
+      sigaddset(&signals, signal);
     pthread_sigmask(SIG_BLOCK, &signals, nullptr);
     work();
   });
@@ -109,7 +110,8 @@ Socket::Socket(int fd, bool is_local) : descriptor_(fd), is_local_(is_local) {
 
 Socket Socket::Listen(const Endpoint& endpoint) {
   const Address address(endpoint);
-  Socket listener(socket(address.storage.ss_family, SOCK_STREAM | kFlags, 0), endpoint.host.empty());
+  Socket listener(socket(address.storage.ss_family, SOCK_STREAM | kFlags, 0),
+                  endpoint.host.empty());
   Set(listener.fd(), SOL_SOCKET, SO_REUSEADDR, 1);
   Set(listener.fd(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (bind(listener.fd(), address.get(), address.size) != 0 ||

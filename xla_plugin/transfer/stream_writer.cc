@@ -50,8 +50,9 @@ void StreamWriter::Lend(std::string_view& run, const Patience& patience) {
   for (ssize_t in_pipe = 0; !run.empty() && into_pipe_.fd() >= 0;) {
     const iovec pages = {const_cast<char*>(run.data()), run.size()};
     if (in_pipe == 0) in_pipe = vmsplice(into_pipe_.fd(), &pages, 1, SPLICE_F_NONBLOCK);
-    const ssize_t sent =
-        in_pipe <= 0 ? 0 : splice(out_of_pipe_.fd(), nullptr, socket_.fd(), nullptr, in_pipe, SPLICE_F_NONBLOCK);
+    const ssize_t sent = in_pipe <= 0 ? 0
+                                      : splice(out_of_pipe_.fd(), nullptr, socket_.fd(), nullptr,
+                                               in_pipe, SPLICE_F_NONBLOCK);
     if (sent > 0) {
       run.remove_prefix(sent);
       in_pipe -= sent;

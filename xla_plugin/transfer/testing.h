@@ -33,13 +33,17 @@ inline Ints Counting(size_t size) {
 // Gives an offer of one leaf windows onto a row-major array that counts from zero.
 inline std::weak_ptr<const Ints> ProvideCounting(Offer& offer) {
   const Spec& spec = offer.manifest().leaf(0);
-  const auto values = std::make_shared<const Ints>(Counting(spec.tile_count() * spec.tile_bytes() / 4));
+  const auto values =
+      std::make_shared<const Ints>(Counting(spec.tile_count() * spec.tile_bytes() / 4));
   Dims strides(spec.dims.size(), 4);
-  for (size_t dim = strides.size(); dim > 1; --dim) strides[dim - 2] = strides[dim - 1] * spec.dims[dim - 1];
+  for (size_t dim = strides.size(); dim > 1; --dim)
+    strides[dim - 2] = strides[dim - 1] * spec.dims[dim - 1];
   for (size_t slot = 0; slot < spec.tiles.size(); ++slot) {
     const Dims origin = spec.Origin(spec.tiles[slot]);
-    const int64_t offset = std::inner_product(origin.begin(), origin.end(), strides.begin(), int64_t{0});
-    offer.Provide(0, slot, {reinterpret_cast<const std::byte*>(values->data()) + offset, strides, values});
+    const int64_t offset =
+        std::inner_product(origin.begin(), origin.end(), strides.begin(), int64_t{0});
+    offer.Provide(0, slot,
+                  {reinterpret_cast<const std::byte*>(values->data()) + offset, strides, values});
   }
   return values;
 }

@@ -65,7 +65,8 @@ Failure Failure::Of(uint64_t id, const Status& status) {
 
 Status Failure::status() const {
   const bool is_error = code > 0 && code <= static_cast<uint8_t>(Code::kUnauthenticated);
-  return {is_error ? static_cast<Code>(code) : Code::kUnknown, Printable(message, kMaxMessageBytes)};
+  return {is_error ? static_cast<Code>(code) : Code::kUnknown,
+          Printable(message, kMaxMessageBytes)};
 }
 
 Error Malformed() { return Error(Code::kDataLoss, "The peer sent a malformed message."); }
@@ -80,7 +81,8 @@ std::string_view Take(std::string_view& in, size_t bytes) {
 }
 
 void WriteHeader(Type type, std::string& frame) {
-  Header header = {{}, kProtocolVersion, type, static_cast<uint32_t>(frame.size() - sizeof(Header))};
+  Header header = {
+      {}, kProtocolVersion, type, static_cast<uint32_t>(frame.size() - sizeof(Header))};
   kMagic.copy(header.magic.data(), kMagic.size());
   std::memcpy(frame.data(), &header, sizeof(header));
 }

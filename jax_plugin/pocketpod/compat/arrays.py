@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 from jax._src import config, core, sharding_impls
-from jax._src.random import prng
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
+from jax._src.random import prng
 from jax.experimental.layout import Format, Layout
 
 put = _jax.batched_device_put
@@ -49,7 +49,7 @@ def physical_array(leaf: Any) -> Any:
 
 
 def finisher(dtype: Any, sharding: Any, layout: Layout | None) -> Callable[[Any], Any] | None:
-    """What turns a row-major array of plain numbers into the one that was asked for, if anything."""
+    """What turns a row-major array of plain numbers into the one asked for, if anything."""
     if isinstance(dtype, prng.KeyTy):
         return functools.partial(prng.PRNGKeyArray, dtype._impl)
     if layout is None:

@@ -97,7 +97,11 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, labels: Labels, implied:
         group = _new_group(ctx)
         for i, dim in parts:
             value = results[i] if dim is None else _keep_only(dim, results[i], ctx.avals_in[i])
-            op = sdy.ShardingGroupOp(value, group) if is_shardy else _older_constraint(value, f"{{unknown shard_as {group}}}")
+            op = (
+                sdy.ShardingGroupOp(value, group)
+                if is_shardy
+                else _older_constraint(value, f"{{unknown shard_as {group}}}")
+            )
             if implied:
                 op.attributes[IMPLIED] = ir.UnitAttr.get()
     return results

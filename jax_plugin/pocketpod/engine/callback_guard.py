@@ -14,8 +14,8 @@ from collections.abc import Sequence
 import jax
 
 from pocketpod.compat.callbacks import HostCallback
-from pocketpod.errors import error
 from pocketpod.engine.runner import Runner
+from pocketpod.errors import error
 
 # A loop that only a callback can end would go on for ever.
 _MAX_SKIPPED_CALLS = 100_000

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from pocketpod import _native, hlo
 from pocketpod.compat import xla
-from pocketpod.errors import error
 from pocketpod.engine.source import Source
+from pocketpod.errors import error
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,11 +8,11 @@ from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.engine import partition, serialization, spmd
 from pocketpod.engine.description import Description
 from pocketpod.engine.devices import Devices
-from pocketpod.errors import error
 from pocketpod.engine.reuse import RecentPrograms
 from pocketpod.engine.runner import Executor, Prepared
 from pocketpod.engine.serialization import Compiled
 from pocketpod.engine.source import Pod, Source
+from pocketpod.errors import error
 
 FOLD_ABOVE_DEVICES = 16
 """Under `auto`, programs on more are folded. Up to here, running the partitioned code is cheap."""

@@ -54,7 +54,7 @@ class Address:
         except (OSError, UnicodeError) as cause:
             raise error("UNAVAILABLE", f"Cannot find the host {self.host!r}: {cause}") from None
         numeric = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
-        return [*dict.fromkeys(socket.getnameinfo(entry[4], numeric)[0] for entry in found)]  # type: ignore[arg-type]
+        return [*dict.fromkeys(socket.getnameinfo(entry[4], numeric)[0] for entry in found)]
 
 
 def reachable_host(bound: str) -> str:
@@ -68,7 +68,9 @@ def reachable_host(bound: str) -> str:
                 if not (address := ipaddress.IPv4Address(answer[20:24])).is_loopback:
                     return str(address)
     if ":" in bound:
-        for digits, _, _, scope, *_ in map(str.split, Path("/proc/net/if_inet6").read_text().splitlines()):
+        for digits, _, _, scope, *_ in map(
+            str.split, Path("/proc/net/if_inet6").read_text().splitlines()
+        ):
             if int(scope, 16) == 0:
                 return str(ipaddress.IPv6Address(int(digits, 16)))
     return LOOPBACK
@@ -78,7 +80,9 @@ def key_of(secret: str | bytes) -> tuple[int, int]:
     """Whitespace around it, which a file or a shell easily adds, does not count."""
     if not isinstance(secret, str | bytes):
         raise TypeError(f"A secret is a string, not a {type(secret).__name__}.")
-    stripped = (secret.encode(errors="surrogateescape") if isinstance(secret, str) else secret).strip()
+    stripped = (
+        secret.encode(errors="surrogateescape") if isinstance(secret, str) else secret
+    ).strip()
     if not stripped:
         raise ValueError("The secret is empty. Leave it out to get a random one.")
     first, second = struct.unpack_from("<QQ", hashlib.sha256(stripped).digest())

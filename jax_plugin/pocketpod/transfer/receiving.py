@@ -92,7 +92,11 @@ def _target(
             np.ndarray(kind.tile_shape, kind.dtype, marks, _native.MARK_BYTES * slot, strides)
             for slot in kind.slots
         ]
-        adoption = marks, len(pieces), arrays.put_arguments(aval, kind.sharding, pieces, kind.devices)
+        adoption = (
+            marks,
+            len(pieces),
+            arrays.put_arguments(aval, kind.sharding, pieces, kind.devices),
+        )
     return _Target(kind, aval, adoption, arrays.finisher(dtype, sharding, layout))
 
 

@@ -144,7 +144,9 @@ class TransferServer:
         parsed = Address.parse(address)
         given = parsed.secret or secret
         key = self._key if given is None else addresses.key_of(given)
-        return TransferConnection(self, _Target(str(parsed), (*parsed.resolve(),), parsed.port, key))
+        return TransferConnection(
+            self, _Target(str(parsed), (*parsed.resolve(),), parsed.port, key)
+        )
 
     def close(self) -> None:
         """Drops the offers, fails the pulls that are under way, and frees the port."""
@@ -211,7 +213,7 @@ class TransferConnection:
 
     @property
     def transport(self) -> str | None:
-        """"local" or "tcp". None before the first pull, and after the connection is lost."""
+        """ "local" or "tcp". None before the first pull, and after the connection is lost."""
         peer = self._server._peers.get(self._target)
         return peer.link if peer else None
 

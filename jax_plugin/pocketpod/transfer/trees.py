@@ -18,7 +18,7 @@ Made = TypeVar("Made")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kind:
-    """What leaves of one shape, dtype and sharding have in common. A PRNG key counts as its data."""
+    """What leaves of one shape, dtype and sharding have in common. A key counts as its data."""
 
     spec: _native.LeafSpec
     dtype: np.dtype[Any]

@@ -12,13 +12,13 @@ from pocketpod.compat import xla
 from pocketpod.engine import partition, runner, spmd
 from pocketpod.engine.description import Description, Port
 from pocketpod.engine.devices import Devices
-from pocketpod.errors import error
 from pocketpod.engine.fold import placement, rewrite, survey
 from pocketpod.engine.fold.errors import NoGlobalView, Unfoldable
 from pocketpod.engine.fold.placement import Placement
 from pocketpod.engine.fold.slots import Slots, indices
 from pocketpod.engine.serialization import Compiled
 from pocketpod.engine.source import Source
+from pocketpod.errors import error
 
 _MAX_KEPT_VARIANTS = 16
 
