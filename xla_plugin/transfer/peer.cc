@@ -205,7 +205,7 @@ void Peer::Fetch(const std::shared_ptr<OpenPull>& open, uint64_t ticket, StreamP
                                                     "cancelled halfway.")});
               } else if (!status.ok()) {
                 Abandon(*open, status);
-              } else if ((open->missing_bytes -= length) == 0) {
+              } else if (open->missing_bytes.fetch_sub(length) == length) {
                 Send(Encode(Done{open->id}));
               }
             },

@@ -1,6 +1,7 @@
 #include "xla_plugin/transfer/wire.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace pocketpod::transfer {
 namespace {
@@ -11,14 +12,14 @@ constexpr size_t kMaxMessageBytes = 1500;
 struct Header {
   std::array<char, 4> magic;
   uint16_t version;
-  Type type;
+  uint16_t type;
   uint32_t body_bytes;
 };
 static_assert(sizeof(Header) == kFrameHeaderBytes);
 
-Header ReadHeader(const char* bytes) {
+Header ReadHeader(std::string_view bytes) {
   Header header = {};
-  std::memcpy(&header, bytes, sizeof(header));
+  bytes.copy(reinterpret_cast<char*>(&header), sizeof(header));
   return header;
 }
 
@@ -33,7 +34,7 @@ void FrameParser::Feed(std::string_view bytes) {
 size_t FrameParser::missing() const {
   const size_t held = buffer_.size() - start_;
   if (held < kFrameHeaderBytes) return kFrameHeaderBytes - held;
-  return std::max(held, kFrameHeaderBytes + ReadHeader(&buffer_[start_]).body_bytes) - held;
+  return std::max(held, kFrameHeaderBytes + ReadHeader(std::string_view(buffer_).substr(start_)).body_bytes) - held;
 }
 
 std::optional<Frame> FrameParser::Next() {
@@ -44,7 +45,7 @@ std::optional<Frame> FrameParser::Next() {
                 "pocketpod.transfer.");
   }
   if (held.size() < kFrameHeaderBytes) return std::nullopt;
-  const Header header = ReadHeader(held.data());
+  const Header header = ReadHeader(held);
   if (header.version != kProtocolVersion) {
     throw Error(Code::kFailedPrecondition, "The two sides have the protocol versions ",
                 header.version, " and ", kProtocolVersion, ". Install the same pocketpod on both.");
@@ -54,7 +55,7 @@ std::optional<Frame> FrameParser::Next() {
                 " is past the limit of ", FormatBytes(static_cast<int64_t>(max_body_bytes_)), ".");
   }
   if (missing() > 0) return std::nullopt;
-  Frame frame = {header.type, std::string(held.substr(kFrameHeaderBytes, header.body_bytes))};
+  Frame frame = {static_cast<Type>(header.type), std::string(held.substr(kFrameHeaderBytes, header.body_bytes))};
   start_ += kFrameHeaderBytes + header.body_bytes;
   return frame;
 }
@@ -82,7 +83,7 @@ std::string_view Take(std::string_view& in, size_t bytes) {
 
 void WriteHeader(Type type, std::string& frame) {
   Header header = {
-      {}, kProtocolVersion, type, static_cast<uint32_t>(frame.size() - sizeof(Header))};
+      {}, kProtocolVersion, static_cast<uint16_t>(type), static_cast<uint32_t>(frame.size() - sizeof(Header))};
   kMagic.copy(header.magic.data(), kMagic.size());
   std::memcpy(frame.data(), &header, sizeof(header));
 }

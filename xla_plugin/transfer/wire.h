@@ -8,7 +8,6 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -195,7 +194,7 @@ std::string_view Take(std::string_view& in, size_t bytes);
 template <typename T>
 void Get(std::string_view& in, T& value) {
   if constexpr (std::integral<T>) {
-    std::memcpy(&value, Take(in, sizeof(T)).data(), sizeof(T));
+    Take(in, sizeof(T)).copy(reinterpret_cast<char*>(&value), sizeof(T));
   } else if constexpr (List<T>) {
     // Nothing is allocated on the word of a count, only for bytes that are there.
     uint32_t count = 0;
