@@ -3,6 +3,7 @@
 Both backends live in one process and take turns, and each figure is the median of its rounds.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -60,10 +61,11 @@ def compile_step(devices: Sequence[Any]) -> Round:
 
 def compile_tiny_op(devices: Sequence[Any]) -> Round:
     x = jax.device_put(np.zeros(8, np.float32), devices[0])
+    terms = itertools.count(1)  # pocketpod would not compile the same small program again.
 
     def run() -> float:
-        jax.clear_caches()
-        return timed(jax.jit(lambda x: x + 1).lower(x).compile)
+        term = next(terms)
+        return timed(jax.jit(lambda x: x + term).lower(x).compile)
 
     return run
 

@@ -1,17 +1,20 @@
 """Each mistake with pocketpod.transfer gets a clear error, and leaves the server serving."""
 
 import re
+import signal
 import socket
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src import dispatch
+from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pocketpod import transfer
+from pocketpod import _native, transfer
 from tests.support import free_port, matrix, mesh_on, structs_like
 
 X = matrix(4, 6)
@@ -59,6 +62,50 @@ def test_another_tree_shape_or_dtype(server, platform, wanted, message):
     with refused(f"INVALID_ARGUMENT: The pull of uuid 1 from 127.0.0.1:.*{re.escape(message)}"):
         pull(server, 1, structs_like(wanted, lambda _: NamedSharding(mesh_on(platform), P())))
     np.testing.assert_array_equal(pull(server, 1, tree)["w"], X)
+
+
+@jax.tree_util.register_pytree_node_class
+class Nameless:
+    def __init__(self, **items):
+        self.items = items
+
+    def tree_flatten(self):
+        return self.items.values(), (tuple(self.items), lambda: "differs each time")
+
+    @classmethod
+    def tree_unflatten(cls, static, children):
+        return cls(**dict(zip(static[0], children, strict=True)))
+
+
+def test_a_node_that_keeps_its_childrens_names_to_itself(server):
+    server.await_pull(1, Nameless(w=X, b=-X))
+    with refused("differ in structure.*'w'.*'b'.*'b'.*'w'"):
+        pull(server, 1, Nameless(b=X, w=X))
+    np.testing.assert_array_equal(pull(server, 1, Nameless(w=X, b=X)).items["b"], -X)
+
+
+def test_a_pull_that_is_interrupted_or_fails_on_its_own_side_leaves_the_offer(server):
+    def interrupt(*_):
+        raise InterruptedError
+
+    on_cpu = structs_like(X, lambda _: NamedSharding(mesh_on("cpu"), P()))
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    with pytest.raises(InterruptedError):
+        pull(server, 1, on_cpu)
+    signal.signal(signal.SIGALRM, previous)
+    server.await_pull(1, X)
+    tiled = Format(Layout((1, 0), ((8, 128),)), NamedSharding(mesh_on(), P()))
+    with refused("layout with tiles"):
+        pull(server, 1, jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=tiled))
+    np.testing.assert_array_equal(pull(server, 1, on_cpu), X)
+
+
+def test_a_signal_handler_may_close_the_server_in_the_middle_of_a_pull(server):
+    with start() as other, mock.patch.object(_native, "Peer", wraps=_native.Peer) as make_peer:
+        make_peer.side_effect = lambda *_: other.close() or mock.DEFAULT
+        with refused("is closed"):
+            other.connect(server.address()).pull(1, X)
 
 
 def test_keys_are_not_their_data(server):
@@ -171,6 +218,7 @@ def deleted():
     ("use", "kind", "message"),
     [
         (lambda s: s.await_pull(-1, X), ValueError, "from 0 to 2**64 - 1"),
+        (lambda s: s.await_pull(1, [2**40]), ValueError, "the leaf [0]"),
         (lambda s: s.await_pull("7", X), TypeError, "A uuid is an integer"),
         (lambda s: s.await_pull(1, X, timeout="3s"), TypeError, "seconds, a timedelta or a"),
         (
@@ -181,7 +229,7 @@ def deleted():
         (lambda s: s.await_pull(1, [np.array(["a"])]), TypeError, "the leaf [0]: its dtype is"),
         (lambda s: s.await_pull(1, [X, deleted()]), ValueError, "[1]: it has been deleted"),
         (lambda s: jax.jit(lambda x: s.await_pull(1, x))(X), TypeError, "it is a tracer"),
-        (lambda s: s.connect(s.address()).pull(1, [(4, 6)]), TypeError, "not a jax.ShapeDtypeSt"),
+        (lambda s: s.connect(s.address()).pull(1, ["float32"]), TypeError, "not a jax.ShapeDtypeSt"),
         (lambda s: s.connect("localhost"), ValueError, "'localhost' is not an address"),
         (lambda s: s.connect("localhost:99999/hidden"), ValueError, "99999/...' is not an"),
         (lambda _: start(transport="rdma"), ValueError, 'transport is "auto" or "tcp"'),

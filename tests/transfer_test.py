@@ -114,6 +114,24 @@ def test_a_struct_may_be_an_array_have_no_sharding_or_explicit_axes(server):
     assert send(server, {"none": None}, {"none": None}) == {"none": None}
 
 
+def test_a_tree_stands_for_its_own_structs(server):
+    column_major = Format(Layout((1, 0)), NamedSharding(mesh_on(), P("x")))
+    no_gradient = jax.grad(lambda n: 1.0, allow_int=True)(np.arange(3))
+    tree = [0, 1.5, jnp.asarray(2.0), jax.device_put(matrix(), column_major), no_gradient]
+    with jax.transfer_guard("disallow"):
+        got = send(server, tree, tree)
+    assert [*map(jax.typeof, got)] == [*map(jax.typeof, tree)]
+    assert got[3].format == tree[3].format
+    np.testing.assert_array_equal(got[3] * got[1], matrix() * np.float32(1.5))
+
+
+def test_structs_from_eval_shape_under_a_mesh(server):
+    mesh = mesh_on(axis_type=AxisType.Explicit)
+    x = shard(matrix(), mesh, *XY)
+    with jax.set_mesh(mesh):
+        assert send(server, x, jax.eval_shape(lambda: x + 1)).sharding == x.sharding
+
+
 def test_wide_types_with_x64(server):
     with jax.enable_x64():
         values = np.arange(4) + 2**60

@@ -82,7 +82,9 @@ void Outgoing::Copy(size_t leaf, size_t slot, const py::array& values) {
 }
 
 Incoming::Incoming(std::shared_ptr<const Tree> tree, Allocator& allocator)
-    : tree_(std::move(tree)) {
+    : tree_(std::move(tree)), promise_(ready_.get(), [ready = ready_](Event* /*same*/) {
+        if (!ready->is_set()) ready->Set({Code::kCancelled, "The pull was never started."});
+      }) {
   for (size_t leaf = 0; leaf < tree_->leaves.size(); ++leaf) {
     const Shape& tile = tree_->leaf(leaf).tile;
     const size_t count = tree_->leaf(leaf).spec.tiles.size();
@@ -101,7 +103,7 @@ Incoming::Incoming(std::shared_ptr<const Tree> tree, Allocator& allocator)
 
 transfer::Pull Incoming::ToPull(uint64_t uuid, std::optional<transfer::Duration> timeout) {
   return {uuid, tree_->ToManifest(), std::exchange(destination_, {}), timeout,
-          [ready = ready_](const Status& status) { ready->Set(status); }};
+          [ready = std::move(promise_)](const Status& status) { ready->Set(status); }};
 }
 
 std::span<const Window> Incoming::Windows(size_t leaf) const {

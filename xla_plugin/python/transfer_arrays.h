@@ -78,6 +78,8 @@ class Incoming {
 
   std::shared_ptr<const Tree> tree_;
   std::shared_ptr<Event> ready_ = std::make_shared<Event>();
+  // Fails the arrays when the last copy of it goes, unless their pull has ended by then.
+  std::shared_ptr<Event> promise_;
   std::vector<Window> windows_;
   std::vector<size_t> first_windows_;
   transfer::Destination destination_;

@@ -20,7 +20,7 @@ struct Limits {
   size_t waiting_pulls = 65'536;
   size_t connections = 512;
   // How many uuids whose offers are gone still get an answer at once.
-  size_t remembered_uuids = 16'384;
+  size_t remembered_uuids = 65'536;
 
   Duration handshake = std::chrono::seconds(10);
   // For a pull without a timeout: until it warns that it has no offer, and until it fails for

@@ -9,6 +9,7 @@ namespace pocketpod::transfer {
 namespace {
 
 constexpr uint64_t kMaxTimeoutMilliseconds = uint64_t{1} << 40;
+constexpr Duration kGraceForDone = std::chrono::milliseconds(250);
 
 // What a pull is told of an offer that is gone.
 Status Refusal(const Status& fate) {
@@ -105,7 +106,13 @@ Deadline OfferTable::Expire() {
   const auto first = [](const auto& set) { return set.empty() ? kNever : set.begin()->first; };
   while (first(offer_deadlines_) <= now) {
     const uint64_t uuid = offer_deadlines_.begin()->second;
-    if (!IsPendingStill(uuid)) continue;
+    if (Entry& entry = entries_.at(uuid); IsAnswered(entry) && !entry.had_grace) {
+      offer_deadlines_.erase(offer_deadlines_.begin());
+      entry.had_grace = true;
+      entry.deadline = now + kGraceForDone;
+      offer_deadlines_.emplace(entry.deadline, uuid);
+      continue;
+    }
     Retire(uuid, {Code::kDeadlineExceeded,
                   "The offer has expired: its timeout passed before it was pulled."});
   }
@@ -129,12 +136,15 @@ void OfferTable::Close() {
 bool OfferTable::IsPendingStill(uint64_t uuid) {
   const auto found = entries_.find(uuid);
   if (found == entries_.end() || !found->second.offer) return false;
-  const std::list<PullKey>& queue = found->second.queue;
-  if (queue.empty()) return true;
-  const Pull& first = pulls_.at(queue.front());
-  if (!first.is_served || first.ticket != 0) return true;
-  Finish(queue.front());
+  if (!IsAnswered(found->second)) return true;
+  Finish(found->second.queue.front());
   return false;
+}
+
+bool OfferTable::IsAnswered(const Entry& entry) const {
+  if (entry.queue.empty()) return false;
+  const Pull& first = pulls_.at(entry.queue.front());
+  return first.is_served && first.ticket == 0;
 }
 
 void OfferTable::Enqueue(Channel& channel, PullRequest request, size_t bytes) {
@@ -179,7 +189,8 @@ void OfferTable::Check(PullKey key, const Offer& offer) {
 void OfferTable::Advance(uint64_t uuid) {
   const auto found = entries_.find(uuid);
   if (found == entries_.end()) return;
-  const auto& [offer, _, queue] = found->second;
+  const std::shared_ptr<Offer>& offer = found->second.offer;
+  const std::list<PullKey>& queue = found->second.queue;
   if (!offer) {
     if (queue.empty()) entries_.erase(found);
     return;

@@ -75,12 +75,14 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
     std::shared_ptr<Offer> offer;
     Deadline deadline = kNever;
     std::list<PullKey> queue;
+    bool had_grace = false;
   };
 
   // All of these need the lock.
   // For an offer that is about to go. If its bytes went out with an answer, it counts as pulled:
   // the puller has them some time before we hear of it.
   bool IsPendingStill(uint64_t uuid);
+  bool IsAnswered(const Entry& entry) const;
   void Enqueue(Channel& channel, PullRequest request, size_t bytes);
   // Refuses a pull that does not match the offer.
   void Check(PullKey key, const Offer& offer);

@@ -31,7 +31,7 @@ Peer::Peer(Options options)
       pulls_(options_.name, options_.limits, options_.warn),
       thread_(StartThread([this] { Run(); })) {}
 
-void Peer::Start(Pull pull) {
+uint64_t Peer::Start(Pull pull) {
   Validate(pull.wanted);
   const uint64_t id = ++last_id_;
   std::string request = Request(id, pull);
@@ -42,15 +42,27 @@ void Peer::Start(Pull pull) {
                 ". Send it in several parts.");
   }
   const std::scoped_lock lock(mutex_);
-  if (is_closed_) throw Closed();
+  if (is_closed_ || closes_when_idle_) throw Closed();
   const bool is_urgent = pulls_.Add(std::make_shared<OpenPull>(id, std::move(pull)));
   if (!channel_) {
     backlog_.emplace(id, std::move(request));
     wanted_.notify_one();
-    return;
+    return id;
   }
   channel_->Send(request);
   if (is_urgent) channel_->Wake();
+  return id;
+}
+
+void Peer::Abort(uint64_t id) {
+  if (const auto open = pulls_.Find(id)) Abandon(*open, {Code::kCancelled, "It was interrupted."});
+}
+
+void Peer::CloseWhenIdle() {
+  const std::scoped_lock lock(mutex_);
+  closes_when_idle_ = true;
+  if (channel_) channel_->Wake();
+  wanted_.notify_one();
 }
 
 void Peer::Close() {
@@ -68,7 +80,7 @@ void Peer::Close() {
 void Peer::Run() {
   std::unique_lock lock(mutex_);
   while (true) {
-    wanted_.wait(lock, [this] { return is_closed_ || !backlog_.empty(); });
+    wanted_.wait(lock, [this] { return is_closed_ || closes_when_idle_ || !backlog_.empty(); });
     if (backlog_.empty()) return;
     lock.unlock();
     std::optional<StreamPool> streams;
@@ -221,12 +233,14 @@ void Peer::Abandon(OpenPull& open, const Status& error) {
   // Whoever sees the error may pull again at once, and that must not overtake this.
   Send(Encode(Cancel{open.id}));
   pulls_.End(open, error);
+  const std::scoped_lock lock(mutex_);
+  if (closes_when_idle_ && channel_) channel_->Wake();
 }
 
 void Peer::KeepTime() {
   for (const auto& [open, error] : pulls_.Overdue(link_ != Link::kNone)) Abandon(*open, error);
   const std::scoped_lock lock(mutex_);
-  if (is_closed_) throw Closed();
+  if (is_closed_ || (closes_when_idle_ && pulls_.empty())) throw Closed();
 }
 
 void Peer::Send(const std::string& frame) {

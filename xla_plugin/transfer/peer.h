@@ -47,13 +47,17 @@ class Peer {
   ~Peer() { Close(); }
 
   // Returns at once. It throws only for a pull that it does not take, and then never calls `done`.
-  void Start(Pull pull);
+  // Gives an id for Abort.
+  uint64_t Start(Pull pull);
+  void Abort(uint64_t id);
 
   Link link() const { return link_; }
   bool is_idle() const { return pulls_.empty(); }
 
   // Fails the pulls that are under way, and returns when all threads have ended.
   void Close();
+  // Lets go of the connections as soon as no pull is under way.
+  void CloseWhenIdle();
 
  private:
   void Run();
@@ -77,6 +81,7 @@ class Peer {
   std::mutex mutex_;
   std::condition_variable wanted_;
   bool is_closed_ = false;
+  bool closes_when_idle_ = false;
   std::shared_ptr<Channel> channel_;
   // Requests for which there is no channel yet, by their ids.
   std::map<uint64_t, std::string> backlog_;

@@ -25,14 +25,17 @@ void Selection::ForEachRun(int64_t offset, int64_t length, const Visit& visit) c
     const int64_t start = starts_[leaf] + (slot * tile_bytes);
     const std::vector<int64_t> origin = spec.Origin(spec.tiles[slot]);
     for (const int64_t stop = std::min(end, start + tile_bytes); offset < stop;) {
-      const std::string_view run = RunAt(leaf, origin, offset - start).substr(0, stop - offset);
-      visit(run);
-      offset += std::ssize(run);
+      const auto [first, count, stride] = RunsAt(leaf, origin, offset - start);
+      for (int64_t i = 0; i < count && offset < stop; ++i) {
+        const int64_t size = std::min(std::ssize(first), stop - offset);
+        visit({&first.front() + (i * stride), static_cast<size_t>(size)});
+        offset += size;
+      }
     }
   }
 }
 
-std::string_view Selection::RunAt(size_t leaf, const std::vector<int64_t>& origin,
+Selection::Runs Selection::RunsAt(size_t leaf, const std::vector<int64_t>& origin,
                                   int64_t offset) const {
   const Spec& wanted = wanted_.leaf(leaf);
   const Spec& offered = offer_->manifest().leaf(leaf);
@@ -59,16 +62,21 @@ std::string_view Selection::RunAt(size_t leaf, const std::vector<int64_t>& origi
   const std::byte* data = piece.data;
   for (size_t dim = 0; dim < rank; ++dim) data += within[dim] * piece.strides[dim];
   // The run takes in one dimension after another, for as long as it has all of each.
+  Runs runs;
   int64_t bytes = wanted.item_bytes;
+  const int64_t skipped = offset % wanted.item_bytes;
   for (size_t dim = rank; dim-- > 0;) {
     const int64_t length =
         std::min(wanted.tile_dims[dim] - index[dim], offered.tile_dims[dim] - within[dim]);
-    if (length > 1 && piece.strides[dim] != bytes) break;
+    if (length > 1 && piece.strides[dim] != bytes) {
+      if (skipped == 0) runs = {{}, length, piece.strides[dim]};
+      break;
+    }
     bytes *= length;
     if (length < wanted.tile_dims[dim]) break;
   }
-  return std::string_view(reinterpret_cast<const char*>(data), bytes)
-      .substr(offset % wanted.item_bytes);
+  runs.first = std::string_view(reinterpret_cast<const char*>(data), bytes).substr(skipped);
+  return runs;
 }
 
 }  // namespace pocketpod::transfer

@@ -26,8 +26,15 @@ class Selection {
   void ForEachRun(int64_t offset, int64_t length, const Visit& visit) const;
 
  private:
-  // The longest run from a byte of the tile at `origin`.
-  std::string_view RunAt(size_t leaf, const std::vector<int64_t>& origin, int64_t offset) const;
+  // Runs of one length that lie at equal distances.
+  struct Runs {
+    std::string_view first;
+    int64_t count = 1;
+    int64_t stride = 0;
+  };
+
+  // From a byte of the tile at `origin` on.
+  Runs RunsAt(size_t leaf, const std::vector<int64_t>& origin, int64_t offset) const;
 
   std::shared_ptr<const Offer> offer_;
   Manifest wanted_;

@@ -203,6 +203,23 @@ TEST_F(ServerTest, AnOfferThatIsWithdrawnHalfwayIsFreedAndNeverConfirmed) {
   EXPECT_ERROR(control.Expect<Confirm>(), Code::kCancelled, "was cancelled");
 }
 
+TEST_F(ServerTest, AnOfferThatWentToAStalledPullerStillExpires) {
+  const Actor stalled = Actor::Dial(server_.port(), false);
+  OfferOn(server_, 1, 1, Clock::now() + 500ms);
+  stalled.Send(PullRequest{7, 1, 0, Vector(1)});
+  const Status fate = server_.offers().Await(1, Clock::now() + 60s).value_or(Status());
+  EXPECT_TRUE(IsError(fate, Code::kDeadlineExceeded, "has expired"));
+}
+
+TEST_F(ServerTest, APeerThatIsLetGoFinishesItsPullsFirst) {
+  const Pulled pulled = PullFrom(peer_, 1, kLarge);
+  peer_.CloseWhenIdle();
+  OfferOn(server_, 1, kLarge);
+  EXPECT_TRUE(pulled.Counts());
+  for (int i = 0; i < 5000 && peer_.link() != Peer::Link::kNone; ++i) std::this_thread::sleep_for(2ms);
+  EXPECT_EQ(peer_.link(), Peer::Link::kNone);
+}
+
 TEST_F(ServerTest, OnlyTheKeyAndThisVersionGetIn) {
   OfferOn(server_, 1, kSmall);
   Peer::Options options = To(server_.port());

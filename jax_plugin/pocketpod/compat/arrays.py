@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax._src import config, core, sharding_impls
+from jax._src.array import ArrayImpl
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 from jax._src.random import prng
@@ -14,9 +15,17 @@ from jax.experimental.layout import Format, Layout
 put = _jax.batched_device_put
 
 
-def put_arguments(aval: Any, sharding: Any, pieces: Any, devices: Sequence[Any]) -> tuple[Any, ...]:
-    """Those of `put`, for a committed array that has the pieces' own dtype."""
-    return aval, sharding, pieces, devices, True, False, _jax.HostBufferSemantics.ZERO_COPY, True
+def put_arguments(
+    aval: Any, sharding: Any, devices: Sequence[Any], pieces: Any, *, committed: bool
+) -> tuple[Any, ...]:
+    """Those of `put`, for an array that has the pieces' own dtype."""
+    semantics = _jax.HostBufferSemantics.ZERO_COPY
+    return aval, sharding, pieces, devices, committed, False, semantics, True
+
+
+def uploads_allowed() -> Any:
+    """A context in which `put` passes the transfer guard, as any explicit transfer does."""
+    return config.transfer_guard_host_to_device("allow")
 
 
 def aval(shape: tuple[int, ...], dtype: Any, sharding: Any, *, weak_type: bool) -> Any:
@@ -32,7 +41,12 @@ def default_sharding() -> Any:
 
 
 def layout_of(struct: Any) -> Layout | None:
-    return struct._dll if isinstance(struct._dll, Layout) else None
+    """That of a struct or an array, unless it is the default."""
+    layout = struct.format.layout if type(struct) is ArrayImpl else getattr(struct, "_dll", None)
+    if not isinstance(layout, Layout):
+        return None
+    is_default = not layout.tiling and layout.major_to_minor == tuple(range(struct.ndim))
+    return None if is_default else layout
 
 
 def physical(shape: tuple[int, ...], dtype: Any, sharding: Any) -> tuple[tuple[int, ...], Any, Any]:

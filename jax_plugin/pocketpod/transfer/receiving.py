@@ -1,6 +1,7 @@
 """Makes the arrays that a pull fills."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -18,10 +19,14 @@ _WAIT_SECONDS = 0.1
 @dataclasses.dataclass(frozen=True)
 class _Target:
     kind: trees.Kind
-    aval: Any
+    put_arguments: Any
     adoption: tuple[Any, int, tuple[Any, ...]] | None
     """For an array on the pod; see `_native.Incoming.adopt`."""
-    finish: Callable[[jax.Array], jax.Array] | None
+    finish: Callable[[Any], Any] | None
+
+    @property
+    def is_uploaded(self) -> bool:
+        return self.kind.sharding is not None and not self.adoption
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,22 +35,29 @@ class _Plan:
     adoptions: list[Any]
     uploaded: Sequence[tuple[int, _Target]]
     """The leaves that are not for the pod."""
-    finished: Sequence[tuple[int, Callable[[jax.Array], jax.Array]]]
+    finished: Sequence[tuple[int, Callable[[Any], Any]]]
 
 
-def pull(structs: Any, start: Callable[[_native.Incoming], None]) -> Any:
+def pull(structs: Any, start: Callable[[_native.Incoming], Callable[[], None]]) -> Any:
+    """`start` asks for the arrays, and gives a way to take that back."""
     _, outline = trees.flatten(structs, _key)
     plan = _plan(structs, outline)
     incoming = _native.Incoming(plan.tree, trees.ALLOCATOR)
-    start(incoming)
-    results = incoming.adopt(arrays.put, plan.adoptions)
-    # No other backend can have an array whose values are yet to come.
-    while (plan.uploaded or not results) and not incoming.wait(_WAIT_SECONDS):
-        pass
-    for leaf, target in plan.uploaded:
-        results[leaf] = _upload(incoming, leaf, target)
+    # What may fail on this side comes first, or the offer would be used up for nothing.
+    with arrays.uploads_allowed():
+        results = incoming.adopt(arrays.put, plan.adoptions)
     for leaf, finish in plan.finished:
         results[leaf] = finish(results[leaf])
+    cancel = start(incoming)
+    try:
+        # No other backend can have an array whose values are yet to come.
+        while (plan.uploaded or not results) and not incoming.wait(_WAIT_SECONDS):
+            pass
+    except BaseException:
+        cancel()
+        raise
+    for leaf, target in plan.uploaded:
+        results[leaf] = _upload(incoming, leaf, target)
     return outline.structure.unflatten(results)
 
 
@@ -56,34 +68,50 @@ def _plan(structs: Any, outline: trees.Outline) -> _Plan:
     return _Plan(
         trees.to_native(structs, outline, [target.kind for target in targets]),
         adoptions=[target.adoption for target in targets],
-        uploaded=[(leaf, target) for leaf, target in leaves if not target.adoption],
-        finished=[(leaf, target.finish) for leaf, target in leaves if target.finish],
+        uploaded=[(leaf, target) for leaf, target in leaves if target.is_uploaded],
+        finished=[(leaf, t.finish) for leaf, t in leaves if t.finish and not t.is_uploaded],
     )
 
 
 def _key(struct: Any) -> Hashable:
-    if not isinstance(struct, jax.ShapeDtypeStruct):
-        if not (hasattr(struct, "shape") and hasattr(struct, "dtype")):
-            raise TypeError(f"it is a {type(struct).__name__} and not a jax.ShapeDtypeStruct.")
-        sharding = getattr(struct, "sharding", None)
-        struct = jax.ShapeDtypeStruct(
-            struct.shape, jax.dtypes.canonicalize_dtype(struct.dtype, True), sharding=sharding
-        )
-    sharding = struct.sharding
-    if sharding is None:
-        sharding = arrays.default_sharding()
-    dtype = struct.dtype
-    return struct.shape, dtype, sharding, struct.weak_type, arrays.layout_of(struct), arrays.x64()
+    if isinstance(struct, int | float | complex):
+        struct = jax.ShapeDtypeStruct((), jax.typeof(struct).dtype, weak_type=jax.typeof(struct).weak_type)
+    if not isinstance(struct, jax.ShapeDtypeStruct | jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"it is a {type(struct).__name__} and not a jax.ShapeDtypeStruct.")
+    sharding = getattr(struct, "sharding", None)
+    is_committed = sharding is not None
+    if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        sharding = _on_current_mesh(sharding, mesh)
+    weak, layout = getattr(struct, "weak_type", False), arrays.layout_of(struct)
+    place = sharding or arrays.default_sharding()
+    return struct.shape, struct.dtype, place, is_committed, weak, layout, arrays.x64()
+
+
+def _on_current_mesh(sharding: Any, abstract: jax.sharding.AbstractMesh) -> Any:
+    """For what `jax.eval_shape` gives under `jax.set_mesh`."""
+    mesh = jax.sharding.get_mesh()
+    if mesh.abstract_mesh != abstract:
+        raise ValueError("its sharding has an AbstractMesh, which does not say on which devices.")
+    return None if mesh.empty else sharding.update(mesh=mesh)
 
 
 def _target(
-    shape: tuple[int, ...], dtype: Any, sharding: Any, weak: bool, layout: Any, _x64: bool
+    shape: tuple[int, ...],
+    dtype: Any,
+    sharding: Any,
+    is_committed: bool,
+    weak: bool,
+    layout: Any,
+    _x64: bool,
 ) -> _Target:
     dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
-    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        raise ValueError("its sharding has an AbstractMesh, which does not say on which devices.")
     kind = trees.describe(shape, dtype, sharding)
+    if kind.sharding is None:
+        return _Target(kind, None, None, lambda _: np.zeros(shape, dtype))
     aval = arrays.aval(kind.shape, kind.dtype, kind.sharding, weak_type=weak)
+    put = functools.partial(
+        arrays.put_arguments, aval, kind.sharding, kind.devices, committed=is_committed
+    )
     adoption = None
     if kind.is_on_pod:
         marks = np.zeros(_native.MARK_BYTES * (max(kind.slots) + 1), np.uint8)
@@ -95,16 +123,17 @@ def _target(
         adoption = (
             marks,
             len(pieces),
-            arrays.put_arguments(aval, kind.sharding, pieces, kind.devices),
+            put(pieces),
         )
-    return _Target(kind, aval, adoption, arrays.finisher(dtype, sharding, layout))
+    return _Target(kind, put, adoption, arrays.finisher(dtype, sharding, layout))
 
 
-def _upload(incoming: _native.Incoming, leaf: int, target: _Target) -> jax.Array:
+def _upload(incoming: _native.Incoming, leaf: int, target: _Target) -> Any:
     kind = target.kind
     tiles = {
         slot: np.ndarray(kind.tile_shape, kind.dtype, memoryview(incoming.tile(leaf, slot)))
         for slot in set(kind.slots)
     }
-    pieces = [tiles[slot] for slot in kind.slots]
-    return arrays.put(*arrays.put_arguments(target.aval, kind.sharding, pieces, kind.devices))  # type: ignore[no-any-return]
+    with arrays.uploads_allowed():
+        array = arrays.put(*target.put_arguments([tiles[slot] for slot in kind.slots]))
+    return target.finish(array) if target.finish else array

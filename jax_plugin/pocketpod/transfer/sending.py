@@ -31,7 +31,8 @@ def offer(tree: Any, publish: Callable[[_native.Outgoing], None]) -> None:
     unready = []
     for leaf, kind in plan.copied:
         if kind.sharding is None:
-            outgoing.copy(leaf, 0, np.asarray(values[leaf], kind.dtype))
+            value = np.empty(kind.shape, kind.dtype) if 0 in kind.shape else values[leaf]
+            outgoing.copy(leaf, 0, np.asarray(value, kind.dtype))
             continue
         shards = {shard.device: shard.data for shard in values[leaf].addressable_shards}
         for slot, device in dict(zip(kind.slots, kind.devices, strict=True)).items():
@@ -62,10 +63,11 @@ def _key(leaf: Any) -> Hashable:
         if leaf.is_deleted():
             raise ValueError("it has been deleted or donated.")
         return leaf.shape, leaf.dtype, leaf.sharding
-    if not isinstance(leaf, np.ndarray | np.generic | int | float | complex):
-        raise TypeError(f"it is a {type(leaf).__name__} and not an array.")
-    values = np.asarray(leaf)
-    return values.shape, jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("=")), None
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("=")), None
+    if isinstance(leaf, int | float | complex):
+        return (), jax.typeof(leaf).dtype, None
+    raise TypeError(f"it is a {type(leaf).__name__} and not an array.")
 
 
 def _copy(outgoing: _native.Outgoing, leaf: int, slot: int, shard: jax.Array) -> None:

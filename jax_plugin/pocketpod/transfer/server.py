@@ -2,12 +2,13 @@
 
 import atexit
 import dataclasses
+import functools
 import os
 import secrets
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -98,11 +99,11 @@ class TransferServer:
         self._address = Address(addresses.reachable_host(host), self._server.port, carried)
         self._settings = settings
         self._pid = os.getpid()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may close the server in mid-pull.
         self._peers: dict[_Target, _native.Peer] = {}
         self._is_closed = False
         _open_servers.add(self)
-        weakref.finalize(self, _keep_busy, self._peers).atexit = False
+        weakref.finalize(self, _keep_busy, self._peers, self._pid).atexit = False
 
     def address(self) -> str:
         """What another process passes to `connect`. Unless you gave a secret, it carries one."""
@@ -178,13 +179,15 @@ class TransferServer:
 
     def _peer(self, target: _Target) -> _native.Peer:
         """Needs the lock. All connections to one server share a peer."""
-        if target not in self._peers:
-            for gone in [t for t, peer in self._peers.items() if peer.is_idle and not peer.link]:
-                del self._peers[gone]
-            self._peers[target] = _native.Peer(
-                *dataclasses.astuple(target), *dataclasses.astuple(self._settings)
-            )
-        return self._peers[target]
+        peer = self._peers.get(target)
+        if peer is None:
+            for other, known in list(self._peers.items()):
+                if known.is_idle and not known.link:
+                    self._peers.pop(other, None)
+            arguments = (*dataclasses.astuple(target), *dataclasses.astuple(self._settings))
+            peer = self._peers[target] = _native.Peer(*arguments)
+        self._check_open()
+        return peer
 
 
 class TransferConnection:
@@ -204,16 +207,18 @@ class TransferConnection:
         number, seconds = arguments.uuid(uuid), arguments.seconds(timeout)
         server = self._server
 
-        def start(incoming: _native.Incoming) -> None:
+        server._check_open()
+
+        def start(incoming: _native.Incoming) -> Callable[[], None]:
             with server._lock:
-                server._check_open()
-                server._peer(self._target).pull(number, incoming, seconds)
+                peer = server._peer(self._target)
+                return functools.partial(peer.cancel, peer.pull(number, incoming, seconds))
 
         return receiving.pull(xs, start)
 
     @property
     def transport(self) -> str | None:
-        """ "local" or "tcp". None before the first pull, and after the connection is lost."""
+        """The way in use, "local" or "tcp". None before the first pull, and after the connection is lost."""
         peer = self._server._peers.get(self._target)
         return peer.link if peer else None
 
@@ -222,12 +227,18 @@ class TransferConnection:
 
 
 _open_servers: weakref.WeakSet[TransferServer] = weakref.WeakSet()
-_busy_peers: list[_native.Peer] = []
+_busy_peers: set[_native.Peer] = set()
 
 
-def _keep_busy(peers: dict[_Target, _native.Peer]) -> None:
+def _keep_busy(peers: dict[_Target, _native.Peer], pid: int) -> None:
     """A pull goes on when its server is dropped."""
-    _busy_peers[:] = [peer for peer in (*_busy_peers, *peers.values()) if not peer.is_idle]
+    if os.getpid() != pid:
+        return
+    _busy_peers.update(peers.values())
+    for peer in list(_busy_peers):
+        peer.close_when_idle()
+        if peer.is_idle:
+            _busy_peers.discard(peer)
 
 
 @atexit.register

@@ -1,4 +1,4 @@
-"""Describes a tree of arrays for the transport: its structure, and each leaf's type and tiles."""
+"""Describes a tree of arrays for the transport: each leaf's type and tiles."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ import numpy as np
 
 from pocketpod import _native, dtypes
 from pocketpod.compat import arrays, registry
+from pocketpod.transfer.structure import containers, paths
 
 ALLOCATOR = _native.Allocator()
 
@@ -35,6 +36,10 @@ class Kind:
 def describe(shape: tuple[int, ...], dtype: Any, sharding: jax.sharding.Sharding | None) -> Kind:
     """Without a sharding, it is a NumPy array."""
     name = str(dtype)
+    if dtype == jax.dtypes.float0:  # The gradient of an integer has no values, and no device.
+        name, shape, dtype, sharding = "float0", (*shape, 0), np.dtype(bool), None
+    if getattr(getattr(sharding, "spec", None), "unreduced", None):
+        raise ValueError("it is unreduced. Reshard it first.")
     shape, dtype, sharding = arrays.physical(shape, dtype, sharding)
     try:
         element_type = dtypes.name(dtype)
@@ -79,7 +84,7 @@ def flatten(tree: Any, key_of: Callable[[Any], Hashable]) -> tuple[list[Any], Ou
     try:
         for leaf in leaves:
             numbers.append(known.setdefault(key_of(leaf), len(known)))
-    except (TypeError, ValueError) as cause:
+    except (TypeError, ValueError, OverflowError) as cause:
         raise _blame(tree, len(numbers), cause) from None
     return leaves, Outline(structure, tuple(known), tuple(numbers))
 
@@ -93,22 +98,24 @@ def each_kind(tree: Any, outline: Outline, make: Callable[..., Made]) -> Iterato
 
 
 def to_native(tree: Any, outline: Outline, kinds: Sequence[Kind]) -> _native.Tree:
-    """Static fields of a node, such as a function, are left out. They differ between processes."""
-    names = "".join(path.replace("\0", "\\0") + "\0" for path in _paths(tree))
-    texts = (names, _containers(outline.structure))
+    names = "".join(path.replace("\0", "\\0") + "\0" for path in paths(tree))
+    texts = (names, containers(tree, outline.structure))
     first, second = (text.encode(errors="backslashreplace") for text in texts)
     return _native.Tree(first, second, [kind.spec for kind in kinds], outline.numbers)
 
 
 def per_outline(plan: Callable[[Any, Outline], Made]) -> Callable[[Any, Outline], Made]:
-    """Caches `plan(tree, outline)` by the outline alone, so that no array is kept alive."""
+    """Caches `plan(tree, outline)` by the outline alone, so that no leaf is kept alive."""
 
     @functools.lru_cache(maxsize=64)
     def place_for(_outline: Outline) -> list[Made]:
         return []
 
     def cached(tree: Any, outline: Outline) -> Made:
-        place = place_for(outline)
+        try:
+            place = place_for(outline)
+        except ValueError:  # Static data of a node, such as an array, cannot be compared.
+            place = []
         if not place:
             place.append(plan(tree, outline))
         return place[0]
@@ -116,18 +123,7 @@ def per_outline(plan: Callable[[Any, Outline], Made]) -> Callable[[Any, Outline]
     return cached
 
 
-def _paths(tree: Any) -> list[str]:
-    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
-
-
 def _blame(tree: Any, leaf: int, cause: Exception) -> Exception:
-    name = _paths(tree)[leaf]
+    name = paths(tree)[leaf]
     kind = TypeError if isinstance(cause, TypeError) else ValueError
     return kind(f"Cannot transfer {f'the leaf {name}' if name else 'the array'}: {cause}")
-
-
-def _containers(structure: Any) -> str:
-    node = structure.node_data()
-    if node is None:
-        return "*"
-    return f"{node[0].__name__}({', '.join(map(_containers, structure.children()))})"
