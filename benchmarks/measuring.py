@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import multiprocessing
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -21,9 +22,16 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def medians(sides: Sequence[Round], rounds: int) -> list[float]:
-    """The sides take turns, so that a busy machine slows all alike. The first does not count."""
-    _warm_up, *counted = ([side() for side in sides] for _ in range(rounds + 1))
-    return [statistics.median(seconds) for seconds in zip(*counted, strict=True)]
+    """The sides take turns, so that a busy machine slows all alike. The first does not count.
+
+    Their order changes, since one that follows a light load finds the cores slow to wake.
+    """
+    seconds: list[list[float]] = [[] for _ in sides]
+    shuffle = random.Random(0)
+    for _ in range(rounds + 1):
+        for i in shuffle.sample(range(len(sides)), len(sides)):
+            seconds[i].append(sides[i]())
+    return [statistics.median(own[1:]) for own in seconds]
 
 
 def new_process() -> concurrent.futures.ProcessPoolExecutor:

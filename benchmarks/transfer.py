@@ -14,7 +14,7 @@ from benchmarks import measuring, transfer_hosts
 from benchmarks.results import Row, print_table
 from benchmarks.transfer_hosts import Load, Way
 
-_ROUNDS = flags.DEFINE_integer("rounds", 9, "How often each case is timed.", lower_bound=1)
+_ROUNDS = flags.DEFINE_integer("rounds", 15, "How often each case is timed.", lower_bound=1)
 _SHRINK = flags.DEFINE_integer("shrink", 1, "For a trial: divides all sizes.", lower_bound=1)
 
 LOCAL, TCP, JAX, SOCKET = Way("auto"), Way("tcp"), Way("jax"), Way("socket")

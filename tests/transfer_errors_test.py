@@ -229,7 +229,11 @@ def deleted():
         (lambda s: s.await_pull(1, [np.array(["a"])]), TypeError, "the leaf [0]: its dtype is"),
         (lambda s: s.await_pull(1, [X, deleted()]), ValueError, "[1]: it has been deleted"),
         (lambda s: jax.jit(lambda x: s.await_pull(1, x))(X), TypeError, "it is a tracer"),
-        (lambda s: s.connect(s.address()).pull(1, ["float32"]), TypeError, "not a jax.ShapeDtypeSt"),
+        (
+            lambda s: s.connect(s.address()).pull(1, ["float32"]),
+            TypeError,
+            "not a jax.ShapeDtypeSt",
+        ),
         (lambda s: s.connect("localhost"), ValueError, "'localhost' is not an address"),
         (lambda s: s.connect("localhost:99999/hidden"), ValueError, "99999/...' is not an"),
         (lambda _: start(transport="rdma"), ValueError, 'transport is "auto" or "tcp"'),

@@ -126,8 +126,10 @@ void AddTransferClasses(py::module_& module) {
       .def(py::init(&MakePeer))
       .def_property_readonly("link", Link)
       .def_property_readonly("is_idle", &Peer::is_idle)
-      .def("pull", [](Peer& peer, uint64_t uuid, Incoming& incoming,
-                      Seconds timeout) { return peer.Start(incoming.ToPull(uuid, ToDuration(timeout))); })
+      .def("pull",
+           [](Peer& peer, uint64_t uuid, Incoming& incoming, Seconds timeout) {
+             return peer.Start(incoming.ToPull(uuid, ToDuration(timeout)));
+           })
       .def("cancel", &Peer::Abort)
       .def("close_when_idle", &Peer::CloseWhenIdle)
       .def("close", Close<Peer>);

@@ -216,7 +216,8 @@ TEST_F(ServerTest, APeerThatIsLetGoFinishesItsPullsFirst) {
   peer_.CloseWhenIdle();
   OfferOn(server_, 1, kLarge);
   EXPECT_TRUE(pulled.Counts());
-  for (int i = 0; i < 5000 && peer_.link() != Peer::Link::kNone; ++i) std::this_thread::sleep_for(2ms);
+  for (int i = 0; i < 5000 && peer_.link() != Peer::Link::kNone; ++i)
+    std::this_thread::sleep_for(2ms);
   EXPECT_EQ(peer_.link(), Peer::Link::kNone);
 }
 

@@ -149,7 +149,8 @@ std::optional<Socket> Socket::TryAccept() const {
 }
 
 size_t Socket::TryRead(std::span<iovec> parts) const {
-  const ssize_t count = readv(fd(), parts.data(), static_cast<int>(std::min<size_t>(parts.size(), IOV_MAX)));
+  const ssize_t count =
+      readv(fd(), parts.data(), static_cast<int>(std::min<size_t>(parts.size(), IOV_MAX)));
   if (count > 0) return count;
   if (count == 0) throw Error(Code::kUnavailable, "The peer has closed the connection, or died.");
   if (WouldBlock()) return 0;

@@ -18,7 +18,7 @@ constexpr int kPipeBytes = 1 << 20;
 
 StreamWriter::StreamWriter(const Socket& socket) : socket_(socket) {
   std::array<int, 2> ends = {};
-  if (!socket.is_local() || pipe2(ends.data(), O_NONBLOCK | O_CLOEXEC) != 0) return;
+  if (pipe2(ends.data(), O_NONBLOCK | O_CLOEXEC) != 0) return;
   out_of_pipe_ = Descriptor(ends[0]);
   into_pipe_ = Descriptor(ends[1]);
   fcntl(into_pipe_.fd(), F_SETPIPE_SZ, kPipeBytes);

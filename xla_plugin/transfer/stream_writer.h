@@ -12,10 +12,9 @@ namespace pocketpod::transfer {
 
 // Writes ranges of selections to one socket. Short runs are gathered into a buffer first.
 //
-// On a socket of this machine, the pages of a long run are lent to the kernel and not copied, so
-// the reader copies straight out of the array. That makes a transfer one copy in all. But the
-// reader sees the pages as they are when it reads, and must ask afterwards whether they were still
-// held.
+// The pages of a long run are lent to the kernel and not copied, so a reader on this machine copies
+// straight out of the array. But it gets the pages as they are by then, and must ask afterwards
+// whether they were still held.
 class StreamWriter {
  public:
   explicit StreamWriter(const Socket& socket);

@@ -34,7 +34,9 @@ void FrameParser::Feed(std::string_view bytes) {
 size_t FrameParser::missing() const {
   const size_t held = buffer_.size() - start_;
   if (held < kFrameHeaderBytes) return kFrameHeaderBytes - held;
-  return std::max(held, kFrameHeaderBytes + ReadHeader(std::string_view(buffer_).substr(start_)).body_bytes) - held;
+  return std::max(held, kFrameHeaderBytes +
+                            ReadHeader(std::string_view(buffer_).substr(start_)).body_bytes) -
+         held;
 }
 
 std::optional<Frame> FrameParser::Next() {
@@ -55,7 +57,8 @@ std::optional<Frame> FrameParser::Next() {
                 " is past the limit of ", FormatBytes(static_cast<int64_t>(max_body_bytes_)), ".");
   }
   if (missing() > 0) return std::nullopt;
-  Frame frame = {static_cast<Type>(header.type), std::string(held.substr(kFrameHeaderBytes, header.body_bytes))};
+  Frame frame = {static_cast<Type>(header.type),
+                 std::string(held.substr(kFrameHeaderBytes, header.body_bytes))};
   start_ += kFrameHeaderBytes + header.body_bytes;
   return frame;
 }
@@ -82,8 +85,10 @@ std::string_view Take(std::string_view& in, size_t bytes) {
 }
 
 void WriteHeader(Type type, std::string& frame) {
-  Header header = {
-      {}, kProtocolVersion, static_cast<uint16_t>(type), static_cast<uint32_t>(frame.size() - sizeof(Header))};
+  Header header = {{},
+                   kProtocolVersion,
+                   static_cast<uint16_t>(type),
+                   static_cast<uint32_t>(frame.size() - sizeof(Header))};
   kMagic.copy(header.magic.data(), kMagic.size());
   std::memcpy(frame.data(), &header, sizeof(header));
 }

@@ -74,10 +74,8 @@ def _plan(structs: Any, outline: trees.Outline) -> _Plan:
 
 
 def _key(struct: Any) -> Hashable:
-    if isinstance(struct, int | float | complex):
-        struct = jax.ShapeDtypeStruct((), jax.typeof(struct).dtype, weak_type=jax.typeof(struct).weak_type)
-    if not isinstance(struct, jax.ShapeDtypeStruct | jax.Array | np.ndarray | np.generic):
-        raise TypeError(f"it is a {type(struct).__name__} and not a jax.ShapeDtypeStruct.")
+    if type(struct) is not jax.ShapeDtypeStruct:
+        struct = _stand_in(struct)
     sharding = getattr(struct, "sharding", None)
     is_committed = sharding is not None
     if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
@@ -85,6 +83,15 @@ def _key(struct: Any) -> Hashable:
     weak, layout = getattr(struct, "weak_type", False), arrays.layout_of(struct)
     place = sharding or arrays.default_sharding()
     return struct.shape, struct.dtype, place, is_committed, weak, layout, arrays.x64()
+
+
+def _stand_in(struct: Any) -> Any:
+    if isinstance(struct, int | float | complex):
+        aval = jax.typeof(struct)
+        return jax.ShapeDtypeStruct((), aval.dtype, weak_type=aval.weak_type)
+    if not isinstance(struct, jax.ShapeDtypeStruct | jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"it is a {type(struct).__name__} and not a jax.ShapeDtypeStruct.")
+    return struct
 
 
 def _on_current_mesh(sharding: Any, abstract: jax.sharding.AbstractMesh) -> Any:
