@@ -218,7 +218,7 @@ class TransferConnection:
 
     @property
     def transport(self) -> str | None:
-        """The way in use, "local" or "tcp". None before the first pull, and after the connection is lost."""
+        """The way in use, "local" or "tcp". None while there is no connection."""
         peer = self._server._peers.get(self._target)
         return peer.link if peer else None
 
