@@ -11,6 +11,16 @@ namespace {
 constexpr uint64_t kMaxTimeoutMilliseconds = uint64_t{1} << 40;
 constexpr Duration kGraceForDone = std::chrono::milliseconds(250);
 
+// The first and the last line. Of a traceback, those are the ones that name the cause.
+std::string Gist(std::string_view message) {
+  constexpr size_t kMaxLineBytes = 600;
+  message = message.substr(0, message.find_last_not_of('\n') + 1);
+  const std::string_view first = message.substr(0, message.find('\n'));
+  if (first.size() == message.size()) return std::string(first.substr(0, 2 * kMaxLineBytes));
+  const std::string_view last = message.substr(message.rfind('\n') + 1);
+  return StrCat(first.substr(0, kMaxLineBytes), " ... ", last.substr(0, kMaxLineBytes));
+}
+
 // What a pull is told of an offer that is gone.
 Status Refusal(const Status& fate) {
   if (!fate.ok()) return fate;
@@ -197,8 +207,7 @@ void OfferTable::Advance(uint64_t uuid) {
   }
   const std::optional<Status> outcome = offer->outcome();
   if (outcome && !outcome->ok()) {
-    Retire(uuid,
-           {outcome->code, StrCat("An offered array failed: ", outcome->message.substr(0, 1000))});
+    Retire(uuid, {outcome->code, StrCat("An offered array failed: ", Gist(outcome->message))});
   } else if (outcome && !queue.empty() && !pulls_.at(queue.front()).is_served) {
     Serve(queue.front(), offer);
   }

@@ -186,8 +186,8 @@ TEST_F(ServerTest, AnArrayThatFailsFailsItsPull) {
   const auto offer = std::make_shared<Offer>(Vector(1));
   server_.offers().Add(1, offer, kNever);
   const Pulled pulled = PullFrom(peer_, 1, 1);
-  offer->Fail({Code::kInternal, "its cause"});
-  EXPECT_TRUE(pulled.Fails(Code::kInternal, "An offered array failed: its cause"));
+  offer->Fail({Code::kInternal, "Trace:\n" + std::string(5000, 'x') + "\nits cause\n"});
+  EXPECT_TRUE(pulled.Fails(Code::kInternal, "An offered array failed: Trace: ... its cause"));
 }
 
 TEST_F(ServerTest, AnOfferThatIsWithdrawnHalfwayIsFreedAndNeverConfirmed) {
