@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib.resources
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -130,11 +130,19 @@ def mesh_groups(listed: Message) -> npt.NDArray[Any]:
     devices = np.array(mesh.device_ids or range(math.prod(sizes)))
     if order := mesh.iota_transform.transpose_perm:
         devices = devices.reshape(list(mesh.iota_transform.reshape_dims)).transpose(list(order))
-    corners, offsets = np.arange(devices.size), np.zeros(1, int)
+    axes = []
     for axis in listed.axes:
         part = axis.sub_axis_info
         size = part.size or sizes[axis.mesh_axis_index]
         stride = math.prod(sizes[axis.mesh_axis_index :]) // ((part.pre_size or 1) * size)
+        axes.append((size, stride))
+    return groups_along(devices, axes)
+
+
+def groups_along(devices: npt.NDArray[Any], axes: Iterable[tuple[int, int]]) -> npt.NDArray[Any]:
+    """Rows of devices that differ only along `axes`: sizes and strides, the major one first."""
+    corners, offsets = np.arange(devices.size), np.zeros(1, int)
+    for size, stride in axes:
         corners = corners[corners // stride % size == 0]
         offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
     return np.take(devices, np.add.outer(corners, offsets))

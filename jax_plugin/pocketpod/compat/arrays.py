@@ -23,11 +23,6 @@ def put_arguments(
     return aval, sharding, pieces, devices, committed, False, semantics, True
 
 
-def uploads_allowed() -> Any:
-    """A context in which `put` passes the transfer guard, as any explicit transfer does."""
-    return config.transfer_guard_host_to_device("allow")
-
-
 def aval(shape: tuple[int, ...], dtype: Any, sharding: Any, *, weak_type: bool) -> Any:
     return core.update_aval_with_sharding(core.ShapedArray(shape, dtype, weak_type), sharding)
 

@@ -21,8 +21,7 @@ from jax._src.lib.mlir.dialects import hlo, sdy
 from pocketpod import _native
 from pocketpod.compat import hooks
 from pocketpod.sharding import IMPLIED, moves
-
-Labels = tuple[tuple[int, ...], ...]
+from pocketpod.sharding.dims import Labels
 
 _GROUPS_SO_FAR = "pocketpod.sharding_groups"
 _HAS_GSPMD = hasattr(mlir, "wrap_with_full_to_shard_op")

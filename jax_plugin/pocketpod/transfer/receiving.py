@@ -13,7 +13,7 @@ from pocketpod.compat import arrays
 from pocketpod.transfer import trees
 
 # Ctrl-C is noticed between two waits.
-_WAIT_SECONDS = 0.1
+WAIT_SECONDS = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +44,14 @@ def pull(structs: Any, start: Callable[[_native.Incoming], Callable[[], None]]) 
     plan = _plan(structs, outline)
     incoming = _native.Incoming(plan.tree, trees.ALLOCATOR)
     # What may fail on this side comes first, or the offer would be used up for nothing.
-    with arrays.uploads_allowed():
+    with jax.transfer_guard_host_to_device("allow"):
         results = incoming.adopt(arrays.put, plan.adoptions)
     for leaf, finish in plan.finished:
         results[leaf] = finish(results[leaf])
     cancel = start(incoming)
     try:
         # No other backend can have an array whose values are yet to come.
-        while (plan.uploaded or not results) and not incoming.wait(_WAIT_SECONDS):
+        while (plan.uploaded or not results) and not incoming.wait(WAIT_SECONDS):
             pass
     except BaseException:
         cancel()
@@ -141,6 +141,6 @@ def _upload(incoming: _native.Incoming, leaf: int, target: _Target) -> Any:
         slot: np.ndarray(kind.tile_shape, kind.dtype, memoryview(incoming.tile(leaf, slot)))
         for slot in set(kind.slots)
     }
-    with arrays.uploads_allowed():
+    with jax.transfer_guard_host_to_device("allow"):
         array = arrays.put(*target.put_arguments([tiles[slot] for slot in kind.slots]))
     return target.finish(array) if target.finish else array

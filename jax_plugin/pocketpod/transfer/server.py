@@ -18,10 +18,10 @@ from pocketpod.errors import error
 from pocketpod.transfer import addresses, arguments, receiving, sending
 from pocketpod.transfer.addresses import Address
 from pocketpod.transfer.arguments import Timeout
+from pocketpod.transfer.receiving import WAIT_SECONDS
 
 SECRET_VARIABLE = "POCKETPOD_TRANSFER_SECRET"
 _CHUNK_BYTES = range(1 << 16, 32 << 20)
-_WAIT_SECONDS = 0.1
 
 
 def start_transfer_server(
@@ -42,10 +42,10 @@ def start_transfer_server(
         client: as in JAX. Whichever it is, the server takes arrays of every backend.
         address: where to listen. Port 0 picks a free one. Only this machine reaches the default.
         transport_addresses: has no effect, since all data goes through `address`.
-        max_num_parallel_copies: the most streams to one peer. There is at most one for each core.
+        max_num_parallel_copies: the most streams to one peer. The cores limit them too.
         transfer_size: the most that a stream fetches at a time, within 64 KiB to 32 MiB.
         supports_pinned_allocator: has no effect.
-        use_raw_buffers: has no effect. An offer is never copied and always safe.
+        use_raw_buffers: has no effect. Donating an offered array is always safe.
         transport: "auto" takes a faster way to processes of this machine, and "tcp" never does.
         secret: what a peer must know to pull, and what `connect` shows. The default is
             `POCKETPOD_TRANSFER_SECRET`, or else a random one that `address()` carries.
@@ -132,7 +132,7 @@ class TransferServer:
         number, seconds = arguments.uuid(uuid), arguments.seconds(timeout)
         self._check_open()
         end = time.monotonic() + (float("inf") if seconds is None else seconds)
-        while not self._server.await_pulled(number, min(_WAIT_SECONDS, end - time.monotonic())):
+        while not self._server.await_pulled(number, min(WAIT_SECONDS, end - time.monotonic())):
             if time.monotonic() >= end:
                 raise error("DEADLINE_EXCEEDED", f"Nobody has pulled the uuid {number} yet.")
 

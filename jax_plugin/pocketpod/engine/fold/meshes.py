@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
+from pocketpod import hlo
 from pocketpod.engine.fold.slots import Groups, Indices, indices
 
 
@@ -44,12 +45,7 @@ class Mesh:
 
     def groups(self, axes: Iterable[Axis]) -> Groups:
         """Devices that differ only along `axes`, of which the first is the major one."""
-        corner = np.arange(len(self.devices))
-        offsets = np.zeros(1, int)
-        for axis in axes:
-            corner = corner[corner // axis.stride % axis.size == 0]
-            offsets = np.add.outer(offsets, np.arange(axis.size) * axis.stride).ravel()
-        return Groups(self.devices[np.add.outer(corner, offsets)])
+        return Groups(hlo.groups_along(self.devices, ((axis.size, axis.stride) for axis in axes)))
 
 
 class Meshes:
