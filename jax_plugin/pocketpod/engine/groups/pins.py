@@ -11,6 +11,7 @@ from jax.extend.mlir.dialects import sdy
 
 from pocketpod.compat import xla
 from pocketpod.engine import locations
+from pocketpod.engine.fold import survey
 from pocketpod.engine.fold.meshes import Meshes
 from pocketpod.engine.groups import forms
 
@@ -57,8 +58,7 @@ class Pins:
         return list(returned)
 
     def note_shard_map(self, op: ir.Operation) -> None:
-        listed = sdy.TensorShardingPerValueAttr(op.attributes["out_shardings"]).shardings
-        for result, sharding in zip(op.results, listed, strict=True):
+        for result, sharding in zip(op.results, survey.shardings(op, "out_shardings"), strict=True):
             self._note(result, sharding, op.location)
 
     def note_constraint(self, op: ir.Operation) -> bool:
