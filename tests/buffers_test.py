@@ -182,6 +182,13 @@ def test_memory_stats_charge_each_device_for_what_it_would_hold():
     assert device.memory_stats()["peak_bytes_in_use"] == before + 9 * 2**20
 
 
+def assert_memory_falls_below(limit):
+    deadline = time.monotonic() + 30
+    while resident_bytes() > limit and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert resident_bytes() < limit
+
+
 def test_replicas_are_stored_once_and_del_frees_memory_without_another_call():
     size = 128 * 2**20
     values = np.ones(size + 1, np.uint8)[1:]
@@ -191,10 +198,23 @@ def test_replicas_are_stored_once_and_del_frees_memory_without_another_call():
     result = increment(replicated.addressable_data(0)).block_until_ready()
     holding = resident_bytes()
     del replicated, result
-    deadline = time.monotonic() + 30
-    while resident_bytes() > holding - 1.5 * size and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert resident_bytes() < holding - 1.5 * size
+    assert_memory_falls_below(holding - 1.5 * size)
+
+
+def test_an_upload_that_is_deleted_while_a_program_reads_it_is_freed_when_that_ends():
+    size = 128 * 2**20
+
+    @jax.jit
+    def slow(x):
+        return jax.lax.fori_loop(0, 20, lambda _, m: m @ m, jnp.full((512, 512), x[0] / 512))
+
+    upload = jax.device_put(np.ones(size, np.uint8))
+    slow(upload).block_until_ready()
+    holding = resident_bytes()
+    result = slow(upload)
+    del upload
+    assert_memory_falls_below(holding - 0.5 * size)
+    result.block_until_ready()
 
 
 def test_engine_arrays_are_invisible_to_jax():

@@ -7,11 +7,17 @@
 namespace pocketpod::python {
 
 EngineArray::EngineArray(std::shared_ptr<const Ref> read, py::object array, Port port,
-                         int64_t bytes)
+                         int64_t bytes, std::weak_ptr<const void> loan)
     : Contents(port.form),
       read_(std::move(read)),
       array_(read_->interpreter(), std::move(array), bytes),
-      port_(std::move(port)) {}
+      port_(std::move(port)),
+      bytes_(bytes),
+      loan_(std::move(loan)) {}
+
+EngineArray::~EngineArray() {
+  if (!loan_.expired()) array_.interpreter().Reclaim(loan_, bytes_);
+}
 
 View EngineArray::Map(int piece) const {
   if (!port_.tiling) return Read(piece);

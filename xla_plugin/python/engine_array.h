@@ -14,8 +14,11 @@ namespace pocketpod::python {
 // An array of XLA:CPU's: a piece on each of its devices, or for a folded program the whole on one.
 class EngineArray : public Contents {
  public:
-  // `read` is the Runner's, and `bytes` is how much memory the array takes.
-  EngineArray(std::shared_ptr<const Ref> read, py::object array, Port port, int64_t bytes);
+  // `read` is the Runner's, and `bytes` is how much memory the array takes. An import has that
+  // memory on `loan` from the plugin.
+  EngineArray(std::shared_ptr<const Ref> read, py::object array, Port port, int64_t bytes,
+              std::weak_ptr<const void> loan = {});
+  ~EngineArray() override;
 
   py::handle array() const { return *array_; }
 
@@ -28,6 +31,8 @@ class EngineArray : public Contents {
   std::shared_ptr<const Ref> read_;
   Ref array_;
   Port port_;
+  int64_t bytes_;
+  std::weak_ptr<const void> loan_;
   // Views of many tiles need only one call into Python. Holding it would rule out donation.
   mutable std::weak_ptr<const View> whole_;
   mutable std::mutex mutex_;

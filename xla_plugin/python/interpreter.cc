@@ -1,6 +1,8 @@
 #include "xla_plugin/python/interpreter.h"
 
+#include <algorithm>
 #include <array>
+#include <chrono>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,6 +15,9 @@ namespace {
 // ours frees them at once.
 constexpr int64_t kUrgentBytes = 1 << 20;
 constexpr int64_t kObjectBytes = 1024;
+
+constexpr std::chrono::milliseconds kFirstPause(2);
+constexpr std::chrono::milliseconds kLongestPause(50);
 
 constexpr int kMaxAttempts = 3;
 
@@ -100,7 +105,9 @@ void Interpreter::Release(PyObject* object, std::optional<int64_t> bytes) {
   any_released_.store(true, std::memory_order_relaxed);
   if (bytes) {
     const int64_t before = std::exchange(released_bytes_, released_bytes_ + *bytes + kObjectBytes);
-    if (before < kUrgentBytes && released_bytes_ >= kUrgentBytes) WakeJanitor();
+    if (before < kUrgentBytes && released_bytes_ >= kUrgentBytes) {
+      PostChore([this] { Call([] {}); });
+    }
     return;
   }
   // Anything else may hold the user's objects. The main thread drops it when it next runs Python.
@@ -117,10 +124,30 @@ void Interpreter::Release(PyObject* object, std::optional<int64_t> bytes) {
   main_thread_told_ = Py_AddPendingCall(drop, this) == 0;
 }
 
-void Interpreter::WakeJanitor() {
+void Interpreter::Reclaim(std::weak_ptr<const void> loan, int64_t bytes) {
+  if (bytes < kUrgentBytes) return;
+  const std::scoped_lock lock(mutex_);
+  if (detached_) return;
+  loans_.push_back(std::move(loan));
+  if (loans_.size() == 1) PostChore([this] { CollectWhileOnLoan(); });
+}
+
+void Interpreter::CollectWhileOnLoan() {
+  for (auto pause = kFirstPause;; pause = std::min(2 * pause, kLongestPause)) {
+    std::this_thread::sleep_for(pause);
+    {
+      const std::scoped_lock lock(mutex_);
+      std::erase_if(loans_, [](const auto& loan) { return loan.expired(); });
+      if (loans_.empty()) return;
+    }
+    Call([this] { collect_(); });
+  }
+}
+
+void Interpreter::PostChore(std::function<void()> chore) {
   ++janitors_;
-  janitor_.Post([this] {
-    Catch([this] { Call([] {}); });
+  janitor_.Post([this, chore = std::move(chore)] {
+    Catch(chore);
     const std::scoped_lock lock(mutex_);
     --janitors_;
   });

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <utility>
@@ -49,12 +50,20 @@ class Interpreter {
   // that is all there is to it.
   void Release(PyObject* object, std::optional<int64_t> bytes);
 
+  // Sees to it that the engine lets go of `loan`, which is `bytes` of our memory that it read in
+  // place. If a run is still reading, jaxlib sets its reference aside at the run's end, for whoever
+  // next collects, and tells nobody.
+  void Reclaim(std::weak_ptr<const void> loan, int64_t bytes);
+
   // From here on calls fail and references are leaked. Needs the GIL.
   void Detach();
 
  private:
-  void DropReleased();  // Needs the GIL.
-  void WakeJanitor();   // Needs the lock.
+  // Needs the GIL.
+  void DropReleased();
+  // Needs the lock.
+  void PostChore(std::function<void()> chore);
+  void CollectWhileOnLoan();
 
   py::object collect_;
   uint64_t main_thread_;
@@ -63,6 +72,7 @@ class Interpreter {
   std::vector<PyObject*> released_;
   std::atomic<bool> any_released_ = false;
   int64_t released_bytes_ = 0;
+  std::vector<std::weak_ptr<const void>> loans_;
   bool main_thread_told_ = false;
   int janitors_ = 0;
   ThreadPool janitor_;

@@ -74,8 +74,9 @@ class Runner {
     return started;
   }
 
-  std::unique_ptr<Contents> Wrap(py::object array, const Port& port, int64_t bytes) const {
-    return std::make_unique<EngineArray>(read_, std::move(array), port, bytes);
+  std::unique_ptr<Contents> Wrap(py::object array, const Port& port, int64_t bytes,
+                                 std::weak_ptr<const void> loan = {}) const {
+    return std::make_unique<EngineArray>(read_, std::move(array), port, bytes, std::move(loan));
   }
 
  private:
@@ -125,9 +126,13 @@ class PythonProgram : public Program {
     std::unique_ptr<Contents> contents;
     const auto import_array = [&] {
       py::list views;
-      for (const View& view : host.arrays) views.append(HostView{view, host.bytes});
+      const auto loan = std::make_shared<const std::vector<View>>(host.arrays);
+      for (View view : host.arrays) {
+        view.owner = loan;
+        views.append(HostView{std::move(view), host.bytes});
+      }
       py::object array = (*executor_).attr("import_array")(parameter, views, host.stacking);
-      contents = runner.Wrap(std::move(array), port, host.bytes * std::ssize(host.arrays));
+      contents = runner.Wrap(std::move(array), port, host.bytes * std::ssize(host.arrays), loan);
     };
     python_.Call(import_array, OnInterrupt::kRetry);
     return contents;
