@@ -18,6 +18,7 @@ wheel_files(
     build_file = "//bazel/external:xla.BUILD",
     patterns = [
         "include/xla/pjrt/c/*.h",
+        "include/xla/pjrt/extensions/cross_host_transfers/*.h",
         "compiler/xla/xla_data_pb2.py",
         "compiler/xla/service/hlo_pb2.py",
         "compiler/xla/service/metrics_pb2.py",

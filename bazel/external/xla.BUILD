@@ -6,6 +6,7 @@ cc_library(
     name = "pjrt_c_api",
     hdrs = glob(["include/**/*.h"]),
     includes = ["include"],
+    deps = ["@pocketpod//bazel/external:xla_shims"],
 )
 
 # In the order of their imports.

@@ -30,6 +30,46 @@ class Plugin:
     ) -> HostView:
         """The memory behind an array's `unsafe_buffer_pointer()`, safe from its deletion."""
 
+    def join(self, turns: Turns | None, /) -> None:
+        """Clients that are made from now on share their pod with that job's other hosts."""
+
+    def view_buffers(self, is_ready: Callable[[], object], /) -> dict[int, HostView]:
+        """The row-major shards of the array whose method that is, by device id."""
+
+    def adopt(
+        self,
+        pieces: Sequence[NDArray[Any]],
+        element_type: str,
+        marks: NDArray[Any],
+        put: Callable[[], Any],
+        /,
+    ) -> Any:
+        """`put()`, whose upload from each mark takes a piece's memory and does not copy it."""
+
+class Job:
+    """See xla_plugin/hosts/job.h. An address is an IP address and two ports."""
+
+    def __init__(self, host: int, count: int, ip: str, key: tuple[int, int], /) -> None: ...
+    @property
+    def address(self) -> tuple[str, int, int]: ...
+    def connect(self, addresses: Sequence[tuple[str, int, int]], /) -> None: ...
+    def failure(self) -> str | None: ...
+    def current_wait(self) -> tuple[list[int], str, float] | None:
+        """For which hosts, in what, and for how many seconds by now."""
+
+    def leave(self, turns: Turns, timeout_ms: int, /) -> bool:
+        """True once this host's programs have ended and all have left, or the job is broken."""
+
+    def close(self) -> None: ...
+
+class Turns:
+    """See xla_plugin/runtime/turns.h."""
+
+    def __init__(self, job: Job, fatal_turn: int, /) -> None: ...
+
+def drop_gloo_chatter() -> None:
+    """See xla_plugin/hosts/chatter.h."""
+
 def install(
     engine: Engine, collect: Callable[[], object], attributes: Mapping[str, Sequence[int]], /
 ) -> Plugin:

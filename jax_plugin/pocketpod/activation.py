@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from pocketpod import _native
 from pocketpod.compat import (
+    colocated,
     compilation,
     distributed,
     downloads,
@@ -23,11 +24,12 @@ from pocketpod.compat import (
 from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.config import Settings
 from pocketpod.engine import Engine, serialization
+from pocketpod.hosts.membership import Membership
 
 _GRACE_AFTER_CTRL_C_SECONDS = 1.0
 
 
-def activate(settings: Callable[[], Settings]) -> None:
+def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Settings]) -> None:
     """Raises ImportError or AttributeError, and changes nothing, if JAX no longer fits a hook."""
     registry.check_version()
 
@@ -35,12 +37,14 @@ def activate(settings: Callable[[], Settings]) -> None:
         return settings().pose_as_tpu
 
     callbacks = CallbackTable()
-    engine = Engine(callbacks, mode=lambda: settings().mode)
+    membership = Membership(reload_settings)
+    engine = Engine(callbacks, mode=lambda: settings().mode, job=lambda: membership.job)
     plugin = _native.install(engine, xla.collect_garbage, xla.dialect_versions())
     hooks.install(
         hooks.hide_our_frames,
+        *colocated.hooks(plugin),
         *compilation.hooks(callbacks, serialization.device_ids),
-        *distributed.hooks(),
+        *distributed.hooks(membership, plugin),
         *downloads.hooks(plugin),
         *lowering.hooks(is_posing),
         *posing.hooks(is_posing),

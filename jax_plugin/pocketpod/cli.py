@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from pocketpod import config, topology
-from pocketpod.launch import process
+from pocketpod.launch import options, process
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
             run.add_argument(setting.flag, action=argparse.BooleanOptionalAction, help=setting.help)
         else:
             run.add_argument(setting.flag, help=setting.help)
+    options.add_flags(run)
     run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
     run.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -60,8 +61,15 @@ def _run(arguments: argparse.Namespace) -> None:
         hint = "leave out the interpreter" if is_python else "put -m before a module's name"
         arguments.parser.error(f"there is no script {program[0]!r}; {hint}")
     given = {name: getattr(arguments, name) for name in config.SETTINGS}
-    config.load(given, spell=lambda setting: setting.flag)
-    process.replace_this_process(["-m" if arguments.is_module else "--", *program], given)
+    launch = options.Options.parse(arguments, config.load(given, lambda setting: setting.flag))
+    command = ["-m" if arguments.is_module else "--", *program]
+    if launch is None:
+        process.replace_this_process(command, process.environment_with(given))
+    if program[0] == "-":
+        arguments.parser.error("several hosts cannot read one script from standard input")
+    from pocketpod.launch import job
+
+    job.run(command, process.environment_with(given), launch)
 
 
 def _show_topology(arguments: argparse.Namespace) -> None:

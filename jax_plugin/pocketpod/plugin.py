@@ -107,7 +107,7 @@ def _activate() -> None:
         try:
             from pocketpod import activation
 
-            activation.activate(_settings)
+            activation.activate(_settings, _reload_settings)
         except (ImportError, AttributeError) as error:
             _state.failure = registry.unsupported_jax(error)
 
@@ -124,6 +124,12 @@ def _settings() -> config.Settings:
     return _state.settings
 
 
+def _reload_settings() -> config.Settings:
+    """For a new backend, since the script may have set a variable by now."""
+    _state.settings = None
+    return _settings()
+
+
 def _make_client() -> "Client":
     from pocketpod import topology
     from pocketpod.compat import registry
@@ -131,7 +137,7 @@ def _make_client() -> "Client":
     if not registry.is_selected():
         raise RuntimeError("pocketpod is not selected. Set JAX_PLATFORMS=pocketpod.")
     _activate_or_raise()
-    settings = _state.settings = config.load(_state.configured)
+    settings = _settings()
     options: dict[str, str | int] = {"topology": settings.topology, "num_slices": settings.slices}
     if settings.hbm != "off":
         pod = topology.describe(settings.topology, settings.slices)

@@ -36,10 +36,12 @@ void Fill(Table& table) {
                                     PJRT_Extension_Type_MemoryDescriptions, &table.shardings.base};
   table.layouts.base = {sizeof(table.layouts), PJRT_Extension_Type_Layouts,
                         &table.memory_descriptions.base};
+  table.transfers.base = {sizeof(table.transfers), PJRT_Extension_Type_CrossHostTransfers,
+                          &table.layouts.base};
 
   PJRT_Api& api = table.api;
   api.struct_size = PJRT_Api_STRUCT_SIZE;
-  api.extension_start = &table.layouts.base;
+  api.extension_start = &table.transfers.base;
   api.pjrt_api_version = {PJRT_Api_Version_STRUCT_SIZE, nullptr, PJRT_API_MAJOR, PJRT_API_MINOR};
   Bind(api.PJRT_Plugin_Initialize, [](auto& /*args*/) { Installed(); });
   Bind(api.PJRT_Plugin_Attributes, [](auto& args) {
@@ -48,6 +50,7 @@ void Fill(Table& table) {
   });
   AddBufferFunctions(api);
   AddClientFunctions(api);
+  AddCrossHostFunctions(table.transfers);
   AddDeviceFunctions(api);
   AddErrorFunctions(api);
   AddEventFunctions(api);

@@ -29,11 +29,12 @@ void ClientCreate(PJRT_Client_Create_Args& args) {
 
 void ClientLookupAddressableDevice(PJRT_Client_LookupAddressableDevice_Args& args) {
   const int index = args.local_hardware_id;
-  if (index < 0 || std::cmp_greater_equal(index, args.client->devices.size())) {
+  const Share& share = args.client->client.share();
+  if (index < 0 || index >= share.devices) {
     throw Error(Code::kInvalidArgument, "There is no local device ", index, " among ",
-                args.client->devices.size(), ".");
+share.devices, ".");
   }
-  args.addressable_device = &args.client->devices[index];
+  args.addressable_device = &args.client->devices[share.first() + index];
 }
 
 void ClientDefaultDeviceAssignment(PJRT_Client_DefaultDeviceAssignment_Args& args) {
@@ -83,17 +84,21 @@ void AddClientFunctions(PJRT_Api& api) {
   Bind(api.PJRT_Client_PlatformVersion, [](auto& args) {
     Answer(kPlatformVersion, args.platform_version, args.platform_version_size);
   });
-  Bind(api.PJRT_Client_ProcessIndex, [](auto& args) { args.process_index = 0; });
+  Bind(api.PJRT_Client_ProcessIndex, [](auto& args) { args.process_index = args.client->client.share().process; });
   Bind(api.PJRT_Client_TopologyDescription,
        [](auto& args) { args.topology = &args.client->description; });
 
   Bind(api.PJRT_Client_Devices,
        [](auto& args) { Answer(args.client->devices, args.devices, args.num_devices); });
   Bind(api.PJRT_Client_AddressableDevices, [](auto& args) {
-    Answer(args.client->devices, args.addressable_devices, args.num_addressable_devices);
+    const Share& share = args.client->client.share();
+    args.addressable_devices = args.client->devices.data() + share.first();
+    args.num_addressable_devices = share.devices;
   });
   Bind(api.PJRT_Client_AddressableMemories, [](auto& args) {
-    Answer(args.client->memories, args.addressable_memories, args.num_addressable_memories);
+    const Share& share = args.client->client.share();
+    args.addressable_memories = args.client->memories.data() + Memory::Id(share.first(), MemoryKind::kDevice);
+    args.num_addressable_memories = share.devices * kMemoryKindNames.size();
   });
   Bind(api.PJRT_Client_LookupDevice, [](auto& args) {
     args.device = &args.client->devices[args.client->client.IndexOfDevice(args.id)];
@@ -114,7 +119,7 @@ void AddClientFunctions(PJRT_Api& api) {
   });
 
   // These succeed with nothing to do: the devices can already reach all of the host's memory, and
-  // a client of one process has no peers to keep track of.
+  // hosts learn of each other's fate over their own connections.
   const auto nothing_to_do = [](auto& /*args*/) {};
   Bind(api.PJRT_Client_DmaMap, nothing_to_do);
   Bind(api.PJRT_Client_DmaUnmap, nothing_to_do);
@@ -124,8 +129,8 @@ void AddClientFunctions(PJRT_Api& api) {
 }  // namespace pocketpod::c_api
 
 PJRT_Client::PJRT_Client(const pocketpod::TopologySpec& spec, std::optional<int64_t> hbm_limit)
-    : description(spec, /*attached=*/true),
-      client(pocketpod::c_api::InstalledRuntime(), description.topology, hbm_limit) {
+    : client(pocketpod::c_api::InstalledRuntime(), std::make_shared<pocketpod::Topology>(spec), hbm_limit),
+      description(client.shared_topology(), client.share()) {
   for (int index = 0; std::cmp_less(index, description.devices.size()); ++index) {
     PJRT_Device& device = devices.Add(*this, index);
     for (const std::string_view kind : pocketpod::kMemoryKindNames) {

@@ -36,9 +36,13 @@ void AddDeviceFunctions(PJRT_Api& api) {
     args.device_attributes = nullptr;
     args.attributes_deleter = KeepAlive;
   });
-  Bind(api.PJRT_Device_IsAddressable, [](auto& args) { args.is_addressable = true; });
+  Bind(api.PJRT_Device_IsAddressable, [](auto& args) { args.is_addressable = args.device->client.client.share().Has(args.device->index); });
   Bind(api.PJRT_Device_LocalHardwareId,
-       [](auto& args) { args.local_hardware_id = args.device->index; });
+       [](auto& args) {
+    const Share& share = args.device->client.client.share();
+    const int index = args.device->index;
+    args.local_hardware_id = share.Has(index) ? index - share.first() : -1;
+  });
   Bind(api.PJRT_Device_AddressableMemories, [](auto& args) {
     args.memories = args.device->client.memories.data() + DeviceMemory(args.device).id();
     args.num_memories = kMemoryKindNames.size();

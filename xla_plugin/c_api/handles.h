@@ -100,8 +100,10 @@ struct PJRT_DeviceDescription {
 };
 
 struct PJRT_TopologyDescription {
-  // An attached pod's devices belong to this process, and the others to their hosts.
-  PJRT_TopologyDescription(const pocketpod::TopologySpec& spec, bool attached);
+  // The devices of an attached pod belong to the processes that `share` it, and those of any other
+  // to their hosts.
+  explicit PJRT_TopologyDescription(std::shared_ptr<const pocketpod::Topology> pod,
+                                    std::optional<pocketpod::Share> share = std::nullopt);
 
   std::shared_ptr<const pocketpod::Topology> topology;
   pocketpod::c_api::HandleList<PJRT_DeviceDescription> devices;
@@ -119,8 +121,8 @@ struct PJRT_Device {
 struct PJRT_Client {
   PJRT_Client(const pocketpod::TopologySpec& spec, std::optional<int64_t> hbm_limit);
 
-  PJRT_TopologyDescription description;
   pocketpod::Client client;
+  PJRT_TopologyDescription description;
   pocketpod::c_api::HandleList<PJRT_Device> devices;
   pocketpod::c_api::HandleList<pocketpod::c_api::MemoryHandle, PJRT_Memory*> memories;
 };

@@ -110,9 +110,8 @@ PJRT_LoadedExecutable::PJRT_LoadedExecutable(PJRT_Client& client,
                                              std::shared_ptr<const pocketpod::Program> program)
     : client(client), executable(client.client, std::move(program)) {
   const int partitions = executable.program()->info().partitions;
-  for (const int index : executable.devices()) {
-    const int position = static_cast<int>(devices.size());
-    devices.push_back(&client.devices[index]);
+  for (const int index : executable.devices()) devices.push_back(&client.devices[index]);
+  for (const int position : executable.positions()) {
     logical_ids.push_back({.replica = position / partitions, .partition = position % partitions});
   }
 }

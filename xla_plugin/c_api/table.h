@@ -12,6 +12,7 @@
 #include "xla/pjrt/c/pjrt_c_api_layouts_extension.h"
 #include "xla/pjrt/c/pjrt_c_api_memory_descriptions_extension.h"
 #include "xla/pjrt/c/pjrt_c_api_shardings_extension.h"
+#include "xla/pjrt/extensions/cross_host_transfers/pjrt_c_api_cross_host_transfers_extension.h"
 #include "xla_plugin/base/status.h"
 #include "xla_plugin/runtime/runtime.h"
 
@@ -19,6 +20,7 @@ namespace pocketpod::c_api {
 
 struct Table {
   PJRT_Api api;
+  PJRT_CrossHostTransfers_Extension transfers;
   PJRT_Layouts_Extension layouts;
   PJRT_MemoryDescriptions_Extension memory_descriptions;
   PJRT_Shardings_Extension shardings;
@@ -26,6 +28,7 @@ struct Table {
 
 void AddBufferFunctions(PJRT_Api& api);
 void AddClientFunctions(PJRT_Api& api);
+void AddCrossHostFunctions(PJRT_CrossHostTransfers_Extension& transfers);
 void AddDeviceFunctions(PJRT_Api& api);
 void AddErrorFunctions(PJRT_Api& api);
 void AddEventFunctions(PJRT_Api& api);

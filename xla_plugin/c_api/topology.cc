@@ -82,12 +82,12 @@ void AddTopologyFunctions(PJRT_Api& api, PJRT_MemoryDescriptions_Extension& memo
   Bind(api.PJRT_TopologyDescription_Create, [](auto& args) {
     const TopologySpec spec = ParseTopology({args.topology_name, args.topology_name_size},
                                             ToOptions({args.create_options, args.num_options}));
-    args.topology = new PJRT_TopologyDescription(spec, /*attached=*/false);
+    args.topology = new PJRT_TopologyDescription(std::make_shared<Topology>(spec));
   });
   Bind(api.PJRT_TopologyDescription_Deserialize, [](auto& args) {
     const TopologySpec spec =
         DeserializeTopology({args.serialized_topology, args.serialized_topology_size});
-    args.topology = new PJRT_TopologyDescription(spec, /*attached=*/false);
+    args.topology = new PJRT_TopologyDescription(std::make_shared<Topology>(spec));
   });
   Bind(api.PJRT_TopologyDescription_Destroy, [](auto& args) { delete args.topology; });
   Bind(api.PJRT_TopologyDescription_Serialize, [](auto& args) {
@@ -125,12 +125,13 @@ PJRT_DeviceDescription::PJRT_DeviceDescription(const pocketpod::Topology& topolo
                                   "), core_on_chip=", site.core_on_chip, ")")),
       attributes(pocketpod::c_api::DeviceAttributes(topology, site)) {}
 
-PJRT_TopologyDescription::PJRT_TopologyDescription(const pocketpod::TopologySpec& spec,
-                                                   bool attached)
-    : topology(std::make_shared<pocketpod::Topology>(spec)),
-      attributes(pocketpod::c_api::TopologyAttributes(spec)),
-      serialized(pocketpod::c_api::AsTopologyProto(spec)) {
+PJRT_TopologyDescription::PJRT_TopologyDescription(std::shared_ptr<const pocketpod::Topology> pod,
+                                                   std::optional<pocketpod::Share> share)
+    : topology(std::move(pod)),
+      attributes(pocketpod::c_api::TopologyAttributes(topology->spec())),
+      serialized(pocketpod::c_api::AsTopologyProto(topology->spec())) {
   for (const pocketpod::Site& site : topology->sites()) {
-    devices.Add(*topology, site, attached ? 0 : site.host);
+    const int index = static_cast<int>(devices.size());
+    devices.Add(*topology, site, share ? share->OwnerOf(index) : site.host);
   }
 }

@@ -60,6 +60,9 @@ ProgramInfo ToProgramInfo(py::handle description) {
   info.parameters = ToPorts(description.attr("parameters"));
   info.results = ToPorts(description.attr("results"));
   Read(description, "may_block", info.may_block);
+  Read(description, "calls_back", info.calls_back);
+  Read(description, "joint_fingerprint", info.joint_fingerprint);
+  Read(description, "origin", info.origin);
   Read(description, "costs", info.costs);
   info.device_memory = ToMemoryUse(description.attr("device_memory"));
   info.host_memory = ToMemoryUse(description.attr("host_memory"));

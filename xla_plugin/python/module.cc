@@ -13,8 +13,10 @@
 #include <vector>
 
 #include "xla_plugin/c_api/api.h"
+#include "xla_plugin/python/aliases.h"
 #include "xla_plugin/python/conversions.h"
 #include "xla_plugin/python/interpreter.h"
+#include "xla_plugin/python/job_bindings.h"
 #include "xla_plugin/python/python_engine.h"
 #include "xla_plugin/python/python_program.h"
 #include "xla_plugin/python/sharding_bindings.h"
@@ -35,8 +37,9 @@ Plugin Install(py::object engine, py::object collect,
                const std::map<std::string, std::vector<int64_t>>& attributes) {
   auto interpreter = std::make_unique<Interpreter>(std::move(collect));
   Interpreter& immortal = *interpreter.release();
-  return {immortal, c_api::Install(std::make_shared<PythonEngine>(immortal, std::move(engine)),
-                                   {attributes.begin(), attributes.end()})};
+  Options all(attributes.begin(), attributes.end());
+  all["supports_cross_host_transfers"] = true;
+  return {immortal, c_api::Install(std::make_shared<PythonEngine>(immortal, std::move(engine)), all)};
 }
 
 bool Shutdown(const Plugin& plugin, int timeout_ms, bool cancel) {
@@ -106,12 +109,23 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Plugin>(module, "Plugin")
       .def("shutdown", Shutdown)
       .def("forget_workers", [](const Plugin& plugin) { plugin.runtime.queue().ForgetWorkers(); })
-      .def("borrow", Borrow);
+      .def("borrow", Borrow)
+      .def("join", [](const Plugin& plugin,
+                      std::shared_ptr<Turns> turns) { plugin.runtime.Join(std::move(turns)); })
+      .def("view_buffers", [](const Plugin& plugin, const py::function& is_ready) {
+        return ViewBuffers(plugin.runtime, is_ready);
+      })
+      .def("adopt", [](const Plugin& plugin, const std::vector<py::array>& pieces,
+                       const std::string& element_type, const py::array& marks,
+                       const py::function& put) {
+        return AdoptPieces(plugin.interpreter, pieces, element_type, marks, put);
+      });
   module.def("install", Install);
   module.def("call_as_patient_reader", PythonEngine::CallAsPatientReader);
   module.def("upload_as_batch", UploadAsBatch);
   module.def("describe_topology", DescribeTopology);
   module.def("describe_chips", DescribeChips);
+  AddJobClasses(module);
   AddShardingFunctions(module);
   AddTransferClasses(module);
   py::register_local_exception_translator(RaiseAsJaxError);

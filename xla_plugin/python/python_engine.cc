@@ -31,6 +31,12 @@ py::object PythonEngine::CallAsPatientReader(const py::object& read, const py::o
   return py::reinterpret_steal<py::object>(result);
 }
 
+std::string PythonEngine::CallSite() {
+  std::string site;
+  engine_.interpreter().Call([&] { site = (*engine_).attr("call_site")().cast<std::string>(); });
+  return site;
+}
+
 std::shared_ptr<const Program> PythonEngine::Compile(const Source& source, const Topology& pod) {
   return Build("compile", StableHlo(source), source.compile_options, pod);
 }

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 #include <string_view>
 
 #include "xla_plugin/python/interpreter.h"
@@ -23,6 +24,7 @@ class PythonEngine : public Engine {
   std::shared_ptr<const Program> Deserialize(std::string_view bytes,
                                              std::string_view compile_options,
                                              const Topology& pod) override;
+  std::string CallSite() override;
   void WhileUnlocked(const std::function<void()>& wait) override { Interpreter::WithoutGil(wait); }
 
   // jaxlib keeps the GIL while it waits for an array that it is moving to another backend, and

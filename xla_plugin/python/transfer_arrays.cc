@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "xla_plugin/hosts/pieces.h"
 #include "xla_plugin/python/interpreter.h"
 #include "xla_plugin/runtime/handover.h"
 #include "xla_plugin/runtime/strided.h"
@@ -46,24 +47,9 @@ void Outgoing::Share(const py::list& arrays, const py::function& is_ready) {
     }
     for (size_t slot = 0; slot < windows.size(); ++slot) {
       if (!windows[slot].storage) throw Unfit("asks whether an array is ready");
-      Provide(leaf, slot, windows[slot]);
+      hosts::ProvideWhenReady(offer_, leaf, slot, windows[slot]);
     }
   }
-}
-
-void Outgoing::Provide(size_t leaf, size_t slot, const Window& window) {
-  // This is the one step that may need the GIL, and so is not left to the transport's threads.
-  const auto provide = [weak = std::weak_ptr(offer_), leaf, slot, window](const Status& status) {
-    const std::shared_ptr<transfer::Offer> offer = weak.lock();
-    if (!offer) return;
-    const Status mapped = Catch([&] {
-      ThrowIfError(status);
-      View view = offer->manifest().leaf(leaf).bytes() > 0 ? window.Map() : View();
-      offer->Provide(leaf, slot, {view.data, std::move(view.strides), std::move(view.owner)});
-    });
-    if (!mapped.ok()) offer->Fail(mapped);
-  };
-  window.storage->ready()->OnSet(provide);
 }
 
 void Outgoing::Copy(size_t leaf, size_t slot, const py::array& values) {

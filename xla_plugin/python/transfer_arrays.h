@@ -54,8 +54,6 @@ class Outgoing {
   void Fail(const std::string& message) { offer_->Fail({Code::kAborted, message}); }
 
  private:
-  void Provide(size_t leaf, size_t slot, const Window& window);
-
   std::shared_ptr<const Tree> tree_;
   std::shared_ptr<Allocator> allocator_;
   std::shared_ptr<transfer::Offer> offer_;

@@ -2,7 +2,6 @@
 
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
-#include <unistd.h>
 
 #include <chrono>
 #include <cstdio>
@@ -12,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "xla_plugin/python/closable.h"
 #include "xla_plugin/python/interpreter.h"
 #include "xla_plugin/python/transfer_arrays.h"
 #include "xla_plugin/runtime/handover.h"
@@ -35,20 +35,6 @@ transfer::Deadline ToDeadline(Seconds seconds) {
                  : transfer::kNever;
 }
 
-// Closing waits for threads, which may be waiting for the GIL. A forked child has no such threads,
-// and leaves alone what it has inherited.
-template <typename Closable>
-std::shared_ptr<Closable> Make(typename Closable::Options options) {
-  return {new Closable(std::move(options)), [pid = getpid()](Closable* closable) {
-            if (getpid() == pid) Interpreter::WithoutGil([closable] { delete closable; });
-          }};
-}
-
-template <typename Closable>
-void Close(Closable& closable) {
-  Interpreter::WithoutGil([&] { closable.Close(); });
-}
-
 std::shared_ptr<LeafSpec> MakeLeafSpec(std::string dtype, const std::string& element_type,
                                        std::vector<int64_t> dims,
                                        const std::vector<int64_t>& tile_dims,
@@ -63,7 +49,7 @@ std::shared_ptr<LeafSpec> MakeLeafSpec(std::string dtype, const std::string& ele
 }
 
 std::shared_ptr<Server> MakeServer(std::string host, uint16_t port, transfer::Key key, bool local) {
-  return Make<Server>({.endpoint = {std::move(host), port}, .key = key, .local = local});
+  return MakeClosable<Server>(Server::Options{.endpoint = {std::move(host), port}, .key = key, .local = local});
 }
 
 bool AwaitPulled(const Server& server, uint64_t uuid, double seconds) {
@@ -83,8 +69,8 @@ std::shared_ptr<Peer> MakePeer(std::string name, const std::vector<std::string>&
   const auto warn = [](const std::string& text) {
     std::fprintf(stderr, "pocketpod: %s\n", text.c_str());
   };
-  return Make<Peer>(
-      {std::move(name), std::move(endpoints), key, local, streams, chunk_bytes, warn});
+  return MakeClosable<Peer>(
+      Peer::Options{std::move(name), std::move(endpoints), key, local, streams, chunk_bytes, warn});
 }
 
 std::optional<std::string> Link(const Peer& peer) {

@@ -23,7 +23,14 @@ std::unique_ptr<Buffer> MakeBuffer(Memory& memory, const Shape& shape, Window wi
 
 Client::Client(Runtime& runtime, std::shared_ptr<const Topology> topology,
                std::optional<int64_t> hbm_limit)
-    : runtime_(runtime), topology_(std::move(topology)) {
+    : runtime_(runtime), topology_(std::move(topology)), turns_(runtime.turns()) {
+  const int devices = static_cast<int>(topology_->sites().size());
+  const int hosts = turns_ ? turns_->hosts().count() : 1;
+  if (devices % hosts != 0) {
+    throw Error(Code::kInvalidArgument, hosts, " processes cannot share the ", devices,
+                " devices of ", topology_->Describe(), ".");
+  }
+  share_ = {.process = turns_ ? turns_->hosts().self() : 0, .devices = devices / hosts};
   int index = 0;
   for (const Site& site : topology_->sites()) {
     memories_.emplace_back(runtime, index, MemoryKind::kDevice, hbm_limit);
@@ -31,6 +38,11 @@ Client::Client(Runtime& runtime, std::shared_ptr<const Topology> topology,
     memories_.emplace_back(runtime, index, MemoryKind::kUnpinnedHost, std::nullopt);
     index_of_id_[site.id] = index++;
   }
+}
+
+Turns& Client::turns() const {
+  if (!turns_) throw Error(Code::kFailedPrecondition, "This process has the pod to itself.");
+  return *turns_;
 }
 
 int Client::IndexOfDevice(int id) const {
@@ -75,6 +87,32 @@ std::unique_ptr<Buffer> Client::Zeros(const Shape& shape, Memory& memory) {
 std::unique_ptr<Buffer> Client::Poisoned(const Status& error, const Shape& shape, Memory& memory) {
   if (error.ok()) throw Error(Code::kInvalidArgument, "An error buffer needs an error.");
   return MakeBuffer(memory, shape, {Storage::InBlock(nullptr, shape, Event::Finished(error))});
+}
+
+void Client::Send(std::span<const Buffer* const> buffers, int to_device) {
+  const auto sites = topology_->sites();
+  const int from_device = buffers.front()->memory().device_index();
+  Shipment shipment = {share_.OwnerOf(to_device), sites[from_device].id, sites[to_device].id, {}};
+  std::vector<Window> windows;
+  for (const Buffer* buffer : buffers) {
+    shipment.shapes.push_back(buffer->shape());
+    windows.push_back(buffer->Share());
+  }
+  turns().hosts().Send(shipment, windows);
+}
+
+std::vector<std::unique_ptr<Buffer>> Client::Receive(std::vector<Shape> shapes, int from_device,
+                                                     Memory& memory) {
+  const auto sites = topology_->sites();
+  const Shipment shipment = {share_.OwnerOf(from_device), sites[from_device].id,
+                             sites[memory.device_index()].id, std::move(shapes)};
+  std::vector<Window> windows = turns().hosts().Receive(shipment);
+  std::vector<std::unique_ptr<Buffer>> buffers;
+  buffers.reserve(windows.size());
+  for (size_t i = 0; i < windows.size(); ++i) {
+    buffers.push_back(MakeBuffer(memory, shipment.shapes[i], std::move(windows[i])));
+  }
+  return buffers;
 }
 
 }  // namespace pocketpod

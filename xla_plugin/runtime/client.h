@@ -5,12 +5,15 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <span>
 #include <unordered_map>
+#include <vector>
 
 #include "xla_plugin/runtime/address_index.h"
 #include "xla_plugin/runtime/buffer.h"
 #include "xla_plugin/runtime/memory.h"
 #include "xla_plugin/runtime/runtime.h"
+#include "xla_plugin/runtime/share.h"
 #include "xla_plugin/topology/topology.h"
 
 namespace pocketpod {
@@ -25,6 +28,11 @@ class Client {
 
   Runtime& runtime() const { return runtime_; }
   const Topology& topology() const { return *topology_; }
+  const std::shared_ptr<const Topology>& shared_topology() const { return topology_; }
+
+  const Share& share() const { return share_; }
+  // Throws if this process has the whole pod.
+  Turns& turns() const;
 
   Memory& memory(int device_index, MemoryKind kind = MemoryKind::kDevice) {
     return memories_[Memory::Id(device_index, kind)];
@@ -41,12 +49,19 @@ class Client {
   // A buffer that gives `error` to whatever depends on it.
   static std::unique_ptr<Buffer> Poisoned(const Status& error, const Shape& shape, Memory& memory);
 
+  // The two ends of a copy between a device of this host and one of another.
+  void Send(std::span<const Buffer* const> buffers, int to_device);
+  std::vector<std::unique_ptr<Buffer>> Receive(std::vector<Shape> shapes, int from_device,
+                                               Memory& memory);
+
  private:
   // A copy of `array`, which may be one that an earlier upload made.
   Window Store(const StridedArray& array, const Shape& shape);
 
   Runtime& runtime_;
   std::shared_ptr<const Topology> topology_;
+  std::shared_ptr<Turns> turns_;
+  Share share_;
   std::deque<Memory> memories_;
   std::unordered_map<int, int> index_of_id_;
   AddressIndex uploads_;

@@ -56,6 +56,12 @@ struct ProgramInfo {
   std::vector<Port> results;
   // Whether the program calls back into its host, or Program::Run may not return before it ends.
   bool may_block = false;
+  bool calls_back = false;
+
+  // For a program that spans hosts: what they compare, and where it is defined, as in
+  // ", defined at train.py:41".
+  std::string joint_fingerprint;
+  std::string origin;
 
   std::map<std::string, float> costs;
   MemoryUse device_memory;
@@ -72,7 +78,7 @@ struct ProgramInfo {
 
 // An argument in plugin memory, as dense row-major arrays of one size.
 struct HostArrays {
-  // One for each device, or for a folded program the whole array alone.
+  // One for each of this process's devices, or for a folded program the whole array alone.
   std::vector<View> arrays;
   int64_t bytes = 0;
   // Empty unless replicas differ, which leaves a folded program no whole array to take. It then
@@ -137,6 +143,9 @@ class Engine {
   virtual std::shared_ptr<const Program> Deserialize(std::string_view bytes,
                                                      std::string_view compile_options,
                                                      const Topology& pod) = 0;
+
+  // Where the user's code on this thread is, as in ", called at train.py:52". It may be empty.
+  virtual std::string CallSite() = 0;
 
   // Calls `wait`, which blocks, without any lock of the caller's that the engine needs to go on.
   virtual void WhileUnlocked(const std::function<void()>& wait) = 0;

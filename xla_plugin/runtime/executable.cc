@@ -1,6 +1,8 @@
 #include "xla_plugin/runtime/executable.h"
 
 #include <algorithm>
+#include <set>
+#include <string>
 #include <unordered_map>
 #include <utility>
 
@@ -31,7 +33,28 @@ void CheckDonations(const std::string& program, Executable::Arguments buffers,
 
 Executable::Executable(Client& client, std::shared_ptr<const Program> program)
     : client_(client), program_(std::move(program)) {
-  for (const int id : program_->info().device_ids) devices_.push_back(client.IndexOfDevice(id));
+  const std::vector<int>& ids = program_->info().device_ids;
+  std::set<int> peers;
+  for (int position = 0; position < std::ssize(ids); ++position) {
+    const int index = client.IndexOfDevice(ids[position]);
+    if (client.share().Has(index)) {
+      devices_.push_back(index);
+      positions_.push_back(position);
+    } else {
+      peers.insert(client.share().OwnerOf(index));
+    }
+  }
+  peers_.assign(peers.begin(), peers.end());
+}
+
+std::optional<Turn::Spec> Executable::PlanTurn() const {
+  if (peers_.empty()) return std::nullopt;
+  ThrowIfError(client_.turns().hosts().failure());
+  const ProgramInfo& info = program_->info();
+  const std::string description = info.name + info.origin + client_.runtime().engine().CallSite();
+  return Turn::Spec{.peers = peers_,
+                    .intent = {info.joint_fingerprint, description},
+                    .calls_back = info.calls_back};
 }
 
 Argument Executable::Gather(size_t parameter, Arguments buffers, std::span<const int> devices,
@@ -76,12 +99,13 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
   const ProgramInfo& info = program_->info();
   const std::span<const int> devices = device ? std::span(&*device, 1) : this->devices();
   const size_t count = devices.size();
-  if (std::cmp_not_equal(count, info.devices()) ||
-      arguments.size() != info.parameters.size() * count) {
+  const size_t expected = peers_.empty() ? info.devices() : devices_.size();
+  if (count != expected || arguments.size() != info.parameters.size() * count) {
     throw Error(Code::kInvalidArgument, info.name, " takes ", info.parameters.size(),
-                " arguments on each of ", info.devices(), " devices, and got ", arguments.size(),
+                " arguments on each of ", expected, " devices, and got ", arguments.size(),
                 " in all on ", count, ".");
   }
+  if (count == 0) return {.buffers = {}, .done = Event::Finished()};  // It is all other hosts'.
   std::vector<Argument> gathered;
   gathered.reserve(info.parameters.size());
   for (size_t i = 0; i < info.parameters.size(); ++i) {
@@ -89,12 +113,13 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
     gathered.push_back(Gather(i, arguments.subspan(i * count, count), devices, is_kept));
   }
   CheckDonations(info.name, arguments, gathered);
+  std::optional<Turn::Spec> turn = PlanTurn();
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (gathered[i / count].donated) arguments[i]->Delete();
   }
 
   Runtime& runtime = client_.runtime();
-  auto launch = std::make_unique<Launch>(program_, std::move(gathered), runtime.allocator());
+  auto launch = std::make_unique<Launch>(program_, std::move(gathered), count, runtime.allocator());
   Results results = {.buffers = {}, .done = launch->ready()};
   results.buffers.reserve(info.results.size() * count);
   for (size_t i = 0; i < info.results.size(); ++i) {
@@ -103,6 +128,11 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
           client_.memory(devices[piece], info.results[i].memory_kind), info.results[i].shape,
           Window{launch->results()[i], static_cast<int>(piece)}));
     }
+  }
+  if (turn) {
+    turn->placed = launch->placed();
+    turn->ready = launch->ready();
+    launch->Await(client_.turns().Take(*std::move(turn), [&](Event& event) { runtime.Await(event); }));
   }
   runtime.queue().Submit(std::move(launch));
   return results;

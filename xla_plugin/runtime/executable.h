@@ -29,8 +29,10 @@ class Executable {
 
   const std::shared_ptr<const Program>& program() const { return program_; }
 
-  // Indices among the topology's sites. Empty if the program runs on any one device.
+  // This process's, as indices among the topology's sites. Empty if the program runs on any one.
   std::span<const int> devices() const { return devices_; }
+  // Their places among all of the program's devices.
+  std::span<const int> positions() const { return positions_; }
 
   // Never waits for an input. A call that is refused leaves all its arguments as they were.
   // Parameters in `kept` are not donated. `device` moves a one-device program there.
@@ -40,10 +42,15 @@ class Executable {
  private:
   Argument Gather(size_t parameter, Arguments buffers, std::span<const int> devices,
                   bool kept) const;
+  // Nothing unless the program spans hosts.
+  std::optional<Turn::Spec> PlanTurn() const;
 
   Client& client_;
   std::shared_ptr<const Program> program_;
   std::vector<int> devices_;
+  std::vector<int> positions_;
+  // The other hosts that have devices of the program.
+  std::vector<int> peers_;
 };
 
 }  // namespace pocketpod

@@ -48,6 +48,8 @@ class FakeProgram : public Program {
     int parameters = 1;
     bool donates = false;
     bool may_block = false;
+    // Set if `devices` span hosts.
+    std::string joint_fingerprint = {};
   };
 
   explicit FakeProgram(const Spec& spec) : Program(Describe(spec)) {}
@@ -104,7 +106,8 @@ class FakeProgram : public Program {
     info.name = "add";
     info.partitions = static_cast<int>(spec.devices.size());
     info.device_ids = spec.devices;
-    info.may_block = spec.may_block;
+    info.may_block = info.calls_back = spec.may_block;
+    info.joint_fingerprint = spec.joint_fingerprint;
     const Port port = {.shape = std::make_shared<Shape>(VectorShape(kLength)),
                        .form = std::ssize(spec.devices)};
     info.parameters.assign(spec.parameters, port);
@@ -129,6 +132,7 @@ class FakeEngine : public Engine {
                                              const Topology& pod) override {
     return Compile({"mlir", bytes, options}, pod);
   }
+  std::string CallSite() override { return ", called here"; }
   void WhileUnlocked(const std::function<void()>& wait) override { wait(); }
   bool CallerMayWaitLocked() const override { return false; }
 };
@@ -139,6 +143,9 @@ using Sharded = std::vector<std::unique_ptr<Buffer>>;
 // A v5e:2x2 on the fake engine, with shorthands for what tests do to it.
 class FakePod {
  public:
+  FakePod() = default;
+  explicit FakePod(std::shared_ptr<Turns> turns) : runtime(std::make_shared<FakeEngine>()), client(Joined(runtime, std::move(turns)), Pod(), 1 << 20) {}
+
   std::unique_ptr<Buffer> Upload(const Ints& values, int device = 0) {
     const Shape shape = VectorShape(std::ssize(values));
     return client.Upload({reinterpret_cast<const std::byte*>(values.data()), shape.strides()},
@@ -181,7 +188,14 @@ class FakePod {
   }
 
   Runtime runtime{std::make_shared<FakeEngine>()};
-  Client client{runtime, std::make_shared<Topology>(ParseTopology("v5e:2x2")), 1 << 20};
+  Client client{runtime, Pod(), 1 << 20};
+
+ private:
+  static std::shared_ptr<Topology> Pod() { return std::make_shared<Topology>(ParseTopology("v5e:2x2")); }
+  static Runtime& Joined(Runtime& runtime, std::shared_ptr<Turns> turns) {
+    runtime.Join(std::move(turns));
+    return runtime;
+  }
 };
 
 }  // namespace pocketpod

@@ -46,8 +46,8 @@ HostArrays ToHost(std::span<const Window> windows, const Port& port, Allocator& 
 }  // namespace
 
 Launch::Launch(std::shared_ptr<const Program> program, std::vector<Argument> arguments,
-               Allocator& allocator)
-    : program_(std::move(program)), arguments_(std::move(arguments)), allocator_(allocator) {
+               size_t devices, Allocator& allocator)
+    : program_(std::move(program)), arguments_(std::move(arguments)), local_devices_(static_cast<int>(devices)), allocator_(allocator) {
   results_.reserve(program_->info().results.size());
   for (const Port& result : program_->info().results) {
     results_.push_back(std::make_shared<Storage>(result.form, placed_, ready_));
@@ -69,7 +69,7 @@ std::shared_ptr<Event> Launch::NextDependency() {
       if (fits && (!argument.donated || argument.whole.use_count() == 1)) continue;
       // It came out in another form, or something else still sees it. So the program gets an
       // import.
-      for (int piece = 0; piece < devices(); ++piece) {
+      for (int piece = 0; piece < local_devices_; ++piece) {
         argument.pieces.push_back({argument.whole, piece});
       }
       argument.whole.reset();
@@ -78,7 +78,7 @@ std::shared_ptr<Event> Launch::NextDependency() {
       if (is_pending(*piece.storage->ready())) return piece.storage->ready();
     }
   }
-  return nullptr;
+  return turn_ ? turn_->NextDependency(input_status_) : nullptr;
 }
 
 std::shared_ptr<const Contents> Launch::Resolve(int parameter) const {
@@ -94,22 +94,28 @@ std::shared_ptr<const Contents> Launch::Resolve(int parameter) const {
   return array;
 }
 
-std::unique_ptr<Completion> Launch::Start(bool engine_is_idle) {
-  if (!input_status_.ok()) {
-    Fail(input_status_);
-    return nullptr;
-  }
+Program::Started Launch::Run(bool engine_is_idle) const {
   std::vector<std::shared_ptr<const Contents>> owners(arguments_.size());
   std::vector<const Contents*> arrays(arguments_.size());
   for (size_t i = 0; i < arguments_.size(); ++i) {
     owners[i] = Resolve(static_cast<int>(i));
     arrays[i] = owners[i].get();
   }
-  Program::Started started = program_->Run(arrays, engine_is_idle);
+  return program_->Run(arrays, engine_is_idle);
+}
+
+std::unique_ptr<Completion> Launch::Start(bool engine_is_idle) {
+  const Status& obstacle = turn_ && input_status_.ok() ? turn_->agreement() : input_status_;
+  if (!obstacle.ok()) {
+    Fail(obstacle);
+    return nullptr;
+  }
+  Program::Started started;
+  const auto run = [&] { started = Run(engine_is_idle); };
+  turn_ ? turn_->Play(run) : run();
   for (size_t i = 0; i < results_.size(); ++i) results_[i]->Place(std::move(started.results.at(i)));
 
   // Let go before anyone hears of it, or a launch that donates one of these would find it shared.
-  owners.clear();
   arguments_.clear();
   results_.clear();
   placed_->Set();

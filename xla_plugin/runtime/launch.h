@@ -8,10 +8,11 @@
 #include "xla_plugin/runtime/event.h"
 #include "xla_plugin/runtime/import.h"
 #include "xla_plugin/runtime/storage.h"
+#include "xla_plugin/runtime/turns.h"
 
 namespace pocketpod {
 
-// One parameter's value on all of a program's devices.
+// One parameter's value on all of this process's devices that a program has.
 struct Argument {
   // Set if the value is all of one engine array, in the parameter's form.
   std::shared_ptr<Storage> whole;
@@ -24,11 +25,19 @@ struct Argument {
 // One call of a program, from Execute until the engine has it.
 class Launch {
  public:
-  Launch(std::shared_ptr<const Program> program, std::vector<Argument> arguments,
+  // `devices` counts this process's.
+  Launch(std::shared_ptr<const Program> program, std::vector<Argument> arguments, size_t devices,
          Allocator& allocator);
+
+  // For a program that spans hosts.
+  void Await(std::unique_ptr<Turn> turn) { turn_ = std::move(turn); }
+  bool spans_hosts() const { return turn_ != nullptr; }
+  bool awaits_other_hosts() const { return turn_ && turn_->is_meeting(); }
 
   const std::vector<std::shared_ptr<Storage>>& results() const { return results_; }
 
+  // Set when the engine has the launch, or never will.
+  const std::shared_ptr<Event>& placed() const { return placed_; }
   // Set when the program has run or failed.
   const std::shared_ptr<Event>& ready() const { return ready_; }
 
@@ -47,9 +56,12 @@ class Launch {
 
  private:
   std::shared_ptr<const Contents> Resolve(int parameter) const;
+  Program::Started Run(bool engine_is_idle) const;
 
   std::shared_ptr<const Program> program_;
   std::vector<Argument> arguments_;
+  int local_devices_;
+  std::unique_ptr<Turn> turn_;
   Allocator& allocator_;
   size_t settled_arguments_ = 0;
   Status input_status_;

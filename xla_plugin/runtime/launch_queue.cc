@@ -7,6 +7,10 @@ namespace pocketpod {
 namespace {
 
 void RunToEnd(Launch& launch) {
+  if (launch.spans_hosts()) {
+    throw Error(Code::kFailedPrecondition,
+                "This process was forked from a host, and cannot run programs with the others.");
+  }
   if (launch.NextDependency()) {
     throw Error(Code::kFailedPrecondition,
                 "This process was forked while an input was still being computed. Start processes "
@@ -29,7 +33,10 @@ void LaunchQueue::Submit(std::unique_ptr<Launch> launch) {
   if (!has_workers_) return RunToEnd(*launch);
   Lock lock(*mutex_);
   if (closed_ && in_flight_that_may_block_ == 0) {
-    throw Error(Code::kCancelled, "pocketpod runs nothing more: the process is exiting.");
+    const Status refusal = {Code::kCancelled, "pocketpod runs nothing more: the process is exiting."};
+    lock.unlock();
+    launch->Fail(refusal);
+    ThrowIfError(refusal);
   }
   const std::shared_ptr<Lane> lane = LaneOfThisThread();
   if (!lane->starting && lane->waiting.empty() && HasRoom(*lane, *launch) && !launch->may_block() &&
@@ -54,7 +61,8 @@ void LaunchQueue::SlowDown(const Lane& lane) {
   // missing input may be this very thread's to deliver.
   Lock lock(*mutex_);
   changed_.wait_for(lock, std::chrono::seconds(1), [&] {
-    return lane.waiting.size() <= kMaxWaiting || (lane.parked && in_flight_ == 0);
+    return lane.waiting.size() <= kMaxWaiting ||
+           (lane.parked && in_flight_ == 0 && !lane.waiting.front()->awaits_other_hosts());
   });
 }
 

@@ -2,6 +2,7 @@
 #define XLA_PLUGIN_RUNTIME_RUNTIME_H_
 
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "xla_plugin/runtime/address_index.h"
@@ -9,6 +10,7 @@
 #include "xla_plugin/runtime/engine.h"
 #include "xla_plugin/runtime/event.h"
 #include "xla_plugin/runtime/launch_queue.h"
+#include "xla_plugin/runtime/turns.h"
 
 namespace pocketpod {
 
@@ -20,6 +22,16 @@ class Runtime {
   Engine& engine() { return *engine_; }
   Allocator& allocator() { return *allocator_; }
   LaunchQueue& queue() { return queue_; }
+
+  // Clients that are made from now on share their pod with other hosts, unless `turns` is null.
+  void Join(std::shared_ptr<Turns> turns) {
+    const std::scoped_lock lock(mutex_);
+    turns_.swap(turns);
+  }
+  std::shared_ptr<Turns> turns() const {
+    const std::scoped_lock lock(mutex_);
+    return turns_;
+  }
 
   // The windows whose addresses Buffer::Expose has handed out.
   AddressIndex& exposed() { return exposed_; }
@@ -40,6 +52,8 @@ class Runtime {
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Allocator> allocator_ = std::make_shared<Allocator>();
   AddressIndex exposed_;
+  mutable std::mutex mutex_;
+  std::shared_ptr<Turns> turns_;
   LaunchQueue queue_;
 };
 

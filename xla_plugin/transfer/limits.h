@@ -11,7 +11,7 @@ using Duration = Clock::duration;
 using Deadline = Clock::time_point;
 inline constexpr Deadline kNever = Deadline::max();
 
-// docs/transfer.md states these. Only tests use others.
+// docs/transfer.md states these.
 struct Limits {
   // Of a frame from a peer that has shown the secret, and of all its pulls that are waiting.
   size_t frame_bytes = size_t{64} << 20;

@@ -39,6 +39,12 @@ enum class Type : uint16_t {
   kCancel,
   kFetch,
   kData,
+  // Between the hosts of a job; see hosts/messages.h.
+  kJoined,
+  kArrived,
+  kLeaving,
+  kLeft,
+  kBroken,
 };
 
 struct Frame {

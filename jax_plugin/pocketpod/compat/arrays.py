@@ -1,16 +1,19 @@
-"""What a transfer needs to take JAX's arrays apart and to make new ones."""
+"""What it takes to take JAX's arrays apart and to make new ones."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import config, core, sharding_impls
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 from jax._src.random import prng
 from jax.experimental.layout import Format, Layout
+
+from pocketpod import _native
 
 put = _jax.batched_device_put
 
@@ -31,8 +34,19 @@ def x64() -> bool:
     return bool(config.enable_x64.value)
 
 
+def only(device: Any) -> Any:
+    return sharding_impls.SingleDeviceSharding(device)
+
+
 def default_sharding() -> Any:
-    return sharding_impls.SingleDeviceSharding(pxla.get_default_device())
+    return only(pxla.get_default_device())
+
+
+def marks(shape: tuple[int, ...], dtype: Any, slots: Sequence[int]) -> tuple[Any, list[Any]]:
+    """The marks of an Adoption (xla_plugin/runtime/handover.h), and a piece at each slot's."""
+    memory = np.zeros(_native.MARK_BYTES * (max(slots) + 1), np.uint8)
+    strides = [0] * len(shape)
+    return memory, [np.ndarray(shape, dtype, memory, _native.MARK_BYTES * s, strides) for s in slots]
 
 
 def layout_of(struct: Any) -> Layout | None:

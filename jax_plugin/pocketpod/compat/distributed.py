@@ -1,38 +1,120 @@
-"""Makes `jax.distributed.initialize()` work without arguments, as it does on a pod."""
+"""Makes `jax.distributed` work as on a pod, where it needs no arguments or no call at all."""
 
 import inspect
+import os
 import socket
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from jax._src import distributed
+from jax._src import clusters, distributed, xla_bridge
+from jax._src.lib import _jax, xla_client
 
+from pocketpod import _native
 from pocketpod.compat import registry
 from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.hosts.line import LINE, Reached, Stage, Ticket
+
+if TYPE_CHECKING:
+    from pocketpod.hosts.membership import Membership
+
+# The launcher says who is late, and its --timeout is what bounds the wait.
+_LAUNCHED_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
-def hooks() -> list[Hook]:
-    return [wrap(distributed.State, "initialize", _initialize)]
+def hooks(membership: "Membership", plugin: _native.Plugin) -> list[Hook]:
+    def initialize(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+        if not registry.is_selected():
+            return original(*args, **kwargs)
+        call = inspect.signature(original).bind(*args, **kwargs)
+        given = call.arguments
+        given.update(_as_launched(given, LINE.ticket) if LINE.ticket else _as_found(given))
+        LINE.tell(Reached(Stage.INITIALIZE))
+        original(*call.args, **call.kwargs)
+        if distributed.global_state.num_processes > 1:
+            membership.expect_others()
+        return None
 
+    def shutdown(original: Callable[[Any], None], self: Any) -> None:
+        if not registry.is_selected() or membership.leave():
+            original(self)
 
-def _initialize(original: Callable[..., None], *args: object, **kwargs: object) -> None:
-    if not registry.is_selected():
+    def init_backend(original: Callable[[str], object], platform: str) -> object:
+        if registry.is_selected():
+            membership.join(plugin)
+        return original(platform)
+
+    def make_cpu_client(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        if registry.is_selected() and kwargs.get("num_devices", 0) is None:
+            kwargs["num_devices"] = membership.cpu_devices()
         return original(*args, **kwargs)
-    call = inspect.signature(original).bind(*args, **kwargs)
-    given = call.arguments
-    processes = given.get("num_processes")
-    if processes not in (None, 1):
-        raise NotImplementedError(
-            f"jax.distributed.initialize() was given num_processes={processes}, but pocketpod "
-            "runs a whole pod in one process. Call it without arguments, as on a TPU pod."
+
+    def make_gloo(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        # It would listen on whatever this machine's name stands for.
+        if registry.is_selected() and len(args) < 2 and not kwargs.get("interface"):
+            kwargs.setdefault("hostname", membership.job.ip if membership.job else "127.0.0.1")
+        return original(*args, **kwargs)
+
+    return [
+        wrap(distributed.State, "initialize", initialize),
+        wrap(distributed.State, "shutdown", shutdown),
+        wrap(xla_bridge, "_init_backend", init_backend),
+        wrap(xla_client, "make_cpu_client", make_cpu_client),
+        wrap(_jax, "make_gloo_tcp_collectives", make_gloo),
+    ]
+
+
+def _as_launched(given: dict[str, Any], ticket: Ticket) -> dict[str, Any]:
+    """An address or an id that the script gives is meant for the pod's network."""
+    if given.get("num_processes") not in (None, ticket.count):
+        raise ValueError(
+            f"jax.distributed.initialize() was given num_processes={given['num_processes']}, but "
+            f"pocketpod runs it with --hosts {ticket.count}. Call it without arguments, as on a "
+            "TPU pod, or make the two agree."
         )
+    return _at(ticket.coordinator, ticket.count, ticket.index) | {
+        "initialization_timeout": _LAUNCHED_TIMEOUT_SECONDS
+    }
+
+
+def _as_found(given: dict[str, Any]) -> dict[str, Any]:
+    """For a process that is alone, or that MPI, Slurm or Kubernetes has started."""
+    processes, method = given.get("num_processes"), given.get("cluster_detection_method")
+    if method not in (None, "deactivate"):
+        return {}
+    cluster = None if method else _cluster()
+    if (processes or (cluster.get_process_count() if cluster else 1)) > 1:
+        return {"cluster_detection_method": cluster.name if cluster else "deactivate"}
+    if not (processes or cluster or method) and int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+        raise RuntimeError(
+            "This JAX cannot find its peers under this Open MPI by itself. Install mpi4py, and "
+            "call jax.distributed.initialize(cluster_detection_method='mpi4py')."
+        )
+    if processes and given.get("coordinator_address"):
+        return {"cluster_detection_method": "deactivate", "process_id": given.get("process_id") or 0}
     # An address without a number of processes is meant for the pod's network, not this machine's.
-    if processes is None or given.get("coordinator_address") is None:
-        address = f"127.0.0.1:{_free_port()}"
-        given.update(coordinator_address=address, coordinator_bind_address=address)
-    # Detection would ask a cloud's metadata server.
-    given.update(num_processes=1, cluster_detection_method="deactivate")
-    given["process_id"] = given.get("process_id") or 0
-    return original(*call.args, **call.kwargs)
+    return _at(f"127.0.0.1:{_free_port()}", 1, given.get("process_id") or 0)
+
+
+def _at(coordinator: str, count: int, index: int) -> dict[str, Any]:
+    return {
+        "coordinator_address": coordinator,
+        "coordinator_bind_address": coordinator,
+        "num_processes": count,
+        "process_id": index,
+        "cluster_detection_method": "deactivate",
+    }
+
+
+def _cluster() -> Any:
+    """JAX's own search, less what would ask a cloud about TPUs, or Kubernetes about a lone pod."""
+    skipped = (clusters.GceTpuCluster, clusters.GkeTpuCluster)
+    is_indexed_job = "JOB_COMPLETION_INDEX" in os.environ
+    for cluster in clusters.ClusterEnv._cluster_types:
+        if cluster.opt_in_only_method or issubclass(cluster, skipped):
+            continue
+        if (cluster is not clusters.K8sCluster or is_indexed_job) and cluster.is_env_present():
+            return cluster
+    return None
 
 
 def _free_port() -> int:

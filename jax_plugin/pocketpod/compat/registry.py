@@ -86,7 +86,13 @@ def load_library(path: str) -> None:
 
 def make_client(options: Mapping[str, str | int]) -> Client:
     """Called by JAX, which holds the registry's lock."""
-    client: Client = xla_client.make_c_api_client(PLATFORM, dict(options))
+    client: Client = xla_client.make_c_api_client(
+        PLATFORM,
+        dict(options),
+        transfer_server_factory=xla_bridge._make_transfer_server_factory(),
+        force_dcn_cross_host_transfers=xla_bridge.FORCE_DCN_CROSS_HOST_TRANSFERS.value,
+        sort_devices_by_process_index=xla_bridge.SORT_DEVICES_BY_PROCESS_INDEX.value,
+    )
     if "cpu" not in _platforms():
         # Host callbacks and DLPack need a cpu backend beside ours. Adding it to jax_platforms
         # instead would change a setting behind the user's back.

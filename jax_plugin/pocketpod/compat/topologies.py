@@ -45,9 +45,13 @@ def hooks() -> list[Hook]:
 
 
 def _in_pod_order(original: Callable[[Client], list[Any]], *args: Client) -> list[Any]:
-    """Lists devices host by host. jaxlib sorts by process and id, and here there is one process."""
+    """Lists devices host by host. jaxlib sorts by process and id, and a process may be many."""
     (client,) = args
-    return client.local_devices() if is_ours(client) and is_attached(client) else original(client)
+    if not (is_ours(client) and is_attached(client)):
+        return original(client)
+    if client.local_device_count() == client.device_count():
+        return client.local_devices()  # They are in the plugin's order, and sorting is slow.
+    return sorted(original(client), key=lambda device: device.host_index)
 
 
 class _OnItsHost:
@@ -68,7 +72,7 @@ def _group_by_pod_hosts(
     devices: Sequence[Any] | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Lets `process_is_granule` find the pod's hosts, although one process stands in for them.
+    """Lets `process_is_granule` find the pod's hosts, although a process may stand in for several.
 
     A script that took its shape from `jax.process_count()` already fits, and is left alone.
     """

@@ -1,10 +1,12 @@
 """What the engine needs of jaxlib: XLA:CPU's compiler, its executables and its arrays."""
 
 import functools
-import hashlib
 import operator
+import os
+import sys
 import threading
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -20,6 +22,7 @@ from jax._src.lib import _jax, xla_client
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo, sdy
 
+import pocketpod
 from pocketpod.compat.registry import Client
 
 CompileOptions: TypeAlias = _jax.CompileOptions
@@ -28,6 +31,8 @@ Executable: TypeAlias = _jax.LoadedExecutable
 Module: TypeAlias = ir.Module
 
 JAXLIB_VERSION: str = jaxlib.version.__version__
+
+_LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (jax, pocketpod))
 
 collect_garbage = _jax.collect_garbage
 
@@ -82,10 +87,24 @@ def rename_module(module: Module, name: str) -> None:
     module.operation.attributes["sym_name"] = ir.StringAttr.get(name, module.context)
 
 
-def module_digest(module: Module) -> bytes:
-    """A hash of what a module computes, without its source locations."""
+def module_text(module: Module) -> bytes:
+    """What a module computes, without its source locations."""
     text: Any = module.operation.get_asm(binary=True, enable_debug_info=False)
-    return hashlib.sha256(text).digest()
+    return bytes(text)
+
+
+def main_ops(module: Module) -> Iterable[Any]:
+    ops: Iterable[Any] = ir.SymbolTable(module.operation)["main"].regions[0].blocks[0].operations
+    return ops
+
+
+def user_line() -> tuple[str, int] | None:
+    """The innermost on this thread that is neither JAX's nor ours."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        path = frame.f_code.co_filename
+        if not path.startswith(_LIBRARIES):
+            return path, line
+    return None
 
 
 def memory_kinds(module: Module) -> tuple[list[str], list[str]]:
@@ -245,16 +264,20 @@ def _carrier(
 
 
 def upload(pieces: Sequence[npt.NDArray[Any]], devices: tuple[Device, ...]) -> jax.Array:
-    """One array of `pieces`, which it reads in place if they are dense and 64-byte aligned."""
+    """One array of `pieces`, which it reads in place if they are dense and 64-byte aligned.
+
+    There is a piece for each of `devices` that is this process's.
+    """
     aval, sharding = _carrier(pieces[0].shape, pieces[0].dtype, devices)
+    local = sharding._addressable_device_assignment
     array: Any
     if len(devices) > 1 and not aval.shape:
         # For an array that is labelled replicated, jaxlib would send the first piece everywhere.
-        shards = [upload([piece], (device,)) for piece, device in zip(pieces, devices, strict=True)]
+        shards = [upload([piece], (device,)) for piece, device in zip(pieces, local, strict=True)]
         array = xla_client.ArrayImpl(aval, sharding, shards, committed=True, _skip_checks=True)
     else:
         with jax.transfer_guard_host_to_device("allow"):
-            array = _jax.batched_device_put(aval, sharding, pieces, devices, enable_x64=True)
+            array = _jax.batched_device_put(aval, sharding, pieces, local, enable_x64=True)
     return array  # type: ignore[no-any-return]
 
 

@@ -49,6 +49,10 @@ class Description:
     parameter_shardings: Sequence[bytes]
     result_shardings: Sequence[bytes]
     may_block: bool = False
+    calls_back: bool = False
+    joint_fingerprint: str = ""
+    origin: str = ""
+    """These three are only for a program that spans hosts."""
 
     @property
     def peak_bytes(self) -> int:

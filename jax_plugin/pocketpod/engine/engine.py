@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from pocketpod.compat.callbacks import CallbackTable
-from pocketpod.engine import partition, serialization, spmd
+from pocketpod.engine import partition, serialization, spanning, spmd
 from pocketpod.engine.description import Description
 from pocketpod.engine.devices import Devices
 from pocketpod.engine.reuse import RecentPrograms
@@ -13,6 +14,9 @@ from pocketpod.engine.runner import Executor, Prepared
 from pocketpod.engine.serialization import Compiled
 from pocketpod.engine.source import Pod, Source
 from pocketpod.errors import error
+
+if TYPE_CHECKING:
+    from pocketpod.hosts.job import Job
 
 FOLD_ABOVE_DEVICES = 16
 """Under `auto`, programs on more are folded. Up to here, running the partitioned code is cheap."""
@@ -22,15 +26,19 @@ FOLD_ABOVE_DEVICES = 16
 class Program:
     description: Description
     executor: Executor | None
-    """None for a pod that is not attached."""
+    """None if none of the devices is this process's, as in a pod that is not attached."""
     serialize: Callable[[], bytes]
 
 
 class Engine:
     pod = Pod
     """How the plugin builds each method's last argument."""
+    call_site = staticmethod(spanning.call_site)
 
-    def __init__(self, callbacks: CallbackTable, mode: Callable[[], str]) -> None:
+    def __init__(
+        self, callbacks: CallbackTable, mode: Callable[[], str], job: "Callable[[], Job | None]"
+    ) -> None:
+        self._job = job
         self._callbacks = callbacks
         self._mode = mode
         self._devices = Devices()
@@ -40,18 +48,27 @@ class Engine:
         return self._attach(Source.parse(code, options, pod, self._callbacks), pod, Compiled())
 
     def compile_only(self, code: bytes, options: bytes, pod: Pod) -> Program:
-        source = Source.parse(code, options, pod, self._callbacks)
-        (device,) = self._devices.first(1)
-        description = partition.describe(source, partition.view(source, device), device)
-        return Program(description, None, _serializer(source, pod, Compiled))
+        return self._describe(Source.parse(code, options, pod, self._callbacks), pod)
 
     def deserialize(self, serialized: bytes, options: bytes, pod: Pod) -> Program:
         stored = serialization.load(serialized, pod.name)
         source = Source.parse(stored.code, stored.options, pod, self._callbacks).moved_by(options)
         return self._attach(source, pod, stored.compiled)
 
+    def _describe(self, source: Source, pod: Pod) -> Program:
+        (device,) = self._devices.first(1)
+        description = partition.describe(source, partition.view(source, device), device)
+        return Program(description, None, _serializer(source, pod, Compiled))
+
     def _attach(self, source: Source, pod: Pod, stored: Compiled) -> Program:
-        program = self._recent.get(source, lambda: self._prepare(source, stored))
+        job = self._job()
+        hosts = job.hosts_of(source.device_ids) if job else set()
+        if job is None or hosts <= {job.store.index}:
+            program = self._recent.get(source, lambda: self._prepare(source, stored))
+        elif job.store.index in hosts:
+            program = spanning.prepare(source, self._devices, job, stored.by("spmd"))
+        else:
+            return self._describe(source, pod)
         serialize = _serializer(source, pod, program.compiled)
         return Program(program.description, program.executor, serialize)
 

@@ -39,7 +39,7 @@ class Runner:
     """A piece of a ready array, and whether that is anything but the piece's very own memory."""
     results: Sequence[Port]
     devices: int
-    """How many of the engine's it runs on."""
+    """How many of the engine's it runs on in this process."""
     is_brief: bool
     """Whether an idle engine runs it quickly and without fail: on one device, within `start`."""
 
@@ -85,6 +85,7 @@ def load(
     runs_inline = costs.get("flops", 0) < _INLINE_FLOPS
     may_block = has_callbacks or (runs_inline and _has_unknown_cost(executable))
     is_small = len(devices) <= _BRIEF_DEVICES and costs.get("bytes accessed", 0) < _BRIEF_BYTES
+    local = sum(device.process_index == device.client.process_index() for device in devices)
     runner = Runner(
         start=xla.starter(executable),
         take_token=xla.take_token,
@@ -93,8 +94,8 @@ def load(
         wait=xla.wait,
         read=xla.read,
         results=results,
-        devices=len(devices),
-        is_brief=runs_inline and is_small and not may_block,
+        devices=local,
+        is_brief=runs_inline and is_small and not may_block and local == len(devices),
     )
     return Loaded(runner, has_callbacks, may_block, functools.partial(_machine_code, executable))
 

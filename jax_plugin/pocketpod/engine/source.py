@@ -89,9 +89,14 @@ class Source:
         xla.assign_devices(options, engine_ids)
         return options
 
+    @property
+    def overrides(self) -> bytes:
+        """The user's compiler options."""
+        overrides = xla.CompileOptions.ParseFromString(self.options).env_option_overrides
+        return repr(sorted(overrides)).encode()
+
     def fingerprint(self) -> str:
-        overrides = sorted(xla.CompileOptions.ParseFromString(self.options).env_option_overrides)
-        parts = (xla.module_digest(self.module), self.assignment, repr(overrides).encode())
+        parts = (xla.module_text(self.module), self.assignment, self.overrides)
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
 

@@ -19,9 +19,17 @@ MAX_DEVICES = 256
 """Beyond this, XLA:CPU runs out of threads for a collective's participants and deadlocks."""
 
 
-def prepare(source: Source, devices: Devices, stored: Compiled | None = None) -> runner.Prepared:
-    """Compiles `source`, unless an earlier compile has `stored` its machine code."""
-    ours = devices.first(source.device_count)
+def prepare(
+    source: Source,
+    devices: Devices,
+    stored: Compiled | None = None,
+    across_hosts: tuple[xla.Device, ...] = (),
+) -> runner.Prepared:
+    """Compiles `source`, unless an earlier compile has `stored` its machine code.
+
+    A program that spans hosts runs on the engine devices that are given for that.
+    """
+    ours = across_hosts or devices.first(source.device_count)
     options = source.options_for([device.id for device in ours])
     guard = CallbackGuard() if source.callbacks and source.device_count > 1 else None
     if stored and stored.machine_code:
@@ -40,7 +48,7 @@ def prepare(source: Source, devices: Devices, stored: Compiled | None = None) ->
     )
 
     def with_forms(ports: Sequence[Port]) -> list[Port]:
-        return [dataclasses.replace(p, form=devices.form((len(ours), p.shape))) for p in ports]
+        return [dataclasses.replace(p, form=devices.form((ours, p.shape))) for p in ports]
 
     parameters, results = with_forms(described.parameters), with_forms(described.results)
     shapes = [port.shape for port in results]

@@ -121,17 +121,8 @@ def _target(
     )
     adoption = None
     if kind.is_on_pod:
-        marks = np.zeros(_native.MARK_BYTES * (max(kind.slots) + 1), np.uint8)
-        strides = [0] * len(kind.tile_shape)
-        pieces = [
-            np.ndarray(kind.tile_shape, kind.dtype, marks, _native.MARK_BYTES * slot, strides)
-            for slot in kind.slots
-        ]
-        adoption = (
-            marks,
-            len(pieces),
-            put(pieces),
-        )
+        marks, pieces = arrays.marks(kind.tile_shape, kind.dtype, kind.slots)
+        adoption = marks, len(pieces), put(pieces)
     return _Target(kind, put, adoption, arrays.finisher(dtype, sharding, layout))
 
 

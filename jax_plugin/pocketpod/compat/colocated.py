@@ -1,0 +1,151 @@
+"""Colocated Python: a CPU device beside each pod device, and arrays that move between the two."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import dispatch, xla_bridge
+from jax._src.array import ArrayImpl
+from jax._src.lib import _jax
+from jax.experimental.colocated_python import api
+from jax.sharding import Mesh, NamedSharding
+
+from pocketpod import _native, dtypes
+from pocketpod.compat import arrays
+from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.compat.registry import Client, is_attached, is_ours
+from pocketpod.compat.xla import Device
+from pocketpod.config import PLATFORM
+
+_DIRECTIONS = {(PLATFORM, "cpu"), ("cpu", PLATFORM)}
+
+
+def hooks(plugin: _native.Plugin) -> list[Hook]:
+    def cpu_devices(original: Callable[[Any], object], devices: Sequence[Device]) -> object:
+        if not any(is_ours(device.client) for device in devices):
+            return original(devices)
+        return [_twin(device) if is_ours(device.client) else device for device in devices]
+
+    def device_put(
+        original: Callable[..., object], x: Any, aval: Any, device: Any, copy: Any
+    ) -> object:
+        source = arrays.physical_array(x)
+        if (
+            type(source) is ArrayImpl
+            and device is not None
+            and (_platform(source.sharding), _platform(device)) in _DIRECTIONS
+        ):
+            target = device if isinstance(device, jax.sharding.Sharding) else arrays.only(device)
+            moved = _move(plugin, x, target, copy != _jax.ArrayCopySemantics.ALWAYS_COPY)
+            if moved is not None:
+                return moved
+        return original(x, aval, device, copy)
+
+    return [
+        wrap(api, "_colocated_cpu_devices_cached_fallback_to_cpu_backend", cpu_devices),
+        wrap(dispatch, "_device_put_sharding_impl", device_put),
+    ]
+
+
+def _platform(place: Any) -> str:
+    device = place if type(place) is Device else place._device_assignment[0]
+    return str(device.client.platform)
+
+
+@functools.lru_cache(maxsize=1)
+def _twins(pod: Client, cpu: Client) -> dict[Device, Device]:
+    """Both ways. A host's n-th pod device has that host's n-th CPU device."""
+    twins = {}
+    for host in {device.process_index for device in pod.devices()}:
+        ours, theirs = ([d for d in c.devices() if d.process_index == host] for c in (pod, cpu))
+        for first, second in zip(ours, theirs, strict=False):
+            twins[first], twins[second] = second, first
+    return twins
+
+
+def _all_twins() -> dict[Device, Device]:
+    return _twins(xla_bridge.get_backend(PLATFORM), xla_bridge.get_backend("cpu"))
+
+
+def _twin(device: Device) -> Device:
+    if not is_attached(device.client):
+        raise ValueError(f"{device} is a compile-only device, so it has no CPU device beside it.")
+    if twin := _all_twins().get(device):
+        return twin
+    needed, present = device.client.local_device_count(), jax.local_device_count("cpu")
+    raise ValueError(
+        f"Colocated Python needs a CPU device for each of a process's {needed} pod devices, and "
+        f"there {'is 1' if present == 1 else f'are {present}'}. Set JAX_NUM_CPU_DEVICES={needed}, "
+        "or spread the pod over more processes with --hosts."
+    )
+
+
+def _move(plugin: _native.Plugin, x: Any, target: Any, may_alias: bool) -> Any:
+    """None if it is left to JAX, which copies by way of NumPy what one process has whole."""
+    if _lines_up(x.sharding, target, x.ndim):
+        return _hand_over(plugin, x, target, may_alias)
+    if x.is_fully_addressable:
+        return None
+    # It takes a program to reshard across hosts, and that is the pod's to run.
+    if _platform(target) == PLATFORM:
+        beside = _beside(x.sharding)
+        return beside and jax.device_put(_hand_over(plugin, x, beside, may_alias), target)
+    beside = _beside(target)
+    return beside and _hand_over(plugin, jax.device_put(x, beside), target, may_alias)
+
+
+def _lines_up(source: Any, target: Any, ndim: int) -> bool:
+    """Whether each shard stays as it is, and on its host."""
+    hosts = [[d.process_index for d in s._device_assignment] for s in (source, target)]
+    return bool(
+        hosts[0] == hosts[1]
+        and source._to_xla_hlo_sharding(ndim) == target._to_xla_hlo_sharding(ndim)
+        and not any(isinstance(s, NamedSharding) and s.spec.unreduced for s in (source, target))
+    )
+
+
+def _beside(sharding: Any) -> NamedSharding | None:
+    """The same sharding on the twins of its devices, if it has a mesh and they all have one."""
+    twins = _all_twins()
+    if not isinstance(sharding, NamedSharding) or not sharding.device_set <= twins.keys():
+        return None
+    mesh: Any = sharding.mesh
+    devices = np.vectorize(twins.get, [object])(mesh.devices)
+    return NamedSharding(Mesh(devices, mesh.axis_names, mesh.axis_types), sharding.spec)
+
+
+def _hand_over(plugin: _native.Plugin, x: Any, target: Any, may_alias: bool) -> Any:
+    """Each shard goes to the target's device in its place, and the two share their memory."""
+    source = arrays.physical_array(x).block_until_ready()
+    shape, dtype, sharding = arrays.physical(x.shape, x.dtype, target)
+    devices = sharding._addressable_device_assignment
+    aval = arrays.aval(shape, dtype, sharding, weak_type=source.weak_type)
+
+    def put(pieces: Sequence[Any]) -> Any:
+        with jax.transfer_guard_host_to_device("allow"):
+            return arrays.put(*arrays.put_arguments(aval, sharding, devices, pieces, committed=True))
+
+    pieces = _pieces(plugin, source)
+    if not may_alias:
+        pieces = [piece.copy() for piece in pieces]
+    if not pieces:
+        moved = ArrayImpl(aval, sharding, [], committed=True)
+    elif _platform(target) == "cpu" or dtype.kind == "T":
+        moved = put(pieces)
+    else:
+        marks, marked = arrays.marks(pieces[0].shape, dtype, range(len(pieces)))
+        moved = plugin.adopt(pieces, dtypes.name(dtype), marks, lambda: put(marked))
+    finish = arrays.finisher(x.dtype, target, None)
+    return finish(moved) if finish else moved
+
+
+def _pieces(plugin: _native.Plugin, x: Any) -> list[Any]:
+    """This process's shards, row-major, and in their own memory unless they are laid out otherwise."""
+    devices = x.sharding._addressable_device_assignment
+    if _platform(x.sharding) == "cpu":
+        with jax.transfer_guard_device_to_host("allow"):
+            return [np.asarray(shard.data, order="C") for shard in x.addressable_shards]
+    views, shape = plugin.view_buffers(x.is_ready), x.sharding.shard_shape(x.shape)
+    return [np.ndarray(shape, x.dtype, memoryview(views[device.id])) for device in devices]

@@ -1,0 +1,69 @@
+"""The coordination service of `jax.distributed`, and the CPU clients that meet through it."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax, xla_client
+
+from pocketpod.compat.registry import Client
+
+# Where a CPU client's processes list their devices. No argument moves these.
+_CPU_TOPOLOGY_KEYS = ("cpu:local_topology", "cpu:global_topology")
+
+
+@dataclasses.dataclass(frozen=True)
+class Coordination:
+    client: Any
+    index: int
+    count: int
+    address: str
+
+    def put(self, key: str, value: str) -> None:
+        self.client.key_value_set(key, value, allow_overwrite=True)
+
+    def folder(self, name: str) -> dict[str, str]:
+        return dict(self.client.key_value_dir_get(name))
+
+    def make_private_cpu_client(
+        self, devices: int, ip: str, barrier: Callable[[], object]
+    ) -> Client:
+        """One that spans all hosts, and leaves the way free for JAX's own."""
+        client: Client = xla_client.make_cpu_client(
+            distributed_client=self.client,
+            node_id=self.index,
+            num_nodes=self.count,
+            collectives=_jax.make_gloo_tcp_collectives(self.client, hostname=ip),
+            num_devices=devices,
+        )
+        barrier()
+        if self.index == 0:
+            for key in _CPU_TOPOLOGY_KEYS:
+                self.client.key_value_delete(key)
+        barrier()
+        return client
+
+
+def current() -> Coordination | None:
+    state = distributed.global_state
+    if state.client is None:
+        return None
+    address = state.coordinator_address or ""
+    return Coordination(state.client, state.process_id, state.num_processes, address)
+
+
+def initialize() -> None:
+    """As the public function, which cannot be called while JAX is making its backends."""
+    distributed.global_state.initialize()
+
+
+def chosen_cpu_devices() -> int | None:
+    """The number that the user has set, by JAX's option or by XLA's flag."""
+    if xla_bridge.num_cpu_devices.value >= 0:
+        return int(xla_bridge.num_cpu_devices.value)
+    flags = os.environ.get("XLA_FLAGS", "")
+    counts = re.findall(r"--xla_force_host_platform_device_count=['\"]?(\d+)", flags)
+    return int(counts[-1]) if counts else None

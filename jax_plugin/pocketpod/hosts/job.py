@@ -1,0 +1,85 @@
+"""A job that this process has joined."""
+
+
+import dataclasses
+import importlib.metadata
+import resource
+import secrets
+from collections.abc import Sequence
+
+from pocketpod import _native, config, topology
+from pocketpod.compat import xla
+from pocketpod.compat.coordination import Coordination
+from pocketpod.hosts import roster, sharing
+from pocketpod.hosts.line import LINE
+from pocketpod.hosts.watch import Watch
+from pocketpod.transfer import addresses
+
+
+class Job:
+    def __init__(self, store: Coordination, settings: config.Settings, cpu_devices: int) -> None:
+        """Returns once all hosts have joined. If they do not fit together, each raises SettingError.
+
+        `cpu_devices` is how many JAX's cpu backend is going to have in this process.
+        """
+        self.store = store
+        self.pod = topology.describe(settings.topology, settings.slices)
+        self._watch = Watch(store.index)
+        exchange = roster.Exchange(store, self._watch.note_start_up)
+        entries = self._introduce(exchange, settings, cpu_devices)
+        self.ip = roster.ip_of(store.index, entries)
+        share = len(self.pod.sites) // store.count
+        self._owners = {site.id: i // share for i, site in enumerate(self.pod.sites)}
+
+        _native.drop_gloo_chatter()
+        # Gloo has a connection for each pair of devices in each group.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        # Its groups are known by their devices' ids, so ours must not be the cpu backend's.
+        spare = max(entry.cpu_devices for entry in entries)
+        client = store.make_private_cpu_client(spare + share, self.ip, barrier=exchange)
+        self._engine_devices = [
+            [device for device in client.devices() if device.process_index == host][spare:]
+            for host in range(store.count)
+        ]
+
+        key = addresses.key_of(entries[0].secret)
+        self._native = _native.Job(store.index, store.count, self.ip, key)
+        self._native.connect(exchange(self._native.address))
+        self.turns = _native.Turns(self._native, LINE.ticket.fatal_turn if LINE.ticket else 0)
+        self._watch.start(self._native)
+
+    def hosts_of(self, device_ids: Sequence[int]) -> set[int]:
+        """An id that the pod lacks is left for the plugin to refuse."""
+        return {self._owners.get(i, self.store.index) for i in device_ids}
+
+    def engine_devices(self, device_ids: Sequence[int]) -> tuple[xla.Device, ...]:
+        """Each host lends its first ones, so that programs of one form share their connections."""
+        lent = [iter(devices) for devices in self._engine_devices]
+        return tuple(next(lent[self._owners[i]]) for i in device_ids)
+
+    def leave(self) -> None:
+        """Returns once no host needs this one, and ends the process if the job is broken."""
+        while not self._native.leave(self.turns, 100):
+            pass
+        self._watch.stop()
+        self._native.close()
+
+    def _introduce(
+        self, exchange: roster.Exchange, settings: config.Settings, cpu_devices: int
+    ) -> list[roster.Entry]:
+        software = f"pocketpod {importlib.metadata.version('pocketpod')}, jaxlib {xla.JAXLIB_VERSION}"
+        own = roster.Entry(
+            sharing.pod_name(self.pod),
+            settings.mode,
+            software,
+            cpu_devices,
+            *roster.route_to(self.store.address),
+            secret=secrets.token_hex(16),
+        )
+        entries = [roster.Entry(**fields) for fields in exchange(dataclasses.asdict(own))]
+        roster.check_agreement(entries)
+        count = self.store.count
+        label = f"--hosts {count}" if LINE.ticket else f"num_processes={count}"
+        sharing.check(settings, count, label, may_split=LINE.ticket is None)
+        return entries

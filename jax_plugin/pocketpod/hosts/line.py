@@ -1,0 +1,114 @@
+"""The line from a host to the `pocketpod run` that started it, and what is said on it."""
+
+import contextlib
+import dataclasses
+import enum
+import json
+import os
+import threading
+from typing import Self
+
+NOTICE_SECONDS = 30.0
+"""A wait for another host is pointed out after this long."""
+
+
+class Stage(enum.IntEnum):
+    """The steps of starting up. At each, a host waits until all have come to it."""
+
+    STARTED = 0
+    INITIALIZE = 1
+    DEVICES = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Reached:
+    stage: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Waiting:
+    """For nobody if `hosts` is empty."""
+
+    hosts: list[int]
+    what: str = ""
+    seconds: float = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Failed:
+    """The script has raised, or has asked for an exit code other than zero."""
+
+    code: int
+    how: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Broken:
+    cause: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Finished:
+    """None of the user's code is left to run."""
+
+
+Message = Reached | Waiting | Failed | Broken | Finished
+_KINDS = {kind.__name__: kind for kind in (Reached, Waiting, Failed, Broken, Finished)}
+
+
+def decode(line: bytes) -> Message:
+    kind, fields = json.loads(line)
+    message: Message = _KINDS[kind](**fields)
+    return message
+
+
+@dataclasses.dataclass(frozen=True)
+class Ticket:
+    """What the launcher tells a host. It is no variable, or the host's children would inherit it."""
+
+    index: int
+    count: int
+    coordinator: str
+    fatal_turn: int
+    """The program, of those that span hosts, at which to die. Zero for none."""
+    messages: int
+    stacks: int
+    """These two are file descriptors."""
+
+    def encode(self) -> str:
+        return json.dumps(dataclasses.astuple(self))
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        return cls(*json.loads(text))
+
+
+class Line:
+    def __init__(self) -> None:
+        self.ticket: Ticket | None = None
+        """None unless this process was started by `pocketpod run --hosts`."""
+        self.has_failed = False
+        self._lock = threading.Lock()
+
+    def open(self, ticket: Ticket) -> None:
+        self.ticket = ticket
+        for descriptor in (ticket.messages, ticket.stacks):
+            os.set_inheritable(descriptor, False)
+        os.register_at_fork(after_in_child=self._hang_up)
+
+    def tell(self, message: Message) -> None:
+        if self.ticket is None:
+            return
+        text = json.dumps([type(message).__name__, dataclasses.asdict(message)])
+        rest = f"{text}\n".encode()
+        with self._lock, contextlib.suppress(OSError):
+            while rest:
+                rest = rest[os.write(self.ticket.messages, rest) :]
+
+    def _hang_up(self) -> None:
+        if self.ticket is not None:
+            os.close(self.ticket.messages)
+        self.ticket = None
+
+
+LINE = Line()

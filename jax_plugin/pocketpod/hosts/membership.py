@@ -1,0 +1,96 @@
+"""When this process joins a job and when it leaves."""
+
+import os
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from pocketpod import _native, config, topology
+from pocketpod.compat import coordination
+from pocketpod.hosts.line import LINE, Finished, Reached, Stage
+
+if TYPE_CHECKING:
+    from pocketpod.hosts.job import Job
+
+MAX_COLOCATED_DEVICES = 64
+"""Each CPU device costs threads, so a process with more pod devices gets them only by asking."""
+
+
+class Membership:
+    def __init__(self, settings: Callable[[], config.Settings]) -> None:
+        self.job: Job | None = None
+        self._settings = settings
+        self._pid = os.getpid()
+        self._is_refused = False
+        self._has_left = False
+
+    def cpu_devices(self) -> int:
+        """How many the cpu backend gets: what the user has set, or one for each local device."""
+        settings, store = self._settings(), coordination.current()
+        local = len(topology.describe(settings.topology, settings.slices).sites)
+        local //= store.count if store else 1
+        fitting = local if 1 <= local <= MAX_COLOCATED_DEVICES else 1
+        return coordination.chosen_cpu_devices() or fitting
+
+    def expect_others(self) -> None:
+        """For when `jax.distributed` has connected several processes."""
+        report = sys.excepthook
+
+        def note_and_report(
+            kind: type[BaseException], error: BaseException, trace: TracebackType | None
+        ) -> None:
+            LINE.has_failed = True
+            report(kind, error, trace)
+
+        sys.excepthook = note_and_report
+
+    def join(self, plugin: _native.Plugin) -> None:
+        """For before a backend is made."""
+        if LINE.ticket and LINE.ticket.count > 1 and coordination.current() is None:
+            coordination.initialize()  # A pod needs no such call, so a script may have none.
+        store, settings = coordination.current(), self._settings()
+        if store is None or store.count == 1:
+            self.job = None
+        elif self.job is None or self.job.store != store:
+            self._join_anew(store, settings)
+        elif self.job.pod != topology.describe(settings.topology, settings.slices):
+            raise RuntimeError("A job of several hosts cannot change its topology.")
+        plugin.join(self.job.turns if self.job else None)
+
+    def leave(self) -> bool:
+        """For before `jax.distributed` shuts down. False if that must wait for the exit."""
+        store = coordination.current()
+        if store is None or store.count == 1:
+            return True
+        if os.getpid() != self._pid:
+            return False  # A forked child is no member.
+        from pocketpod.hosts.watch import end_in_failure
+
+        if LINE.has_failed and not self._is_refused:
+            end_in_failure()
+        if _is_failing():
+            return False  # The others should hear of the exception, and not that we have left.
+        if self.job is None:
+            LINE.tell(Finished())
+        elif not self._has_left:
+            self.job.leave()
+            self._has_left = True
+        return True
+
+    def _join_anew(self, store: coordination.Coordination, settings: config.Settings) -> None:
+        from pocketpod.hosts.job import Job  # Most processes never need it.
+
+        LINE.tell(Reached(Stage.DEVICES))
+        try:
+            self.job, self._has_left = Job(store, settings, self.cpu_devices()), False
+        except config.SettingError:
+            # All hosts raise it, and those that are late still need the coordinator to find out.
+            self._is_refused = True
+            raise
+
+
+def _is_failing() -> bool:
+    """Whether this is a `finally` or an `except` block on an exception's way up."""
+    error = sys.exception()
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)

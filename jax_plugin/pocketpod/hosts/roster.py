@@ -1,0 +1,94 @@
+"""What hosts tell each other at start-up, through the store of `jax.distributed`."""
+
+import collections
+import dataclasses
+import ipaddress
+import itertools
+import json
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pocketpod import config
+from pocketpod.compat.coordination import Coordination
+from pocketpod.hosts import sharing
+
+_LONGEST_PAUSE_SECONDS = 0.1
+
+
+class Exchange:
+    """Rounds in which each host gives a value, and gets everyone's."""
+
+    def __init__(self, store: Coordination, on_wait: Callable[[list[int], float], None]) -> None:
+        self._store = store
+        self._on_wait = on_wait
+        self._rounds = itertools.count()
+
+    def __call__(self, own: object = None) -> list[Any]:
+        folder, hosts = f"pocketpod/{next(self._rounds)}", range(self._store.count)
+        self._store.put(f"{folder}/{self._store.index}", json.dumps(own))
+        start = time.monotonic()
+        while True:
+            given = self._store.folder(folder)
+            missing = [host for host in hosts if f"{folder}/{host}" not in given]
+            if not missing:
+                return [json.loads(given[f"{folder}/{host}"]) for host in hosts]
+            waited = time.monotonic() - start
+            self._on_wait(missing, waited)
+            time.sleep(min(0.002 + waited / 4, _LONGEST_PAUSE_SECONDS))
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One host's word on itself."""
+
+    pod: str
+    mode: str
+    software: str
+    cpu_devices: int
+    ip: str
+    """Its own, on the way to the coordinator."""
+    coordinator_ip: str
+    secret: str
+
+
+def check_agreement(entries: Sequence[Entry]) -> None:
+    for field, what, advice in (
+        ("pod", "topology", "Give each the same POCKETPOD_TOPOLOGY and POCKETPOD_SLICES."),
+        ("mode", "mode", "Give each the same POCKETPOD_MODE."),
+        ("software", "versions", "Install the same on each."),
+    ):
+        camps = collections.defaultdict(list)
+        for host, entry in enumerate(entries):
+            camps[getattr(entry, field)].append(host)
+        if len(camps) > 1:
+            claims = "; ".join(f"{value} on {sharing.named(camps[value])}" for value in camps)
+            raise config.SettingError(f"The hosts disagree on the {what}: {claims}. {advice}")
+
+
+def route_to(coordinator: str) -> tuple[str, str]:
+    """This machine's IP address and the coordinator's. Nothing is sent to find them.
+
+    A machine's own name is of no use: it often stands for loopback, or for another network.
+    """
+    host, port = coordinator.rsplit(":", 1)
+    found = socket.getaddrinfo(host.split("//")[-1].strip("/[]"), port, type=socket.SOCK_DGRAM)
+    cause = None
+    for family, kind, _, _, address in sorted(found, key=lambda each: each[0] != socket.AF_INET):
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.connect(address)
+                return probe.getsockname()[0], probe.getpeername()[0]
+        except OSError as error:
+            cause = error
+    raise RuntimeError(f"There is no route to the coordinator at {coordinator}: {cause}")
+
+
+def ip_of(host: int, entries: Sequence[Entry]) -> str:
+    """One that the others can reach. On the coordinator's machine, that is the one they used."""
+    own = entries[host].ip
+    if not ipaddress.ip_address(own).is_loopback:
+        return own
+    afar = (e.coordinator_ip for e in entries if not ipaddress.ip_address(e.ip).is_loopback)
+    return next(afar, own)

@@ -1,0 +1,76 @@
+"""Speaks up when this host waits long for another, and ends it when its job is broken.
+
+Under `pocketpod run` it only tells the launcher, which sees all hosts and does both better.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from typing import NoReturn
+
+from pocketpod import _native
+from pocketpod.hosts import sharing
+from pocketpod.hosts.line import LINE, NOTICE_SECONDS, Broken, Finished, Waiting
+
+_PERIOD_SECONDS = 0.2
+# For the error to come out of the script's next read, with a traceback.
+_GRACE_SECONDS = 2.0
+
+
+class Watch:
+    def __init__(self, host: int) -> None:
+        self._host = host
+        self._latest = Waiting([])
+        self._stopped = threading.Event()
+
+    def start(self, job: _native.Job) -> None:
+        self._job, self._latest = job, Waiting([])
+        self._thread = threading.Thread(target=self._run, name="pocketpod-watch", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def note_start_up(self, missing: list[int], seconds: float) -> None:
+        if LINE.ticket is None:
+            self._note(Waiting(missing, "its first use of a device", seconds))
+
+    def _run(self) -> None:
+        while (cause := self._job.failure()) is None:
+            if self._stopped.is_set():
+                return
+            wait = self._job.current_wait()
+            is_long = wait is not None and wait[2] > _PERIOD_SECONDS
+            self._note(Waiting(*wait) if wait and is_long else Waiting([]))
+            self._stopped.wait(_PERIOD_SECONDS)
+        LINE.tell(Broken(cause))
+        self._stopped.wait(None if LINE.ticket else _GRACE_SECONDS)
+        if LINE.ticket is None:
+            print(f"pocketpod: {cause}", file=sys.stderr)
+        end_in_failure()
+
+    def _note(self, wait: Waiting) -> None:
+        before, self._latest = self._latest, wait
+        if LINE.ticket and (wait.hosts or before.hosts):
+            LINE.tell(wait)
+        elif before.seconds < NOTICE_SECONDS <= wait.seconds:
+            print(
+                f"pocketpod: host {self._host} has waited {wait.seconds:.0f} s for "
+                f"{sharing.named(wait.hosts)} in {wait.what}.",
+                file=sys.stderr,
+            )
+
+
+def end_in_failure() -> NoReturn:
+    """Ends without JAX's shutdown, which would wait minutes for hosts that are waiting for us."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    LINE.tell(Finished())
+    # The launcher ends all hosts at once. Going first would only give the others more to report.
+    while LINE.ticket:
+        time.sleep(1)
+    os._exit(1)

@@ -1,0 +1,121 @@
+"""A host as the launcher sees it."""
+
+import contextlib
+import linecache
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+from pocketpod.hosts import line
+from pocketpod.launch import host, output
+from pocketpod.launch.stalls import Progress, Wait
+
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_STACK_SECONDS = 2.0
+
+
+class Child:
+    def __init__(
+        self,
+        program: Sequence[str],
+        environment: Mapping[str, str],
+        *,
+        index: int,
+        count: int,
+        coordinator: str,
+        fatal_turn: int,
+    ) -> None:
+        self.index = index
+        self.relay = output.Relay(index, count)
+        self.progress = Progress()
+        self.failure: line.Failed | None = None
+        self.broken: line.Broken | None = None
+        self._messages, self._stacks = output.Pipe(), output.Pipe()
+        ends = (self._messages.writing_end, self._stacks.writing_end)
+        ticket = line.Ticket(index, count, coordinator, fatal_turn, *ends)
+        self._process = subprocess.Popen(
+            [sys.executable, "-u", "-m", host.__name__, ticket.encode(), *program],
+            env=environment,
+            stdin=None if index == 0 else subprocess.DEVNULL,
+            stdout=self.relay.pipes[output.STDOUT].writing_end,
+            stderr=self.relay.pipes[output.STDERR].writing_end,
+            pass_fds=ends,
+        )
+        for pipe in self._pipes():
+            os.close(pipe.writing_end)
+
+    @property
+    def code(self) -> int | None:
+        """Its exit code, or minus the signal that it died of."""
+        return self._process.returncode
+
+    def descriptors(self, *, with_output: bool) -> list[int]:
+        pipes = [self._messages, *(self.relay.pipes.values() if with_output else ())]
+        return [pipe.descriptor for pipe in pipes if pipe.is_open]
+
+    def catch_up(self) -> None:
+        was_open = self._messages.is_open
+        for message in self._messages.lines():
+            with contextlib.suppress(ValueError):  # It died in the middle of one.
+                self._hear(line.decode(message))
+        # The others notice a death by its connections, before there is an exit code to collect.
+        if was_open and not self._messages.is_open:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+        if self._process.poll() is not None:
+            self.progress.is_finished, self.progress.wait = True, None
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def stack(self) -> str:
+        """Where its main thread is. The answer comes from a signal handler, GIL or not."""
+        self._stacks.read()
+        self._process.send_signal(host.STACK_SIGNAL)
+        text, patience = b"", _STACK_SECONDS
+        while self._stacks.is_open and select.select([self._stacks.descriptor], [], [], patience)[0]:
+            text, patience = text + self._stacks.read(), 0.05
+        frames = _FRAME.findall(text.decode(errors="replace"))
+        return "".join(_format(*frame) for frame in reversed(frames) if not host.is_ours(frame[0]))
+
+    def kill(self) -> None:
+        self._process.send_signal(signal.SIGKILL)
+
+    def close(self) -> None:
+        """For after `kill`."""
+        self._process.wait()
+        self.relay.pass_on()
+        self.relay.pass_on(is_last=True)
+        for pipe in self._pipes():
+            os.close(pipe.descriptor)
+
+    def _pipes(self) -> list[output.Pipe]:
+        return [self._messages, self._stacks, *self.relay.pipes.values()]
+
+    def _hear(self, message: line.Message) -> None:
+        progress, now = self.progress, time.monotonic()
+        match message:
+            case line.Reached(stage) if stage > progress.stage:
+                progress.stage, progress.stage_since = line.Stage(stage), now
+            case line.Waiting(hosts, what, seconds):
+                progress.wait = Wait(frozenset(hosts), what, now - seconds) if hosts else None
+            case line.Failed():
+                self.failure = message
+            case line.Broken():
+                self.broken = message
+            case line.Finished():
+                progress.is_finished = True
+
+
+def _format(path: str, number: str, function: str) -> str:
+    """As a traceback has it. The signal handler wrote whatever is not ASCII as escapes."""
+    path = re.sub(
+        r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}", lambda code: chr(int(code[0][2:], 16)), path
+    )
+    source = linecache.getline(path, int(number)).strip()
+    return f'  File "{path}", line {number}, in {function}\n' + (f"    {source}\n" if source else "")

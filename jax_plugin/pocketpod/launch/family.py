@@ -1,0 +1,101 @@
+"""Sees to it that no process outlives the launcher, even one that is killed.
+
+A process cannot clean up after its own SIGKILL. So the launcher forks: the child does the work, in
+a session of its own, and whichever of the two survives the other ends all that is left.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+_SET_PARENT_DEATH_SIGNAL = 1
+_SET_CHILD_SUBREAPER = 36
+
+
+def die_with_parent() -> None:
+    _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def supervise(work: Callable[[int], int]) -> NoReturn:
+    """Exits with the code that `work` returns, or dies of the signal if that is negative.
+
+    `work` is given a descriptor that becomes readable if the process that the user knows is gone.
+    It gets that process's stop signals, which are blocked until it is ready for them.
+    """
+    lifeline, held = os.pipe()
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, children leave no exit code.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    worker = os.fork()
+    if worker == 0:
+        os.close(held)
+        _work_and_exit(lambda: work(lifeline))
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda received, _: _send(worker, received))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    _, status = os.waitpid(worker, 0)
+    end_descendants()
+    _exit_as(os.waitstatus_to_exitcode(status))
+
+
+def end_descendants() -> None:
+    """Kills them all. Orphans come to this process, also those that have left their session."""
+    while children := _children():
+        for child in children:
+            _send(child, signal.SIGKILL)
+        for child in children:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(child, 0)
+
+
+def _work_and_exit(work: Callable[[], int]) -> NoReturn:
+    code = 1
+    try:
+        os.setsid()
+        _prctl(_SET_CHILD_SUBREAPER, 1)
+        code = work()
+    except BrokenPipeError:  # Whoever read our output has gone, as `head` does.
+        code = -signal.SIGPIPE
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        end_descendants()
+        _exit_as(code)
+
+
+def _exit_as(code: int) -> NoReturn:
+    with contextlib.suppress(OSError):
+        sys.stderr.flush()
+    if code < 0:
+        if code != -signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
+    os._exit(code % 256)
+
+
+def _children() -> list[int]:
+    children = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            # The name before the last bracket may hold anything.
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.append(int(stat.parent.name))
+    return children
+
+
+def _send(process: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(process, number)
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

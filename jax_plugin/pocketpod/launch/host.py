@@ -1,0 +1,71 @@
+"""The first code of each process that `pocketpod run --hosts` starts.
+
+The script runs inside it because only here is its outcome known in time: a process that exits
+waits for the other hosts first, as JAX's does.
+"""
+
+import faulthandler
+import os
+import runpy
+import signal
+import sys
+import traceback
+from types import TracebackType
+
+from pocketpod.hosts.line import LINE, Failed, Ticket
+from pocketpod.launch import family
+
+STACK_SIGNAL = signal.SIGRTMIN + 7
+"""Makes a host write its stack. Scripts have their own uses for the better known ones."""
+
+
+def main() -> None:
+    _, encoded, kind, *sys.argv = sys.argv
+    ticket = Ticket.decode(encoded)
+    family.die_with_parent()
+    LINE.open(ticket)
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, ticket.stacks, all_threads=False)
+    try:
+        _run(is_module=kind == "-m")
+    except SystemExit as request:
+        code = request.code if isinstance(request.code, int) else int(request.code is not None)
+        if code % 256 != 0:
+            _fail(code % 256, f"exited with code {code}")
+        raise
+    except BaseException as error:
+        summary = traceback.format_exception_only(error)
+        _fail(1, "raised " + next(s for s in summary if not s.startswith(" ")).splitlines()[0])
+        error.__traceback__ = _from_the_script(error.__traceback__)
+        sys.last_value = error
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)
+
+
+def is_ours(path: str) -> bool:
+    """Whether a frame in that file belongs to the start of a host, and not to its script."""
+    return path in (__file__, runpy.__file__, "<frozen runpy>")
+
+
+def _run(*, is_module: bool) -> None:
+    if is_module:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        return
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+    runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
+
+
+def _fail(code: int, how: str) -> None:
+    LINE.has_failed = True
+    LINE.tell(Failed(code, how))
+
+
+def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
+    while trace is not None and is_ours(trace.tb_frame.f_code.co_filename):
+        trace = trace.tb_next
+    return trace
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""The flags of `pocketpod run` that make it a launcher of hosts."""
+
+import argparse
+import dataclasses
+import math
+import re
+from typing import Self
+
+from pocketpod import config, topology
+from pocketpod.hosts import sharing
+
+_UNITS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+
+
+@dataclasses.dataclass(frozen=True)
+class Kill:
+    host: int
+    turn: int
+
+    def __str__(self) -> str:
+        return f"{self.host}@{self.turn}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    hosts: int
+    timeout: float | None
+    kill: Kill | None
+    restarts: int
+
+    @classmethod
+    def parse(cls, flags: argparse.Namespace, settings: config.Settings) -> Self | None:
+        """None if the program is to run in this process. Raises SettingError."""
+        if {flags.hosts, flags.timeout, flags.fail_host, flags.restarts} == {None}:
+            return None
+        hosts = _hosts("1" if flags.hosts is None else flags.hosts, settings)
+        return cls(
+            hosts,
+            None if flags.timeout is None else _seconds(flags.timeout),
+            None if flags.fail_host is None else _kill(flags.fail_host, hosts),
+            0 if flags.restarts is None else _restarts(flags.restarts),
+        )
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several hosts")
+    group.add_argument(
+        "--hosts", metavar="N", help="how many processes share the pod's hosts, or all"
+    )
+    group.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        help="how long a host may wait for another (default: without end)",
+    )
+    group.add_argument(
+        "--fail-host",
+        metavar="H@K",
+        help="in the first attempt, kill host H at its K-th program that spans hosts",
+    )
+    group.add_argument("--restarts", metavar="N", help="how often to start a failed job again")
+
+
+def _invalid(flag: str, text: str, wanted: str) -> config.SettingError:
+    return config.SettingError(f"{flag}={text!r:.100} is not valid. It takes {wanted}.")
+
+
+def _hosts(text: str, settings: config.Settings) -> int:
+    word = text.strip().lower()
+    if word == "all":
+        hosts = topology.describe(settings.topology, settings.slices).hosts
+    elif re.fullmatch(r"\+?[0-9]{1,9}", word) and int(word) > 0:
+        hosts = int(word)
+    else:
+        raise _invalid("--hosts", text, "a whole number from 1 on, or all")
+    sharing.check(settings, hosts, f"--hosts {word}", may_split=False)
+    return hosts
+
+
+def _seconds(text: str) -> float:
+    found = re.fullmatch(r"([0-9.]+(?:e[+-]?[0-9]+)?)\s*([a-z]*)", text.strip().lower())
+    try:
+        seconds = float(found[1]) * _UNITS[found[2]] if found else 0
+    except (KeyError, ValueError):
+        seconds = 0
+    if not 0 < seconds < math.inf:
+        raise _invalid("--timeout", text, "a time above zero, such as 90, 90s, 5m or 1h")
+    return seconds
+
+
+def _kill(text: str, hosts: int) -> Kill:
+    if hosts == 1:
+        raise config.SettingError(
+            "--fail-host counts programs that span hosts, so it needs --hosts with at least 2."
+        )
+    found = re.fullmatch(r"\s*([0-9]{1,9})\s*@\s*([0-9]{1,18})\s*", text)
+    if not found or int(found[1]) >= hosts or int(found[2]) < 1:
+        wanted = f"a host from 0 to {hosts - 1} and a program from 1 on, as in {hosts - 1}@20"
+        raise _invalid("--fail-host", text, wanted)
+    return Kill(int(found[1]), int(found[2]))
+
+
+def _restarts(text: str) -> int:
+    if not re.fullmatch(r"\s*\+?[0-9]{1,9}\s*", text):
+        raise _invalid("--restarts", text, "a whole number from 0 on")
+    return int(text)

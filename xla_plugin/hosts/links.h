@@ -1,0 +1,63 @@
+#ifndef XLA_PLUGIN_HOSTS_LINKS_H_
+#define XLA_PLUGIN_HOSTS_LINKS_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "xla_plugin/transfer/channel.h"
+#include "xla_plugin/transfer/handshake.h"
+#include "xla_plugin/transfer/socket.h"
+
+namespace pocketpod::hosts {
+
+// A control connection to every other host. A host that dies ends its connections, so nobody has
+// to wait for a heartbeat to know.
+class Links {
+ public:
+  // Each host's calls come in order, on a thread of that host's own.
+  struct Listener {
+    std::function<void(int host, const transfer::Frame&)> on_frame;
+    std::function<void(int host)> on_end;
+  };
+
+  // Listens on `ip`.
+  Links(const std::string& ip, const transfer::Key& key);
+  ~Links() { Close(); }
+
+  uint16_t port() const { return port_; }
+
+  // Returns when all hosts, which are at `endpoints`, have called this. Throws if one cannot be
+  // reached.
+  void Connect(int self, std::span<const transfer::Endpoint> endpoints, const Listener& listener);
+
+  // Never waits.
+  void Send(int host, std::string_view frame) const;
+
+  // Returns when the listener's calls have ended.
+  void Close();
+
+ private:
+  struct Link {
+    std::shared_ptr<const transfer::Socket> socket;
+    std::unique_ptr<transfer::Channel> channel;
+    std::jthread thread;
+  };
+
+  void Add(int host, transfer::Socket socket);
+  void AcceptOne(int self, const transfer::Patience& patience);
+
+  const transfer::Key key_;
+  const transfer::Socket listening_;
+  const uint16_t port_;
+  std::vector<Link> links_;
+};
+
+}  // namespace pocketpod::hosts
+
+#endif  // XLA_PLUGIN_HOSTS_LINKS_H_

@@ -1,0 +1,41 @@
+#ifndef XLA_PLUGIN_HOSTS_ROLL_CALL_H_
+#define XLA_PLUGIN_HOSTS_ROLL_CALL_H_
+
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "xla_plugin/runtime/hosts.h"
+
+namespace pocketpod::hosts {
+
+// Who has come to this host's meeting, and with what in mind. Two hosts' n-th meetings with each
+// other are the same one, whoever else is in them.
+class RollCall {
+ public:
+  RollCall(int self, int hosts) : self_(self), heard_(hosts) {}
+
+  // At any time: others may be meetings ahead.
+  void Hear(int host, Intent intent);
+
+  // The rest is about the meeting from Open to Close.
+  void Open(std::span<const int> peers, Intent own);
+  const Intent& own() const { return heard_[self_].front(); }
+
+  std::vector<int> Missing() const;
+  bool Disagrees() const;
+  // Says what each of those who have come intends.
+  Status Disagreement() const;
+
+  // Requires that none is missing. Gives the error of the first that cannot play its part.
+  Status Close();
+
+ private:
+  int self_;
+  std::vector<std::deque<Intent>> heard_;
+  std::vector<int> members_;
+};
+
+}  // namespace pocketpod::hosts
+
+#endif  // XLA_PLUGIN_HOSTS_ROLL_CALL_H_

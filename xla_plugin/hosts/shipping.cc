@@ -1,0 +1,133 @@
+#include "xla_plugin/hosts/shipping.h"
+
+#include <chrono>
+
+#include "xla_plugin/hosts/pieces.h"
+
+namespace pocketpod::hosts {
+namespace {
+
+// JAX numbers its transfers too, but by a count that each process keeps of all that it has seen.
+// Those numbers drift apart once a host sits out a device_put that does not concern it.
+uint64_t Uuid(int receiver, uint64_t number) {
+  return (static_cast<uint64_t>(receiver) << 48) | number;
+}
+
+transfer::Manifest ToManifest(const Shipment& shipment) {
+  transfer::Manifest manifest;
+  manifest.containers = StrCat(shipment.shapes.size(), " arrays from device ",
+                               shipment.from_device_id, " to device ", shipment.to_device_id);
+  for (size_t i = 0; i < shipment.shapes.size(); ++i) {
+    const Shape& shape = shipment.shapes[i];
+    if (i == 0 || !shape.Matches(shipment.shapes[i - 1])) {
+      const std::vector<int64_t> dims(shape.dims().begin(), shape.dims().end());
+      manifest.specs.push_back(
+          {std::string(shape.type().name()), shape.type().bytes(), dims, dims, {0}});
+    }
+    manifest.names += std::to_string(i) + '\0';
+    manifest.leaves.push_back(manifest.specs.size() - 1);
+  }
+  transfer::Validate(manifest);
+  return manifest;
+}
+
+// A slow sender is waited for. It is the job that tells of it, and that knows when one is gone.
+transfer::Limits Patient() {
+  constexpr std::chrono::years kForEver(10);
+  return {.warning = kForEver, .patience = kForEver};
+}
+
+}  // namespace
+
+Shipping::Shipping(int self, int hosts, const std::string& ip, const transfer::Key& key)
+    : self_(self), key_(key), partners_(hosts), server_({.endpoint = {.host = ip}, .key = key}) {}
+
+void Shipping::SetEndpoints(std::vector<transfer::Endpoint> endpoints) {
+  const std::scoped_lock lock(mutex_);
+  for (size_t host = 0; host < partners_.size(); ++host) {
+    partners_[host].endpoint = std::move(endpoints.at(host));
+  }
+}
+
+void Shipping::Send(const Shipment& shipment, std::span<const Window> windows) {
+  const auto offer = std::make_shared<transfer::Offer>(ToManifest(shipment));
+  {
+    const std::scoped_lock lock(mutex_);
+    uint64_t& sent = partners_.at(shipment.host).sent;
+    server_.offers().Add(Uuid(shipment.host, sent), offer, transfer::kNever);
+    ++sent;
+  }
+  for (size_t i = 0; i < windows.size(); ++i) ProvideWhenReady(offer, i, 0, windows[i]);
+}
+
+std::vector<Window> Shipping::Receive(const Shipment& shipment) {
+  const int host = shipment.host;
+  const auto arrived = std::make_shared<Event>();
+  transfer::Pull pull;
+  pull.wanted = ToManifest(shipment);
+  std::vector<Window> windows;
+  windows.reserve(shipment.shapes.size());
+  for (const Shape& shape : shipment.shapes) {
+    const Block block = allocator_->Allocate(shape.bytes());
+    pull.destination.Add({block.get(), static_cast<size_t>(shape.bytes())}, block);
+    windows.push_back({Storage::InBlock(block, shape, arrived)});
+  }
+
+  std::unique_lock lock(mutex_);
+  Partner& partner = partners_.at(host);
+  if (!partner.peer) {
+    partner.peer = std::make_shared<transfer::Peer>(transfer::Peer::Options{
+        .name = StrCat("host ", host),
+        .endpoints = {partner.endpoint},
+        .key = key_,
+        .limits = Patient(),
+    });
+  }
+  const std::shared_ptr<transfer::Peer> peer = partner.peer;
+  const uint64_t number = partner.received++;
+  expected_[{host, number}] = {host, number, transfer::Clock::now(), arrived};
+  lock.unlock();
+
+  arrived->OnSet([this, host, number](const Status& /*status*/) {
+    const std::scoped_lock lock(mutex_);
+    expected_.erase({host, number});
+  });
+  const auto done = [arrived, host, self = self_](Status status) {
+    if (!status.ok()) {
+      status.message =
+          StrCat("A device_put from host ", host, " to host ", self, " failed. Both must make the ",
+                 "same calls, in the same order. ", status.message);
+    }
+    arrived->Set(std::move(status));
+  };
+  pull.uuid = Uuid(self_, number);
+  pull.done = done;
+  const Status started = Catch([&] { peer->Start(std::move(pull)); });
+  if (!started.ok()) done(started);
+  return windows;
+}
+
+uint64_t Shipping::sent_to(int host) const {
+  const std::scoped_lock lock(mutex_);
+  return partners_[host].sent;
+}
+
+std::vector<Shipping::Expected> Shipping::expected() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Expected> all;
+  all.reserve(expected_.size());
+  for (const auto& [_, each] : expected_) all.push_back(each);
+  return all;
+}
+
+void Shipping::Close() {
+  for (const Partner& partner : partners_) {
+    std::unique_lock lock(mutex_);
+    const std::shared_ptr<transfer::Peer> peer = partner.peer;
+    lock.unlock();
+    if (peer) peer->Close();
+  }
+  server_.Close();
+}
+
+}  // namespace pocketpod::hosts

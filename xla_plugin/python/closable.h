@@ -1,0 +1,30 @@
+// Objects that wait for their threads when they are closed. Those may be waiting for the GIL.
+
+#ifndef XLA_PLUGIN_PYTHON_CLOSABLE_H_
+#define XLA_PLUGIN_PYTHON_CLOSABLE_H_
+
+#include <unistd.h>
+
+#include <memory>
+#include <utility>
+
+#include "xla_plugin/python/interpreter.h"
+
+namespace pocketpod::python {
+
+// A forked child has none of the threads, and leaves alone what it has inherited.
+template <typename Closable, typename... Arguments>
+std::shared_ptr<Closable> MakeClosable(Arguments... arguments) {
+  return {new Closable(std::move(arguments)...), [pid = getpid()](Closable* closable) {
+            if (getpid() == pid) Interpreter::WithoutGil([closable] { delete closable; });
+          }};
+}
+
+template <typename Closable>
+void Close(Closable& closable) {
+  Interpreter::WithoutGil([&] { closable.Close(); });
+}
+
+}  // namespace pocketpod::python
+
+#endif  // XLA_PLUGIN_PYTHON_CLOSABLE_H_

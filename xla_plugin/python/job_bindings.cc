@@ -1,0 +1,77 @@
+#include "xla_plugin/python/job_bindings.h"
+
+#include <pybind11/stl.h>
+
+#include <chrono>
+#include <iostream>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "xla_plugin/hosts/chatter.h"
+#include "xla_plugin/hosts/job.h"
+#include "xla_plugin/python/closable.h"
+#include "xla_plugin/python/interpreter.h"
+#include "xla_plugin/runtime/turns.h"
+
+namespace pocketpod::python {
+namespace {
+
+using hosts::Job;
+using Address = std::tuple<std::string, uint16_t, uint16_t>;
+
+void Connect(Job& job, const std::vector<Address>& given) {
+  std::vector<Job::Address> addresses;
+  addresses.reserve(given.size());
+  for (const auto& [ip, links, shipping] : given) addresses.push_back({ip, links, shipping});
+  Status status;
+  Interpreter::WithoutGil([&] { status = Catch([&] { job.Connect(addresses); }); });
+  ThrowIfError(status);
+}
+
+std::optional<std::string> Failure(const Job& job) {
+  const Status failure = job.failure();
+  return failure.ok() ? std::nullopt : std::optional(failure.message);
+}
+
+py::object CurrentWait(const Job& job) {
+  const std::optional<Job::Wait> wait = job.CurrentWait();
+  if (!wait) return py::none();
+  const std::chrono::duration<double> waited = transfer::Clock::now() - wait->since;
+  return py::make_tuple(wait->hosts, wait->what, waited.count());
+}
+
+bool Leave(Job& job, const Turns& turns, int timeout_ms) {
+  const std::chrono::milliseconds timeout(timeout_ms);
+  bool has_left = false;
+  Interpreter::WithoutGil([&] {
+    const std::shared_ptr<Event> last = turns.last_ready();
+    last->WaitFor(timeout);
+    has_left = last->is_set() ? job.Leave(timeout) : !job.failure().ok();
+  });
+  return has_left;
+}
+
+}  // namespace
+
+void AddJobClasses(py::module_& module) {
+  py::class_<Job, std::shared_ptr<Job>>(module, "Job")
+      .def(py::init(&MakeClosable<Job, int, int, std::string, transfer::Key>))
+      .def_property_readonly("address",
+                             [](const Job& job) {
+                               const auto& [ip, links, shipping] = job.address();
+                               return Address(ip, links, shipping);
+                             })
+      .def("connect", Connect)
+      .def("failure", Failure)
+      .def("current_wait", CurrentWait)
+      .def("leave", Leave)
+      .def("close", Close<Job>);
+  module.def("drop_gloo_chatter", [] { hosts::DropGlooChatter(std::cout); });
+  py::class_<Turns, std::shared_ptr<Turns>>(module, "Turns")
+      .def(py::init<std::shared_ptr<Job>, int64_t>());
+}
+
+}  // namespace pocketpod::python

@@ -1,0 +1,79 @@
+// Programs that span hosts start in the order of their calls, from whichever threads, and each only
+// once all of its hosts are ready to start the same one. XLA's collectives check neither: they
+// would hang, or add up the wrong numbers.
+
+#ifndef XLA_PLUGIN_RUNTIME_TURNS_H_
+#define XLA_PLUGIN_RUNTIME_TURNS_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "xla_plugin/runtime/event.h"
+#include "xla_plugin/runtime/hosts.h"
+
+namespace pocketpod {
+
+// One launch's place in that order.
+class Turn {
+ public:
+  struct Spec {
+    std::vector<int> peers;
+    Intent intent;
+    // Whether the program has callbacks. It then ends within Program::Run, and may fail on some of
+    // its hosts alone.
+    bool calls_back = false;
+    // The launch's.
+    std::shared_ptr<Event> placed = nullptr;
+    std::shared_ptr<Event> ready = nullptr;
+  };
+
+  Turn(std::shared_ptr<Hosts> hosts, Spec spec, std::shared_ptr<Event> previous)
+      : hosts_(std::move(hosts)), spec_(std::move(spec)), previous_(std::move(previous)) {}
+
+  // As in Launch, for when the launch's `inputs` have settled.
+  std::shared_ptr<Event> NextDependency(const Status& inputs);
+
+  bool is_meeting() const { return meeting_ != nullptr; }
+  // Requires that there is no dependency left.
+  const Status& agreement() const { return meeting_->status(); }
+
+  // Calls `run`, which starts the program, and sees to it that a failure reaches the other hosts.
+  void Play(const std::function<void()>& run);
+
+ private:
+  std::shared_ptr<Hosts> hosts_;
+  Spec spec_;
+  std::shared_ptr<Event> previous_;
+  std::shared_ptr<Event> meeting_;
+};
+
+class Turns {
+ public:
+  // For rehearsing a failure, the process is killed in place of the `fatal_turn`, counted from 1.
+  explicit Turns(std::shared_ptr<Hosts> hosts, int64_t fatal_turn = 0)
+      : hosts_(std::move(hosts)), fatal_turn_(fatal_turn) {}
+
+  Hosts& hosts() const { return *hosts_; }
+
+  // The launch must then be submitted, or fail. `await` waits for an event on the calling thread.
+  std::unique_ptr<Turn> Take(Turn::Spec spec, const std::function<void(Event&)>& await);
+
+  // Set when the latest turn's program has ended.
+  std::shared_ptr<Event> last_ready() const;
+
+ private:
+  const std::shared_ptr<Hosts> hosts_;
+  const int64_t fatal_turn_;
+  mutable std::mutex mutex_;
+  int64_t taken_ = 0;
+  std::shared_ptr<Event> last_placed_ = Event::Finished();
+  std::shared_ptr<Event> last_ready_ = Event::Finished();
+};
+
+}  // namespace pocketpod
+
+#endif  // XLA_PLUGIN_RUNTIME_TURNS_H_
