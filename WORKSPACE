@@ -1,7 +1,7 @@
 workspace(name = "pocketpod")
 
 load("//bazel:builtin_repositories.bzl", "builtin_repositories")
-load("//bazel:repositories.bzl", "conda_package", "python_environment", "python_headers", "wheel_files")
+load("//bazel:repositories.bzl", "conda_environment", "conda_package", "python_environment", "python_headers", "wheel_files")
 
 builtin_repositories()
 
@@ -35,6 +35,13 @@ wheel_files(
     requirement = "pybind11==3.1.0",
     sha256 = "b8488090f8acffbcb6b5d6a85571a6827a0a2981ffb75e5a0b27b87c4a6b7dd0",
     strip_prefix = "pybind11/include/",
+)
+
+# For a test. JAX finds its peers under version 5 only with mpi4py, and the builds that are not
+# numbered from 100 hold no programs.
+conda_environment(
+    name = "open_mpi",
+    spec = "openmpi 4.1.* *_10*",
 )
 
 # Later builds need a newer libstdc++ than Debian 12 has.

@@ -49,6 +49,17 @@ conda_package = repository_rule(
     attrs = {"build_file": attr.label(), "spec": attr.string()},
 )
 
+def _conda_environment_impl(ctx):
+    ctx.file("prefix.txt", _fetch(ctx, "conda", ctx.attr.spec))
+    ctx.file("BUILD.bazel", 'exports_files(["prefix.txt"])')
+
+conda_environment = repository_rule(
+    _conda_environment_impl,
+    doc = "A conda-forge program with its dependencies, which runs only where it was installed.",
+    local = True,
+    attrs = {"spec": attr.string()},
+)
+
 def _python_headers_impl(ctx):
     executable, include = _fetch(ctx, "interpreter").splitlines()
     ctx.symlink(include, "include")

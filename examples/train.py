@@ -5,6 +5,7 @@ Half-way it saves a checkpoint, drops its state, and carries on from what it res
 
 import argparse
 import math
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import numpy as np
 import numpy.typing as npt
 import optax
 import orbax.checkpoint as ocp
-from jax.experimental import mesh_utils
+from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -119,6 +120,14 @@ def train(steps: int, batch_size: int, save_at: int, checkpoints: Path) -> None:
         print(f"step {step} loss {loss:.6f}")
 
 
+def that_of_host_0(folder: str) -> Path:
+    """All hosts must save to one folder. Across machines, --checkpoints has to name a shared one."""
+    padded = np.frombuffer(os.fsencode(folder).ljust(4096, b"\0"), np.uint8)
+    if jax.process_count() > 1:
+        padded = multihost_utils.broadcast_one_to_all(padded).astype(np.uint8)
+    return Path(os.fsdecode(padded.tobytes().rstrip(b"\0")))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10)
@@ -128,7 +137,8 @@ def main() -> None:
     flags = parser.parse_args()
     save_at = flags.steps // 2 if flags.save_at is None else flags.save_at
     with tempfile.TemporaryDirectory() as scratch:
-        train(flags.steps, flags.batch_size, save_at, Path(flags.checkpoints or scratch).resolve())
+        checkpoints = flags.checkpoints or that_of_host_0(scratch)
+        train(flags.steps, flags.batch_size, save_at, checkpoints.resolve())
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import pocketpod
+from tests.namespaces import two_namespaces  # noqa: F401
 
 for variable in [name for name in os.environ if name.startswith(("POCKETPOD_", "JAX_"))]:
     del os.environ[variable]

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from tests import support
+from tests import jobs, support
 
 EXAMPLES = support.ROOT / "examples"
 TRAIN = EXAMPLES / "train.py"
@@ -48,6 +48,22 @@ def test_training_gives_the_cpu_backends_losses(tmp_path, cpu_losses, pod, mesh,
     assert f"x TPU v5 lite, mesh {mesh}" in printed
     assert (tmp_path / "step_2").is_dir() == (save_at == 2)
     np.testing.assert_allclose(losses_in(printed), cpu_losses, rtol=1e-5)
+
+
+def test_training_on_four_hosts_gives_the_same_losses(cpu_losses):
+    result = jobs.run(TRAIN, "--steps=4", pod="v5e:4x4", hosts=4)
+    assert result.returncode == 0, result.stderr
+    for host in range(4):
+        printed = "\n".join(jobs.lines_of(host, result.stdout))
+        assert "saved and restored" in printed
+        np.testing.assert_allclose(losses_in(printed), cpu_losses, rtol=1e-5)
+
+
+def test_hosts_that_each_load_their_rows_learn_what_one_device_does():
+    script = EXAMPLES / "colocated_loader.py"
+    on_one_cpu = losses_in(stdout_of(script, JAX_PLATFORMS="cpu"))
+    assert on_one_cpu[-1] < on_one_cpu[0] / 100
+    np.testing.assert_allclose(losses_in(jobs.run(script).stdout), on_one_cpu, rtol=1e-4)
 
 
 def test_compiling_ahead_of_time(tmp_path):
@@ -94,6 +110,7 @@ def test_listing_meshes():
         ("benchmarks.compile_only --rounds=1 --compared=v5e-4 --largest=v5e-4", 3),
         ("benchmarks.folding --rounds=1 --cases=ring --devices=32", 1),
         ("benchmarks.copies --rounds=1 --arrays=2 --megabytes=1", 5),
+        ("benchmarks.hosts --rounds=1 --shrink=1000 --faults exits", 5),
         ("benchmarks.sharding_groups --rounds=1 --members=100", 2),
         ("benchmarks.transfer --rounds=1 --shrink=1000", 9),
     ],

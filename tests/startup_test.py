@@ -35,9 +35,9 @@ def test_the_variable_is_enough_whatever_the_first_call(first_call, printed):
     assert output.splitlines() == [printed, "32 1 3"]
 
 
-def test_distributed_initialize_for_several_processes_is_refused():
-    code = "import jax; jax.distributed.initialize('127.0.0.1:1', 2, 0)"
-    assert "num_processes=2" in failure_of(code)
+def test_an_open_mpi_that_jax_cannot_read_does_not_make_each_rank_a_pod():
+    code = "import jax; jax.distributed.initialize()"
+    assert "Install mpi4py" in failure_of(code, OMPI_COMM_WORLD_SIZE="2")
 
 
 @pytest.mark.parametrize(

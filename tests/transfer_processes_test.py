@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -128,30 +127,6 @@ def test_a_host_offers_only_its_own_shards_of_an_array_that_spans_hosts(server):
             address = next(line for line in host.stdout if line.startswith("127."))
             with pytest.raises(jax.errors.JaxRuntimeError, match="only 1 of the 2 shards"):
                 server.connect(address).pull(2, by_rows()).block_until_ready()
-
-
-def ip(command):
-    return subprocess.run(["ip", *command.split()], capture_output=True, check=False).returncode
-
-
-@pytest.fixture
-def two_namespaces():
-    """Two machines, joined by a cable and by nothing else."""
-    names = [f"pocketpod-{os.getpid()}-{i}" for i in (1, 2)]
-    try:
-        commands = [f"netns add {name}" for name in names]
-        commands.append(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}")
-        for i, name in enumerate(names, 1):
-            commands += [
-                f"-n {name} addr add 10.9.0.{i}/24 dev wire",
-                f"-n {name} link set wire up",
-            ]
-        if not shutil.which("ip") or any(map(ip, commands)):
-            pytest.skip("Network namespaces cannot be made here.")
-        yield [["ip", "netns", "exec", name, sys.executable] for name in names]
-    finally:
-        for name in names if shutil.which("ip") else ():
-            ip(f"netns delete {name}")
 
 
 def test_across_two_network_namespaces(two_namespaces):

@@ -67,9 +67,6 @@ class Turns:
 
     def __init__(self, job: Job, fatal_turn: int, /) -> None: ...
 
-def drop_gloo_chatter() -> None:
-    """See xla_plugin/hosts/chatter.h."""
-
 def install(
     engine: Engine, collect: Callable[[], object], attributes: Mapping[str, Sequence[int]], /
 ) -> Plugin:

@@ -11,6 +11,7 @@ from pocketpod import _native
 from pocketpod.compat import (
     colocated,
     compilation,
+    coordination,
     distributed,
     downloads,
     hooks,
@@ -22,6 +23,7 @@ from pocketpod.compat import (
     xla,
 )
 from pocketpod.compat.callbacks import CallbackTable
+from pocketpod.compat.thread_guard import ThreadGuard
 from pocketpod.config import Settings
 from pocketpod.engine import Engine, serialization
 from pocketpod.hosts.membership import Membership
@@ -38,7 +40,8 @@ def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Set
 
     callbacks = CallbackTable()
     membership = Membership(reload_settings)
-    engine = Engine(callbacks, mode=lambda: settings().mode, job=lambda: membership.job)
+    thread_guard = ThreadGuard()
+    engine = Engine(callbacks, thread_guard, lambda: settings().mode, lambda: membership.job)
     plugin = _native.install(engine, xla.collect_garbage, xla.dialect_versions())
     hooks.install(
         hooks.hide_our_frames,
@@ -48,6 +51,7 @@ def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Set
         *downloads.hooks(plugin),
         *lowering.hooks(is_posing),
         *posing.hooks(is_posing),
+        *thread_guard.hooks(),
         *topologies.hooks(),
         *uploads.hooks(),
     )
@@ -71,6 +75,8 @@ class _ShutdownWhenDropped:
         interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
         deadline = time.monotonic() + _GRACE_AFTER_CTRL_C_SECONDS
         try:
+            # JAX's exit handler does not get this far if a program with effects has failed.
+            coordination.shutdown_if_shared()
             while not self._plugin.shutdown(50, interrupted):
                 if interrupted and time.monotonic() > deadline:
                     _die_of_sigint()

@@ -123,6 +123,26 @@ def with_config(module: Message, replicas: int, partitions: int) -> bytes:
     return bytes(combined.SerializeToString())
 
 
+def from_config(serialized: bytes) -> Message:
+    return message("HloModuleProtoWithConfig").FromString(serialized).hlo_module
+
+
+def replica_groups(collective: Message) -> list[list[int]]:
+    """In whichever form the instruction has them. Empty for one group of all."""
+    groups: list[list[int]]
+    if collective.HasField("mesh_axes_replica_group_list"):
+        groups = mesh_groups(collective.mesh_axes_replica_group_list).tolist()
+    elif collective.HasField("iota_collective_device_list"):
+        iota = collective.iota_collective_device_list
+        ids = np.arange(math.prod(iota.iota_reshape_dims)).reshape(list(iota.iota_reshape_dims))
+        ids = ids.transpose(list(iota.iota_transpose_perm))
+        groups = ids.reshape(iota.num_replica_groups, -1).tolist()
+    else:
+        listed = collective.collective_device_list.replica_groups or collective.replica_groups
+        groups = [list(group.replica_ids) for group in listed]
+    return groups
+
+
 def mesh_groups(listed: Message) -> npt.NDArray[Any]:
     """A MeshAxesReplicaGroupListProto as a matrix of devices, with a row for each group."""
     mesh = listed.mesh

@@ -3,14 +3,12 @@
 #include <pybind11/stl.h>
 
 #include <chrono>
-#include <iostream>
 #include <memory>
 #include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
 
-#include "xla_plugin/hosts/chatter.h"
 #include "xla_plugin/hosts/job.h"
 #include "xla_plugin/python/closable.h"
 #include "xla_plugin/python/interpreter.h"
@@ -69,7 +67,6 @@ void AddJobClasses(py::module_& module) {
       .def("current_wait", CurrentWait)
       .def("leave", Leave)
       .def("close", Close<Job>);
-  module.def("drop_gloo_chatter", [] { hosts::DropGlooChatter(std::cout); });
   py::class_<Turns, std::shared_ptr<Turns>>(module, "Turns")
       .def(py::init<std::shared_ptr<Job>, int64_t>());
 }

@@ -60,6 +60,11 @@ def initialize() -> None:
     distributed.global_state.initialize()
 
 
+def shutdown_if_shared() -> None:
+    if distributed.global_state.num_processes > 1:
+        distributed.global_state.shutdown()
+
+
 def chosen_cpu_devices() -> int | None:
     """The number that the user has set, by JAX's option or by XLA's flag."""
     if xla_bridge.num_cpu_devices.value >= 0:

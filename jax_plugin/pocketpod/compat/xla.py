@@ -187,15 +187,37 @@ def compile_identity(
     devices: Sequence[Device],
 ) -> Executable:
     """A program in which each device returns its row-major argument in another layout."""
-    options = CompileOptions()
-    options.num_replicas = len(devices)
-    assign_devices(options, [device.id for device in devices])
     layout = f'mhlo.layout_mode = "{{{",".join(map(str, minor_to_major))}}}"'
     with mlir.make_ir_context(), ir.Location.unknown():
         tensor = ir.RankedTensorType.get(dims, mlir.dtype_to_ir_type(dtype))
         module = ir.Module.parse(
             f"func.func @main(%x: {tensor}) -> ({tensor} {{{layout}}}) {{ return %x : {tensor} }}"
         )
+    return _compile_replicated(module, devices)
+
+
+def compile_roll_call(groups: Sequence[Sequence[int]], devices: Sequence[Device]) -> Executable:
+    """A program in which each of these groups adds up its members' numbers."""
+    width = max(map(len, groups))
+    padded = [[*group, *[-1] * (width - len(group))] for group in groups]
+    listed = f"dense<{padded}> : tensor<{len(groups)}x{width}xi64>"
+    text = f"""
+      func.func @main() -> tensor<ui32> {{
+        %own = stablehlo.replica_id : tensor<ui32>
+        %all = "stablehlo.all_reduce"(%own) ({{
+          ^add(%a: tensor<ui32>, %b: tensor<ui32>):
+            %sum = stablehlo.add %a, %b : tensor<ui32>
+            stablehlo.return %sum : tensor<ui32>
+        }}) {{replica_groups = {listed}}} : (tensor<ui32>) -> tensor<ui32>
+        return %all : tensor<ui32>
+      }}"""
+    return _compile_replicated(ir.Module.parse(text, mlir.make_ir_context()), devices)
+
+
+def _compile_replicated(module: Module, devices: Sequence[Device]) -> Executable:
+    options = CompileOptions()
+    options.num_replicas = len(devices)
+    assign_devices(options, [device.id for device in devices])
     return compile_module(module, devices, options)
 
 
@@ -288,9 +310,13 @@ def read(array: Any, piece: int) -> tuple[npt.NDArray[Any], bool]:
     return values, copied
 
 
-def starter(executable: Executable) -> Callable[[list[jax.Array], bool], object]:
+def starter(executable: Executable, devices: Sequence[Device]) -> Callable[[list[jax.Array], bool], object]:
     start: Callable[..., object] = executable.execute_sharded
-    return start
+    if all(device.process_index == device.client.process_index() for device in devices):
+        return start
+    # The newer Gloo pairs up messages by this id. jaxlib would derive it from the program's name
+    # and source paths, and hosts on which those differ would wait for each other for ever.
+    return functools.partial(start, launch_id=1)
 
 
 def result_taker(

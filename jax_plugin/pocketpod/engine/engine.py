@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pocketpod.compat.callbacks import CallbackTable
+from pocketpod.compat.thread_guard import ThreadGuard
 from pocketpod.engine import partition, serialization, spanning, spmd
 from pocketpod.engine.description import Description
 from pocketpod.engine.devices import Devices
@@ -33,11 +34,15 @@ class Program:
 class Engine:
     pod = Pod
     """How the plugin builds each method's last argument."""
-    call_site = staticmethod(spanning.call_site)
 
     def __init__(
-        self, callbacks: CallbackTable, mode: Callable[[], str], job: "Callable[[], Job | None]"
+        self,
+        callbacks: CallbackTable,
+        thread_guard: ThreadGuard,
+        mode: Callable[[], str],
+        job: "Callable[[], Job | None]",
     ) -> None:
+        self._thread_guard = thread_guard
         self._job = job
         self._callbacks = callbacks
         self._mode = mode
@@ -54,6 +59,10 @@ class Engine:
         stored = serialization.load(serialized, pod.name)
         source = Source.parse(stored.code, stored.options, pod, self._callbacks).moved_by(options)
         return self._attach(source, pod, stored.compiled)
+
+    def call_site(self) -> str:
+        self._thread_guard.check()
+        return spanning.call_site()
 
     def _describe(self, source: Source, pod: Pod) -> Program:
         (device,) = self._devices.first(1)

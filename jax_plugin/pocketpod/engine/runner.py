@@ -87,7 +87,7 @@ def load(
     is_small = len(devices) <= _BRIEF_DEVICES and costs.get("bytes accessed", 0) < _BRIEF_BYTES
     local = sum(device.process_index == device.client.process_index() for device in devices)
     runner = Runner(
-        start=xla.starter(executable),
+        start=xla.starter(executable, devices),
         take_token=xla.take_token,
         take_results=xla.result_taker([*map(as_array, shapes)], devices),
         is_ready=xla.is_ready,

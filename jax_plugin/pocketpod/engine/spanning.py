@@ -1,11 +1,15 @@
 """Programs with devices of other hosts."""
 
 import dataclasses
+import functools
 import hashlib
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from pocketpod import hlo
 from pocketpod.compat import xla
+from pocketpod.compat.callbacks import HostCallback
 from pocketpod.engine import locations, spmd
 from pocketpod.engine.devices import Devices
 from pocketpod.engine.runner import Prepared
@@ -24,14 +28,36 @@ _RIGHTLY_DIFFERENT = re.compile(
 
 def prepare(source: Source, devices: Devices, job: "Job", stored: Compiled | None) -> Prepared:
     fingerprint, origin = joint_fingerprint(source), _origin(source)
-    program = spmd.prepare(source, devices, stored, job.engine_devices(source.device_ids))
+    ours = job.engine_devices(source.device_ids)
+    watched = dataclasses.replace(source, callbacks=_watched(source, job))
+    program = spmd.prepare(watched, devices, stored, ours)
+    runner = program.executor.runner
+    if source.replicas == 1:  # As JAX's all are. Groups would be numbered in other ways.
+        module = hlo.from_config(program.description.hlo_module_with_config)
+        runner = job.connections.before(runner, module, ours)
     described = dataclasses.replace(
         program.description,
         joint_fingerprint=fingerprint,
         origin=origin,
         calls_back=bool(source.callbacks),
     )
-    return dataclasses.replace(program, description=described)
+    return Prepared(described, dataclasses.replace(program.executor, runner=runner), program.compiled)
+
+
+def _watched(source: Source, job: "Job") -> list[object]:
+    """Its callbacks, made to tell the job that they are holding up the program's other hosts."""
+    hosts, what = job.hosts_of(source.device_ids), f"a callback of {source.name}"
+
+    def call(function: Callable[..., object], *args: object) -> object:
+        with job.watch.holding_up(hosts, what):
+            return function(*args)
+
+    return [
+        dataclasses.replace(each, function=functools.partial(call, each.function))
+        if isinstance(each, HostCallback)
+        else each
+        for each in source.callbacks
+    ]
 
 
 def joint_fingerprint(source: Source) -> str:

@@ -84,5 +84,6 @@ def _relayout(
     """Brings row-major pieces into the layout of `shape`, which jaxlib can only do by a program."""
     dims, dtype = runner.as_array(shape)
     executable = xla.compile_identity(dims, dtype, shape.minor_to_major, devices)
-    start, take_results = xla.starter(executable), xla.result_taker([(dims, dtype)], devices)
+    start = xla.starter(executable, devices)
+    take_results = xla.result_taker([(dims, dtype)], devices)
     return lambda array: take_results(start([array], False))[0]

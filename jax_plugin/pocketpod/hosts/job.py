@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pocketpod import _native, config, topology
 from pocketpod.compat import xla
 from pocketpod.compat.coordination import Coordination
+from pocketpod.engine.connections import Connections
 from pocketpod.hosts import roster, sharing
 from pocketpod.hosts.line import LINE
 from pocketpod.hosts.watch import Watch
@@ -24,14 +25,13 @@ class Job:
         """
         self.store = store
         self.pod = topology.describe(settings.topology, settings.slices)
-        self._watch = Watch(store.index)
-        exchange = roster.Exchange(store, self._watch.note_start_up)
+        self.watch = Watch(store.index)
+        exchange = roster.Exchange(store, self.watch.note_start_up)
         entries = self._introduce(exchange, settings, cpu_devices)
         self.ip = roster.ip_of(store.index, entries)
         share = len(self.pod.sites) // store.count
         self._owners = {site.id: i // share for i, site in enumerate(self.pod.sites)}
 
-        _native.drop_gloo_chatter()
         # Gloo has a connection for each pair of devices in each group.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -42,12 +42,13 @@ class Job:
             [device for device in client.devices() if device.process_index == host][spare:]
             for host in range(store.count)
         ]
+        self.connections = Connections()
 
         key = addresses.key_of(entries[0].secret)
         self._native = _native.Job(store.index, store.count, self.ip, key)
         self._native.connect(exchange(self._native.address))
         self.turns = _native.Turns(self._native, LINE.ticket.fatal_turn if LINE.ticket else 0)
-        self._watch.start(self._native)
+        self.watch.start(self._native)
 
     def hosts_of(self, device_ids: Sequence[int]) -> set[int]:
         """An id that the pod lacks is left for the plugin to refuse."""
@@ -62,7 +63,7 @@ class Job:
         """Returns once no host needs this one, and ends the process if the job is broken."""
         while not self._native.leave(self.turns, 100):
             pass
-        self._watch.stop()
+        self.watch.stop()
         self._native.close()
 
     def _introduce(

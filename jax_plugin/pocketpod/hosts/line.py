@@ -35,6 +35,11 @@ class Waiting:
 
 
 @dataclasses.dataclass(frozen=True)
+class Holding(Waiting):
+    """The other way round: those hosts wait for this one, inside a program, and cannot tell."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Failed:
     """The script has raised, or has asked for an exit code other than zero."""
 
@@ -53,7 +58,7 @@ class Finished:
 
 
 Message = Reached | Waiting | Failed | Broken | Finished
-_KINDS = {kind.__name__: kind for kind in (Reached, Waiting, Failed, Broken, Finished)}
+_KINDS = {kind.__name__: kind for kind in (Reached, Waiting, Holding, Failed, Broken, Finished)}
 
 
 def decode(line: bytes) -> Message:

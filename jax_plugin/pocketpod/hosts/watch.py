@@ -8,11 +8,12 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import NoReturn
 
 from pocketpod import _native
 from pocketpod.hosts import sharing
-from pocketpod.hosts.line import LINE, NOTICE_SECONDS, Broken, Finished, Waiting
+from pocketpod.hosts.line import LINE, NOTICE_SECONDS, Broken, Finished, Holding, Waiting
 
 _PERIOD_SECONDS = 0.2
 # For the error to come out of the script's next read, with a traceback.
@@ -24,6 +25,7 @@ class Watch:
         self._host = host
         self._latest = Waiting([])
         self._stopped = threading.Event()
+        self._holds: dict[int, tuple[list[int], str, float]] = {}
 
     def start(self, job: _native.Job) -> None:
         self._job, self._latest = job, Waiting([])
@@ -38,13 +40,27 @@ class Watch:
         if LINE.ticket is None:
             self._note(Waiting(missing, "its first use of a device", seconds))
 
+    @contextlib.contextmanager
+    def holding_up(self, hosts: set[int], what: str) -> Iterator[None]:
+        thread = threading.get_ident()
+        self._holds[thread] = sorted(hosts - {self._host}), what, time.monotonic()
+        try:
+            yield
+        finally:
+            self._holds.pop(thread, None)
+
+    def _current(self) -> Waiting:
+        if holds := self._holds.copy():
+            hosts, what, since = min(holds.values(), key=lambda hold: hold[2])
+            return Holding(hosts, what, time.monotonic() - since)
+        return Waiting(*self._job.current_wait() or ([],))
+
     def _run(self) -> None:
         while (cause := self._job.failure()) is None:
             if self._stopped.is_set():
                 return
-            wait = self._job.current_wait()
-            is_long = wait is not None and wait[2] > _PERIOD_SECONDS
-            self._note(Waiting(*wait) if wait and is_long else Waiting([]))
+            wait = self._current()
+            self._note(wait if wait.seconds > _PERIOD_SECONDS else Waiting([]))
             self._stopped.wait(_PERIOD_SECONDS)
         LINE.tell(Broken(cause))
         self._stopped.wait(None if LINE.ticket else _GRACE_SECONDS)
@@ -57,9 +73,10 @@ class Watch:
         if LINE.ticket and (wait.hosts or before.hosts):
             LINE.tell(wait)
         elif before.seconds < NOTICE_SECONDS <= wait.seconds:
+            verb = "has held up" if isinstance(wait, Holding) else "has waited for"
             print(
-                f"pocketpod: host {self._host} has waited {wait.seconds:.0f} s for "
-                f"{sharing.named(wait.hosts)} in {wait.what}.",
+                f"pocketpod: host {self._host} {verb} {sharing.named(wait.hosts)} for "
+                f"{wait.seconds:.0f} s, in {wait.what}.",
                 file=sys.stderr,
             )
 

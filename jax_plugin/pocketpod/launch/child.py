@@ -1,9 +1,7 @@
 """A host as the launcher sees it."""
 
 import contextlib
-import linecache
 import os
-import re
 import select
 import signal
 import subprocess
@@ -12,10 +10,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from pocketpod.hosts import line
-from pocketpod.launch import host, output
+from pocketpod.launch import host, output, stacks
 from pocketpod.launch.stalls import Progress, Wait
 
-_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _STACK_SECONDS = 2.0
 
 
@@ -68,20 +65,19 @@ class Child:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
         if self._process.poll() is not None:
-            self.progress.is_finished, self.progress.wait = True, None
+            self.progress = Progress(self.progress.stage, is_finished=True)
 
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)
 
     def stack(self) -> str:
-        """Where its main thread is. The answer comes from a signal handler, GIL or not."""
+        """Where it is. The answer comes from a signal handler, GIL or not."""
         self._stacks.read()
         self._process.send_signal(host.STACK_SIGNAL)
         text, patience = b"", _STACK_SECONDS
         while self._stacks.is_open and select.select([self._stacks.descriptor], [], [], patience)[0]:
             text, patience = text + self._stacks.read(), 0.05
-        frames = _FRAME.findall(text.decode(errors="replace"))
-        return "".join(_format(*frame) for frame in reversed(frames) if not host.is_ours(frame[0]))
+        return stacks.render(text.decode(errors="replace"))
 
     def kill(self) -> None:
         self._process.send_signal(signal.SIGKILL)
@@ -103,19 +99,12 @@ class Child:
             case line.Reached(stage) if stage > progress.stage:
                 progress.stage, progress.stage_since = line.Stage(stage), now
             case line.Waiting(hosts, what, seconds):
-                progress.wait = Wait(frozenset(hosts), what, now - seconds) if hosts else None
+                wait = Wait(frozenset(hosts), what, now - seconds) if hosts else None
+                is_hold = isinstance(message, line.Holding)
+                progress.wait, progress.hold = (None, wait) if is_hold else (wait, None)
             case line.Failed():
                 self.failure = message
             case line.Broken():
                 self.broken = message
             case line.Finished():
                 progress.is_finished = True
-
-
-def _format(path: str, number: str, function: str) -> str:
-    """As a traceback has it. The signal handler wrote whatever is not ASCII as escapes."""
-    path = re.sub(
-        r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}", lambda code: chr(int(code[0][2:], 16)), path
-    )
-    source = linecache.getline(path, int(number)).strip()
-    return f'  File "{path}", line {number}, in {function}\n' + (f"    {source}\n" if source else "")

@@ -17,6 +17,7 @@ from pocketpod.launch import family
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
 """Makes a host write its stack. Scripts have their own uses for the better known ones."""
+_MAX_SUMMARY_LENGTH = 4000
 
 
 def main() -> None:
@@ -25,7 +26,7 @@ def main() -> None:
     family.die_with_parent()
     LINE.open(ticket)
     faulthandler.enable()
-    faulthandler.register(STACK_SIGNAL, ticket.stacks, all_threads=False)
+    faulthandler.register(STACK_SIGNAL, ticket.stacks)
     try:
         _run(is_module=kind == "-m")
     except SystemExit as request:
@@ -34,8 +35,7 @@ def main() -> None:
             _fail(code % 256, f"exited with code {code}")
         raise
     except BaseException as error:
-        summary = traceback.format_exception_only(error)
-        _fail(1, "raised " + next(s for s in summary if not s.startswith(" ")).splitlines()[0])
+        _fail(1, f"raised {_summary(error)}")
         error.__traceback__ = _from_the_script(error.__traceback__)
         sys.last_value = error
         sys.excepthook(type(error), error, error.__traceback__)
@@ -59,6 +59,13 @@ def _run(*, is_module: bool) -> None:
 def _fail(code: int, how: str) -> None:
     LINE.has_failed = True
     LINE.tell(Failed(code, how))
+
+
+def _summary(error: BaseException) -> str:
+    """Its first line, unless that only leads up to the rest."""
+    text = next(part for part in traceback.format_exception_only(error) if part[0] != " ")
+    first = text.partition("\n")[0]
+    return (text.rstrip() if first.endswith(":") else first)[:_MAX_SUMMARY_LENGTH]
 
 
 def _from_the_script(trace: TracebackType | None) -> TracebackType | None:

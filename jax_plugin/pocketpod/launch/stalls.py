@@ -26,6 +26,8 @@ class Progress:
     stage: Stage = Stage.STARTED
     stage_since: float = 0
     wait: Wait | None = None
+    hold: Wait | None = None
+    """That of the hosts which wait for this one inside a program."""
     is_finished: bool = False
 
 
@@ -46,7 +48,8 @@ def desertion(hosts: Sequence[Progress]) -> str | None:
 
 def find(hosts: Sequence[Progress], now: float, seconds: float) -> Stall | None:
     """What is behind the waits that have lasted `seconds`."""
-    waits = {i: host.wait for i, host in enumerate(hosts) if host.wait} | _start_up_waits(hosts)
+    own = {i: host.wait for i, host in enumerate(hosts) if host.wait}
+    waits = own | _held_up(hosts) | _start_up_waits(hosts)
     long = {waiter: wait for waiter, wait in waits.items() if now - wait.since >= seconds}
     if not long:
         return None
@@ -69,6 +72,15 @@ def find(hosts: Sequence[Progress], now: float, seconds: float) -> Stall | None:
         verb = "waits" if len(waiters) == 1 else "wait"
         text += f"\n  {named(waiters)} {verb} for {named(wanted)} in {what}"
     return Stall(frozenset(missing or awaited), text)
+
+
+def _held_up(hosts: Sequence[Progress]) -> dict[int, Wait]:
+    holds = {i: host.hold for i, host in enumerate(hosts) if host.hold}
+    return {
+        waiter: Wait(frozenset(i for i in holds if waiter in holds[i].hosts), hold.what, hold.since)
+        for hold in holds.values()
+        for waiter in hold.hosts - holds.keys()
+    }
 
 
 def _start_up_waits(hosts: Sequence[Progress]) -> dict[int, Wait]:

@@ -1,0 +1,141 @@
+"""A job that cannot go on ends, and says why. benchmarks/hosts.py has how soon."""
+
+import re
+
+import pytest
+
+from tests import jobs, support
+from tests.jobs import lines_of
+
+
+def failure_of(folder, code, *flags, prelude=jobs.PRELUDE, **options):
+    result = jobs.run(*flags, jobs.script(folder, code, prelude), **options)
+    assert result.returncode != 0, result.stdout
+    return result
+
+
+def at(line):
+    return rf"\S*job\.py:{jobs.PRELUDE_LINES + line}\b"
+
+
+def test_hosts_that_take_different_branches_are_named_with_their_programs(tmp_path):
+    code = """
+        def train(x):
+            return x.sum()
+        def evaluate(x):
+            return x.max()
+        if host == 2:
+            y = jax.jit(evaluate)(x)
+        else:
+            y = jax.jit(train)(x)
+        print(y)
+    """
+    result = failure_of(tmp_path, code, pod="v5e:4x4", hosts=4)
+    assert result.stdout == ""
+    verdict = result.stderr[result.stderr.rindex("The hosts are about to run different") :]
+    assert re.search(rf"host 2: jit_evaluate, traced at {at(4)}, called at {at(6)}", verdict)
+    # On a busy machine, some of the others may be too late to be named.
+    assert re.search(rf"hosts? [013, ]+: jit_train, traced at {at(2)}, called at {at(8)}", verdict)
+
+
+def test_a_constant_that_differs_fails_the_job_although_nobody_reads_the_result(tmp_path):
+    result = failure_of(tmp_path, "jax.jit(lambda x: x.sum() + host)(x)")
+    assert "They come from the same lines, so a constant" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "first", "verdict"),
+    [
+        ("raise ValueError('bad shard')", 1, "Traceback", "raised ValueError: bad shard"),
+        ("raise SystemExit(3)", 3, None, "exited with code 3"),
+        ("import ctypes; ctypes.string_at(0)", 139, "Fatal Python error", "died of signal 11"),
+    ],
+)
+def test_a_host_that_fails_ends_the_job_and_speaks_first(tmp_path, fault, code, first, verdict):
+    script = f"""
+        import resource, threading
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        threading.Thread(target=time.sleep, args=(600,)).start()
+        x.sum().block_until_ready()
+        try:
+            if host == 1:
+                time.sleep(0.5)
+                {fault}
+            print(x.sum())
+        finally:
+            jax.distributed.shutdown()
+    """
+    result = failure_of(tmp_path, script)
+    assert (result.returncode, result.stdout) == (code, "")
+    lines = result.stderr.splitlines()
+    assert lines[-1].startswith(f"pocketpod: host 1 {verdict}")
+    assert lines[0].startswith(f"[host 1] {first}") if first else len(lines) == 1
+    if first == "Traceback":
+        assert "job.py" in lines[1]
+
+
+@pytest.mark.parametrize(
+    ("wait", "what"),
+    [("x.sum()", "jit__reduce_sum"), ("jax.device_put(spread(x0, over(0)), over(1))", "a device_put")],
+)
+def test_a_host_that_has_exited_is_not_waited_for(tmp_path, wait, what):
+    result = failure_of(tmp_path, f"x0 = np.arange(4)\nif host == 1:\n    print({wait})")
+    assert f"Host 0 has exited, and host 1 is waiting for it in {what}" in result.stderr
+
+
+def test_nor_is_one_that_exits_before_it_joins(tmp_path):
+    code = """
+        import sys
+        from pocketpod.hosts.line import LINE
+        if LINE.ticket.index == 1:
+            sys.exit()
+        import jax
+        jax.devices()
+    """
+    result = failure_of(tmp_path, code, prelude="")
+    assert "Host 1 has exited, and host 0 is waiting for it in the start of" in result.stderr
+
+
+def test_the_timeout_bounds_a_wait_and_shows_where_the_missing_host_is(tmp_path):
+    code = """
+        def load_batch():
+            time.sleep(600)
+        x.sum().block_until_ready()
+        if host == 1:
+            load_batch()
+        print(x.sum())
+    """
+    result = failure_of(tmp_path, code, "--timeout", "10s")
+    assert result.returncode == 124
+    assert re.fullmatch(
+        r"pocketpod: host 1 is missing after 1\d s\.\n"
+        rf"  host 0 waits for host 1 in jit__reduce_sum.* called at {at(6)}\n"
+        r"Host 1 is at \(most recent call last\):\n"
+        r"  File .*, in <module>\n    load_batch\(\)\n"
+        r"  File .*, in load_batch\n    time.sleep\(600\)\n"
+        r"pocketpod: gave up on host 1, at --timeout 10\n",
+        result.stderr,
+    ), result.stderr
+
+
+def test_a_host_that_is_a_minute_late_is_pointed_out_and_waited_for(tmp_path):
+    """Between programs and inside one, in two jobs at once. Gloo alone gives up after 30 s."""
+    between = "time.sleep(62 * host)\nprint(x.sum())"
+    inside = """
+        def load(x):
+            time.sleep(62 * host)
+            return x
+        @jax.shard_map(mesh=over().mesh, in_specs=jax.P("x"), out_specs=jax.P(), check_vma=False)
+        def step(x):
+            return jax.lax.psum(jax.pure_callback(load, x, x).sum(), "x")
+        print(jax.jit(step)(x))
+    """
+    started = []
+    for name, code in (("between", between), ("inside", inside)):
+        (tmp_path / name).mkdir()
+        started.append(jobs.start(jobs.script(tmp_path / name, code), pod="v5e:1x1 --slices 2"))
+    for result in list(map(support.finish, started)):
+        assert result.returncode == 0, result.stderr
+        assert lines_of(0, result.stdout) == lines_of(1, result.stdout) == ["2016.0"]
+        assert result.stderr.count("pocketpod: host 1 is missing after 3") == 1
+        assert "time.sleep(62 * host)" in result.stderr

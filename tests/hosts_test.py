@@ -1,0 +1,106 @@
+"""A pod that several processes share behaves as the real one."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests import jobs, support
+from tests.jobs import lines_of
+
+
+def test_the_cases_that_every_host_runs():
+    cases = [f"tests/on_hosts/{name}.py" for name in ("programs", "copies", "colocated")]
+    result = jobs.run(
+        *("--timeout=120", "-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "-x", *cases),
+        pod="v5e:2x2 --slices 4",
+        hosts="all",
+        cwd=support.ROOT,
+        PYTEST_ADDOPTS=None,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    for host in range(4):
+        assert re.match(r"\d\d passed in", lines_of(host, result.stdout)[-1])
+
+
+def test_a_process_takes_several_hosts_and_may_call_initialize(tmp_path):
+    code = """
+        import jax
+        jax.distributed.initialize()
+        hosts = sorted({device.host_index for device in jax.local_devices()})
+        total = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(jax.numpy.ones(8))[0]
+        print(jax.process_index(), hosts, [device.id for device in jax.devices()], total)
+        jax.distributed.shutdown()
+        print(jax.numpy.ones(2).sum())
+    """
+    result = jobs.run(jobs.script(tmp_path, code, prelude=""), pod="v5e:4x4")
+    assert (result.returncode, result.stderr) == (0, "")
+    ids = [0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15]
+    assert lines_of(0, result.stdout) == [f"0 [0, 1] {ids} 16.0", "2.0"]
+    assert lines_of(1, result.stdout) == [f"1 [2, 3] {ids} 16.0", "2.0"]
+
+
+def test_a_host_that_exits_first_still_delivers_what_it_has_started(tmp_path):
+    code = """
+        if host == 1:
+            time.sleep(1)
+        total, moved = x.sum(), jax.device_put(spread(np.arange(4), over(0)), over(1))
+        if host == 1:
+            print(total, moved)
+    """
+    result = jobs.run(jobs.script(tmp_path, code))
+    assert (result.returncode, result.stdout) == (0, "[host 1] 2016.0 [0 1 2 3]\n")
+
+
+def test_a_failed_effect_that_was_caught_does_not_keep_a_host_from_leaving(tmp_path):
+    code = """
+        try:
+            jax.jit(lambda: jax.debug.callback(lambda: 1 / host))()
+            jax.effects_barrier()
+        except jax.errors.JaxRuntimeError:
+            print("caught")
+        time.sleep(host)
+    """
+    result = jobs.run(jobs.script(tmp_path, code))
+    assert (result.returncode, result.stdout) == (0, "[host 0] caught\n")
+
+
+def test_a_killed_job_resumes_and_its_checkpoint_restores_on_another_topology(tmp_path):
+    code = """
+        import orbax.checkpoint as ocp
+        step = jax.jit(lambda x: x / 2 + jnp.roll(x, 5) / 4 + 1, out_shardings=over())
+        with ocp.CheckpointManager(sys.argv[1]) as manager:
+            done = manager.latest_step() or 0
+            if done:
+                x = manager.restore(done, args=ocp.args.StandardRestore({"x": x}))["x"]
+            print("from", done)
+            for i in range(done + 1, 41):
+                x = step(x)
+                if i % 20 == 0:
+                    manager.save(i, args=ocp.args.StandardSave({"x": x}))
+                    manager.wait_until_finished()
+        print("loss", (x * x).mean())
+    """
+    unbroken = np.arange(64, dtype=np.float32)
+    for _ in range(40):
+        unbroken = unbroken / 2 + np.roll(unbroken, 5) / 4 + 1
+    flags = ("--fail-host", "1@39", "--restarts", 1)
+    result = jobs.run(*flags, jobs.script(tmp_path, code), tmp_path / "saved")
+    assert result.returncode == 0, result.stderr
+    assert "host 1 was killed, by --fail-host 1@39\npocketpod: starting the job again" in result.stderr
+    first, second, loss = lines_of(0, result.stdout)
+    assert (first, second) == ("from 0", "from 20")
+    assert float(loss.split()[1]) == pytest.approx((unbroken * unbroken).mean(), rel=1e-6)
+
+    restore = """
+        import sys, jax, numpy as np, orbax.checkpoint as ocp
+        sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[::-1], "x"), jax.P("x"))
+        wanted = ocp.args.StandardRestore({"x": jax.ShapeDtypeStruct((64,), "f", sharding=sharding)})
+        with ocp.CheckpointManager(sys.argv[1]) as manager:
+            x = manager.restore(40, args=wanted)["x"]
+        print(x.sharding == sharding, *np.asarray(x))
+    """
+    restored = support.python(jobs.script(tmp_path, restore, ""), tmp_path / "saved", POCKETPOD_TOPOLOGY="v4:2x2x4")
+    as_wanted, *values = restored.stdout.split()
+    assert as_wanted == "True"
+    np.testing.assert_allclose(np.array(values, float), unbroken, rtol=1e-6)
