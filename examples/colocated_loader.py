@@ -1,6 +1,6 @@
 """Each host loads its own rows of a data set with colocated Python, and all train on them.
 
-    pocketpod run --topology v5e:4x4 --hosts 4 examples/colocated_loader.py
+pocketpod run --topology v5e:4x4 --hosts 4 examples/colocated_loader.py
 """
 
 import argparse
@@ -55,7 +55,9 @@ def train(path: Path, steps: int) -> None:
     for step in range(steps):
         # The argument's devices are where the call runs.
         on_cpus = loader.batch(jax.device_put(np.int32(step), NamedSharding(cpu_mesh, P())))
-        weights, loss = train_step(weights, jax.device_put(on_cpus, NamedSharding(mesh, P("batch"))))
+        weights, loss = train_step(
+            weights, jax.device_put(on_cpus, NamedSharding(mesh, P("batch")))
+        )
         if jax.process_index() == 0:
             print(f"step {step} loss {loss:.6f}")
 

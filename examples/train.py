@@ -121,7 +121,7 @@ def train(steps: int, batch_size: int, save_at: int, checkpoints: Path) -> None:
 
 
 def that_of_host_0(folder: str) -> Path:
-    """All hosts must save to one folder. Across machines, --checkpoints has to name a shared one."""
+    """All hosts must save to one folder. Across machines, --checkpoints must name a shared one."""
     padded = np.frombuffer(os.fsencode(folder).ljust(4096, b"\0"), np.uint8)
     if jax.process_count() > 1:
         padded = multihost_utils.broadcast_one_to_all(padded).astype(np.uint8)

@@ -76,7 +76,10 @@ def test_a_host_that_fails_ends_the_job_and_speaks_first(tmp_path, fault, code, 
 
 @pytest.mark.parametrize(
     ("wait", "what"),
-    [("x.sum()", "jit__reduce_sum"), ("jax.device_put(spread(x0, over(0)), over(1))", "a device_put")],
+    [
+        ("x.sum()", "jit__reduce_sum"),
+        ("jax.device_put(spread(x0, over(0)), over(1))", "a device_put"),
+    ],
 )
 def test_a_host_that_has_exited_is_not_waited_for(tmp_path, wait, what):
     result = failure_of(tmp_path, f"x0 = np.arange(4)\nif host == 1:\n    print({wait})")

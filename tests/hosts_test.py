@@ -87,7 +87,9 @@ def test_a_killed_job_resumes_and_its_checkpoint_restores_on_another_topology(tm
     flags = ("--fail-host", "1@39", "--restarts", 1)
     result = jobs.run(*flags, jobs.script(tmp_path, code), tmp_path / "saved")
     assert result.returncode == 0, result.stderr
-    assert "host 1 was killed, by --fail-host 1@39\npocketpod: starting the job again" in result.stderr
+    assert (
+        "host 1 was killed, by --fail-host 1@39\npocketpod: starting the job again" in result.stderr
+    )
     first, second, loss = lines_of(0, result.stdout)
     assert (first, second) == ("from 0", "from 20")
     assert float(loss.split()[1]) == pytest.approx((unbroken * unbroken).mean(), rel=1e-6)
@@ -95,12 +97,15 @@ def test_a_killed_job_resumes_and_its_checkpoint_restores_on_another_topology(tm
     restore = """
         import sys, jax, numpy as np, orbax.checkpoint as ocp
         sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[::-1], "x"), jax.P("x"))
-        wanted = ocp.args.StandardRestore({"x": jax.ShapeDtypeStruct((64,), "f", sharding=sharding)})
+        x = jax.ShapeDtypeStruct((64,), "f", sharding=sharding)
+        wanted = ocp.args.StandardRestore({"x": x})
         with ocp.CheckpointManager(sys.argv[1]) as manager:
             x = manager.restore(40, args=wanted)["x"]
         print(x.sharding == sharding, *np.asarray(x))
     """
-    restored = support.python(jobs.script(tmp_path, restore, ""), tmp_path / "saved", POCKETPOD_TOPOLOGY="v4:2x2x4")
+    restored = support.python(
+        jobs.script(tmp_path, restore, ""), tmp_path / "saved", POCKETPOD_TOPOLOGY="v4:2x2x4"
+    )
     as_wanted, *values = restored.stdout.split()
     assert as_wanted == "True"
     np.testing.assert_allclose(np.array(values, float), unbroken, rtol=1e-6)

@@ -25,7 +25,10 @@ WITH_DESCENDANTS = """
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--hosts 3", "v5e:4x4 has 4 hosts, which 3 processes cannot share evenly. Take 1, 2 or 4."),
+        (
+            "--hosts 3",
+            "v5e:4x4 has 4 hosts, which 3 processes cannot share evenly. Take 1, 2 or 4.",
+        ),
         ("--hosts 8 --slices 3", "Take 1, 2, 3, 4, 6 or 12."),
         ("--hosts 0", "a whole number from 1 on, or all"),
         ("--hosts 2 --mode fold", "cannot have the mode fold"),

@@ -48,8 +48,12 @@ def find_mpirun():
 
 
 def test_under_mpirun(tmp_path):
-    script = jobs.script(tmp_path, WORK, "import jax; jax.distributed.initialize()\n" + jobs.PRELUDE)
-    flags = "-n 2 --allow-run-as-root --oversubscribe --mca plm isolated --mca oob_tcp_if_include lo"
+    script = jobs.script(
+        tmp_path, WORK, "import jax; jax.distributed.initialize()\n" + jobs.PRELUDE
+    )
+    flags = (
+        "-n 2 --allow-run-as-root --oversubscribe --mca plm isolated --mca oob_tcp_if_include lo"
+    )
     address = loopback()
     result = support.python(
         script,
@@ -63,7 +67,9 @@ def test_under_mpirun(tmp_path):
 
 
 def test_under_slurms_variables_with_a_process_for_each_chip(tmp_path):
-    script = jobs.script(tmp_path, WORK, "import jax; jax.distributed.initialize()\n" + jobs.PRELUDE)
+    script = jobs.script(
+        tmp_path, WORK, "import jax; jax.distributed.initialize()\n" + jobs.PRELUDE
+    )
     address = loopback()
     job = {
         "POCKETPOD_TOPOLOGY": "v5e:1x2",
@@ -90,7 +96,9 @@ def test_across_two_network_namespaces(tmp_path, two_namespaces):
 
 
 def test_hosts_that_disagree_on_the_topology_are_all_told_at_start_up(tmp_path):
-    for result in by_hand(tmp_path, WORK, {"POCKETPOD_TOPOLOGY": "v5e:2x4", "POCKETPOD_SLICES": "1"}):
+    for result in by_hand(
+        tmp_path, WORK, {"POCKETPOD_TOPOLOGY": "v5e:2x4", "POCKETPOD_SLICES": "1"}
+    ):
         assert result.returncode == 1
         assert "topology: 2 slices of v5e:2x2 on host 0; v5e:2x4 on host 1." in result.stderr
 

@@ -17,7 +17,8 @@ VALUES = np.arange(64 * 4, dtype=np.float32).reshape(64, 4)
 @pytest.mark.parametrize(("source", "target"), [((0,), (3,)), ((0, 1), (2, 3)), ((0, 1), (1, 2))])
 def test_a_tree_moves_to_other_hosts(source, target, spec):
     tree = {
-        str(dtype): (VALUES % 7).astype(dtype) for dtype in (np.float32, jnp.bfloat16, jnp.int4, bool)
+        str(dtype): (VALUES % 7).astype(dtype)
+        for dtype in (np.float32, jnp.bfloat16, jnp.int4, bool)
     } | {"empty": VALUES[:, :0], "large": np.arange(1 << 20, dtype=np.int32)}
     there = over(*target, spec=spec)
     moved = jax.device_put({k: spread(v, over(*source, spec=spec)) for k, v in tree.items()}, there)

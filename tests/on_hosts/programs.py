@@ -27,7 +27,9 @@ def test_each_process_has_the_devices_of_its_host():
     pod = compile_only.get_topology_desc().devices
     assert described(jax.devices()) == described(pod)
     assert described(jax.local_devices()) == described(d for d in pod if d.process_index == HOST)
-    assert [d.local_hardware_id for d in jax.local_devices()] == list(range(jax.local_device_count()))
+    assert [d.local_hardware_id for d in jax.local_devices()] == list(
+        range(jax.local_device_count())
+    )
     assert jnp.ones(3).devices() == {jax.local_devices()[0]}
 
 

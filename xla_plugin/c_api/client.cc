@@ -32,7 +32,7 @@ void ClientLookupAddressableDevice(PJRT_Client_LookupAddressableDevice_Args& arg
   const Share& share = args.client->client.share();
   if (index < 0 || index >= share.devices) {
     throw Error(Code::kInvalidArgument, "There is no local device ", index, " among ",
-share.devices, ".");
+                share.devices, ".");
   }
   args.addressable_device = &args.client->devices[share.first() + index];
 }
@@ -84,7 +84,8 @@ void AddClientFunctions(PJRT_Api& api) {
   Bind(api.PJRT_Client_PlatformVersion, [](auto& args) {
     Answer(kPlatformVersion, args.platform_version, args.platform_version_size);
   });
-  Bind(api.PJRT_Client_ProcessIndex, [](auto& args) { args.process_index = args.client->client.share().process; });
+  Bind(api.PJRT_Client_ProcessIndex,
+       [](auto& args) { args.process_index = args.client->client.share().process; });
   Bind(api.PJRT_Client_TopologyDescription,
        [](auto& args) { args.topology = &args.client->description; });
 
@@ -97,7 +98,8 @@ void AddClientFunctions(PJRT_Api& api) {
   });
   Bind(api.PJRT_Client_AddressableMemories, [](auto& args) {
     const Share& share = args.client->client.share();
-    args.addressable_memories = args.client->memories.data() + Memory::Id(share.first(), MemoryKind::kDevice);
+    args.addressable_memories =
+        args.client->memories.data() + Memory::Id(share.first(), MemoryKind::kDevice);
     args.num_addressable_memories = share.devices * kMemoryKindNames.size();
   });
   Bind(api.PJRT_Client_LookupDevice, [](auto& args) {
@@ -129,7 +131,8 @@ void AddClientFunctions(PJRT_Api& api) {
 }  // namespace pocketpod::c_api
 
 PJRT_Client::PJRT_Client(const pocketpod::TopologySpec& spec, std::optional<int64_t> hbm_limit)
-    : client(pocketpod::c_api::InstalledRuntime(), std::make_shared<pocketpod::Topology>(spec), hbm_limit),
+    : client(pocketpod::c_api::InstalledRuntime(), std::make_shared<pocketpod::Topology>(spec),
+             hbm_limit),
       description(client.shared_topology(), client.share()) {
   for (int index = 0; std::cmp_less(index, description.devices.size()); ++index) {
     PJRT_Device& device = devices.Add(*this, index);

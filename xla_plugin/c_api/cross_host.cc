@@ -15,8 +15,9 @@ namespace {
 
 int OtherDevice(const Client& client, std::span<const xla::GlobalDeviceId> ids) {
   if (std::ranges::count(ids, ids.front()) != std::ssize(ids)) {
-    throw Error(Code::kUnimplemented, "pocketpod takes a batch of transfers for one pair of "
-                                      "devices at a time.");
+    throw Error(Code::kUnimplemented,
+                "pocketpod takes a batch of transfers for one pair of "
+                "devices at a time.");
   }
   return client.IndexOfDevice(static_cast<int>(ids.front()));
 }
@@ -28,7 +29,8 @@ void Send(PJRT_Transfers_PJRT_Client_CrossHostSendBuffers_Args& args) {
   for (size_t i = 0; i < buffers.size(); ++i) buffers[i] = args.buffers[i]->buffer.get();
   client.Send(buffers, OtherDevice(client, {args.dst_global_device_ids, args.num_buffers}));
   // The shipment holds the values, so the buffers are free to go.
-  for (size_t i = 0; i < buffers.size(); ++i) args.send_events[i] = new PJRT_Event{Event::Finished()};
+  for (size_t i = 0; i < buffers.size(); ++i)
+    args.send_events[i] = new PJRT_Event{Event::Finished()};
 }
 
 void Receive(PJRT_Transfers_PJRT_Client_CrossHostReceiveBuffers_Args& args) {
@@ -48,8 +50,9 @@ void Receive(PJRT_Transfers_PJRT_Client_CrossHostReceiveBuffers_Args& args) {
 
 // jaxlib falls back on the extension's older functions only if the newer ones are missing.
 Status Older() {
-  return {Code::kUnimplemented, "pocketpod has CrossHostSendBuffers and CrossHostReceiveBuffers, "
-                                "and no transfers by descriptor."};
+  return {Code::kUnimplemented,
+          "pocketpod has CrossHostSendBuffers and CrossHostReceiveBuffers, "
+          "and no transfers by descriptor."};
 }
 
 }  // namespace

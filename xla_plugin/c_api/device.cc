@@ -36,9 +36,10 @@ void AddDeviceFunctions(PJRT_Api& api) {
     args.device_attributes = nullptr;
     args.attributes_deleter = KeepAlive;
   });
-  Bind(api.PJRT_Device_IsAddressable, [](auto& args) { args.is_addressable = args.device->client.client.share().Has(args.device->index); });
-  Bind(api.PJRT_Device_LocalHardwareId,
-       [](auto& args) {
+  Bind(api.PJRT_Device_IsAddressable, [](auto& args) {
+    args.is_addressable = args.device->client.client.share().Has(args.device->index);
+  });
+  Bind(api.PJRT_Device_LocalHardwareId, [](auto& args) {
     const Share& share = args.device->client.client.share();
     const int index = args.device->index;
     args.local_hardware_id = share.Has(index) ? index - share.first() : -1;

@@ -62,14 +62,15 @@ void Job::Advance(Lock lock) {
   changed_.notify_all();
   if (!meeting_ || is_doomed_) return;
   const std::vector<int> missing = roll_.Missing();
-  const auto gone =
-      std::ranges::find_if(missing, [this](int host) { return members_[host].shipments.has_value(); });
+  const auto gone = std::ranges::find_if(
+      missing, [this](int host) { return members_[host].shipments.has_value(); });
   // Breaking the job sets other events, which the caller of Meet cannot have.
   is_doomed_ = roll_.Disagrees() || gone != missing.end();
   if (roll_.Disagrees()) {
     workers_.Post([this] { ReportDisagreement(); });
   } else if (gone != missing.end()) {
-    workers_.Post([this, cause = Deserted(*gone, self_, roll_.own().description)] { Break(cause); });
+    workers_.Post(
+        [this, cause = Deserted(*gone, self_, roll_.own().description)] { Break(cause); });
   } else if (missing.empty()) {
     Status status = roll_.Close();
     const std::shared_ptr<Event> meeting = std::move(meeting_);

@@ -56,7 +56,8 @@ TEST(Job, AMeetingWaitsForAllOfItsHostsAndNoOthers) {
   Hosts hosts(4);
   const auto first = hosts.Meet(0, {1, 2}, "step");
   const auto second = hosts.Meet(1, {0, 2}, "step");
-  while (hosts[0].CurrentWait().value_or(Job::Wait()).hosts != std::vector{2}) first->WaitFor(kMoment);
+  while (hosts[0].CurrentWait().value_or(Job::Wait()).hosts != std::vector{2})
+    first->WaitFor(kMoment);
   EXPECT_FALSE(first->is_set());
   EXPECT_TRUE(hosts.Meet(2, {0, 1}, "step")->Wait().ok());
   EXPECT_TRUE(first->Wait().ok() && second->Wait().ok());
@@ -132,7 +133,8 @@ TEST(Job, AProgramStartsOnlyOnceEveryHostHasCalledIt) {
   EXPECT_EQ(hosts[0].CurrentWait().value_or(Job::Wait()).what, "add, called here");
 
   Sharded second_input;
-  for (const int device : {2, 3}) second_input.push_back(hosts.pod(1).Upload(Ints(4, device), device));
+  for (const int device : {2, 3})
+    second_input.push_back(hosts.pod(1).Upload(Ints(4, device), device));
   EXPECT_THAT(FakePod::Firsts(hosts.pod(1).Call(programs[1], {&second_input})), ElementsAre(3, 4));
   EXPECT_THAT(FakePod::Firsts(first), ElementsAre(2, 12));
 }

@@ -60,8 +60,8 @@ Status RollCall::Close() {
   for (const int host : std::exchange(members_, {})) {
     const Intent& intent = heard_[host].front();
     if (first.ok() && !intent.status.ok()) {
-      first = {intent.status.code,
-               StrCat("Host ", host, " failed at ", intent.description, ": ", intent.status.message)};
+      first = {intent.status.code, StrCat("Host ", host, " failed at ", intent.description, ": ",
+                                          intent.status.message)};
     }
     heard_[host].pop_front();
   }

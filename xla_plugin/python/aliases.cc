@@ -19,7 +19,8 @@ std::map<int, HostView> ViewBuffers(Runtime& runtime, const py::function& is_rea
   for (const auto& [device_id, piece] : seen) {
     const auto& [window, shape] = piece;
     ThrowIfError(runtime.Await(*window.storage->ready()));
-    const View view = shape.bytes() > 0 ? Densify(window.Map(), shape, runtime.allocator()) : View();
+    const View view =
+        shape.bytes() > 0 ? Densify(window.Map(), shape, runtime.allocator()) : View();
     views[device_id] = {view, shape.bytes()};
   }
   return views;

@@ -39,7 +39,8 @@ Plugin Install(py::object engine, py::object collect,
   Interpreter& immortal = *interpreter.release();
   Options all(attributes.begin(), attributes.end());
   all["supports_cross_host_transfers"] = true;
-  return {immortal, c_api::Install(std::make_shared<PythonEngine>(immortal, std::move(engine)), all)};
+  return {immortal,
+          c_api::Install(std::make_shared<PythonEngine>(immortal, std::move(engine)), all)};
 }
 
 bool Shutdown(const Plugin& plugin, int timeout_ms, bool cancel) {
@@ -112,14 +113,15 @@ PYBIND11_MODULE(_native, module) {
       .def("borrow", Borrow)
       .def("join", [](const Plugin& plugin,
                       std::shared_ptr<Turns> turns) { plugin.runtime.Join(std::move(turns)); })
-      .def("view_buffers", [](const Plugin& plugin, const py::function& is_ready) {
-        return ViewBuffers(plugin.runtime, is_ready);
-      })
-      .def("adopt", [](const Plugin& plugin, const std::vector<py::array>& pieces,
-                       const std::string& element_type, const py::array& marks,
-                       const py::function& put) {
-        return AdoptPieces(plugin.interpreter, pieces, element_type, marks, put);
-      });
+      .def("view_buffers",
+           [](const Plugin& plugin, const py::function& is_ready) {
+             return ViewBuffers(plugin.runtime, is_ready);
+           })
+      .def("adopt",
+           [](const Plugin& plugin, const std::vector<py::array>& pieces,
+              const std::string& element_type, const py::array& marks, const py::function& put) {
+             return AdoptPieces(plugin.interpreter, pieces, element_type, marks, put);
+           });
   module.def("install", Install);
   module.def("call_as_patient_reader", PythonEngine::CallAsPatientReader);
   module.def("upload_as_batch", UploadAsBatch);

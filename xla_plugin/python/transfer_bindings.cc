@@ -49,7 +49,8 @@ std::shared_ptr<LeafSpec> MakeLeafSpec(std::string dtype, const std::string& ele
 }
 
 std::shared_ptr<Server> MakeServer(std::string host, uint16_t port, transfer::Key key, bool local) {
-  return MakeClosable<Server>(Server::Options{.endpoint = {std::move(host), port}, .key = key, .local = local});
+  return MakeClosable<Server>(
+      Server::Options{.endpoint = {std::move(host), port}, .key = key, .local = local});
 }
 
 bool AwaitPulled(const Server& server, uint64_t uuid, double seconds) {

@@ -144,8 +144,8 @@ class Engine {
                                                      std::string_view compile_options,
                                                      const Topology& pod) = 0;
 
-  // Where the user's code on this thread is, as in ", called at train.py:52", or nothing. It is asked
-  // for each program that spans hosts, and throws if this thread is not allowed to call one.
+  // Where the user's code on this thread is, as in ", called at train.py:52", or nothing. It is
+  // asked for each program that spans hosts, and throws if this thread is not allowed to call one.
   virtual std::string CallSite() = 0;
 
   // Calls `wait`, which blocks, without any lock of the caller's that the engine needs to go on.

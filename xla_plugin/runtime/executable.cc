@@ -132,7 +132,8 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
   if (turn) {
     turn->placed = launch->placed();
     turn->ready = launch->ready();
-    launch->Await(client_.turns().Take(*std::move(turn), [&](Event& event) { runtime.Await(event); }));
+    launch->Await(
+        client_.turns().Take(*std::move(turn), [&](Event& event) { runtime.Await(event); }));
   }
   runtime.queue().Submit(std::move(launch));
   return results;

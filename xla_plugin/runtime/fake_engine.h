@@ -144,7 +144,9 @@ using Sharded = std::vector<std::unique_ptr<Buffer>>;
 class FakePod {
  public:
   FakePod() = default;
-  explicit FakePod(std::shared_ptr<Turns> turns) : runtime(std::make_shared<FakeEngine>()), client(Joined(runtime, std::move(turns)), Pod(), 1 << 20) {}
+  explicit FakePod(std::shared_ptr<Turns> turns)
+      : runtime(std::make_shared<FakeEngine>()),
+        client(Joined(runtime, std::move(turns)), Pod(), 1 << 20) {}
 
   std::unique_ptr<Buffer> Upload(const Ints& values, int device = 0) {
     const Shape shape = VectorShape(std::ssize(values));
@@ -191,7 +193,9 @@ class FakePod {
   Client client{runtime, Pod(), 1 << 20};
 
  private:
-  static std::shared_ptr<Topology> Pod() { return std::make_shared<Topology>(ParseTopology("v5e:2x2")); }
+  static std::shared_ptr<Topology> Pod() {
+    return std::make_shared<Topology>(ParseTopology("v5e:2x2"));
+  }
   static Runtime& Joined(Runtime& runtime, std::shared_ptr<Turns> turns) {
     runtime.Join(std::move(turns));
     return runtime;

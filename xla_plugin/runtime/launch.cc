@@ -47,7 +47,10 @@ HostArrays ToHost(std::span<const Window> windows, const Port& port, Allocator& 
 
 Launch::Launch(std::shared_ptr<const Program> program, std::vector<Argument> arguments,
                size_t devices, Allocator& allocator)
-    : program_(std::move(program)), arguments_(std::move(arguments)), local_devices_(static_cast<int>(devices)), allocator_(allocator) {
+    : program_(std::move(program)),
+      arguments_(std::move(arguments)),
+      local_devices_(static_cast<int>(devices)),
+      allocator_(allocator) {
   results_.reserve(program_->info().results.size());
   for (const Port& result : program_->info().results) {
     results_.push_back(std::make_shared<Storage>(result.form, placed_, ready_));

@@ -33,7 +33,8 @@ void LaunchQueue::Submit(std::unique_ptr<Launch> launch) {
   if (!has_workers_) return RunToEnd(*launch);
   Lock lock(*mutex_);
   if (closed_ && in_flight_that_may_block_ == 0) {
-    const Status refusal = {Code::kCancelled, "pocketpod runs nothing more: the process is exiting."};
+    const Status refusal = {Code::kCancelled,
+                            "pocketpod runs nothing more: the process is exiting."};
     lock.unlock();
     launch->Fail(refusal);
     ThrowIfError(refusal);

@@ -25,8 +25,8 @@ void Turn::Play(const std::function<void()>& run) {
   // Any other failure leaves the hosts' collectives out of step for good.
   const auto check = [hosts = hosts_, what = spec_.intent.description](const Status& outcome) {
     if (outcome.ok()) return;
-    hosts->Break({outcome.code,
-                  StrCat("Host ", hosts->self(), " failed in ", what, ": ", outcome.message)});
+    hosts->Break(
+        {outcome.code, StrCat("Host ", hosts->self(), " failed in ", what, ": ", outcome.message)});
   };
   check(status);
   ThrowIfError(status);

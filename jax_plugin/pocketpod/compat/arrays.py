@@ -46,7 +46,9 @@ def marks(shape: tuple[int, ...], dtype: Any, slots: Sequence[int]) -> tuple[Any
     """The marks of an Adoption (xla_plugin/runtime/handover.h), and a piece at each slot's."""
     memory = np.zeros(_native.MARK_BYTES * (max(slots) + 1), np.uint8)
     strides = [0] * len(shape)
-    return memory, [np.ndarray(shape, dtype, memory, _native.MARK_BYTES * s, strides) for s in slots]
+    return memory, [
+        np.ndarray(shape, dtype, memory, _native.MARK_BYTES * s, strides) for s in slots
+    ]
 
 
 def layout_of(struct: Any) -> Layout | None:

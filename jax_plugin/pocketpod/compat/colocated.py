@@ -125,7 +125,9 @@ def _hand_over(plugin: _native.Plugin, x: Any, target: Any, may_alias: bool) -> 
 
     def put(pieces: Sequence[Any]) -> Any:
         with jax.transfer_guard_host_to_device("allow"):
-            return arrays.put(*arrays.put_arguments(aval, sharding, devices, pieces, committed=True))
+            return arrays.put(
+                *arrays.put_arguments(aval, sharding, devices, pieces, committed=True)
+            )
 
     pieces = _pieces(plugin, source)
     if not may_alias:
@@ -142,7 +144,7 @@ def _hand_over(plugin: _native.Plugin, x: Any, target: Any, may_alias: bool) -> 
 
 
 def _pieces(plugin: _native.Plugin, x: Any) -> list[Any]:
-    """This process's shards, row-major, and in their own memory unless they are laid out otherwise."""
+    """This process's shards, row-major. Only those with another layout are copied."""
     devices = x.sharding._addressable_device_assignment
     if _platform(x.sharding) == "cpu":
         with jax.transfer_guard_device_to_host("allow"):

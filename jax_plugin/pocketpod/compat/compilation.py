@@ -1,7 +1,6 @@
 """Hooks on JAX's way from a lowered module to the plugin's compile."""
 
 import copy
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,40 +10,51 @@ from jax._src.lib import _jax
 from jax._src.lib.mlir import ir
 
 from pocketpod.compat.callbacks import CallbackTable
-from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.compat.hooks import Hook, picker, wrap
 from pocketpod.compat.registry import Client, is_attached, is_ours
+
+
+class _NamedCpu:
+    """A client in all but its platform's name."""
+
+    platform = "cpu"
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._client, name)
 
 
 def hooks(table: CallbackTable, stored_ids: Callable[[bytes], Sequence[int]]) -> list[Hook]:
     """`stored_ids` gives the devices that a serialized executable was compiled for."""
 
+    # Their places differ between versions.
+    pick = picker(
+        compiler.compile_or_get_cached, "compile_options", "host_callbacks", "executable_devices"
+    )
+
     def compile_or_get_cached(
         original: Callable[..., object],
         backend: Client,
         computation: ir.Module,
-        devices: object,
-        compile_options: Any,
-        host_callbacks: Sequence[object],
-        executable_devices: Any,
         *args: object,
         **kwargs: object,
     ) -> object:
+        compile_options, host_callbacks, devices = pick(backend, computation, *args, **kwargs)
         if not (host_callbacks and is_ours(backend)):
-            shared = (devices, compile_options, host_callbacks, executable_devices)
-            return original(backend, computation, *shared, *args, **kwargs)
+            return original(backend, computation, *args, **kwargs)
         # The persistent cache could not bring the callbacks back, so it is left out.
         mlir.dump_module_to_file(computation, "compile")
         with table.attached(computation, host_callbacks) as module:
-            return compiler.backend_compile_and_load(
-                backend, module, executable_devices, compile_options, ()
-            )
+            return compiler.backend_compile_and_load(backend, module, devices, compile_options, ())
 
     def is_cache_used(original: Callable[[Any], bool], backend: Client) -> bool:
         if not is_ours(backend):
             return original(backend)
         # JAX goes by a list of platform names. It cannot load onto compile-only devices, and
         # would leave entries without machine code for an attached pod to find.
-        return is_attached(backend) and original(types.SimpleNamespace(platform="cpu"))
+        return is_attached(backend) and original(_NamedCpu(backend))
 
     def cross_compile_backend(
         original: Callable[[Client], object], compile_only_backend: Client

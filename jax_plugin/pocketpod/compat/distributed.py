@@ -90,7 +90,10 @@ def _as_found(given: dict[str, Any]) -> dict[str, Any]:
             "call jax.distributed.initialize(cluster_detection_method='mpi4py')."
         )
     if processes and given.get("coordinator_address"):
-        return {"cluster_detection_method": "deactivate", "process_id": given.get("process_id") or 0}
+        return {
+            "cluster_detection_method": "deactivate",
+            "process_id": given.get("process_id") or 0,
+        }
     # An address without a number of processes is meant for the pod's network, not this machine's.
     return _at(f"127.0.0.1:{_free_port()}", 1, given.get("process_id") or 0)
 

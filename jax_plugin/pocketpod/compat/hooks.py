@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from jax._src import source_info_util, traceback_util
 
@@ -39,6 +40,19 @@ def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> Hook:
         return wrapper(original, *args, **kwargs)
 
     return lambda: setattr(owner, name, wrapped)
+
+
+def picker(function: Callable[..., object], *names: str) -> Callable[..., list[Any]]:
+    """Gives the arguments with these names, out of those of a call of `function`."""
+    signature = inspect.signature(function)
+    if missing := [name for name in names if name not in signature.parameters]:
+        raise AttributeError(f"{function.__name__} does not take {', '.join(missing)}")
+
+    def pick(*args: object, **kwargs: object) -> list[Any]:
+        arguments = signature.bind(*args, **kwargs).arguments
+        return [arguments[name] for name in names]
+
+    return pick
 
 
 def _positional_parameters(function: Callable[..., object]) -> list[str]:

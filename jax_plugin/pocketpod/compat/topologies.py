@@ -50,7 +50,7 @@ def _in_pod_order(original: Callable[[Client], list[Any]], *args: Client) -> lis
     if not (is_ours(client) and is_attached(client)):
         return original(client)
     if client.local_device_count() == client.device_count():
-        return client.local_devices()  # They are in the plugin's order, and sorting is slow.
+        return [*client.local_devices()]  # They are in the plugin's order, and sorting is slow.
     return sorted(original(client), key=lambda device: device.host_index)
 
 

@@ -310,7 +310,9 @@ def read(array: Any, piece: int) -> tuple[npt.NDArray[Any], bool]:
     return values, copied
 
 
-def starter(executable: Executable, devices: Sequence[Device]) -> Callable[[list[jax.Array], bool], object]:
+def starter(
+    executable: Executable, devices: Sequence[Device]
+) -> Callable[[list[jax.Array], bool], object]:
     start: Callable[..., object] = executable.execute_sharded
     if all(device.process_index == device.client.process_index() for device in devices):
         return start

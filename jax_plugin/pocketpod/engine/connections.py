@@ -19,12 +19,14 @@ _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", 
 
 
 class Connections:
-    """All hosts of a program have run the same ones on its devices, so they agree on what is new."""
+    """All hosts of a program have run the same ones on its devices, and know what is new."""
 
     def __init__(self) -> None:
         self._made: set[tuple[tuple[xla.Device, ...], Groups]] = set()
 
-    def before(self, runner: Runner, module: hlo.Message, devices: tuple[xla.Device, ...]) -> Runner:
+    def before(
+        self, runner: Runner, module: hlo.Message, devices: tuple[xla.Device, ...]
+    ) -> Runner:
         """A runner that first connects what `module` needs."""
         pending = sorted(_groups_in(module, len(devices)))
 
@@ -44,7 +46,7 @@ class Connections:
 
 def _groups_in(module: hlo.Message, devices: int) -> set[Groups]:
     return {
-        tuple(map(tuple, hlo.replica_groups(instruction) or [range(devices)]))
+        tuple(map(tuple, hlo.replica_groups(instruction) or [[*range(devices)]]))
         for computation in module.computations
         for instruction in computation.instructions
         if instruction.opcode in _COLLECTIVES

@@ -41,7 +41,9 @@ def prepare(source: Source, devices: Devices, job: "Job", stored: Compiled | Non
         origin=origin,
         calls_back=bool(source.callbacks),
     )
-    return Prepared(described, dataclasses.replace(program.executor, runner=runner), program.compiled)
+    return Prepared(
+        described, dataclasses.replace(program.executor, runner=runner), program.compiled
+    )
 
 
 def _watched(source: Source, job: "Job") -> list[object]:

@@ -1,6 +1,5 @@
 """A job that this process has joined."""
 
-
 import dataclasses
 import importlib.metadata
 import resource
@@ -19,7 +18,7 @@ from pocketpod.transfer import addresses
 
 class Job:
     def __init__(self, store: Coordination, settings: config.Settings, cpu_devices: int) -> None:
-        """Returns once all hosts have joined. If they do not fit together, each raises SettingError.
+        """Returns once all hosts have joined. If they do not match, each raises SettingError.
 
         `cpu_devices` is how many JAX's cpu backend is going to have in this process.
         """
@@ -69,7 +68,9 @@ class Job:
     def _introduce(
         self, exchange: roster.Exchange, settings: config.Settings, cpu_devices: int
     ) -> list[roster.Entry]:
-        software = f"pocketpod {importlib.metadata.version('pocketpod')}, jaxlib {xla.JAXLIB_VERSION}"
+        software = (
+            f"pocketpod {importlib.metadata.version('pocketpod')}, jaxlib {xla.JAXLIB_VERSION}"
+        )
         own = roster.Entry(
             sharing.pod_name(self.pod),
             settings.mode,

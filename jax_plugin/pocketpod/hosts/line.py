@@ -69,7 +69,7 @@ def decode(line: bytes) -> Message:
 
 @dataclasses.dataclass(frozen=True)
 class Ticket:
-    """What the launcher tells a host. It is no variable, or the host's children would inherit it."""
+    """What the launcher tells a host. As a variable, the host's children would inherit it."""
 
     index: int
     count: int

@@ -120,10 +120,16 @@ class Attempt:
         timeout = self._options.timeout
         if timeout is not None and (stall := stalls.find(hosts, now, timeout)):
             output.say(self._with_stacks(stall))
-            return Outcome(TIMED_OUT, f"gave up on {named(stall.missing)}, at --timeout {timeout:g}")
+            return Outcome(
+                TIMED_OUT, f"gave up on {named(stall.missing)}, at --timeout {timeout:g}"
+            )
         stall = stalls.find(hosts, now, NOTICE_SECONDS)
         if stall and not stall.missing <= self._reported:
-            limit = "Use --timeout to bound that." if timeout is None else f"The limit is {timeout:g} s."
+            limit = (
+                "Use --timeout to bound that."
+                if timeout is None
+                else f"The limit is {timeout:g} s."
+            )
             output.say(f"{self._with_stacks(stall)}\nThe job goes on waiting. {limit}")
         self._reported = stall.missing if stall else frozenset()
         return None

@@ -75,7 +75,9 @@ class Child:
         self._stacks.read()
         self._process.send_signal(host.STACK_SIGNAL)
         text, patience = b"", _STACK_SECONDS
-        while self._stacks.is_open and select.select([self._stacks.descriptor], [], [], patience)[0]:
+        while (
+            self._stacks.is_open and select.select([self._stacks.descriptor], [], [], patience)[0]
+        ):
             text, patience = text + self._stacks.read(), 0.05
         return stacks.render(text.decode(errors="replace"))
 

@@ -42,7 +42,9 @@ def desertion(hosts: Sequence[Progress]) -> str | None:
     for waiter, wait in _start_up_waits(hosts).items():
         for host in sorted(wait.hosts):
             if hosts[host].is_finished:
-                return f"Host {host} has exited, and host {waiter} is waiting for it in {wait.what}."
+                return (
+                    f"Host {host} has exited, and host {waiter} is waiting for it in {wait.what}."
+                )
     return None
 
 
@@ -56,7 +58,9 @@ def find(hosts: Sequence[Progress], now: float, seconds: float) -> Stall | None:
     awaited: set[int] = set()
     following = set(long)
     while following:
-        following = {h for waiter in following & waits.keys() for h in waits[waiter].hosts} - awaited
+        following = {
+            h for waiter in following & waits.keys() for h in waits[waiter].hosts
+        } - awaited
         awaited |= following
     missing = awaited - waits.keys()
     longest = now - min(wait.since for wait in long.values())
