@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -61,8 +62,10 @@ def speeds(rounds: int, shrink: int) -> Iterator[tuple[str, float, float, float]
     ):
         ours, theirs = measuring.medians([copy(p, count, size) for p in PLATFORMS], rounds)
         yield case, ours, theirs, 0.5
-    (trial,) = measuring.medians([steps("cpu", 100)], min(rounds, 3))
-    layers = int(multihost_utils.broadcast_one_to_all(np.int32(100 * STEP_SECONDS / trial)))
+    layers = 100
+    for _ in range(3):  # A step has a fixed cost too.
+        (trial,) = measuring.medians([steps("cpu", layers)], min(rounds, 3))
+        layers = int(multihost_utils.broadcast_one_to_all(np.int32(layers * STEP_SECONDS / trial)))
     ours, theirs = measuring.medians([steps(p, layers) for p in PLATFORMS], rounds)
     yield "A step of about 10 ms, with the check", ours, theirs, 1.1
 
@@ -85,8 +88,11 @@ def fail(fault: str) -> None:
 def main() -> None:
     if sys.argv[1] != "speeds":
         return fail(sys.argv[1])
+    # JAX would tell the other host of port 0.
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        port = placeholder.getsockname()[1]
+    jax.config.update("jax_cross_host_transfer_socket_address", f"127.0.0.1:{port}")
     # The settings at which the cpu backend's socket transfer is fastest here.
-    jax.config.update("jax_cross_host_transfer_socket_address", "127.0.0.1:0")
     jax.config.update("jax_cross_host_transport_addresses", "127.0.0.1:0")
     jax.config.update("jax_cross_host_transfer_transfer_size", 1 << 20)
     return print(json.dumps(list(speeds(*map(int, sys.argv[2:])))))

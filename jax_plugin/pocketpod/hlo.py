@@ -37,6 +37,8 @@ _EXTRA_MESSAGES: dict[str, list[tuple[str, int, str | None]]] = {
         ("config", 2, ".xla.HloModuleConfigProto"),
     ],
 }
+# Those that jaxlib has, and the build's descriptors do not.
+_NEWER_ELEMENT_TYPES = {37: "f8e5m3fnu"}
 
 
 @functools.cache
@@ -67,7 +69,7 @@ def message(name: str) -> Any:
 @functools.cache
 def _element_type(number: int) -> str:
     known = _pool().FindEnumTypeByName("xla.PrimitiveType").values_by_number
-    return str(known[number].name).lower()
+    return _NEWER_ELEMENT_TYPES.get(number) or str(known[number].name).lower()
 
 
 @dataclasses.dataclass(frozen=True)

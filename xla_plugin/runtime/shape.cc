@@ -18,7 +18,7 @@ constexpr auto kElementTypes = std::to_array<std::pair<std::string_view, int>>({
     {"u64", 64},       {"f16", 16},       {"bf16", 16},     {"f32", 32},     {"f64", 64},
     {"c64", 64},       {"c128", 128},     {"f4e2m1fn", 4},  {"f6e2m3fn", 6}, {"f6e3m2fn", 6},
     {"f8e3m4", 8},     {"f8e4m3", 8},     {"f8e4m3fn", 8},  {"f8e5m2", 8},   {"f8e4m3b11fnuz", 8},
-    {"f8e4m3fnuz", 8}, {"f8e5m2fnuz", 8}, {"f8e8m0fnu", 8},
+    {"f8e4m3fnuz", 8}, {"f8e5m2fnuz", 8}, {"f8e8m0fnu", 8}, {"f8e5m3fnu", 8},
 });
 
 // Keeps every size and stride, in bits too, within 64 bits.
