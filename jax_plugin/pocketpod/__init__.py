@@ -6,11 +6,12 @@ package changes nothing, and does not import JAX.
 
 import importlib
 
-from pocketpod.config import SettingError
+from pocketpod.config import DryRunWarning, SettingError
+from pocketpod.inspection import analyze
 from pocketpod.plugin import configure
 from pocketpod.sharding import ShardingGroupWarning, shard_alike
 
-__all__ = ["SettingError", "ShardingGroupWarning", "configure", "shard_alike"]
+__all__ = ["DryRunWarning", "SettingError", "ShardingGroupWarning", "analyze", "configure", "shard_alike"]
 
 
 def __getattr__(name: str) -> object:

@@ -78,6 +78,22 @@ def call_as_patient_reader(read: Callable[[Any], object], array: object, /) -> o
 def upload_as_batch(steady: Sequence[NDArray[Any]], upload: Callable[[], object], /) -> object:
     """`upload()`, with the promise that `steady` do not change before it returns."""
 
+def lay_out_on_chip(
+    element_type: str, dims: Sequence[int], minor_to_major: Sequence[int], /
+) -> tuple[int, int, int]:
+    """The fields of a ChipLayout, in xla_plugin/runtime/padding.h."""
+
+def describe_buffers(is_ready: Callable[[], object], /) -> dict[int, tuple[int, int, str, bool]]:
+    """The buffers of the array whose method that is, by device id.
+
+    Each has its identity, its size on the chip, its name, and whether it is uncomputed.
+    """
+
+def format_bytes(count: int, /) -> str: ...
+
+UNCOMPUTED_ELEMENT: HostView
+"""Zeros, an upload from which is an uncomputed array."""
+
 def lower_groups(groups: Groups, /) -> tuple[list[int], list[int], list[tuple[str, int]]]:
     """The fields of a Lowering, in xla_plugin/sharding/lowering.h. Raises ValueError."""
 

@@ -14,7 +14,9 @@ from pocketpod.compat import (
     coordination,
     distributed,
     downloads,
+    dry,
     hooks,
+    live_arrays,
     lowering,
     posing,
     registry,
@@ -31,17 +33,20 @@ from pocketpod.hosts.membership import Membership
 _GRACE_AFTER_CTRL_C_SECONDS = 1.0
 
 
-def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Settings]) -> None:
+def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Settings]) -> Engine:
     """Raises ImportError or AttributeError, and changes nothing, if JAX no longer fits a hook."""
     registry.check_version()
 
     def is_posing() -> bool:
         return settings().pose_as_tpu
 
+    def dry_limit() -> int | None:
+        return settings().dry_limit if settings().mode == "dry" else None
+
     callbacks = CallbackTable()
     membership = Membership(reload_settings)
     thread_guard = ThreadGuard()
-    engine = Engine(callbacks, thread_guard, lambda: settings().mode, lambda: membership.job)
+    engine = Engine(callbacks, thread_guard, settings, lambda: membership.job)
     plugin = _native.install(engine, xla.collect_garbage, xla.dialect_versions())
     hooks.install(
         hooks.hide_our_frames,
@@ -49,6 +54,8 @@ def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Set
         *compilation.hooks(callbacks, serialization.device_ids),
         *distributed.hooks(membership, plugin),
         *downloads.hooks(plugin),
+        *dry.hooks(dry_limit, engine.dry_reads.allow, engine.dry_reads.moving),
+        *live_arrays.hooks(),
         *lowering.hooks(is_posing),
         *posing.hooks(is_posing),
         *thread_guard.hooks(),
@@ -60,6 +67,7 @@ def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Set
     # Other exit handlers may still use JAX, and most run after ours. Their arguments are dropped
     # only when all have run.
     atexit.register(lambda _: None, _ShutdownWhenDropped(plugin))
+    return engine
 
 
 class _ShutdownWhenDropped:

@@ -14,6 +14,10 @@ class SettingError(ValueError):
     """A setting has a value that pocketpod cannot use."""
 
 
+class DryRunWarning(UserWarning):
+    """Zeros were read in place of an array that dry mode has not computed."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     topology: str = "v5e-8"
@@ -21,6 +25,8 @@ class Settings:
     mode: str = "auto"
     hbm: int | Literal["off"] | None = None
     """Each device's memory in bytes, or None for the chip's."""
+    dry_limit: int = 64 << 20
+    dry_reads: str = "zeros"
     pose_as_tpu: bool = True
     report: None = None
 
@@ -64,24 +70,38 @@ def _parse_slices(value: Any) -> int:
 
 def _parse_mode(value: object) -> str:
     mode = str(value).strip().lower()
-    if mode == "dry":
-        raise ValueError("This release has no dry executor.")
-    if mode not in ("auto", "spmd", "fold"):
-        raise ValueError("It takes auto, spmd or fold.")
+    if mode not in ("auto", "spmd", "fold", "dry"):
+        raise ValueError("It takes auto, spmd, fold or dry.")
     return mode
 
 
-def _parse_hbm(value: object) -> int | Literal["off"]:
+def _parse_dry_reads(value: object) -> str:
     text = str(value).strip().lower()
-    if text in ("off", "false", "none"):
+    if text in ("zeros", "zero", "warn"):
+        return "zeros"
+    if text != "error":
+        raise ValueError("It takes zeros or error.")
+    return text
+
+
+def _parse_hbm(value: object) -> int | Literal["off"]:
+    if str(value).strip().lower() in ("off", "false", "none"):
         return "off"
+    try:
+        return _parse_size(value)
+    except ValueError:
+        raise ValueError("It takes a size above zero, or off.") from None
+
+
+def _parse_size(value: object) -> int:
+    text = str(value).strip().lower()
     size = re.fullmatch(r"(\d[\d_]*\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*(?:([kmgt])(i?))?b?", text)
     if size:
         number, prefix, binary = size.groups()
         unit = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 1
         if 1 <= float(number) * unit < 2**63:
             return round(float(number) * unit)
-    raise ValueError("It takes a size above zero, or off.")
+    raise ValueError("It takes a size above zero.")
 
 
 def _parse_switch(value: object) -> bool:
@@ -100,8 +120,10 @@ SETTINGS = {
     for setting in (
         Setting("topology", _parse_topology, "v5e:4x4", "one slice (default: v5e-8)"),
         Setting("slices", _parse_slices, "2", "how many such slices (default: 1)"),
-        Setting("mode", _parse_mode, "fold", "the executor: auto, spmd or fold (default: auto)"),
+        Setting("mode", _parse_mode, "fold", "auto, spmd, fold or dry (default: auto)"),
         Setting("hbm", _parse_hbm, "512MiB", "each device's memory, or off (default: the chip's)"),
+        Setting("dry_limit", _parse_size, "1MiB", "the largest array that a dry run computes (default: 64MiB)"),
+        Setting("dry_reads", _parse_dry_reads, "error", "what reading any other gives: zeros or error (default: zeros)"),
         Setting("pose_as_tpu", _parse_switch, "0", "answer to the platform name tpu (default: on)"),
         Setting("report", _parse_report, "", "not available in this release"),
     )

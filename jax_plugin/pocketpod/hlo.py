@@ -18,7 +18,7 @@ from google.protobuf import (
     timestamp_pb2,
 )
 
-from pocketpod import dtypes
+from pocketpod import _native, dtypes
 
 Message = Any
 """A message of a class that exists only at run time."""
@@ -88,11 +88,31 @@ class Shape:
     def is_row_major(self) -> bool:
         return list(self.minor_to_major) == sorted(self.minor_to_major, reverse=True)
 
+    @functools.cached_property
+    def size(self) -> int:
+        return math.prod(self.dims)
+
+    @functools.cached_property
+    def bits(self) -> int:
+        return 0 if self.is_token else dtypes.bits(self.element_type)
+
     @property
     def bytes(self) -> int:
-        if self.is_token:
-            return 0
-        return (math.prod(self.dims) * dtypes.bits(self.element_type) + 7) // 8
+        return (self.size * self.bits + 7) // 8
+
+    @functools.cached_property
+    def bytes_on_chip(self) -> int:
+        return _native.lay_out_on_chip(self.element_type, self.dims, self.minor_to_major)[0]
+
+    @property
+    def tiled_dims(self) -> list[int]:
+        """The two, at most, that a chip's tiles run along."""
+        _, *dims = _native.lay_out_on_chip(self.element_type, self.dims, self.minor_to_major)
+        return [dim for dim in dims if dim >= 0]
+
+
+def entry(module: Message) -> Message:
+    return next(each for each in module.computations if each.id == module.entry_computation_id)
 
 
 def is_tuple(shape: Message) -> bool:
@@ -109,9 +129,20 @@ def leaves(shape: Message) -> Iterator[Shape]:
         for element in shape.tuple_shapes:
             yield from leaves(element)
     else:
-        dims = tuple(shape.dimensions)
-        order = tuple(shape.layout.minor_to_major) or tuple(reversed(range(len(dims))))
-        yield Shape(_element_type(shape.element_type), dims, order)
+        yield array_shape(shape)
+
+
+def array_shape(shape: Message) -> Shape:
+    return _parse_shape(shape.SerializeToString())
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse_shape(serialized: bytes) -> Shape:
+    """A program has many values and few shapes."""
+    shape = message("ShapeProto").FromString(serialized)
+    dims = tuple(shape.dimensions)
+    order = tuple(shape.layout.minor_to_major) or tuple(reversed(range(len(dims))))
+    return Shape(_element_type(shape.element_type), dims, order)
 
 
 def with_config(module: Message, replicas: int, partitions: int) -> bytes:

@@ -6,6 +6,7 @@ user has asked for pocketpod.
 
 import contextlib
 import os
+import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from pocketpod import config
 
 if TYPE_CHECKING:
     from pocketpod.compat.registry import Client
+    from pocketpod.engine import Engine
 
 
 class _State:
@@ -21,6 +23,7 @@ class _State:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.active = False
+        self.engine: Engine | None = None
         self.failure: Exception | None = None
         self.configured: dict[str, object] = {}
         self.settings: config.Settings | None = None
@@ -45,6 +48,8 @@ def configure(
     slices: int | None = None,
     mode: str | None = None,
     hbm: int | str | None = None,
+    dry_limit: int | str | None = None,
+    dry_reads: str | None = None,
     pose_as_tpu: bool | None = None,
     report: str | os.PathLike[str] | None = None,
 ) -> None:
@@ -67,6 +72,8 @@ def configure(
         "slices": slices,
         "mode": mode,
         "hbm": hbm,
+        "dry_limit": dry_limit,
+        "dry_reads": dry_reads,
         "pose_as_tpu": pose_as_tpu,
         "report": report,
     }
@@ -94,6 +101,12 @@ def activate_after_import() -> None:
         _activate()
 
 
+def engine_and_settings() -> tuple["Engine", config.Settings]:
+    _activate_or_raise()
+    assert _state.engine is not None
+    return _state.engine, _settings()
+
+
 def _activate() -> None:
     """Loads the plugin and hooks JAX, once. JAX would only log an error, so we keep it."""
     from pocketpod.compat import registry
@@ -107,7 +120,7 @@ def _activate() -> None:
         try:
             from pocketpod import activation
 
-            activation.activate(_settings, _reload_settings)
+            _state.engine = activation.activate(_settings, _reload_settings)
         except (ImportError, AttributeError) as error:
             _state.failure = registry.unsupported_jax(error)
 
@@ -142,6 +155,10 @@ def _make_client() -> "Client":
     if settings.hbm != "off":
         pod = topology.describe(settings.topology, settings.slices)
         options["hbm_bytes"] = settings.hbm or pod.hbm_bytes_per_device
+    if settings.mode == "dry":
+        options["dry_bytes"] = settings.dry_limit
+        notice = f"DRY RUN. Arrays above {settings.dry_limit:,} bytes are left out."
+        print(f"pocketpod: {notice}", file=sys.stderr)
     return registry.make_client(options)
 
 

@@ -19,12 +19,13 @@ std::optional<T> Take(Options& options, std::string_view name) {
   throw Error(Code::kInvalidArgument, "The client option '", name, "' has the wrong type.");
 }
 
-// The options are "topology", "hbm_bytes" (none for no limit), and the topology's own keywords.
+// The options are "topology", the fields of Client::Limits, and the topology's own keywords.
 void ClientCreate(PJRT_Client_Create_Args& args) {
   Options options = ToOptions({args.create_options, args.num_options});
   const std::string name = Take<std::string>(options, "topology").value_or("");
-  const std::optional<int64_t> hbm_limit = Take<int64_t>(options, "hbm_bytes");
-  args.client = new PJRT_Client(ParseTopology(name, options), hbm_limit);
+  const Client::Limits limits = {.hbm_bytes = Take<int64_t>(options, "hbm_bytes"),
+                                 .dry_bytes = Take<int64_t>(options, "dry_bytes")};
+  args.client = new PJRT_Client(ParseTopology(name, options), limits);
 }
 
 void ClientLookupAddressableDevice(PJRT_Client_LookupAddressableDevice_Args& args) {
@@ -130,9 +131,9 @@ void AddClientFunctions(PJRT_Api& api) {
 
 }  // namespace pocketpod::c_api
 
-PJRT_Client::PJRT_Client(const pocketpod::TopologySpec& spec, std::optional<int64_t> hbm_limit)
+PJRT_Client::PJRT_Client(const pocketpod::TopologySpec& spec, const pocketpod::Client::Limits& limits)
     : client(pocketpod::c_api::InstalledRuntime(), std::make_shared<pocketpod::Topology>(spec),
-             hbm_limit),
+             limits),
       description(client.shared_topology(), client.share()) {
   for (int index = 0; std::cmp_less(index, description.devices.size()); ++index) {
     PJRT_Device& device = devices.Add(*this, index);

@@ -119,7 +119,7 @@ struct PJRT_Device {
 };
 
 struct PJRT_Client {
-  PJRT_Client(const pocketpod::TopologySpec& spec, std::optional<int64_t> hbm_limit);
+  PJRT_Client(const pocketpod::TopologySpec& spec, const pocketpod::Client::Limits& limits);
 
   pocketpod::Client client;
   PJRT_TopologyDescription description;

@@ -21,11 +21,10 @@ void Read(py::handle object, const char* name, T& out) {
 
 MemoryUse ToMemoryUse(py::handle use) {
   MemoryUse converted;
-  Read(use, "code", converted.code);
-  Read(use, "arguments", converted.arguments);
-  Read(use, "outputs", converted.outputs);
-  Read(use, "aliased", converted.aliased);
-  Read(use, "temporaries", converted.temporaries);
+  Read(use, "argument_bytes", converted.arguments);
+  Read(use, "output_bytes", converted.outputs);
+  Read(use, "alias_bytes", converted.aliased);
+  Read(use, "temp_bytes", converted.temporaries);
   return converted;
 }
 
@@ -45,7 +44,9 @@ std::vector<Port> ToPorts(py::handle ports) {
          .memory_kind = MemoryKindNamed(port.attr("memory_kind").cast<std::string>()),
          .form = port.attr("form").cast<Form>(),
          .tiling = port.attr("tiling").cast<std::shared_ptr<Tiling>>(),
-         .donated = port.attr("donated").cast<bool>()});
+         .donated = port.attr("donated").cast<bool>(),
+         .skipped = port.attr("skipped").cast<bool>(),
+         .name = std::make_shared<std::string>(port.attr("name").cast<std::string>())});
   }
   return converted;
 }
@@ -61,12 +62,15 @@ ProgramInfo ToProgramInfo(py::handle description) {
   info.results = ToPorts(description.attr("results"));
   Read(description, "may_block", info.may_block);
   Read(description, "calls_back", info.calls_back);
+  Read(description, "is_dry", info.is_dry);
   Read(description, "joint_fingerprint", info.joint_fingerprint);
   Read(description, "origin", info.origin);
   Read(description, "costs", info.costs);
   info.device_memory = ToMemoryUse(description.attr("device_memory"));
   info.host_memory = ToMemoryUse(description.attr("host_memory"));
-  Read(description, "peak_bytes", info.peak_bytes);
+  Read(description, "code_bytes", info.device_memory.code);
+  Read(description.attr("device_memory"), "total_bytes", info.peak_bytes);
+  Read(description, "machine_bytes", info.machine_bytes);
   Read(description, "compile_options", info.compile_options);
   Read(description, "device_assignment", info.device_assignment);
   Read(description, "hlo_module_with_config", info.hlo_module_with_config);

@@ -17,6 +17,7 @@
 #include "xla_plugin/python/conversions.h"
 #include "xla_plugin/python/interpreter.h"
 #include "xla_plugin/python/job_bindings.h"
+#include "xla_plugin/python/memory_bindings.h"
 #include "xla_plugin/python/python_engine.h"
 #include "xla_plugin/python/python_program.h"
 #include "xla_plugin/python/sharding_bindings.h"
@@ -128,6 +129,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("describe_topology", DescribeTopology);
   module.def("describe_chips", DescribeChips);
   AddJobClasses(module);
+  AddMemoryFunctions(module);
   AddShardingFunctions(module);
   AddTransferClasses(module);
   py::register_local_exception_translator(RaiseAsJaxError);

@@ -37,6 +37,28 @@ std::string PythonEngine::CallSite() {
   return site;
 }
 
+std::string PythonEngine::Explain(const Shortage& shortage) {
+  std::string message;
+  engine_.interpreter().Call([&] {
+    py::list arguments;
+    for (const Buffer* buffer : shortage.arguments) {
+      arguments.append(reinterpret_cast<uintptr_t>(buffer));
+    }
+    const Ledger& ledger = shortage.memory.ledger();
+    const py::object program = py::reinterpret_borrow<py::object>(
+        shortage.program != nullptr ? ObjectOf(*shortage.program) : py::handle(Py_None));
+    const py::object described = (*engine_).attr("shortage")(
+        shortage.memory.device_id(), ledger.array_bytes(), ledger.limit().value_or(0),
+        shortage.what, shortage.wanted, arguments);
+    message = (*engine_).attr("explain")(described, program).cast<std::string>();
+  });
+  return message;
+}
+
+void PythonEngine::AllowUncomputedRead() {
+  engine_.interpreter().Call([&] { (*engine_).attr("dry_reads").attr("allow")(); });
+}
+
 std::shared_ptr<const Program> PythonEngine::Compile(const Source& source, const Topology& pod) {
   return Build("compile", StableHlo(source), source.compile_options, pod);
 }
@@ -62,7 +84,7 @@ std::shared_ptr<const Program> PythonEngine::Build(const char* method, std::stri
     for (const Site& site : pod.sites()) ids.append(site.id);
     const py::object described = (*engine_).attr("pod")(pod.Describe(), ids);
     program = WrapProgram(
-        python, (*engine_).attr(method)(py::bytes(bytes), py::bytes(compile_options), described));
+        python, *this, (*engine_).attr(method)(py::bytes(bytes), py::bytes(compile_options), described));
   });
   return program;
 }

@@ -25,6 +25,8 @@ class PythonEngine : public Engine {
                                              std::string_view compile_options,
                                              const Topology& pod) override;
   std::string CallSite() override;
+  std::string Explain(const Shortage& shortage) override;
+  void AllowUncomputedRead() override;
   void WhileUnlocked(const std::function<void()>& wait) override { Interpreter::WithoutGil(wait); }
 
   // jaxlib keeps the GIL while it waits for an array that it is moving to another backend, and

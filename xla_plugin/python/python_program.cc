@@ -11,6 +11,7 @@
 
 #include "xla_plugin/python/conversions.h"
 #include "xla_plugin/python/engine_array.h"
+#include "xla_plugin/runtime/uncomputed.h"
 
 namespace pocketpod::python {
 namespace {
@@ -18,7 +19,7 @@ namespace {
 using OnInterrupt = Interpreter::OnInterrupt;
 
 // The form of an import that is a stack. No port has it.
-constexpr Form kStack = -2;
+constexpr Form kStack = -3;
 
 class EngineRun : public Completion {
  public:
@@ -37,8 +38,9 @@ class EngineRun : public Completion {
 // A pocketpod.engine.runner.Runner. Every method needs the GIL.
 class Runner {
  public:
-  Runner(Interpreter& python, py::handle runner)
-      : start_(python, runner.attr("start")),
+  Runner(Interpreter& python, Engine& engine, py::handle runner)
+      : engine_(engine),
+        start_(python, runner.attr("start")),
         take_token_(python, runner.attr("take_token")),
         take_results_(python, runner.attr("take_results")),
         is_ready_(python, runner.attr("is_ready")),
@@ -76,6 +78,7 @@ class Runner {
 
   std::unique_ptr<Contents> Wrap(py::object array, const Port& port, int64_t bytes,
                                  std::weak_ptr<const void> loan = {}) const {
+    if (array.is_none()) return std::make_unique<Uncomputed>(engine_, port.shape->dims().size());
     return std::make_unique<EngineArray>(read_, std::move(array), port, bytes, std::move(loan));
   }
 
@@ -90,6 +93,7 @@ class Runner {
     }
   }
 
+  Engine& engine_;
   Ref start_;
   Ref take_token_;
   Ref take_results_;
@@ -105,17 +109,20 @@ class Runner {
 
 class PythonProgram : public Program {
  public:
-  PythonProgram(Interpreter& python, const py::object& program)
+  PythonProgram(Interpreter& python, Engine& engine, const py::object& program)
       : Program(ToProgramInfo(program.attr("description"))),
         python_(python),
-        serialize_(python, program.attr("serialize")),
+        engine_(engine),
+        program_(python, program),
         executor_(python, program.attr("executor")) {
-    if (!(*executor_).is_none()) runner_.emplace(python, (*executor_).attr("runner"));
+    if (!(*executor_).is_none()) runner_.emplace(python, engine, (*executor_).attr("runner"));
   }
+
+  py::handle object() const { return *program_; }
 
   std::string Serialize() const override {
     std::string bytes;
-    python_.Call([&] { bytes = py::bytes((*serialize_)()); });
+    python_.Call([&] { bytes = py::bytes(object().attr("serialize")()); });
     return bytes;
   }
 
@@ -139,8 +146,8 @@ class PythonProgram : public Program {
   }
 
   Started Run(std::span<const Contents* const> arguments, bool idle) const override {
-    if (std::ranges::find(arguments, kStack, &Contents::form) != arguments.end()) {
-      return RunOnStacks(arguments, idle);
+    if (info().is_dry || std::ranges::find(arguments, kStack, &Contents::form) != arguments.end()) {
+      return RunAdapted(arguments, idle);
     }
     Started started;
     const auto launch = [&] { started = runner().Run(Arrays(arguments), idle); };
@@ -159,12 +166,13 @@ class PythonProgram : public Program {
   static py::list Arrays(std::span<const Contents* const> arguments) {
     py::list arrays(arguments.size());
     for (size_t i = 0; i < arguments.size(); ++i) {
-      arrays[i] = static_cast<const EngineArray*>(arguments[i])->array();
+      const auto* argument = static_cast<const EngineArray*>(arguments[i]);
+      arrays[i] = argument != nullptr ? argument->array() : py::handle(Py_None);
     }
     return arrays;
   }
 
-  Started RunOnStacks(std::span<const Contents* const> arguments, bool idle) const {
+  Started RunAdapted(std::span<const Contents* const> arguments, bool idle) const {
     // This may take a compile, and the donated arguments are gone by now, so it has to succeed.
     std::optional<Ref> adapted;
     python_.Call([&] { adapted.emplace(python_, (*executor_).attr("adapt")(Arrays(arguments))); },
@@ -172,21 +180,26 @@ class PythonProgram : public Program {
     Started started;
     python_.Call([&] {
       const auto [runner, arrays] = (*adapted.value()).cast<std::pair<py::object, py::list>>();
-      started = Runner(python_, runner).Run(arrays, idle);
+      started = Runner(python_, engine_, runner).Run(arrays, idle);
     });
     return started;
   }
 
   Interpreter& python_;
-  Ref serialize_;
+  Engine& engine_;
+  Ref program_;
   Ref executor_;
   std::optional<Runner> runner_;
 };
 
 }  // namespace
 
-std::shared_ptr<const Program> WrapProgram(Interpreter& python, const py::object& program) {
-  return std::make_shared<PythonProgram>(python, program);
+std::shared_ptr<const Program> WrapProgram(Interpreter& python, Engine& engine, const py::object& program) {
+  return std::make_shared<PythonProgram>(python, engine, program);
+}
+
+py::handle ObjectOf(const Program& program) {
+  return static_cast<const PythonProgram&>(program).object();
 }
 
 }  // namespace pocketpod::python

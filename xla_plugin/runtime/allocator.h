@@ -7,6 +7,8 @@
 #include <memory>
 #include <mutex>
 
+#include "xla_plugin/runtime/machine_memory.h"
+
 namespace pocketpod {
 
 // Uninitialized plugin memory.
@@ -22,7 +24,10 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
   static constexpr size_t kLargeBytes = size_t{2} << 20;
   static constexpr size_t kMaxKeptBytes = size_t{64} << 20;
 
+  // Throws if this machine has no room.
   Block Allocate(size_t bytes);
+
+  MachineMemory& machine() { return machine_; }
 
  private:
   struct Unmap {
@@ -34,6 +39,7 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
   Mapping Take(size_t bytes);
   void Keep(Mapping mapping);
 
+  MachineMemory machine_;
   std::mutex mutex_;
   std::deque<Mapping> kept_;  // The oldest comes first.
   size_t kept_bytes_ = 0;

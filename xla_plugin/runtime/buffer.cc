@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "xla_plugin/runtime/runtime.h"
+#include "xla_plugin/runtime/shortage.h"
 #include "xla_plugin/runtime/strided.h"
 
 namespace pocketpod {
@@ -68,6 +69,7 @@ Window Buffer::Share() const {
 }
 
 std::unique_ptr<Buffer> Buffer::CopyTo(Memory& memory) const {
+  RequireRoom(memory, *shape_);
   return std::make_unique<Buffer>(memory, shape_, Share());
 }
 
@@ -101,6 +103,9 @@ View Buffer::Expose() {
   while (true) {
     const Window current = window();
     ThrowIfError(runtime.Await(*current.storage->ready()));
+    if (current.storage->form() == kUncomputed) {
+      throw Error(Code::kFailedPrecondition, "This array has no address: dry mode did not compute it.");
+    }
     View view = current.Map();
     if (view.in_place && IsDense(view, *shape_) && current.storage->TryExpose()) {
       runtime.exposed().Add(view.data, *shape_, current);

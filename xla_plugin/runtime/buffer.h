@@ -19,6 +19,7 @@ namespace pocketpod {
 // All methods are thread-safe.
 class Buffer {
  public:
+  // Whoever makes one must have seen to it that `memory` has room.
   Buffer(Memory& memory, std::shared_ptr<const Shape> shape, Window window);
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;

@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "xla_plugin/runtime/handover.h"
+#include "xla_plugin/runtime/shortage.h"
+#include "xla_plugin/runtime/uncomputed.h"
 #include "xla_plugin/runtime/upload_batch.h"
 
 namespace pocketpod {
@@ -22,8 +24,8 @@ std::unique_ptr<Buffer> MakeBuffer(Memory& memory, const Shape& shape, Window wi
 }  // namespace
 
 Client::Client(Runtime& runtime, std::shared_ptr<const Topology> topology,
-               std::optional<int64_t> hbm_limit)
-    : runtime_(runtime), topology_(std::move(topology)), turns_(runtime.turns()) {
+               const Limits& limits)
+    : runtime_(runtime), topology_(std::move(topology)), limits_(limits), turns_(runtime.turns()) {
   const int devices = static_cast<int>(topology_->sites().size());
   const int hosts = turns_ ? turns_->hosts().count() : 1;
   if (devices % hosts != 0) {
@@ -33,9 +35,9 @@ Client::Client(Runtime& runtime, std::shared_ptr<const Topology> topology,
   share_ = {.process = turns_ ? turns_->hosts().self() : 0, .devices = devices / hosts};
   int index = 0;
   for (const Site& site : topology_->sites()) {
-    memories_.emplace_back(runtime, index, MemoryKind::kDevice, hbm_limit);
-    memories_.emplace_back(runtime, index, MemoryKind::kPinnedHost, std::nullopt);
-    memories_.emplace_back(runtime, index, MemoryKind::kUnpinnedHost, std::nullopt);
+    memories_.emplace_back(runtime, index, site.id, MemoryKind::kDevice, limits.hbm_bytes);
+    memories_.emplace_back(runtime, index, site.id, MemoryKind::kPinnedHost, std::nullopt);
+    memories_.emplace_back(runtime, index, site.id, MemoryKind::kUnpinnedHost, std::nullopt);
     index_of_id_[site.id] = index++;
   }
 }
@@ -55,13 +57,28 @@ int Client::IndexOfDevice(int id) const {
 
 std::unique_ptr<Buffer> Client::Upload(const StridedArray& array, const Shape& shape,
                                        Memory& memory) {
-  if (const Window* adopted = Adoption::Claim(array.data))
+  RequireRoom(memory, shape);
+  if (const Window* adopted = Adoption::Claim(array.data)) {
     return MakeBuffer(memory, shape, *adopted);
+  }
+  if (array.data == kUncomputedElement.data() || IsTooBigToKeep(shape)) {
+    return MakeBuffer(memory, shape, UncomputedWindow(shape));
+  }
   UploadBatch* batch = UploadBatch::Covering(array.data);
   if (batch == nullptr) return MakeBuffer(memory, shape, Store(array, shape));
   Window& window = batch->WindowOf(array, shape);
   if (!window.storage || !window.storage->TryShare()) window = Store(array, shape);
   return MakeBuffer(memory, shape, window);
+}
+
+bool Client::IsTooBigToKeep(const Shape& shape) const {
+  return limits_.dry_bytes && shape.bytes() > *limits_.dry_bytes;
+}
+
+Window Client::UncomputedWindow(const Shape& shape) {
+  auto storage = std::make_shared<Storage>(kUncomputed, Event::Finished(), Event::Finished());
+  storage->Place(std::make_unique<Uncomputed>(runtime_.engine(), shape.dims().size()));
+  return {storage};
 }
 
 Window Client::Store(const StridedArray& array, const Shape& shape) {
@@ -79,6 +96,8 @@ Window Client::Store(const StridedArray& array, const Shape& shape) {
 }
 
 std::unique_ptr<Buffer> Client::Zeros(const Shape& shape, Memory& memory) {
+  RequireRoom(memory, shape);
+  if (IsTooBigToKeep(shape)) return MakeBuffer(memory, shape, UncomputedWindow(shape));
   const Block block = runtime_.allocator().Allocate(shape.bytes());
   std::memset(block.get(), 0, shape.bytes());
   return MakeBuffer(memory, shape, {Storage::InBlock(block, shape)});
@@ -110,6 +129,8 @@ std::vector<std::unique_ptr<Buffer>> Client::Receive(std::vector<Shape> shapes, 
   std::vector<std::unique_ptr<Buffer>> buffers;
   buffers.reserve(windows.size());
   for (size_t i = 0; i < windows.size(); ++i) {
+    // Only now, or this host would fall out of step with the sender.
+    RequireRoom(memory, shipment.shapes[i]);
     buffers.push_back(MakeBuffer(memory, shipment.shapes[i], std::move(windows[i])));
   }
   return buffers;

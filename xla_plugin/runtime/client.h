@@ -22,9 +22,14 @@ namespace pocketpod {
 // A device is known by its index among the topology's sites.
 class Client {
  public:
-  // `hbm_limit` is each device's, if it has one.
-  Client(Runtime& runtime, std::shared_ptr<const Topology> topology,
-         std::optional<int64_t> hbm_limit);
+  struct Limits {
+    // Each device's.
+    std::optional<int64_t> hbm_bytes = std::nullopt;
+    // In dry mode, the largest upload whose values are kept.
+    std::optional<int64_t> dry_bytes = std::nullopt;
+  };
+
+  Client(Runtime& runtime, std::shared_ptr<const Topology> topology, const Limits& limits);
 
   Runtime& runtime() const { return runtime_; }
   const Topology& topology() const { return *topology_; }
@@ -55,11 +60,15 @@ class Client {
                                                Memory& memory);
 
  private:
+  bool IsTooBigToKeep(const Shape& shape) const;
+  Window UncomputedWindow(const Shape& shape);
+
   // A copy of `array`, which may be one that an earlier upload made.
   Window Store(const StridedArray& array, const Shape& shape);
 
   Runtime& runtime_;
   std::shared_ptr<const Topology> topology_;
+  Limits limits_;
   std::shared_ptr<Turns> turns_;
   Share share_;
   std::deque<Memory> memories_;

@@ -16,6 +16,7 @@
 
 #include "xla_plugin/runtime/memory.h"
 #include "xla_plugin/runtime/shape.h"
+#include "xla_plugin/runtime/shortage.h"
 #include "xla_plugin/runtime/storage.h"
 #include "xla_plugin/runtime/tiling.h"
 #include "xla_plugin/topology/topology.h"
@@ -31,6 +32,10 @@ struct Port {
   std::shared_ptr<const Tiling> tiling = nullptr;
   // For a parameter: whether a result takes over its memory.
   bool donated = false;
+  // For a parameter in dry mode: whether it is too big for its values to be used.
+  bool skipped = false;
+  // For a result: what messages call it.
+  std::shared_ptr<const std::string> name = nullptr;
 };
 
 // Each device's figures, as in `compiled.memory_analysis()`.
@@ -57,6 +62,8 @@ struct ProgramInfo {
   // Whether the program calls back into its host, or Program::Run may not return before it ends.
   bool may_block = false;
   bool calls_back = false;
+  // Whether it takes and returns uncomputed arrays.
+  bool is_dry = false;
 
   // For a program that spans hosts: what they compare, and where it is defined, as in
   // ", defined at train.py:41".
@@ -67,6 +74,8 @@ struct ProgramInfo {
   MemoryUse device_memory;
   MemoryUse host_memory;
   int64_t peak_bytes = 0;
+  // What a run really allocates in this process.
+  int64_t machine_bytes = 0;
 
   // Serialized XLA messages, which the plugin only passes on.
   std::string compile_options;
@@ -116,7 +125,8 @@ class Program {
 
   // Each argument has its parameter's form or is an import, and donated ones are consumed. Results
   // may have other forms than their ports if an argument is a stack. Unless the engine is `idle`,
-  // other runs are in flight, and arguments may be still in the making.
+  // other runs are in flight, and arguments may be still in the making. A dry program gets null for
+  // an uncomputed argument.
   virtual Started Run(std::span<const Contents* const> arguments, bool idle) const = 0;
 
  private:
@@ -147,6 +157,12 @@ class Engine {
   // Where the user's code on this thread is, as in ", called at train.py:52", or nothing. It is
   // asked for each program that spans hosts, and throws if this thread is not allowed to call one.
   virtual std::string CallSite() = 0;
+
+  // A message that says what takes up the memory, and what to do.
+  virtual std::string Explain(const Shortage& shortage) = 0;
+
+  // Zeros are about to be read in place of an uncomputed array. Warns the user, or throws.
+  virtual void AllowUncomputedRead() = 0;
 
   // Calls `wait`, which blocks, without any lock of the caller's that the engine needs to go on.
   virtual void WhileUnlocked(const std::function<void()>& wait) = 0;

@@ -6,6 +6,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "xla_plugin/runtime/shortage.h"
+
 namespace pocketpod {
 namespace {
 
@@ -27,6 +29,10 @@ void CheckDonations(const std::string& program, Executable::Arguments buffers,
                   " are one array. Pass a copy as one of them.");
     }
   }
+}
+
+int64_t BytesInHbm(const Port& port) {
+  return port.memory_kind == MemoryKind::kDevice ? port.shape->bytes_on_chip() : 0;
 }
 
 }  // namespace
@@ -55,6 +61,26 @@ std::optional<Turn::Spec> Executable::PlanTurn() const {
   return Turn::Spec{.peers = peers_,
                     .intent = {info.joint_fingerprint, description},
                     .calls_back = info.calls_back};
+}
+
+void Executable::CheckRoom(Arguments buffers, const std::vector<Argument>& arguments,
+                           std::span<const int> devices) const {
+  const ProgramInfo& info = program_->info();
+  int64_t wanted = info.device_memory.temporaries;
+  for (const Port& result : info.results) wanted += BytesInHbm(result);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].donated) wanted -= BytesInHbm(info.parameters[i]);
+  }
+  for (size_t piece = 0; piece < devices.size(); ++piece) {
+    Memory& memory = client_.memory(devices[piece]);
+    if (memory.ledger().HasRoom(wanted)) continue;
+    Shortage shortage = {memory, info.name, wanted, program_.get()};
+    for (size_t i = piece; i < buffers.size(); i += devices.size()) {
+      shortage.arguments.push_back(buffers[i]);
+    }
+    Refuse(shortage);
+  }
+  client_.runtime().allocator().machine().Require(info.machine_bytes, info.name);
 }
 
 Argument Executable::Gather(size_t parameter, Arguments buffers, std::span<const int> devices,
@@ -113,6 +139,7 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
     gathered.push_back(Gather(i, arguments.subspan(i * count, count), devices, is_kept));
   }
   CheckDonations(info.name, arguments, gathered);
+  CheckRoom(arguments, gathered, devices);
   std::optional<Turn::Spec> turn = PlanTurn();
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (gathered[i / count].donated) arguments[i]->Delete();
@@ -127,6 +154,11 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
       results.buffers.push_back(std::make_unique<Buffer>(
           client_.memory(devices[piece], info.results[i].memory_kind), info.results[i].shape,
           Window{launch->results()[i], static_cast<int>(piece)}));
+    }
+  }
+  if (const int64_t temporaries = info.device_memory.temporaries; temporaries > 0) {
+    for (const int index : devices) {
+      client_.memory(index).ledger().ChargeUntil(temporaries, results.done);
     }
   }
   if (turn) {

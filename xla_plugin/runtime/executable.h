@@ -42,6 +42,9 @@ class Executable {
  private:
   Argument Gather(size_t parameter, Arguments buffers, std::span<const int> devices,
                   bool kept) const;
+  // Throws unless the devices, and this machine, have room for a call.
+  void CheckRoom(Arguments buffers, const std::vector<Argument>& arguments,
+                 std::span<const int> devices) const;
   // Nothing unless the program spans hosts.
   std::optional<Turn::Spec> PlanTurn() const;
 

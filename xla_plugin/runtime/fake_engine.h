@@ -133,8 +133,16 @@ class FakeEngine : public Engine {
     return Compile({"mlir", bytes, options}, pod);
   }
   std::string CallSite() override { return ", called here"; }
+  std::string Explain(const Shortage& shortage) override {
+    if (!explains) throw Error(Code::kCancelled, "no words");
+    return StrCat(shortage.what, " wants ", shortage.wanted, " for ", shortage.arguments.size());
+  }
+  void AllowUncomputedRead() override { ++uncomputed_reads; }
   void WhileUnlocked(const std::function<void()>& wait) override { wait(); }
   bool CallerMayWaitLocked() const override { return false; }
+
+  bool explains = true;
+  std::atomic<int> uncomputed_reads = 0;
 };
 
 // A buffer for each device of a program.
@@ -146,7 +154,10 @@ class FakePod {
   FakePod() = default;
   explicit FakePod(std::shared_ptr<Turns> turns)
       : runtime(std::make_shared<FakeEngine>()),
-        client(Joined(runtime, std::move(turns)), Pod(), 1 << 20) {}
+        client(Joined(runtime, std::move(turns)), Pod(), kLimits) {}
+  explicit FakePod(const Client::Limits& limits) : client(runtime, Pod(), limits) {}
+
+  FakeEngine& engine() { return static_cast<FakeEngine&>(runtime.engine()); }
 
   std::unique_ptr<Buffer> Upload(const Ints& values, int device = 0) {
     const Shape shape = VectorShape(std::ssize(values));
@@ -190,9 +201,11 @@ class FakePod {
   }
 
   Runtime runtime{std::make_shared<FakeEngine>()};
-  Client client{runtime, Pod(), 1 << 20};
+  Client client{runtime, Pod(), kLimits};
 
  private:
+  static constexpr Client::Limits kLimits = {.hbm_bytes = 1 << 20};
+
   static std::shared_ptr<Topology> Pod() {
     return std::make_shared<Topology>(ParseTopology("v5e:2x2"));
   }

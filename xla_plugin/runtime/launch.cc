@@ -1,5 +1,6 @@
 #include "xla_plugin/runtime/launch.h"
 
+#include <algorithm>
 #include <unordered_map>
 #include <utility>
 
@@ -43,6 +44,8 @@ HostArrays ToHost(std::span<const Window> windows, const Port& port, Allocator& 
                      : PieceByPiece(pieces, shape, allocator);
 }
 
+bool IsUncomputed(const Window& window) { return window.storage->form() == kUncomputed; }
+
 }  // namespace
 
 Launch::Launch(std::shared_ptr<const Program> program, std::vector<Argument> arguments,
@@ -53,7 +56,7 @@ Launch::Launch(std::shared_ptr<const Program> program, std::vector<Argument> arg
       allocator_(allocator) {
   results_.reserve(program_->info().results.size());
   for (const Port& result : program_->info().results) {
-    results_.push_back(std::make_shared<Storage>(result.form, placed_, ready_));
+    results_.push_back(std::make_shared<Storage>(result.form, placed_, ready_, result.name));
   }
 }
 
@@ -81,16 +84,20 @@ std::shared_ptr<Event> Launch::NextDependency() {
       if (is_pending(*piece.storage->ready())) return piece.storage->ready();
     }
   }
+  if (auto obstacle = allocator_.machine().Obstacle(program_->info().machine_bytes)) return obstacle;
   return turn_ ? turn_->NextDependency(input_status_) : nullptr;
 }
 
 std::shared_ptr<const Contents> Launch::Resolve(int parameter) const {
   const Argument& argument = arguments_[parameter];
+  const Port& port = program_->info().parameters[parameter];
+  if (program_->info().is_dry && (port.skipped || std::ranges::any_of(argument.pieces, IsUncomputed))) {
+    return nullptr;
+  }
   if (argument.whole) return {argument.whole, &argument.whole->contents()};
   if (argument.import) {
     if (auto array = argument.import->array()) return array;
   }
-  const Port& port = program_->info().parameters[parameter];
   std::shared_ptr<const Contents> array =
       program_->Import(parameter, ToHost(argument.pieces, port, allocator_));
   if (argument.import) argument.import->Remember(array);
@@ -104,7 +111,12 @@ Program::Started Launch::Run(bool engine_is_idle) const {
     owners[i] = Resolve(static_cast<int>(i));
     arrays[i] = owners[i].get();
   }
-  return program_->Run(arrays, engine_is_idle);
+  // Execute has asked already, but the programs before this one have taken their share since.
+  const ProgramInfo& info = program_->info();
+  allocator_.machine().Require(info.machine_bytes, info.name);
+  Program::Started started = program_->Run(arrays, engine_is_idle);
+  allocator_.machine().Occupy(info.machine_bytes, ready_, info.may_block);
+  return started;
 }
 
 std::unique_ptr<Completion> Launch::Start(bool engine_is_idle) {

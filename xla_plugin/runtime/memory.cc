@@ -1,6 +1,7 @@
 #include "xla_plugin/runtime/memory.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "xla_plugin/base/status.h"
 
@@ -13,6 +14,11 @@ MemoryKind MemoryKindNamed(std::string_view name) {
                 StrJoin(kMemoryKindNames, ", "), ".");
   }
   return static_cast<MemoryKind>(known - kMemoryKindNames.begin());
+}
+
+int64_t Ledger::array_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  return stats_.bytes_in_use;
 }
 
 void Ledger::Charge(int64_t bytes) {
@@ -28,6 +34,12 @@ void Ledger::Release(int64_t bytes) {
   stats_.bytes_in_use -= bytes;
 }
 
+void Ledger::ChargeUntil(int64_t bytes, std::shared_ptr<Event> end) {
+  const std::scoped_lock lock(mutex_);
+  stats_.peak_bytes_in_use = std::max(stats_.peak_bytes_in_use, stats_.bytes_in_use + bytes);
+  temporaries_.Add(bytes, std::move(end));
+}
+
 void Ledger::ResetPeak() {
   const std::scoped_lock lock(mutex_);
   stats_.peak_bytes_in_use = stats_.bytes_in_use;
@@ -37,7 +49,10 @@ void Ledger::ResetPeak() {
 
 MemoryStats Ledger::stats() const {
   const std::scoped_lock lock(mutex_);
-  return stats_;
+  MemoryStats stats = stats_;
+  // Arrays that came after a program that is still running would have waited for its memory.
+  stats.bytes_in_use = std::min(stats.bytes_in_use + temporaries_.Largest(), stats.peak_bytes_in_use);
+  return stats;
 }
 
 }  // namespace pocketpod

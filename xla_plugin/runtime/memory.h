@@ -3,9 +3,13 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string_view>
+
+#include "xla_plugin/runtime/event.h"
+#include "xla_plugin/runtime/reservations.h"
 
 namespace pocketpod {
 
@@ -32,12 +36,22 @@ struct MemoryStats {
 };
 
 // Counts what one memory of the real pod would hold, whatever storage its buffers share here.
+//
+// A device runs one program at a time, and an allocation would wait for that to end. So whether
+// there is room goes by the arrays alone, and never by how far the programs have got.
 class Ledger {
  public:
   explicit Ledger(std::optional<int64_t> limit) { stats_.bytes_limit = limit; }
 
+  std::optional<int64_t> limit() const { return stats_.bytes_limit; }
+  int64_t array_bytes() const;
+  bool HasRoom(int64_t bytes) const { return !limit() || array_bytes() + bytes <= *limit(); }
+
   void Charge(int64_t bytes);
   void Release(int64_t bytes);
+
+  // A program's temporaries, on top of the arrays that are there now.
+  void ChargeUntil(int64_t bytes, std::shared_ptr<Event> end);
 
   // Forgets the past: what is live now becomes the peak.
   void ResetPeak();
@@ -46,18 +60,20 @@ class Ledger {
 
  private:
   mutable std::mutex mutex_;
-  MemoryStats stats_;
+  MemoryStats stats_;  // Without temporaries in bytes_in_use.
+  Reservations temporaries_;
 };
 
 // One kind of memory of one device.
 class Memory {
  public:
-  Memory(Runtime& runtime, int device_index, MemoryKind kind, std::optional<int64_t> limit)
-      : runtime_(runtime), device_index_(device_index), kind_(kind), ledger_(limit) {}
+  Memory(Runtime& runtime, int device_index, int device_id, MemoryKind kind, std::optional<int64_t> limit)
+      : runtime_(runtime), device_index_(device_index), device_id_(device_id), kind_(kind), ledger_(limit) {}
 
   Runtime& runtime() const { return runtime_; }
   // The device's place among the topology's sites.
   int device_index() const { return device_index_; }
+  int device_id() const { return device_id_; }
   MemoryKind kind() const { return kind_; }
   Ledger& ledger() { return ledger_; }
 
@@ -70,6 +86,7 @@ class Memory {
  private:
   Runtime& runtime_;
   int device_index_;
+  int device_id_;
   MemoryKind kind_;
   Ledger ledger_;
 };

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "xla_plugin/base/status.h"
+#include "xla_plugin/runtime/padding.h"
 
 namespace pocketpod {
 namespace {
@@ -44,15 +45,15 @@ Shape::Shape(ElementType type, std::vector<int64_t> dims, std::vector<int64_t> m
     elements_ *= dim;
   }
   std::iota(minor_to_major_.rbegin(), minor_to_major_.rend(), 0);
-  if (minor_to_major.empty()) return;
-  if (!std::ranges::is_permutation(minor_to_major, minor_to_major_)) {
-    throw Error(Code::kInvalidArgument, "{", StrJoin(minor_to_major, ","), "} is not a layout of ",
-                ToString(), ": it must list each dimension once.");
+  if (!minor_to_major.empty()) {
+    if (!std::ranges::is_permutation(minor_to_major, minor_to_major_)) {
+      throw Error(Code::kInvalidArgument, "{", StrJoin(minor_to_major, ","), "} is not a layout of ",
+                  ToString(), ": it must list each dimension once.");
+    }
+    minor_to_major_ = std::move(minor_to_major);
   }
-  minor_to_major_ = std::move(minor_to_major);
+  bytes_on_chip_ = LayOutOnChip(type_.bits(), dims_, minor_to_major_).bytes;
 }
-
-int64_t Shape::bytes_on_chip() const { return ((elements_ * type_.bits()) + 7) / 8; }
 
 Strides Shape::strides() const {
   Strides strides(dims_.size());

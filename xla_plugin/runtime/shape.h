@@ -43,9 +43,9 @@ class Shape {
   std::span<const int64_t> dims() const { return dims_; }
   std::span<const int64_t> minor_to_major() const { return minor_to_major_; }
 
-  // The array's size in this process, and on the chip, which packs small types.
+  // The array's size in this process, and on the chip, which packs small types and pads.
   int64_t bytes() const { return elements_ * type_.bytes(); }
-  int64_t bytes_on_chip() const;
+  int64_t bytes_on_chip() const { return bytes_on_chip_; }
 
   // The strides of a dense array in this layout.
   Strides strides() const;
@@ -65,6 +65,7 @@ class Shape {
   std::vector<int64_t> dims_;
   std::vector<int64_t> minor_to_major_;
   int64_t elements_ = 1;
+  int64_t bytes_on_chip_ = 0;
 };
 
 }  // namespace pocketpod

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <utility>
 
 #include "xla_plugin/runtime/allocator.h"
@@ -26,6 +27,7 @@ struct View : StridedArray {
 // takes an array of its parameter's form as it is. Only the engine knows more about a form.
 using Form = int64_t;
 inline constexpr Form kPluginMemory = -1;
+inline constexpr Form kUncomputed = -2;
 
 // Values, in a piece for each device: plugin memory, or an array of the engine's.
 class Contents {
@@ -46,8 +48,9 @@ class Contents {
 class Storage {
  public:
   // For a launch to fill. It calls Place and sets `placed`, and sets `ready` once it has run.
-  Storage(Form form, std::shared_ptr<Event> placed, std::shared_ptr<Event> ready)
-      : form_(form), placed_(std::move(placed)), ready_(std::move(ready)) {}
+  Storage(Form form, std::shared_ptr<Event> placed, std::shared_ptr<Event> ready,
+          std::shared_ptr<const std::string> name = nullptr)
+      : form_(form), placed_(std::move(placed)), ready_(std::move(ready)), name_(std::move(name)) {}
 
   // A single piece, dense in `block`, which holds its values once `ready` is set.
   static std::shared_ptr<Storage> InBlock(Block block, const Shape& shape,
@@ -55,6 +58,9 @@ class Storage {
 
   // Until the contents are placed, the one that they are expected to have.
   Form form() const { return form_; }
+
+  // Such as "result['w'] of jit_init", or nothing.
+  std::string name() const { return name_ ? *name_ : ""; }
 
   // Once this is set without an error, the engine can take the contents and do the waiting.
   const std::shared_ptr<Event>& placed() const { return placed_; }
@@ -79,6 +85,7 @@ class Storage {
   std::atomic<Form> form_;
   std::shared_ptr<Event> placed_;
   std::shared_ptr<Event> ready_;
+  std::shared_ptr<const std::string> name_;
   std::unique_ptr<Contents> contents_;
   std::atomic<Use> use_ = Use::kPrivate;
 };

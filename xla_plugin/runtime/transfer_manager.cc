@@ -4,12 +4,14 @@
 #include <utility>
 
 #include "xla_plugin/runtime/runtime.h"
+#include "xla_plugin/runtime/shortage.h"
 
 namespace pocketpod {
 
 TransferManager::TransferManager(Memory& memory, const std::vector<Shape>& shapes)
     : memory_(memory) {
   for (const Shape& shape : shapes) {
+    RequireRoom(memory, shape);
     Slot& slot = slots_.emplace_back();
     slot.shape = std::make_shared<Shape>(shape);
     slot.block = memory.runtime().allocator().Allocate(shape.bytes());

@@ -1,107 +1,117 @@
-"""Estimates a program's temporary memory from how long its values live in XLA's schedule."""
+"""Estimates the memory that a program takes on each chip. docs/memory.md has the method."""
 
 import dataclasses
-import itertools
+import heapq
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
 
 from pocketpod import hlo
+from pocketpod.analysis import graph, liveness, sources
 
-# Their result is their operand's memory, seen another way or updated in place.
-_IN_PLACE = frozenset(
-    ("add-dependency", "bitcast", "dynamic-update-slice", "opt-barrier", "scatter", "while")
-)
-# Their memory is the caller's or the program's.
-_NOT_TEMPORARY = frozenset(("constant", "parameter"))
-_CONTROL_FLOW = frozenset(("call", "conditional", "while"))
+_LISTED = 10
 
 
-@dataclasses.dataclass(eq=False)
-class _Allocation:
-    """Memory that lives from step `first` of a computation's schedule through step `last`."""
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """An array, as one device holds it."""
 
     bytes: int
-    first: int
-    last: int
+    kind: str
+    """"argument", "output", "temporary", or "array" for one that is no program's."""
+    dtype: str
+    shape: tuple[int, ...]
+    """The whole array's. For a temporary, that of the device's own part."""
+    sharding: str = ""
+    name: str = ""
+    source: str = ""
 
 
-def temporary_bytes(module: hlo.Message) -> int:
-    """The most that one device holds at once, without the program's arguments and results."""
-    return _Liveness(module).peak(module.entry_computation_id)
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Each device's, in bytes with a TPU's padding. `temp_bytes` is an estimate."""
+
+    argument_bytes: int
+    output_bytes: int
+    alias_bytes: int
+    """What the outputs share with donated arguments."""
+    temp_bytes: int
+    largest: tuple[Buffer, ...] = ()
+    """Of those that are there when the program holds the most."""
+    limit_bytes: int | None = None
+
+    @property
+    def total_bytes(self) -> int:
+        return self.argument_bytes + self.output_bytes - self.alias_bytes + self.temp_bytes
 
 
-class _Liveness:
-    def __init__(self, module: hlo.Message) -> None:
-        self._computations = {c.id: c for c in module.computations}
-        self._sequences = module.schedule.sequences
-        self._peaks: dict[int, int] = {}
+class Port(Protocol):
+    """A parameter or a result."""
 
-    def peak(self, computation_id: int) -> int:
-        if computation_id not in self._peaks:
-            self._peaks[computation_id] = self._measure(self._computations[computation_id])
-        return self._peaks[computation_id]
-
-    def _measure(self, computation: hlo.Message) -> int:
-        instructions = {_local(i.id): i for i in computation.instructions}
-        order = [_local(i) for i in self._sequences[computation.id].instruction_ids]
-        # For each instruction, the allocation behind each of its leaves.
-        held: dict[int, list[_Allocation]] = {}
-        nested = []
-        for step, key in enumerate(order):
-            instruction = instructions[key]
-            operands = [_local(i) for i in instruction.operand_ids]
-            if instruction.opcode == "get-tuple-element":
-                held[key] = _element(instruction, instructions[operands[0]], held[operands[0]])
-            else:
-                held[key] = self._allocations(instruction, [held[i] for i in operands], step)
-                for allocation in itertools.chain.from_iterable(held[i] for i in operands):
-                    allocation.last = step
-            called = (
-                instruction.called_computation_ids if instruction.opcode in _CONTROL_FLOW else ()
-            )
-            nested.append(max(map(self.peak, called), default=0))
-
-        changes = [0] * (len(order) + 1)
-        results = set(held[_local(computation.root_id)])
-        for allocation in set(itertools.chain.from_iterable(held.values())) - results:
-            changes[allocation.first] += allocation.bytes
-            changes[allocation.last + 1] -= allocation.bytes
-        return max(map(sum, zip(itertools.accumulate(changes), nested, strict=False)))
-
-    def _allocations(
-        self, instruction: hlo.Message, operands: list[list[_Allocation]], step: int
-    ) -> list[_Allocation]:
-        if instruction.opcode == "tuple":
-            return list(itertools.chain.from_iterable(operands))
-        sizes = [leaf.bytes for leaf in hlo.leaves(instruction.shape)]
-        reused = self._reused_operand(instruction)
-        if reused is not None and len(operands[reused]) == len(sizes):
-            return operands[reused]
-        counts = instruction.opcode not in _NOT_TEMPORARY
-        return [_Allocation(size if counts else 0, step, step) for size in sizes]
-
-    def _reused_operand(self, instruction: hlo.Message) -> int | None:
-        if instruction.opcode != "fusion":
-            return 0 if instruction.opcode in _IN_PLACE else None
-        fused = self._computations[instruction.called_computation_ids[0]]
-        inner = {_local(i.id): i for i in fused.instructions}
-        source, updates = inner[_local(fused.root_id)], False
-        while source.opcode in _IN_PLACE:
-            updates |= source.opcode != "bitcast"
-            source = inner[_local(source.operand_ids[0])]
-        return source.parameter_number if updates and source.opcode == "parameter" else None
+    @property
+    def shape(self) -> hlo.Shape: ...
+    @property
+    def whole(self) -> tuple[int, ...]: ...
+    @property
+    def memory_kind(self) -> str: ...
+    @property
+    def name(self) -> str: ...
 
 
-def _element(
-    instruction: hlo.Message, of: hlo.Message, leaves: list[_Allocation]
-) -> list[_Allocation]:
-    before = of.shape.tuple_shapes[: instruction.tuple_index]
-    start = sum(_leaf_count(shape) for shape in before)
-    return leaves[start : start + _leaf_count(instruction.shape)]
+def estimate(
+    view: hlo.Message, parameters: Sequence[Port], results: Sequence[Port], devices: int
+) -> tuple[Memory, Memory]:
+    """What the partitioned `view` takes in HBM, and in its host's memory."""
+    entry = graph.read(view)
+    donations = {
+        (alias.output_shape_index or [0])[0]: alias.parameter_number
+        for alias in view.input_output_alias.entries
+    }
+    on_host = {i for i, port in enumerate(parameters) if port.memory_kind != "device"}
+    usage = liveness.usage(entry, donations, on_host)
+    donated = [parameters[i] for i in donations.values()]
+
+    def buffers() -> Iterator[tuple[hlo.Shape, str, Port | None, graph.Value]]:
+        for port, value in zip(parameters, entry.parameters, strict=True):
+            yield port.shape, "argument", port, value
+        for i, (port, value) in enumerate(zip(results, entry.results, strict=True)):
+            if i not in donations:
+                yield port.shape, "output", port, value
+        for value in usage.temporaries:
+            yield value.shape, "temporary", None, value
+
+    def described(shape: hlo.Shape, kind: str, port: Port | None, value: graph.Value) -> Buffer:
+        return Buffer(
+            shape.bytes_on_chip,
+            kind,
+            shape.element_type,
+            port.whole if port else shape.dims,
+            sharding=describe_sharding(port.whole, shape.dims, devices) if port else "",
+            name=port.name if port else value.instruction.metadata.op_name,
+            source=sources.line_of(value.instruction, view),
+        )
+
+    in_hbm = (each for each in buffers() if each[2] is None or each[2].memory_kind == "device")
+    largest = heapq.nlargest(_LISTED, in_hbm, key=lambda each: each[0].bytes_on_chip)
+    listed = tuple(described(*each) for each in largest if each[0].bytes)
+    arguments, outputs, aliased = map(_bytes_in_hbm, (parameters, results, donated))
+    hbm = Memory(arguments, outputs, aliased, usage.bytes, listed)
+    arguments, outputs, aliased = map(_bytes_on_host, (parameters, results, donated))
+    return hbm, Memory(arguments, outputs, aliased, usage.host_bytes)
 
 
-def _leaf_count(shape: hlo.Message) -> int:
-    return sum(map(_leaf_count, shape.tuple_shapes)) if hlo.is_tuple(shape) else 1
+def describe_sharding(whole: Sequence[int], piece: Sequence[int], devices: int) -> str:
+    cuts = [-(-length // part) if part else 1 for length, part in zip(whole, piece, strict=True)]
+    if devices == 1:
+        return "on one device"
+    if math.prod(cuts) == 1:
+        return f"replicated on all {devices} devices"
+    return f"split {'x'.join(map(str, cuts))} over {devices} devices"
 
 
-def _local(instruction_id: int) -> int:
-    """An instruction's number in its computation. Some references have the computation's above."""
-    return instruction_id & 0xFFFFFFFF
+def _bytes_in_hbm(ports: Iterable[Port]) -> int:
+    return sum(port.shape.bytes_on_chip for port in ports if port.memory_kind == "device")
+
+
+def _bytes_on_host(ports: Iterable[Port]) -> int:
+    return sum(port.shape.bytes for port in ports if port.memory_kind != "device")

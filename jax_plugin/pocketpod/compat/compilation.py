@@ -9,6 +9,7 @@ from jax._src.interpreters import mlir, pxla
 from jax._src.lib import _jax
 from jax._src.lib.mlir import ir
 
+from pocketpod.compat import stages
 from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.compat.hooks import Hook, picker, wrap
 from pocketpod.compat.registry import Client, is_attached, is_ours
@@ -42,6 +43,7 @@ def hooks(table: CallbackTable, stored_ids: Callable[[bytes], Sequence[int]]) ->
         **kwargs: object,
     ) -> object:
         compile_options, host_callbacks, devices = pick(backend, computation, *args, **kwargs)
+        stages.intercept(computation, compile_options, devices)
         if not (host_callbacks and is_ours(backend)):
             return original(backend, computation, *args, **kwargs)
         # The persistent cache could not bring the callbacks back, so it is left out.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax._src import callback as jax_callback
-from jax._src import core, xla_bridge
+from jax._src import core, dispatch, xla_bridge
 from jax._src.interpreters import mlir
 
 from pocketpod.compat import pallas
@@ -49,6 +49,8 @@ class _Rules(collections.ChainMap[core.Primitive, mlir.LoweringRuleEntry]):
 
 
 def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
+    with_memory_kinds: Rule = dispatch._tpu_gpu_device_put_lowering
+
     def claim(branches: Branches) -> Branches:
         """Adds our name to the branch that we are to take."""
         order = ("tpu", None, "cpu") if is_posing() else ("cpu", None)
@@ -78,6 +80,10 @@ def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
             ctx, *args, exported=dataclasses.replace(exported, platforms=platforms), **params
         )
 
+    def device_put(_rule: Rule, *args: Any, **params: Any) -> Any:
+        """The cpu backend's drops a move to host memory, which the memory estimate has to see."""
+        return with_memory_kinds(*args, **params)
+
     def interpreted(rule: Rule, ctx: Context, *args: Any, **params: Any) -> Any:
         return pallas.interpret(functools.partial(_as_cpu, rule), ctx, *args, **params)
 
@@ -86,6 +92,7 @@ def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
         buffer_callback=_as_cpu,
         call_exported=call_exported,
         cond=cond,
+        device_put=device_put,
         platform_index=platform_index,
     )
     rules: Any = _Rules(overrides)

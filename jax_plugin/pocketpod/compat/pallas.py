@@ -18,6 +18,7 @@ from pocketpod.compat.callbacks import WaitingCallback
 from pocketpod.compat.hooks import install, wrap
 
 PRIMITIVES = ("pallas_call", "mpmd_map")
+KERNEL_ATTRIBUTE = "pocketpod.kernel"
 _COSTS = ("flops", "transcendentals", "bytes_accessed")
 
 
@@ -42,7 +43,7 @@ def interpret(
         PRIMITIVES
     ):
         facts = {cost: mlir.i64_attr(value) for cost, value in costs.items()}
-        function.attributes["pocketpod.kernel"] = ir.DictAttr.get(
+        function.attributes[KERNEL_ATTRIBUTE] = ir.DictAttr.get(
             {"name": ir.StringAttr.get(name), **facts}
         )
     scope = " ".join([f"name={name}", *(f"{cost}={value}" for cost, value in costs.items())])

@@ -4,14 +4,13 @@ import functools
 import operator
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from itertools import repeat
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jaxlib._hlo as _hlo
-import jaxlib._xla as _xla
 import jaxlib.version
 import numpy as np
 import numpy.typing as npt
@@ -107,16 +106,31 @@ def user_line() -> tuple[str, int] | None:
     return None
 
 
-def memory_kinds(module: Module) -> tuple[list[str], list[str]]:
-    """Those of main's parameters and results. A list is empty if they are all the default."""
+class Signature(NamedTuple):
+    """What JAX says of one of main's parameters or results."""
+
+    dims: tuple[int, ...]
+    memory_kind: str
+    name: str
+    """Its path in the pytree, for a result."""
+
+
+def signature(module: Module) -> tuple[list[Signature], list[Signature]]:
     main = ir.SymbolTable(module.operation)["main"].attributes
+    types = ir.FunctionType(ir.TypeAttr(main["function_type"]).value)
 
-    def kinds(name: str) -> list[str]:
-        ports = map(ir.DictAttr, ir.ArrayAttr(main[name])) if name in main else ()
-        key = "mhlo.memory_kind"
-        return [ir.StringAttr(port[key]).value if key in port else "device" for port in ports]
+    def one(type_: Any, attributes: Any) -> Signature:
+        def text(key: str, default: str) -> str:
+            return ir.StringAttr(attributes[key]).value if key in attributes else default
 
-    return kinds("arg_attrs"), kinds("res_attrs")
+        dims = tuple(getattr(type_, "shape", ()))
+        return Signature(dims, text("mhlo.memory_kind", "device"), text("jax.result_info", ""))
+
+    def ports(listed: Iterable[Any], key: str) -> list[Signature]:
+        attributes = map(ir.DictAttr, ir.ArrayAttr(main[key])) if key in main else repeat({})
+        return [*map(one, listed, attributes)]
+
+    return ports(types.inputs, "arg_attrs"), ports(types.results, "res_attrs")
 
 
 def assign_devices(options: CompileOptions, ids: Sequence[int]) -> None:
@@ -136,21 +150,6 @@ def for_one_device(serialized: bytes, device: Device) -> CompileOptions:
     build.allow_spmd_sharding_propagation_to_output = [False]
     assign_devices(options, [device.id])
     return options
-
-
-def dump_after_partitioning(options: CompileOptions, folder: str) -> None:
-    """Makes XLA write HloProtos to `folder`, whatever the user has asked it to dump."""
-    ours = {
-        "xla_enable_dumping": True,
-        "xla_dump_to": folder,
-        "xla_dump_hlo_as_proto": True,
-        "xla_dump_compress_protos": False,
-        "xla_dump_max_hlo_modules": -1,
-        "xla_dump_hlo_module_re": ".*",
-        "xla_dump_hlo_pipeline_re": ".*",
-        "xla_dump_hlo_pass_re": "spmd-partitioning",
-    }
-    options.env_option_overrides = [*{**dict(options.env_option_overrides), **ours}.items()]
 
 
 def parse_sharding(text: bytes) -> bytes:
@@ -236,36 +235,6 @@ def optimized_hlo(executable: Executable) -> bytes:
 def hlo_costs(client: Client, hlo_module: bytes) -> dict[str, float]:
     module = _hlo.HloModule.from_serialized_hlo_module_proto(hlo_module)
     return dict(_jax.hlo_module_cost_analysis(client, module))
-
-
-_transform_lock = threading.Lock()
-_AFTER_SCHEDULING = 1
-
-
-def compile_until_scheduled(module: Module, device: Device, options: CompileOptions) -> bytes:
-    """The serialized HloModuleProto that XLA:CPU would generate code from.
-
-    The module's name must be unique, since the hook that catches it sees every compile.
-    """
-    name = module_name(module)
-    scheduled: list[bytes] = []
-
-    def catch(hlo_module: bytes) -> None:
-        if name.encode() in hlo_module:
-            scheduled.append(hlo_module)
-            # Loading a program whose partitions are all on one device would abort the process.
-            raise InterruptedError("stopped before code generation")
-
-    with _transform_lock:
-        _xla.register_xla_transform(name, _AFTER_SCHEDULING, catch)
-        try:
-            compile_module(module, [device], options)
-        except jax.errors.JaxRuntimeError:
-            if not scheduled:
-                raise
-        finally:
-            _xla.clear_xla_transform(name, _AFTER_SCHEDULING)
-    return scheduled[0]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from pocketpod import _native, hlo
+from pocketpod.analysis import memory
 from pocketpod.compat import xla
 from pocketpod.engine.source import Source
 from pocketpod.errors import error
@@ -15,20 +16,14 @@ class Port:
     """A parameter or a result, as each device sees it."""
 
     shape: hlo.Shape
+    whole: tuple[int, ...]
     memory_kind: str
-    donated: bool
+    name: str
+    donated: bool = False
     form: int = -1
-    """This and the tiling are the executor's to fill in."""
+    """This and what follows are the executor's to fill in."""
     tiling: _native.Tiling | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class MemoryUse:
-    arguments: int
-    outputs: int
-    aliased: int
-    temporaries: int = 0
-    code: int = 0
+    skipped: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,65 +36,47 @@ class Description:
     parameters: Sequence[Port]
     results: Sequence[Port]
     costs: Mapping[str, float]
-    device_memory: MemoryUse
-    host_memory: MemoryUse
+    device_memory: memory.Memory
+    host_memory: memory.Memory
     compile_options: bytes
     device_assignment: bytes
     hlo_module_with_config: bytes
     parameter_shardings: Sequence[bytes]
     result_shardings: Sequence[bytes]
+    code_bytes: int = 0
+    machine_bytes: int = 0
     may_block: bool = False
+    is_dry: bool = False
     calls_back: bool = False
     joint_fingerprint: str = ""
     origin: str = ""
     """These three are only for a program that spans hosts."""
 
-    @property
-    def peak_bytes(self) -> int:
-        use = self.device_memory
-        return use.arguments + use.outputs - use.aliased + use.temporaries
-
 
 def describe(
-    source: Source,
-    module: hlo.Message,
-    *,
-    costs: Mapping[str, float],
-    temporary_bytes: int,
-    code_bytes: int = 0,
+    source: Source, module: hlo.Message, view: hlo.Message, costs: Mapping[str, float]
 ) -> Description:
-    """Describes `source` by `module`, the HloModuleProto that one device would run."""
-
-    def ports(shapes: Iterable[hlo.Shape], kinds: list[str], donated: set[int]) -> list[Port]:
-        padded_kinds = itertools.chain(kinds, itertools.repeat("device"))
-        return [
-            Port(shape, kind, i in donated)
-            for i, (shape, kind) in enumerate(zip(shapes, padded_kinds, strict=False))
-        ]
-
-    signature = module.host_program_shape
-    if any(map(hlo.has_tiles, (*signature.parameters, signature.result))):
+    """Describes `source` by `module`, the HloModuleProto that one device runs, and by its view."""
+    shapes = module.host_program_shape
+    if any(map(hlo.has_tiles, (*shapes.parameters, shapes.result))):
         raise error(
             "UNIMPLEMENTED",
             f"{source.name} asks for a layout with tiles, and on pocketpod a layout is only an "
             "order of dimensions. Leave out `tiling`.",
         )
-    parameter_kinds, result_kinds = xla.memory_kinds(source.module)
-    parameters = ports(
-        itertools.chain.from_iterable(map(hlo.leaves, signature.parameters)),
-        parameter_kinds,
-        donated={alias.parameter_number for alias in module.input_output_alias.entries},
-    )
-    results = ports(hlo.leaves(signature.result), result_kinds, donated=set())
-
-    def memory_use(*, on_device: bool) -> MemoryUse:
-        def total(of: Iterable[Port]) -> int:
-            return sum(p.shape.bytes for p in of if (p.memory_kind == "device") == on_device)
-
-        return MemoryUse(
-            total(parameters), total(results), total(p for p in parameters if p.donated)
-        )
-
+    inputs, outputs = xla.signature(source.module)
+    donated = {alias.parameter_number for alias in module.input_output_alias.entries}
+    names = _parameter_names(view)
+    pieces = itertools.chain.from_iterable(map(hlo.leaves, shapes.parameters))
+    parameters = [
+        Port(shape, each.dims, each.memory_kind, names.get(i, f"argument {i}"), i in donated)
+        for i, (shape, each) in enumerate(zip(pieces, inputs, strict=True))
+    ]
+    results = [
+        Port(shape, each.dims, each.memory_kind, f"{each.name or 'result'} of {source.name}")
+        for shape, each in zip(hlo.leaves(shapes.result), outputs, strict=True)
+    ]
+    device_memory, host_memory = memory.estimate(view, parameters, results, source.device_count)
     result_shardings = (
         [module.spmd_output_sharding] if module.HasField("spmd_output_sharding") else []
     )
@@ -112,10 +89,8 @@ def describe(
         parameters=parameters,
         results=results,
         costs=costs,
-        device_memory=dataclasses.replace(
-            memory_use(on_device=True), temporaries=temporary_bytes, code=code_bytes
-        ),
-        host_memory=memory_use(on_device=False),
+        device_memory=device_memory,
+        host_memory=host_memory,
         compile_options=source.options,
         device_assignment=source.assignment,
         hlo_module_with_config=hlo.with_config(module, source.replicas, source.partitions),
@@ -133,6 +108,15 @@ def moved(described: Description, source: Source) -> Description:
         compile_options=source.options,
         device_assignment=source.assignment,
     )
+
+
+def _parameter_names(module: hlo.Message) -> dict[int, str]:
+    """Their paths in the function's arguments, such as "state.mu['up']"."""
+    return {
+        each.parameter_number: each.metadata.op_name.replace("\\'", "'")
+        for each in hlo.entry(module).instructions
+        if each.opcode == "parameter" and each.metadata.op_name
+    }
 
 
 def _flatten(shardings: Iterable[hlo.Message]) -> list[bytes]:

@@ -2,17 +2,22 @@
 
 import dataclasses
 import functools
+import threading
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.compat.thread_guard import ThreadGuard
+from pocketpod.config import Settings
 from pocketpod.engine import partition, serialization, spanning, spmd
 from pocketpod.engine.description import Description
 from pocketpod.engine.devices import Devices
+from pocketpod.engine.dry_reads import DryReads
 from pocketpod.engine.reuse import RecentPrograms
 from pocketpod.engine.runner import Executor, Prepared
 from pocketpod.engine.serialization import Compiled
+from pocketpod.engine.shortage import Shortage, explain
 from pocketpod.engine.source import Pod, Source
 from pocketpod.errors import error
 
@@ -23,7 +28,7 @@ FOLD_ABOVE_DEVICES = 16
 """Under `auto`, programs on more are folded. Up to here, running the partitioned code is cheap."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Program:
     description: Description
     executor: Executor | None
@@ -33,27 +38,31 @@ class Program:
 
 class Engine:
     pod = Pod
-    """How the plugin builds each method's last argument."""
+    shortage = Shortage
+    """How the plugin builds arguments of these types."""
 
     def __init__(
         self,
         callbacks: CallbackTable,
         thread_guard: ThreadGuard,
-        mode: Callable[[], str],
+        settings: Callable[[], Settings],
         job: "Callable[[], Job | None]",
     ) -> None:
         self._thread_guard = thread_guard
         self._job = job
         self._callbacks = callbacks
-        self._mode = mode
+        self._settings = settings
         self._devices = Devices()
         self._recent = RecentPrograms()
+        self._lock = threading.Lock()
+        self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
+        self.dry_reads = DryReads(settings)
 
     def compile(self, code: bytes, options: bytes, pod: Pod) -> Program:
         return self._attach(Source.parse(code, options, pod, self._callbacks), pod, Compiled())
 
     def compile_only(self, code: bytes, options: bytes, pod: Pod) -> Program:
-        return self._describe(Source.parse(code, options, pod, self._callbacks), pod)
+        return self._detached(Source.parse(code, options, pod, self._callbacks), pod)
 
     def deserialize(self, serialized: bytes, options: bytes, pod: Pod) -> Program:
         stored = serialization.load(serialized, pod.name)
@@ -64,25 +73,50 @@ class Engine:
         self._thread_guard.check()
         return spanning.call_site()
 
-    def _describe(self, source: Source, pod: Pod) -> Program:
+    def explain(self, shortage: Shortage, program: Program | None) -> str:
+        return explain(shortage, program.description if program else None)
+
+    def describe(self, code: bytes, options: bytes) -> Description:
+        """For `pocketpod.analyze`, like the next. `options` name the devices."""
+        return self._describe(Source.parse(code, options, Pod("", [0]), self._callbacks))
+
+    def description_of(self, fingerprint: str) -> Description:
+        """That of an executable that still exists."""
+        with self._lock:
+            described = [program.description for program in self._programs]
+        return next(each for each in described if each.fingerprint == fingerprint)
+
+    def _describe(self, source: Source) -> Description:
         (device,) = self._devices.first(1)
-        description = partition.describe(source, partition.view(source, device), device)
-        return Program(description, None, _serializer(source, pod, Compiled))
+        return partition.describe(source, partition.view(source, device), device)
+
+    def _detached(self, source: Source, pod: Pod) -> Program:
+        return self._listed(Program(self._describe(source), None, _serializer(source, pod, Compiled)))
+
+    def _listed(self, program: Program) -> Program:
+        with self._lock:
+            self._programs.add(program)
+        return program
 
     def _attach(self, source: Source, pod: Pod, stored: Compiled) -> Program:
         job = self._job()
         hosts = job.hosts_of(source.device_ids) if job else set()
         if job is None or hosts <= {job.store.index}:
-            program = self._recent.get(source, lambda: self._prepare(source, stored))
+            settings = self._settings()
+            program = self._recent.get(source, settings, lambda: self._prepare(source, stored))
         elif job.store.index in hosts:
             program = spanning.prepare(source, self._devices, job, stored.by("spmd"))
         else:
-            return self._describe(source, pod)
+            return self._detached(source, pod)
         serialize = _serializer(source, pod, program.compiled)
-        return Program(program.description, program.executor, serialize)
+        return self._listed(Program(program.description, program.executor, serialize))
 
     def _prepare(self, source: Source, stored: Compiled) -> Prepared:
-        mode, count = self._mode(), source.device_count
+        mode, count = self._settings().mode, source.device_count
+        if mode == "dry":
+            from pocketpod.engine import dry
+
+            return dry.prepare(source, self._devices, self._settings().dry_limit)
         obstacle = None
         if mode != "spmd" and count > (1 if mode == "fold" else FOLD_ABOVE_DEVICES):
             from pocketpod.engine import fold  # Most processes never need it.

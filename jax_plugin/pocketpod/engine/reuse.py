@@ -9,6 +9,7 @@ import dataclasses
 import threading
 from collections.abc import Callable
 
+from pocketpod.config import Settings
 from pocketpod.engine import description
 from pocketpod.engine.runner import Prepared
 from pocketpod.engine.source import Source
@@ -22,10 +23,10 @@ class RecentPrograms:
         self._lock = threading.Lock()
         self._programs: collections.OrderedDict[object, Prepared] = collections.OrderedDict()
 
-    def get(self, source: Source, prepare: Callable[[], Prepared]) -> Prepared:
+    def get(self, source: Source, settings: Settings, prepare: Callable[[], Prepared]) -> Prepared:
         if source.device_count > 1 or source.callbacks or len(source.code) > _MAX_CODE_BYTES:
             return prepare()
-        key = source.code, source.options_for([0]).SerializeAsString()
+        key = source.code, source.options_for([0]).SerializeAsString(), settings
         with self._lock:
             program = self._programs.get(key)
         if program is None:

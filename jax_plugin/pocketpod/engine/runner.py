@@ -50,7 +50,7 @@ class Executor:
     import_array: Callable[[int, Sequence[_native.HostView], Sequence[int]], object]
     """The argument for a parameter, from HostArrays; see xla_plugin/runtime/engine.h."""
     adapt: Callable[[Sequence[object]], tuple[Runner, list[jax.Array]]] | None = None
-    """For arguments of which some are stacks, a runner that takes them, and their arrays."""
+    """For a dry program, or for arguments of which some are stacks: a runner, and its arrays."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +69,8 @@ class Loaded:
     runner: Runner
     has_callbacks: bool
     may_block: bool
+    machine_bytes: int
+    """What a run allocates in this process."""
     serialize: Callable[[], bytes]
 
 
@@ -97,7 +99,10 @@ def load(
         devices=local,
         is_brief=runs_inline and is_small and not may_block and local == len(devices),
     )
-    return Loaded(runner, has_callbacks, may_block, functools.partial(_machine_code, executable))
+    sizes = executable.get_compiled_memory_stats()
+    allocated = sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
+    serialize = functools.partial(_machine_code, executable)
+    return Loaded(runner, has_callbacks, may_block, local * allocated, serialize)
 
 
 def _machine_code(executable: xla.Executable) -> bytes:

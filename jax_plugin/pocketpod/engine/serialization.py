@@ -27,7 +27,7 @@ class Compiled:
     machine_code: bytes = b""
     """Empty if there is none that this machine can run."""
     view: bytes = b""
-    """The partitioned view, for an executor whose machine code does not tell it."""
+    """The partitioned view, if the executor had need of it."""
 
     def by(self, executor: str) -> "Compiled | None":
         return self if self.executor == executor else None

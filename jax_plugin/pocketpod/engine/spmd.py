@@ -8,9 +8,9 @@ import jax
 
 from pocketpod import _native, hlo
 from pocketpod.compat import xla
-from pocketpod.engine import description, runner
+from pocketpod.engine import description, partition, runner, stablehlo
 from pocketpod.engine.callback_guard import CallbackGuard
-from pocketpod.engine.description import Port
+from pocketpod.engine.description import Description, Port
 from pocketpod.engine.devices import Devices
 from pocketpod.engine.serialization import Compiled
 from pocketpod.engine.source import Source
@@ -38,14 +38,7 @@ def prepare(
         callbacks = guard.guard_callbacks(source.callbacks) if guard else source.callbacks
         executable = xla.compile_module(source.module, ours, options, callbacks)
 
-    sizes = executable.get_compiled_memory_stats()
-    described = description.describe(
-        source,
-        hlo.message("HloModuleProto").FromString(xla.optimized_hlo(executable)),
-        costs=executable.cost_analysis(),
-        temporary_bytes=sizes.temp_size_in_bytes,
-        code_bytes=sizes.generated_code_size_in_bytes,
-    )
+    described, view = _describe(source, executable, devices, stored.view if stored else b"")
 
     def with_forms(ports: Sequence[Port]) -> list[Port]:
         return [dataclasses.replace(p, form=devices.form((ours, p.shape))) for p in ports]
@@ -55,14 +48,42 @@ def prepare(
     loaded = runner.load(executable, ours, results, shapes, has_callbacks=bool(source.callbacks))
     return runner.Prepared(
         dataclasses.replace(
-            described, parameters=parameters, results=results, may_block=loaded.may_block
+            described,
+            parameters=parameters,
+            results=results,
+            code_bytes=executable.get_compiled_memory_stats().generated_code_size_in_bytes,
+            machine_bytes=loaded.machine_bytes,
+            may_block=loaded.may_block,
         ),
         runner.Executor(
             guard.guard_runner(loaded.runner) if guard else loaded.runner,
             functools.partial(_import, parameters, ours),
         ),
-        lambda: Compiled("spmd", loaded.serialize()),
+        lambda: Compiled("spmd", loaded.serialize(), view),
     )
+
+
+def _describe(
+    source: Source, executable: xla.Executable, devices: Devices, stored_view: bytes
+) -> tuple[Description, bytes]:
+    """With the view, if one was needed."""
+    module = hlo.message("HloModuleProto").FromString(xla.optimized_hlo(executable))
+    costs = executable.cost_analysis()
+    # Partitioning again would add a third to the compile of a single op, and tell nothing new.
+    if _is_one_kernel(module):
+        described = description.describe(source, module, module, costs)
+        if described.device_memory.temp_bytes == 0:
+            return described, b""
+    if b"InspectSharding" in source.code:  # The compile has already called these.
+        stablehlo.remove_ops(source.module, frozenset(["InspectSharding"]))
+    view = partition.view(source, devices.first(1)[0], stored_view)
+    return description.describe(source, module, view, costs), view.SerializeToString()
+
+
+def _is_one_kernel(module: hlo.Message) -> bool:
+    free = ("bitcast", "constant", "parameter", "tuple")
+    kernels = [each.opcode for each in hlo.entry(module).instructions if each.opcode not in free]
+    return kernels in ([], ["copy"], ["fusion"])
 
 
 def _import(

@@ -19,6 +19,7 @@ from pocketpod.engine.fold.ops import Value
 from pocketpod.engine.fold.reductions import REDUCERS, Reduce
 from pocketpod.engine.fold.slots import Slots, indices
 from pocketpod.engine.locations import source_of
+from pocketpod.engine.stablehlo import name_of
 
 _COLLECTIVES = frozenset(
     ("all_gather", "all_reduce", "all_to_all", "collective_permute", "reduce_scatter")
@@ -136,7 +137,7 @@ class Reader:
         if (table := tables.evaluate(kind, operands, results)) is not None:
             return Node(op, "table", (), results, table=table)
         if survey.is_unknown_exchange(op) or not all(map(_is_array_or_token, results)):
-            raise Unfoldable(survey.name_of(op) + source_of([op]))
+            raise Unfoldable(name_of(op) + source_of([op]))
 
         has_effects = survey.has_effects(op)
         if has_effects and math.prod(axis.size for axis in manual) < self._devices:

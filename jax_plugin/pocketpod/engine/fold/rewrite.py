@@ -15,6 +15,7 @@ from pocketpod.engine.fold.placement import Placement
 from pocketpod.engine.fold.reader import Reader
 from pocketpod.engine.fold.slots import Slots
 from pocketpod.engine.fold.spread import Spread
+from pocketpod.engine.stablehlo import remove_ops
 
 _SHARDINGS = ("mhlo.sharding", "sdy.sharding", "sdy.sharding_rule")
 # HLO's layouts, which a custom call needs and which would contradict a batched op's shape.
@@ -107,22 +108,6 @@ def finish(module: ir.Module, aliases: dict[int, int]) -> None:
             ports[i]["jax.buffer_donor"] = ir.BoolAttr.get(True)
     main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(port) for port in ports])
     passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
-
-
-def remove_ops(module: ir.Module, names: frozenset[str]) -> None:
-    """For ops that return their operand, or nothing."""
-    found: list[ir.Operation] = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        if survey.name_of(op) in names:
-            found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    for op in found:
-        for result, operand in zip(op.results, op.operands, strict=False):
-            result.replace_all_uses_with(operand)
-        op.erase()
 
 
 def _strip_hints(module: ir.Module) -> None:

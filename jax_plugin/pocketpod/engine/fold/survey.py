@@ -10,6 +10,7 @@ from pocketpod.compat.callbacks import PARTITIONED_TARGET, WaitingCallback, call
 from pocketpod.engine.fold.errors import NoGlobalView, Unfoldable
 from pocketpod.engine.fold.meshes import Meshes
 from pocketpod.engine.locations import source_of
+from pocketpod.engine.stablehlo import name_of
 
 # These return their operand, and say only where or how it is to be stored.
 HINTS = frozenset(
@@ -34,14 +35,8 @@ HINTS = frozenset(
     )
 )
 _SHARD_MAP = "sdy.manual_computation"
+_NEED_PARTITIONS = ("sdy.", "SPMD", "CustomSPMDPartitioning", PARTITIONED_TARGET)
 _EXCHANGE_ATTRIBUTES = ("channel_handle", "replica_groups", "source_target_pairs")
-
-
-def name_of(op: ir.Operation) -> str:
-    """For a custom call, its target's."""
-    if op.name == "stablehlo.custom_call":
-        return ir.StringAttr(op.attributes["call_target_name"]).value
-    return str(op.name)
 
 
 def has_effects(op: ir.Operation) -> bool:
@@ -102,7 +97,7 @@ def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
             found.append(op)
         elif name in HINTS:
             continue
-        elif name.startswith(("sdy.", "SPMD", PARTITIONED_TARGET)) or is_unknown_exchange(op):
+        elif name.startswith(_NEED_PARTITIONS) or is_unknown_exchange(op):
             raise NoGlobalView
         elif op.name == "stablehlo.custom_call" and has_effects(op):
             # Unless it is pinned to one device, each device runs it.

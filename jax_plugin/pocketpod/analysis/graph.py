@@ -1,0 +1,160 @@
+"""One device's program as a graph of arrays: no tuples, no calls, and nothing that is unused."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pocketpod import hlo
+
+_INLINED = frozenset(("call", "fusion"))
+_PLACEMENT = "annotate_device_placement"
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    shape: hlo.Shape
+    instruction: hlo.Message
+    op: "Op | None" = None
+    """None for a parameter of its block."""
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Op:
+    kind: str
+    """HLO's opcode, or one of "to-host", "to-device" and "threefry"."""
+    operands: list[Value]
+    results: list[Value] = dataclasses.field(default_factory=list)
+    blocks: Sequence["Block"] = ()
+    """A loop's body and its condition, or the branches of a conditional."""
+
+
+@dataclasses.dataclass(eq=False)
+class Block:
+    parameters: list[Value]
+    ops: list[Op]
+    """Each comes after those that it depends on."""
+    results: list[Value]
+
+    def passes_on(self, position: int) -> bool:
+        """For a loop's body: whether that part of the state never changes."""
+        return self.results[position] is self.parameters[position]
+
+
+_Tree = Any
+"""A Value, or a tuple of trees."""
+
+
+def read(module: hlo.Message) -> Block:
+    return _Reader(module).block(module.entry_computation_id)
+
+
+class _Reader:
+    def __init__(self, module: hlo.Message) -> None:
+        self._computations = {computation.id: computation for computation in module.computations}
+        self._image_axes = _image_axes(module)
+
+    def block(self, computation_id: int) -> Block:
+        computation = self._computations[computation_id]
+        declared = [each for each in computation.instructions if each.opcode == "parameter"]
+        declared.sort(key=lambda each: each.parameter_number)
+        parameters = [_values(each.shape, each, None) for each in declared]
+        ops: list[Op] = []
+        effects: list[Op] = []
+        results = [*_leaves(self._inline(computation, parameters, ops, effects))]
+        return Block([*_leaves(tuple(parameters))], _needed(ops, effects, results), results)
+
+    def _inline(
+        self, computation: hlo.Message, arguments: list[_Tree], ops: list[Op], effects: list[Op]
+    ) -> _Tree:
+        trees: dict[int, _Tree] = {}
+        for instruction in computation.instructions:
+            opcode = instruction.opcode
+            operands = [trees[_local(i)] for i in instruction.operand_ids]
+            if opcode == "parameter":
+                tree = arguments[instruction.parameter_number]
+            elif opcode == "copy":  # What is left of a sharding constraint.
+                tree = operands[0]
+            elif opcode == "tuple":
+                tree = tuple(operands)
+            elif opcode == "get-tuple-element":
+                tree = operands[0][instruction.tuple_index]
+            elif opcode in _INLINED:
+                called = self._computations[instruction.called_computation_ids[0]]
+                tree = self._inline(called, operands, ops, effects)
+            else:
+                op = Op(_kind(instruction), [*_leaves(tuple(operands))])
+                tree = self._complete(op, instruction)
+                ops.append(op)
+                if op.blocks or instruction.custom_call_has_side_effect:
+                    effects.append(op)
+            trees[_local(instruction.id)] = tree
+        return trees[_local(computation.root_id)]
+
+    def _complete(self, op: Op, instruction: hlo.Message) -> _Tree:
+        tree = _values(instruction.shape, instruction, op)
+        op.results = [*_leaves(tree)]
+        for value in op.results:
+            if axes := self._image_axes.get(value.shape.dims):
+                value.shape = _tiled_along(value.shape, *axes)
+        if op.kind in ("while", "conditional"):
+            op.blocks = [*map(self.block, instruction.called_computation_ids)]
+        return tree
+
+
+def _image_axes(module: hlo.Message) -> dict[tuple[int, ...], tuple[int, int]]:
+    """The batch and the feature dimension of the arrays that convolutions make.
+
+    A TPU tiles those two, however much that pads. Its layouts spread along elementwise ops, which
+    going by the dimensions comes close to.
+    """
+    axes = {}
+    for computation in module.computations:
+        for instruction in computation.instructions:
+            if instruction.opcode == "convolution":
+                numbers = instruction.convolution_dimension_numbers
+                pair = numbers.output_batch_dimension, numbers.output_feature_dimension
+                axes[tuple(instruction.shape.dimensions)] = pair
+    return axes
+
+
+def _tiled_along(shape: hlo.Shape, *pair: int) -> hlo.Shape:
+    others = [dim for dim in shape.minor_to_major if dim not in pair]
+    layouts = (dataclasses.replace(shape, minor_to_major=(*two, *others)) for two in (pair, pair[::-1]))
+    return min(layouts, key=lambda each: each.bytes_on_chip)
+
+
+def _kind(instruction: hlo.Message) -> str:
+    kind: str = instruction.opcode
+    if kind == "custom-call" and instruction.custom_call_target == _PLACEMENT:
+        place = instruction.frontend_attributes.map.get("_xla_buffer_placement", "")
+        return "to-host" if place.endswith("host") else "to-device"
+    # For a CPU, JAX writes the rounds of this hash as a loop. For a TPU it writes them out.
+    if kind == "while" and "threefry2x32" in instruction.metadata.op_name.split("/"):
+        return "threefry"
+    return kind
+
+
+def _values(shape: hlo.Message, instruction: hlo.Message, op: Op | None) -> _Tree:
+    if hlo.is_tuple(shape):
+        return tuple(_values(element, instruction, op) for element in shape.tuple_shapes)
+    return Value(hlo.array_shape(shape), instruction, op)
+
+
+def _leaves(tree: _Tree) -> Iterator[Value]:
+    if isinstance(tree, tuple):
+        return itertools.chain.from_iterable(map(_leaves, tree))
+    return iter((tree,))
+
+
+def _needed(ops: list[Op], effects: list[Op], results: list[Value]) -> list[Op]:
+    needed = {*effects, *(value.op for value in results)}
+    for op in reversed(ops):
+        if op in needed:
+            needed.update(value.op for value in op.operands)
+    return [op for op in ops if op in needed]
+
+
+def _local(instruction_id: int) -> int:
+    """An instruction's number in its computation. Some references have the computation's above."""
+    return instruction_id & 0xFFFFFFFF

@@ -1,0 +1,39 @@
+"""The arrays that a script has on the pod: how much they take, and where they were made."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax._src import array, source_info_util
+
+from pocketpod import _native
+from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.config import PLATFORM
+
+
+def hooks() -> list[Hook]:
+    def size_on_devices(original: Callable[[Any], int], *args: Any) -> int:
+        # Through PJRT we give the size without padding, since raw copies go by that.
+        (x,) = args
+        buffers = [] if x.is_deleted() else [*_native.describe_buffers(x.is_ready).values()]
+        return int(buffers[0][1] * x.sharding.num_devices) if buffers else original(x)
+
+    return [wrap(array.ArrayImpl, "on_device_size_in_bytes", size_on_devices)]
+
+
+def on_device(device_id: int) -> list[Any]:
+    """Those in HBM. An array and the shards that have been taken of it are all listed."""
+    is_there: dict[int, bool] = {}
+
+    def has_device(sharding: Any) -> bool:
+        if id(sharding) not in is_there:
+            is_there[id(sharding)] = any(d.id == device_id for d in sharding.device_set)
+        return is_there[id(sharding)]
+
+    arrays = jax.live_arrays(PLATFORM)  # type: ignore[no-untyped-call]
+    return [x for x in arrays if x.sharding.memory_kind == "device" and has_device(x.sharding)]
+
+
+def frames(x: Any) -> list[tuple[str, int]]:
+    """Outside JAX, at the call that made `x`. The innermost comes first."""
+    return [(f.file_name, f.start_line) for f in source_info_util.user_frames(x.traceback)]

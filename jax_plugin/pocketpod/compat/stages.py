@@ -1,0 +1,68 @@
+"""What `pocketpod.analyze` needs of JAX's lowered and compiled functions."""
+
+import contextvars
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax._src.lib.mlir import ir
+
+from pocketpod.compat import xla
+from pocketpod.compat.registry import is_ours
+
+_is_intercepting = contextvars.ContextVar("is_intercepting", default=False)
+
+
+@dataclasses.dataclass(eq=False)
+class Request(Exception):  # noqa: N818
+    """A compile that was about to start. JAX caches no exception, so it leaves no trace."""
+
+    code: bytes
+    options: bytes
+    devices: Sequence[xla.Device]
+
+
+@dataclasses.dataclass(frozen=True)
+class Executable:
+    fingerprint: str
+    devices: Sequence[xla.Device]
+
+
+def intercept(module: ir.Module, options: xla.CompileOptions, devices: Any) -> None:
+    """For the hook on JAX's compile."""
+    if _is_intercepting.get():
+        _require_ours([*devices])
+        raise Request(xla.serialize_module(module), options.SerializeAsString(), [*devices])
+
+
+def open_up(stage: object) -> Request | Executable:
+    """Compiles nothing. A lowered function that JAX has compiled before gives that executable."""
+    if isinstance(stage, jax.stages.Traced):
+        stage = stage.lower()
+    if isinstance(stage, jax.stages.Lowered):
+        before = _is_intercepting.set(True)
+        try:
+            stage = stage.compile()
+        except Request as request:
+            return request.with_traceback(None)
+        finally:
+            _is_intercepting.reset(before)
+    if not isinstance(stage, jax.stages.Compiled):
+        raise TypeError(
+            f"pocketpod.analyze takes jax.jit(f).lower(...) or its .compile(), and got a "
+            f"{type(stage).__name__}."
+        )
+    executable: Any = stage._executable
+    devices = [*executable._unloaded_executable.device_list]
+    _require_ours(devices)
+    return Executable(executable.xla_executable.fingerprint.decode(), devices)
+
+
+def _require_ours(devices: Sequence[xla.Device]) -> None:
+    if not is_ours(devices[0].client):
+        raise ValueError(
+            f"This function is for the {devices[0].client.platform} backend. Lower it while "
+            "pocketpod is selected, or with shardings on the devices of "
+            "jax.experimental.topologies.get_topology_desc(name, 'pocketpod')."
+        )

@@ -1,0 +1,37 @@
+"""`pocketpod.analyze`."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from pocketpod import plugin
+
+if TYPE_CHECKING:
+    import jax
+
+    from pocketpod.analysis.summary import Analysis
+
+
+def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Traced") -> "Analysis":
+    """Estimates what a jitted function takes on the pod, and runs nothing.
+
+    It may be for attached devices or for compile-only ones, and may be too big for them.
+
+        analysis = pocketpod.analyze(jax.jit(step).lower(state, batch))
+        assert analysis.fits, analysis
+
+    Raises:
+        TypeError: for a function that has not been traced, lowered or compiled.
+        ValueError: for one that is for another backend.
+    """
+    from pocketpod.analysis.summary import Analysis
+    from pocketpod.compat import stages
+
+    engine, settings = plugin.engine_and_settings()
+    program = stages.open_up(function)
+    if isinstance(program, stages.Request):
+        described = engine.describe(program.code, program.options)
+    else:
+        described = engine.description_of(program.fingerprint)
+    limit = settings.hbm or program.devices[0].device_memory_bytes_limit
+    memory = dataclasses.replace(described.device_memory, limit_bytes=None if limit == "off" else limit)
+    return Analysis(described.name, memory)

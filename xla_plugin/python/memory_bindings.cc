@@ -1,0 +1,53 @@
+#include "xla_plugin/python/memory_bindings.h"
+
+#include <pybind11/stl.h>
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "xla_plugin/python/python_program.h"
+#include "xla_plugin/runtime/handover.h"
+#include "xla_plugin/runtime/padding.h"
+#include "xla_plugin/runtime/uncomputed.h"
+
+namespace pocketpod::python {
+namespace {
+
+std::tuple<int64_t, int, int> LayOut(const std::string& element_type,
+                                     const std::vector<int64_t>& dims,
+                                     const std::vector<int64_t>& minor_to_major) {
+  const Shape shape(ElementType::Named(element_type), dims, minor_to_major);
+  const ChipLayout layout = LayOutOnChip(shape.type().bits(), dims, shape.minor_to_major());
+  return {layout.bytes, layout.rows, layout.columns};
+}
+
+using BufferFacts = std::tuple<uintptr_t, int64_t, std::string, bool>;
+
+std::map<int, BufferFacts> DescribeBuffers(const py::function& is_ready) {
+  std::map<int, BufferFacts> facts;
+  const Witness witness([&](const Buffer& buffer, int device_id) {
+    Catch([&] {
+      const Window window = buffer.window();
+      facts.try_emplace(device_id, reinterpret_cast<uintptr_t>(&buffer),
+                        buffer.shape().bytes_on_chip(), window.storage->name(),
+                        window.storage->form() == kUncomputed);
+    });
+  });
+  is_ready();
+  return facts;
+}
+
+}  // namespace
+
+void AddMemoryFunctions(py::module_& module) {
+  module.def("lay_out_on_chip", LayOut);
+  module.def("describe_buffers", DescribeBuffers);
+  module.def("format_bytes", FormatBytes);
+  module.attr("UNCOMPUTED_ELEMENT") =
+      HostView{{{kUncomputedElement.data(), {}}, nullptr}, kUncomputedElement.size()};
+}
+
+}  // namespace pocketpod::python

@@ -1,0 +1,36 @@
+// Refusing what a device of the real pod would have no room for.
+
+#ifndef XLA_PLUGIN_RUNTIME_SHORTAGE_H_
+#define XLA_PLUGIN_RUNTIME_SHORTAGE_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "xla_plugin/runtime/memory.h"
+#include "xla_plugin/runtime/shape.h"
+
+namespace pocketpod {
+
+class Buffer;
+class Program;
+
+struct Shortage {
+  Memory& memory;
+  // The program's name, or the array's shape.
+  std::string what;
+  // On top of the arrays that are there.
+  int64_t wanted = 0;
+  const Program* program = nullptr;
+  std::vector<const Buffer*> arguments = {};  // The program's, on this device.
+};
+
+// Throws RESOURCE_EXHAUSTED, in the engine's words if it has any.
+[[noreturn]] void Refuse(const Shortage& shortage);
+
+// Throws unless `memory` has room for one more array.
+void RequireRoom(Memory& memory, const Shape& shape);
+
+}  // namespace pocketpod
+
+#endif  // XLA_PLUGIN_RUNTIME_SHORTAGE_H_
