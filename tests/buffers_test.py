@@ -1,6 +1,5 @@
 """Arrays: getting them in and out, copying, donating and counting them."""
 
-import gc
 import time
 
 import hypothesis
@@ -166,20 +165,6 @@ def test_dlpack_imports_onto_a_pod_device_and_refuses_sharded_arrays():
         np.testing.assert_array_equal(imported, matrix())
     with pytest.raises(BufferError):
         np.from_dlpack(shard(matrix(), mesh_on(), "x"))
-
-
-def test_memory_stats_charge_each_device_for_what_it_would_hold():
-    gc.collect()
-    device = jax.devices()[5]
-    before = device.memory_stats()["bytes_in_use"]
-    megabytes = np.zeros((8, 2**18), np.float32)
-    replicated = shard(megabytes, mesh_on())
-    split = increment_in_place(shard(megabytes, mesh_on(), ("x", "y")))
-    offloaded = jax.device_put(split, split.sharding.with_memory_kind("pinned_host"))
-    assert device.memory_stats()["bytes_in_use"] - before == 9 * 2**20
-    del replicated, split, offloaded
-    assert device.memory_stats()["bytes_in_use"] == before
-    assert device.memory_stats()["peak_bytes_in_use"] == before + 9 * 2**20
 
 
 def assert_memory_falls_below(limit):

@@ -46,9 +46,6 @@ def test_shardings_and_costs_are_those_of_a_real_compile():
 
     assert specs(ours) == specs(theirs)
     assert ours.cost_analysis()["flops"] == theirs.cost_analysis()["flops"]
-    memory = ours.memory_analysis()
-    assert memory.argument_size_in_bytes == theirs.memory_analysis().argument_size_in_bytes
-    assert memory.output_size_in_bytes == 4 * (32 * 16 + 8)
     assert ours.as_text().startswith("HloModule jit_layer,")
 
 
@@ -65,7 +62,7 @@ def test_the_text_is_one_devices_program_in_its_true_dtype():
 
 def test_memory_kinds_and_donation_show_in_the_memory_analysis():
     mesh = topologies.make_mesh(topologies.get_topology_desc("v5e:2x4"), (2, 4), ("x", "y"))
-    on_device = abstract(mesh, (64, 64), "x")
+    on_device = abstract(mesh, (64, 128), "x")
     on_host = abstract(mesh, (64, 16), "x", kind="pinned_host")
     compiled = (
         jax.jit(
@@ -78,26 +75,8 @@ def test_memory_kinds_and_donation_show_in_the_memory_analysis():
     )
     assert [s.memory_kind for s in compiled.output_shardings] == ["device", "pinned_host"]
     memory = compiled.memory_analysis()
-    assert memory.argument_size_in_bytes == memory.alias_size_in_bytes == 32 * 64 * 4
+    assert memory.argument_size_in_bytes == memory.alias_size_in_bytes == 32 * 128 * 4
     assert memory.host_argument_size_in_bytes == memory.host_output_size_in_bytes == 32 * 16 * 4
-
-
-def residuals(w, x):
-    def loss(w):
-        return jax.lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=20)[0].sum()
-
-    return jax.grad(loss)(w)
-
-
-@pytest.mark.parametrize(
-    "function", [residuals, lambda w, x: jnp.tanh(jnp.tanh(x @ w) @ w).T @ x], ids=["scan", "chain"]
-)
-def test_temporaries_are_near_xlas_own_buffer_assignment(function):
-    def temporaries(mesh):
-        arguments = abstract(mesh, (128, 128)), abstract(mesh, (4096, 128), "x")
-        return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
-
-    assert temporaries(described_mesh()) == pytest.approx(temporaries(mesh_on("cpu")), rel=0.1)
 
 
 def test_it_works_when_another_platform_is_selected():

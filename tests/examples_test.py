@@ -1,6 +1,7 @@
 """The examples and the benchmarks run, and training computes what the cpu backend does."""
 
 import re
+import textwrap
 
 import numpy as np
 import pytest
@@ -94,6 +95,34 @@ def test_the_sampler_gets_each_version_of_the_trainers_weights():
     )
     assert len(set(trainer)) == 3
     np.testing.assert_allclose(sampler, trainer, rtol=1e-4)
+
+
+def test_a_70b_model_runs_dry_in_under_2_gb():
+    code = """
+        import resource, runpy, sys
+        runpy.run_path(sys.argv.pop(), run_name="__main__")
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    """
+    pod = {"POCKETPOD_TOPOLOGY": "v5p:4x4x8", "POCKETPOD_MODE": "dry"}
+    result = support.python("-c", textwrap.dedent(code), EXAMPLES / "train_70b.py", **pod)
+    size, *steps, hbm, resident = result.stdout.splitlines()
+    assert size == "70.6 billion parameters on 128 x TPU v5"
+    assert steps == [f"step {i}: rate {3 * i}.0e-06, loss 0.000" for i in (1, 2, 3)]
+    # Weights, two moments and gradients in float32, and each layer's input in bfloat16.
+    least = (70.6e9 * 16 + 80 * 128 * 4096 * 8192 * 2) / 128 / 2**30
+    assert least < float(re.fullmatch(r"peak HBM (\S+) GiB of 95.7 GiB", hbm)[1]) < 95.7
+    assert int(resident) < 2e9
+    assert result.stderr.count("DryRunWarning") == 1
+    assert "DRY RUN" in result.stderr.splitlines()[0]
+    assert "DRY RUN" in result.stderr.splitlines()[-1]
+
+
+def test_a_70b_model_fails_on_a_small_pod_because_of_its_state():
+    pod = {"POCKETPOD_TOPOLOGY": "v5e:4x4", "POCKETPOD_MODE": "dry"}
+    result = support.python(EXAMPLES / "train_70b.py", **pod)
+    assert result.returncode == 1
+    assert "RESOURCE_EXHAUSTED: jit_initialize needs about 49." in result.stderr
+    assert re.search(r"4.4 GiB +f32\[80,8192,28672\] +output .*split 1x4x4", result.stderr)
 
 
 def test_listing_meshes():

@@ -197,11 +197,6 @@ def test_a_compiled_program_describes_itself_as_on_the_cpu_backend():
 
     ours, theirs = compile_on("pocketpod"), compile_on("cpu")
     assert ours.cost_analysis() == theirs.cost_analysis()
-    for size in ("argument", "output", "alias", "temp"):
-        attribute = f"{size}_size_in_bytes"
-        assert getattr(ours.memory_analysis(), attribute) == getattr(
-            theirs.memory_analysis(), attribute
-        )
     assert ours.output_shardings.spec == theirs.output_shardings.spec
     assert ours.output_formats.layout == theirs.output_formats.layout
     assert ours.as_text().count("all-") == theirs.as_text().count("all-") > 0

@@ -65,14 +65,15 @@ def in_mode(mode):
 
 
 @contextlib.contextmanager
-def attached(name, slices=1):
+def attached(name, slices=1, **settings):
     jax.extend.backend.clear_backends()
-    pocketpod.configure(name, slices=slices)
+    pocketpod.configure(name, slices=slices, **settings)
     try:
         yield jax.devices()
     finally:
         jax.extend.backend.clear_backends()
-        pocketpod.configure("v5e-8", slices=1)
+        plugin._state.configured = {}
+        pocketpod.configure("v5e-8")
 
 
 def layout_of(x):

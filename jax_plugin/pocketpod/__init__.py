@@ -11,7 +11,14 @@ from pocketpod.inspection import analyze
 from pocketpod.plugin import configure
 from pocketpod.sharding import ShardingGroupWarning, shard_alike
 
-__all__ = ["DryRunWarning", "SettingError", "ShardingGroupWarning", "analyze", "configure", "shard_alike"]
+__all__ = [
+    "DryRunWarning",
+    "SettingError",
+    "ShardingGroupWarning",
+    "analyze",
+    "configure",
+    "shard_alike",
+]
 
 
 def __getattr__(name: str) -> object:

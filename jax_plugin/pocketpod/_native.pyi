@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pocketpod.engine import Engine
+from pocketpod.engine.engine import Program
 from pocketpod.engine.groups.reader import Groups
 
 class HostView:
@@ -88,6 +89,9 @@ def describe_buffers(is_ready: Callable[[], object], /) -> dict[int, tuple[int, 
 
     Each has its identity, its size on the chip, its name, and whether it is uncomputed.
     """
+
+def program_behind(get_memory_stats: Callable[[], object], /) -> Program | None:
+    """That of the executable whose method that is, if it is one of ours."""
 
 def format_bytes(count: int, /) -> str: ...
 

@@ -122,8 +122,18 @@ SETTINGS = {
         Setting("slices", _parse_slices, "2", "how many such slices (default: 1)"),
         Setting("mode", _parse_mode, "fold", "auto, spmd, fold or dry (default: auto)"),
         Setting("hbm", _parse_hbm, "512MiB", "each device's memory, or off (default: the chip's)"),
-        Setting("dry_limit", _parse_size, "1MiB", "the largest array that a dry run computes (default: 64MiB)"),
-        Setting("dry_reads", _parse_dry_reads, "error", "what reading any other gives: zeros or error (default: zeros)"),
+        Setting(
+            "dry_limit",
+            _parse_size,
+            "1MiB",
+            "the largest array that a dry run computes (default: 64MiB)",
+        ),
+        Setting(
+            "dry_reads",
+            _parse_dry_reads,
+            "error",
+            "what reading any other gives: zeros or error (default: zeros)",
+        ),
         Setting("pose_as_tpu", _parse_switch, "0", "answer to the platform name tpu (default: on)"),
         Setting("report", _parse_report, "", "not available in this release"),
     )

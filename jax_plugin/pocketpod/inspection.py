@@ -23,6 +23,7 @@ def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Tra
         TypeError: for a function that has not been traced, lowered or compiled.
         ValueError: for one that is for another backend.
     """
+    from pocketpod import _native
     from pocketpod.analysis.summary import Analysis
     from pocketpod.compat import stages
 
@@ -30,8 +31,12 @@ def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Tra
     program = stages.open_up(function)
     if isinstance(program, stages.Request):
         described = engine.describe(program.code, program.options)
+    elif compiled := _native.program_behind(program.get_memory_stats):
+        described = compiled.description
     else:
-        described = engine.description_of(program.fingerprint)
+        raise RuntimeError("This jaxlib reads memory figures in a new way. Upgrade pocketpod.")
     limit = settings.hbm or program.devices[0].device_memory_bytes_limit
-    memory = dataclasses.replace(described.device_memory, limit_bytes=None if limit == "off" else limit)
+    memory = dataclasses.replace(
+        described.device_memory, limit_bytes=None if limit == "off" else limit
+    )
     return Analysis(described.name, memory)

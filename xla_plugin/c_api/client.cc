@@ -131,7 +131,8 @@ void AddClientFunctions(PJRT_Api& api) {
 
 }  // namespace pocketpod::c_api
 
-PJRT_Client::PJRT_Client(const pocketpod::TopologySpec& spec, const pocketpod::Client::Limits& limits)
+PJRT_Client::PJRT_Client(const pocketpod::TopologySpec& spec,
+                         const pocketpod::Client::Limits& limits)
     : client(pocketpod::c_api::InstalledRuntime(), std::make_shared<pocketpod::Topology>(spec),
              limits),
       description(client.shared_topology(), client.share()) {

@@ -6,6 +6,7 @@
 #include "xla_plugin/c_api/handles.h"
 #include "xla_plugin/c_api/shapes.h"
 #include "xla_plugin/c_api/table.h"
+#include "xla_plugin/runtime/handover.h"
 
 namespace pocketpod::c_api {
 namespace {
@@ -28,6 +29,7 @@ void ExecutableOptimizedProgram(PJRT_Executable_OptimizedProgram_Args& args) {
 
 void ExecutableGetCompiledMemoryStats(PJRT_Executable_GetCompiledMemoryStats_Args& args) {
   const ProgramInfo& info = args.executable->info;
+  ProgramWitness::Show(args.executable->program);
   ZeroFrom(args, args.generated_code_size_in_bytes);
   args.generated_code_size_in_bytes = info.device_memory.code;
   args.argument_size_in_bytes = info.device_memory.arguments;

@@ -17,7 +17,7 @@ constexpr auto kTypeNames = std::to_array<std::string_view>({
     "c128",       "f8e5m2", "f8e4m3fn", "f8e4m3b11fnuz", "f8e5m2fnuz",
     "f8e4m3fnuz", "s4",     "u4",       "token",         "s2",
     "u2",         "f8e4m3", "f8e3m4",   "f8e8m0fnu",     "f4e2m1fn",
-    "s1",         "u1",     "f6e2m3fn", "f6e3m2fn", "f8e5m3fnu",
+    "s1",         "u1",     "f6e2m3fn", "f6e3m2fn",      "f8e5m3fnu",
 });
 static_assert(kTypeNames[PJRT_Buffer_Type_F6E3M2FN] == "f6e3m2fn");
 

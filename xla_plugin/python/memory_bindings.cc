@@ -40,11 +40,19 @@ std::map<int, BufferFacts> DescribeBuffers(const py::function& is_ready) {
   return facts;
 }
 
+py::object ProgramBehind(const py::function& get_memory_stats) {
+  const ProgramWitness witness;
+  get_memory_stats();
+  if (!witness.latest()) return py::none();
+  return py::reinterpret_borrow<py::object>(ObjectOf(*witness.latest()));
+}
+
 }  // namespace
 
 void AddMemoryFunctions(py::module_& module) {
   module.def("lay_out_on_chip", LayOut);
   module.def("describe_buffers", DescribeBuffers);
+  module.def("program_behind", ProgramBehind);
   module.def("format_bytes", FormatBytes);
   module.attr("UNCOMPUTED_ELEMENT") =
       HostView{{{kUncomputedElement.data(), {}}, nullptr}, kUncomputedElement.size()};

@@ -84,7 +84,8 @@ std::shared_ptr<const Program> PythonEngine::Build(const char* method, std::stri
     for (const Site& site : pod.sites()) ids.append(site.id);
     const py::object described = (*engine_).attr("pod")(pod.Describe(), ids);
     program = WrapProgram(
-        python, *this, (*engine_).attr(method)(py::bytes(bytes), py::bytes(compile_options), described));
+        python, *this,
+        (*engine_).attr(method)(py::bytes(bytes), py::bytes(compile_options), described));
   });
   return program;
 }

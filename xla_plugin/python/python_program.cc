@@ -194,7 +194,8 @@ class PythonProgram : public Program {
 
 }  // namespace
 
-std::shared_ptr<const Program> WrapProgram(Interpreter& python, Engine& engine, const py::object& program) {
+std::shared_ptr<const Program> WrapProgram(Interpreter& python, Engine& engine,
+                                           const py::object& program) {
   return std::make_shared<PythonProgram>(python, engine, program);
 }
 

@@ -41,8 +41,9 @@ Allocator::Mapping Allocator::Take(size_t bytes) {
   machine_.Require(static_cast<int64_t>(bytes), "An array");
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) {
-    throw Error(Code::kResourceExhausted, "This machine has no room for an array of ", bytes,
-                " bytes. pocketpod keeps the arrays of all its devices there, except with --mode dry.");
+    throw Error(
+        Code::kResourceExhausted, "This machine has no room for an array of ", bytes,
+        " bytes. pocketpod keeps the arrays of all its devices there, except with --mode dry.");
   }
   madvise(data, bytes, MADV_HUGEPAGE);
   return {static_cast<std::byte*>(data), Unmap{bytes}};

@@ -104,7 +104,8 @@ View Buffer::Expose() {
     const Window current = window();
     ThrowIfError(runtime.Await(*current.storage->ready()));
     if (current.storage->form() == kUncomputed) {
-      throw Error(Code::kFailedPrecondition, "This array has no address: dry mode did not compute it.");
+      throw Error(Code::kFailedPrecondition,
+                  "This array has no address: dry mode did not compute it.");
     }
     View view = current.Map();
     if (view.in_place && IsDense(view, *shape_) && current.storage->TryExpose()) {

@@ -23,8 +23,7 @@ std::unique_ptr<Buffer> MakeBuffer(Memory& memory, const Shape& shape, Window wi
 
 }  // namespace
 
-Client::Client(Runtime& runtime, std::shared_ptr<const Topology> topology,
-               const Limits& limits)
+Client::Client(Runtime& runtime, std::shared_ptr<const Topology> topology, const Limits& limits)
     : runtime_(runtime), topology_(std::move(topology)), limits_(limits), turns_(runtime.turns()) {
   const int devices = static_cast<int>(topology_->sites().size());
   const int hosts = turns_ ? turns_->hosts().count() : 1;

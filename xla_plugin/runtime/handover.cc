@@ -7,6 +7,7 @@ namespace pocketpod {
 namespace {
 
 thread_local Witness* witness = nullptr;
+thread_local ProgramWitness* program_witness = nullptr;
 thread_local Adoption* adoption = nullptr;
 
 }  // namespace
@@ -17,6 +18,14 @@ Witness::~Witness() { witness = outer_; }
 
 void Witness::Show(const Buffer& buffer, int device_id) {
   if (witness != nullptr) witness->see_(buffer, device_id);
+}
+
+ProgramWitness::ProgramWitness() : outer_(std::exchange(program_witness, this)) {}
+
+ProgramWitness::~ProgramWitness() { program_witness = outer_; }
+
+void ProgramWitness::Show(const std::shared_ptr<const Program>& program) {
+  if (program_witness != nullptr) program_witness->latest_ = program;
 }
 
 Adoption::Adoption(const std::byte* first_mark, std::span<const Window> windows)

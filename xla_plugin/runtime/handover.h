@@ -1,4 +1,4 @@
-// Ways between a jax.Array and the windows behind it. jaxlib has none, so these ride on PJRT calls
+// Ways between JAX's objects and ours behind them. jaxlib has none, so these ride on PJRT calls
 // that it makes on the calling thread. Whoever uses one must check that those calls came.
 
 #ifndef XLA_PLUGIN_RUNTIME_HANDOVER_H_
@@ -6,9 +6,11 @@
 
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <span>
 
 #include "xla_plugin/runtime/buffer.h"
+#include "xla_plugin/runtime/engine.h"
 #include "xla_plugin/runtime/storage.h"
 
 namespace pocketpod {
@@ -29,6 +31,22 @@ class Witness {
  private:
   See see_;
   Witness* outer_;
+};
+
+// While it lives, it is shown each program that this thread asks for its memory figures.
+class ProgramWitness {
+ public:
+  ProgramWitness();
+  ProgramWitness(const ProgramWitness&) = delete;
+  ProgramWitness& operator=(const ProgramWitness&) = delete;
+  ~ProgramWitness();
+
+  static void Show(const std::shared_ptr<const Program>& program);
+  const std::shared_ptr<const Program>& latest() const { return latest_; }
+
+ private:
+  std::shared_ptr<const Program> latest_;
+  ProgramWitness* outer_;
 };
 
 // While it lives, an upload by this thread from the i-th mark gets the i-th window, ready or not.

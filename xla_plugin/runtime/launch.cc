@@ -84,14 +84,16 @@ std::shared_ptr<Event> Launch::NextDependency() {
       if (is_pending(*piece.storage->ready())) return piece.storage->ready();
     }
   }
-  if (auto obstacle = allocator_.machine().Obstacle(program_->info().machine_bytes)) return obstacle;
+  if (auto obstacle = allocator_.machine().Obstacle(program_->info().machine_bytes))
+    return obstacle;
   return turn_ ? turn_->NextDependency(input_status_) : nullptr;
 }
 
 std::shared_ptr<const Contents> Launch::Resolve(int parameter) const {
   const Argument& argument = arguments_[parameter];
   const Port& port = program_->info().parameters[parameter];
-  if (program_->info().is_dry && (port.skipped || std::ranges::any_of(argument.pieces, IsUncomputed))) {
+  if (program_->info().is_dry &&
+      (port.skipped || std::ranges::any_of(argument.pieces, IsUncomputed))) {
     return nullptr;
   }
   if (argument.whole) return {argument.whole, &argument.whole->contents()};

@@ -67,8 +67,13 @@ class Ledger {
 // One kind of memory of one device.
 class Memory {
  public:
-  Memory(Runtime& runtime, int device_index, int device_id, MemoryKind kind, std::optional<int64_t> limit)
-      : runtime_(runtime), device_index_(device_index), device_id_(device_id), kind_(kind), ledger_(limit) {}
+  Memory(Runtime& runtime, int device_index, int device_id, MemoryKind kind,
+         std::optional<int64_t> limit)
+      : runtime_(runtime),
+        device_index_(device_index),
+        device_id_(device_id),
+        kind_(kind),
+        ledger_(limit) {}
 
   Runtime& runtime() const { return runtime_; }
   // The device's place among the topology's sites.

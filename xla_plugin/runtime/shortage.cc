@@ -8,9 +8,9 @@ namespace pocketpod {
 void Refuse(const Shortage& shortage) {
   Memory& memory = shortage.memory;
   const int64_t needed = memory.ledger().array_bytes() + shortage.wanted;
-  std::string message =
-      StrCat("With ", shortage.what, ", device ", memory.device_id(), " would hold ",
-             FormatBytes(needed), ", and it has ", FormatBytes(memory.ledger().limit().value_or(0)), ".");
+  std::string message = StrCat("With ", shortage.what, ", device ", memory.device_id(),
+                               " would hold ", FormatBytes(needed), ", and it has ",
+                               FormatBytes(memory.ledger().limit().value_or(0)), ".");
   Catch([&] { message = memory.runtime().engine().Explain(shortage); });
   throw Error(Code::kResourceExhausted, message);
 }

@@ -11,12 +11,12 @@ import dataclasses
 from pocketpod.analysis.graph import Block, Op, Value
 
 _ELEMENTWISE = frozenset(
-    """abs acos acosh add and asin asinh atan2 atanh bitcast-convert cbrt ceil clamp compare complex
-    convert cosh cosine count-leading-zeros divide erf exponential exponential-minus-one floor imag
-    is-finite log log-plus-one logistic map maximum minimum multiply negate not or popcnt power real
-    reduce-precision remainder round-nearest-afz round-nearest-even rsqrt select shift-left
-    shift-right-arithmetic shift-right-logical sign sine sinh sqrt stochastic-convert subtract tan
-    tanh threefry xor""".split()  # noqa: SIM905
+    """abs acos acosh add and asin asinh atan2 atanh bitcast-convert cbrt ceil clamp compare
+    complex convert cosh cosine count-leading-zeros divide erf exponential exponential-minus-one
+    floor hash imag is-finite log log-plus-one logistic map maximum minimum multiply negate not
+    or popcnt power real reduce-precision remainder round-nearest-afz round-nearest-even rsqrt
+    select shift-left shift-right-arithmetic shift-right-logical sign sine sinh sqrt
+    stochastic-convert subtract tan tanh xor""".split()  # noqa: SIM905
 )
 _RESHAPES = frozenset(("bitcast", "reshape"))
 _SOURCES = frozenset(("broadcast", "constant", "iota"))
@@ -62,9 +62,9 @@ class _Fusions:
         self.stored = {value.op for value in block.results}
         self._choose(block.ops)
 
-    def _find_cheap(self, ops: list[Op]) -> dict[Op, set[Value]]:
+    def _find_cheap(self, ops: list[Op]) -> dict[Op | None, set[Value]]:
         """Ops that can be repeated for nothing, each with the large values that that reads."""
-        cheap: dict[Op, set[Value]] = {}
+        cheap: dict[Op | None, set[Value]] = {}
         for op in ops:
             if op.kind not in _FUSIBLE or _is_reduce_scatter(op):
                 continue
@@ -72,7 +72,7 @@ class _Fusions:
             reads: set[Value] = set()
             for value in op.operands:
                 if value.shape.size >= size and op.kind != "broadcast":
-                    reads |= cheap[value.op] if value.op in cheap else {value}
+                    reads |= cheap.get(value.op, {value})
             if sum(value.shape.bits for value in reads) <= max(v.shape.bits for v in op.results):
                 cheap[op] = reads
             if op.kind in _SOURCES:
@@ -91,9 +91,11 @@ class _Fusions:
                 if op in self.stored or len(own) != 1 or own <= with_product:
                     self.stored.add(op)
                 with_product.update((op,) if op in self.stored else own)
-            elif op.kind not in _FUSIBLE or _is_reduce_scatter(op):
-                self.stored.add(op)
-            elif len(own) > (_MOST_REPEATS if op in self._cheap else 1):
+            elif (
+                op.kind not in _FUSIBLE
+                or _is_reduce_scatter(op)
+                or len(own) > (_MOST_REPEATS if op in self._cheap else 1)
+            ):
                 self.stored.add(op)
 
             if op in self.stored:

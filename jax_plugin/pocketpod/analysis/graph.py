@@ -8,7 +8,9 @@ from typing import Any
 from pocketpod import hlo
 
 _INLINED = frozenset(("call", "fusion"))
-_PLACEMENT = "annotate_device_placement"
+_MOVES = {"MoveToHost": "to-host", "MoveToDevice": "to-device"}
+_ROUNDS = 4
+"""In each step of Threefry's loop. Larger arrays than that in it are the data."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -22,7 +24,7 @@ class Value:
 @dataclasses.dataclass(eq=False, slots=True)
 class Op:
     kind: str
-    """HLO's opcode, or one of "to-host", "to-device" and "threefry"."""
+    """HLO's opcode, or one of "to-host", "to-device" and "hash"."""
     operands: list[Value]
     results: list[Value] = dataclasses.field(default_factory=list)
     blocks: Sequence["Block"] = ()
@@ -83,7 +85,8 @@ class _Reader:
                 called = self._computations[instruction.called_computation_ids[0]]
                 tree = self._inline(called, operands, ops, effects)
             else:
-                op = Op(_kind(instruction), [*_leaves(tuple(operands))])
+                kind = _MOVES.get(instruction.custom_call_target, opcode)
+                op = Op(kind, [*_leaves(tuple(operands))])
                 tree = self._complete(op, instruction)
                 ops.append(op)
                 if op.blocks or instruction.custom_call_has_side_effect:
@@ -99,6 +102,8 @@ class _Reader:
                 value.shape = _tiled_along(value.shape, *axes)
         if op.kind in ("while", "conditional"):
             op.blocks = [*map(self.block, instruction.called_computation_ids)]
+        if op.kind == "while" and _is_hash(op.blocks[0]):
+            op.kind, op.blocks = "hash", ()
         return tree
 
 
@@ -120,19 +125,17 @@ def _image_axes(module: hlo.Message) -> dict[tuple[int, ...], tuple[int, int]]:
 
 def _tiled_along(shape: hlo.Shape, *pair: int) -> hlo.Shape:
     others = [dim for dim in shape.minor_to_major if dim not in pair]
-    layouts = (dataclasses.replace(shape, minor_to_major=(*two, *others)) for two in (pair, pair[::-1]))
+    layouts = (
+        dataclasses.replace(shape, minor_to_major=(*two, *others)) for two in (pair, pair[::-1])
+    )
     return min(layouts, key=lambda each: each.bytes_on_chip)
 
 
-def _kind(instruction: hlo.Message) -> str:
-    kind: str = instruction.opcode
-    if kind == "custom-call" and instruction.custom_call_target == _PLACEMENT:
-        place = instruction.frontend_attributes.map.get("_xla_buffer_placement", "")
-        return "to-host" if place.endswith("host") else "to-device"
-    # For a CPU, JAX writes the rounds of this hash as a loop. For a TPU it writes them out.
-    if kind == "while" and "threefry2x32" in instruction.metadata.op_name.split("/"):
-        return "threefry"
-    return kind
+def _is_hash(body: Block) -> bool:
+    """For a CPU, JAX writes the rounds of its random numbers as a loop, and for a TPU in full."""
+    arrays = [op for op in body.ops if op.kind not in ("broadcast", "constant")]
+    kinds = {op.kind for op in arrays if op.results[0].shape.size > _ROUNDS}
+    return kinds == {"add", "or", "shift-left", "shift-right-logical", "xor"}
 
 
 def _values(shape: hlo.Message, instruction: hlo.Message, op: Op | None) -> _Tree:

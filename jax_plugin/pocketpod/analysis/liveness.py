@@ -27,7 +27,7 @@ class Usage:
 
 
 def usage(entry: Block, donations: Mapping[int, int], on_host: Collection[int]) -> Usage:
-    """`donations` has the parameter whose place each result takes. Those `on_host` are not in HBM."""
+    """`donations` has the parameter whose place each result takes. Some are `on_host`."""
     return _measure(entry, donations, on_host, has_fixed_layouts=True)
 
 

@@ -1,6 +1,5 @@
-"""Orders in which a block's steps could run. Like the compiler, we try several and keep the best."""
+"""Orders in which a block's steps could run. Like the compiler, we keep the best of several."""
 
-import collections
 import dataclasses
 from collections.abc import Iterable
 
@@ -56,7 +55,7 @@ def _run_through(goals: Iterable[_Node]) -> list[Step]:
     order: list[Step] = []
     done: set[_Node] = set()
     for goal in goals:
-        pending = collections.deque([(goal, iter(goal.needs))] if goal not in done else [])
+        pending = [] if goal in done else [(goal, iter(goal.needs))]
         while pending:
             node, needs = pending[-1]
             need = next((need for need in needs if need not in done), None)
@@ -66,7 +65,7 @@ def _run_through(goals: Iterable[_Node]) -> list[Step]:
             pending.pop()
             done.add(node)
             order.append(node.step)
-            done.difference_update(filter(_is_gathered_weight, node.needs))
+            done.difference_update(need for need in node.needs if _is_gathered_weight(need))
     return order
 
 

@@ -20,7 +20,8 @@ class Analysis:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as for JSON."""
-        memory = dataclasses.asdict(self.memory) | {"total_bytes": self.memory.total_bytes}
+        memory = dataclasses.asdict(self.memory)
+        memory["total_bytes"] = self.memory.total_bytes
         memory["largest"] = [each | {"shape": list(each["shape"])} for each in memory["largest"]]
         return {"name": self.name, "fits": self.fits, "memory": memory}
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax._src import array, core
 from jax._src.interpreters import mlir, pxla
 from jax._src.lib import _jax
+from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo
 
 from pocketpod import _native
@@ -36,14 +37,14 @@ def hooks(
 
     def value(self: Any) -> Any:
         if not is_uncomputed(self):
-            return usual_value.fget(self)  # type: ignore[attr-defined]
+            return usual_value.fget(self)
         allow_read()
         return _uncomputed(self.shape, self.dtype)
 
-    def constant(x: Any, *args: Any) -> Any:
-        if not is_uncomputed(x):
-            return usual_constant(x, *args)
-        type_ = mlir.ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype))
+    def constant(val: Any, aval: Any) -> Any:
+        if not is_uncomputed(val):
+            return usual_constant(val, aval)
+        type_ = ir.RankedTensorType.get(val.shape, mlir.dtype_to_ir_type(val.dtype))
         return hlo.CustomCallOp([type_], [], UNCOMPUTED_CONSTANT).result
 
     def reshard_by_host(original: Callable[..., object], *args: object) -> object:

@@ -30,7 +30,7 @@ def on_device(device_id: int) -> list[Any]:
             is_there[id(sharding)] = any(d.id == device_id for d in sharding.device_set)
         return is_there[id(sharding)]
 
-    arrays = jax.live_arrays(PLATFORM)  # type: ignore[no-untyped-call]
+    arrays = jax.live_arrays(PLATFORM)
     return [x for x in arrays if x.sharding.memory_kind == "device" and has_device(x.sharding)]
 
 

@@ -2,7 +2,7 @@
 
 import contextvars
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ _is_intercepting = contextvars.ContextVar("is_intercepting", default=False)
 
 
 @dataclasses.dataclass(eq=False)
-class Request(Exception):  # noqa: N818
+class Request(Exception):
     """A compile that was about to start. JAX caches no exception, so it leaves no trace."""
 
     code: bytes
@@ -25,7 +25,7 @@ class Request(Exception):  # noqa: N818
 
 @dataclasses.dataclass(frozen=True)
 class Executable:
-    fingerprint: str
+    get_memory_stats: Callable[[], object]
     devices: Sequence[xla.Device]
 
 
@@ -56,7 +56,7 @@ def open_up(stage: object) -> Request | Executable:
     executable: Any = stage._executable
     devices = [*executable._unloaded_executable.device_list]
     _require_ours(devices)
-    return Executable(executable.xla_executable.fingerprint.decode(), devices)
+    return Executable(executable.xla_executable.get_compiled_memory_stats, devices)
 
 
 def _require_ours(devices: Sequence[xla.Device]) -> None:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import threading
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -28,7 +26,7 @@ FOLD_ABOVE_DEVICES = 16
 """Under `auto`, programs on more are folded. Up to here, running the partitioned code is cheap."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Program:
     description: Description
     executor: Executor | None
@@ -54,8 +52,6 @@ class Engine:
         self._settings = settings
         self._devices = Devices()
         self._recent = RecentPrograms()
-        self._lock = threading.Lock()
-        self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
         self.dry_reads = DryReads(settings)
 
     def compile(self, code: bytes, options: bytes, pod: Pod) -> Program:
@@ -77,26 +73,15 @@ class Engine:
         return explain(shortage, program.description if program else None)
 
     def describe(self, code: bytes, options: bytes) -> Description:
-        """For `pocketpod.analyze`, like the next. `options` name the devices."""
+        """For `pocketpod.analyze`. `options` name the devices."""
         return self._describe(Source.parse(code, options, Pod("", [0]), self._callbacks))
-
-    def description_of(self, fingerprint: str) -> Description:
-        """That of an executable that still exists."""
-        with self._lock:
-            described = [program.description for program in self._programs]
-        return next(each for each in described if each.fingerprint == fingerprint)
 
     def _describe(self, source: Source) -> Description:
         (device,) = self._devices.first(1)
         return partition.describe(source, partition.view(source, device), device)
 
     def _detached(self, source: Source, pod: Pod) -> Program:
-        return self._listed(Program(self._describe(source), None, _serializer(source, pod, Compiled)))
-
-    def _listed(self, program: Program) -> Program:
-        with self._lock:
-            self._programs.add(program)
-        return program
+        return Program(self._describe(source), None, _serializer(source, pod, Compiled))
 
     def _attach(self, source: Source, pod: Pod, stored: Compiled) -> Program:
         job = self._job()
@@ -109,7 +94,7 @@ class Engine:
         else:
             return self._detached(source, pod)
         serialize = _serializer(source, pod, program.compiled)
-        return self._listed(Program(program.description, program.executor, serialize))
+        return Program(program.description, program.executor, serialize)
 
     def _prepare(self, source: Source, stored: Compiled) -> Prepared:
         mode, count = self._settings().mode, source.device_count

@@ -4,19 +4,35 @@ XLA partitions the program for any number of devices on a client that has one, a
 before it does anything for the CPU's sake.
 """
 
+from jax.extend.mlir import ir
+
 from pocketpod import hlo
 from pocketpod.compat import partitioner, xla
-from pocketpod.engine import description
+from pocketpod.engine import description, stablehlo
 from pocketpod.engine.source import Source
+
+_PLACEMENT = "annotate_device_placement"
 
 
 def view(source: Source, device: xla.Device, stored: bytes = b"") -> hlo.Message:
     """One device's HloModuleProto, unless an earlier compile has `stored` it."""
     options = source.options_for([device.id] * source.device_count)
+    if _PLACEMENT.encode() in source.code:
+        source.module.operation.walk(_spell_out_move)
     serialized = stored or partitioner.partition(source.module, device, options)
     module = hlo.message("HloModuleProto").FromString(serialized)
     module.name = source.name
     return module
+
+
+def _spell_out_move(op: ir.Operation) -> ir.WalkResult:
+    """The partitioner knows only these forms, into which a TPU's compiler turns JAX's."""
+    if stablehlo.name_of(op) == _PLACEMENT:
+        is_to_host = "_host" in str(op.attributes["mhlo.frontend_attributes"])
+        target = "MoveToHost" if is_to_host else "MoveToDevice"
+        op.attributes["call_target_name"] = ir.StringAttr.get(target, op.context)
+        op.attributes["has_side_effect"] = ir.BoolAttr.get(False, op.context)
+    return ir.WalkResult.ADVANCE
 
 
 def as_stablehlo(serialized_view: bytes) -> xla.Module:

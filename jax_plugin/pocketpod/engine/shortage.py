@@ -41,7 +41,11 @@ def explain(shortage: Shortage, program: Description | None) -> str:
         source = f"{line[0]}:{line[1]}" if line else ""
         dtype, _, dims = shortage.what.rstrip("]").partition("[")
         shape = tuple(int(length) for length in dims.split(",") if length)
-        new = [memory.Buffer(shortage.wanted_bytes, "new", dtype, shape, "this device's part", "", source)]
+        new = [
+            memory.Buffer(
+                shortage.wanted_bytes, "new", dtype, shape, "this device's part", "", source
+            )
+        ]
         names: dict[int, str] = {}
         head = (
             f"There is no room for {shortage.what} on {device}. It takes "
@@ -51,7 +55,9 @@ def explain(shortage: Shortage, program: Description | None) -> str:
     else:
         use = program.device_memory
         new = [buffer for buffer in use.largest if buffer.kind != "argument"]
-        names = {at: port.name for at, port in zip(shortage.arguments, program.parameters, strict=True)}
+        names = {
+            at: port.name for at, port in zip(shortage.arguments, program.parameters, strict=True)
+        }
         head = (
             f"{program.name} needs about {needed} on {device}: {size(there)} of arrays that are "
             f"there already, {size(shortage.wanted_bytes - use.temp_bytes)} more for its outputs, "
@@ -105,5 +111,7 @@ def _largest_arrays(device_id: int, arguments: Mapping[int, str]) -> Iterator[me
 def _describe_sharding(x: Any) -> str:
     sharding, piece = x.sharding, x.sharding.shard_shape(x.shape)
     if isinstance(sharding, jax.NamedSharding) and math.prod(piece) < x.size:
-        return f"sharded P({', '.join(map(repr, sharding.spec))}) over {sharding.num_devices} devices"
+        return (
+            f"sharded P({', '.join(map(repr, sharding.spec))}) over {sharding.num_devices} devices"
+        )
     return memory.describe_sharding(x.shape, piece, sharding.num_devices)

@@ -93,7 +93,7 @@ class _Plan:
 
 class _Parts:
     def __init__(self, program: Program, limit: int, *, skips_kernels: bool) -> None:
-        self._program = program
+        self._program, self._limit = program, limit
         self._flow = functools.partial(Flow, limit=limit, skips_kernels=skips_kernels)
         self._plan = functools.lru_cache(_MAX_KEPT_VARIANTS)(self._make_plan)
         self._part = functools.lru_cache(_MAX_KEPT_VARIANTS)(self._build_part)
@@ -140,7 +140,7 @@ class _Parts:
         module, ports = self._program.reparse().module, self._program.description.results
         with module.context, ir.Location.unknown():
             flow = self._flow(module, unknown=unknown)
-            computable = tuple(flow.computable())
+            computable = tuple(i for i in flow.computable() if _bytes(ports[i]) <= self._limit)
             later = tuple(i for i in computable if _bytes(ports[i]) > _TINY_BYTES)
             if later and self._program.is_plain(module):
                 now = tuple(sorted({*computable} - {*later}))
@@ -216,4 +216,6 @@ def _bytes(port: Port) -> int:
 
 
 def _refusal(name: str, cause: Unfoldable) -> Exception:
-    return error("UNIMPLEMENTED", f"Dry mode cannot run the small part of {name} because of {cause}.")
+    return error(
+        "UNIMPLEMENTED", f"Dry mode cannot run the small part of {name} because of {cause}."
+    )

@@ -62,7 +62,7 @@ class Flow:
     def parameters_in(self, needed: set[Node]) -> list[int]:
         return [i for i, parameter in enumerate(self._parameters) if parameter in needed]
 
-    def _add(self, value: ir.Value, needs: list[Node]) -> None:
+    def _add(self, value: Node, needs: list[Node]) -> None:
         self._needs[value] = needs
         if is_token(value):
             self._tokens.add(value)
@@ -152,15 +152,16 @@ class Flow:
                     pending.append(user)
 
 
-def is_token(value: ir.Value) -> bool:
-    return not isinstance(value.type, ir.RankedTensorType) and "token" in str(value.type)
+def is_token(value: Node) -> bool:
+    type_ = value.type
+    return not isinstance(type_, ir.RankedTensorType) and str(type_) == "!stablehlo.token"
 
 
-def inputs_of(op: ir.Operation) -> list[ir.Value]:
+def inputs_of(op: ir.Operation) -> list[Node]:
     """Its operands, and the values from outside that its regions use."""
     inputs = list(op.operands)
     for block in (block for region in op.regions for block in region):
-        own = set(block.arguments)
+        own: set[Node] = set(block.arguments)
         for view in block.operations:
             inputs.extend(value for value in inputs_of(view.operation) if value not in own)
             own.update(view.operation.results)
@@ -173,4 +174,6 @@ def _bytes(type_: ir.Type) -> int:
     element: Any = type_.element_type
     is_complex = isinstance(element, ir.ComplexType)
     bits = 2 * element.element_type.width if is_complex else getattr(element, "width", 8)
+    if bits == 64 and isinstance(element, ir.IntegerType):
+        bits = 32  # JAX numbers random bits with these, which must not make a small array big.
     return math.prod(type_.shape) * int(-(-bits // 8))

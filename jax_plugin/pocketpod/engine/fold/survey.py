@@ -17,6 +17,8 @@ HINTS = frozenset(
     (
         "InspectSharding",
         "LayoutConstraint",
+        "MoveToDevice",
+        "MoveToHost",
         "Sharding",
         "annotate_device_placement",
         "mhlo.copy",
@@ -99,7 +101,7 @@ def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
             continue
         elif name.startswith(_NEED_PARTITIONS) or is_unknown_exchange(op):
             raise NoGlobalView
-        elif op.name == "stablehlo.custom_call" and has_effects(op):
+        elif devices > 1 and op.name == "stablehlo.custom_call" and has_effects(op):
             # Unless it is pinned to one device, each device runs it.
             pinned = shardings(op, "sdy.sharding") if "sdy.sharding" in op.attributes else ()
             if not (pinned and meshes.mesh(pinned[0].mesh_or_ref).is_one_device):

@@ -1,0 +1,240 @@
+"""The estimate is near the TPU compiler's figures, and counts what can be counted by hand."""
+
+import functools
+import json
+import statistics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import serialize_executable, topologies
+from jax.sharding import PartitionSpec as P
+
+import pocketpod
+from benchmarks import memory_accuracy
+from tests import support
+from tests.support import mesh_on
+
+MIB = 2**20
+DESCRIBED = jax.sharding.Mesh(topologies.get_topology_desc("v5e:2x4").devices, "x")
+
+
+def array(*shape, spec=P(), dtype=jnp.float32, mesh=DESCRIBED, kind=None):
+    sharding = jax.NamedSharding(mesh, spec, memory_kind=kind)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+SQUARE = array(1024, 1024)
+"""4 MiB."""
+
+
+def temporaries(function, *arguments, **options):
+    """In whole MiB, which leaves out scalars and vectors."""
+    lowered = jax.jit(function, **options).lower(*arguments)
+    return pocketpod.analyze(lowered).memory.temp_bytes // MIB
+
+
+def test_it_is_near_libtpu_on_the_programs_on_record():
+    compared = memory_accuracy.compare_all()
+    accepted = [each for each in compared if each.libtpu_fits]
+    assert (len(compared), len(accepted)) == (21, 18)
+    assert [each.program for each in compared if each.fits != each.libtpu_fits] == []
+    assert max(abs(each.argument_error) for each in accepted) < 0.01
+    assert statistics.median(abs(each.error) for each in accepted) < 0.1
+    assert max(abs(each.error) for each in accepted) < 0.25
+
+
+def chain(x, w):
+    return jnp.tanh(x @ w) @ w
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        pytest.param(lambda x, w: jnp.tanh(x * w + 1).sum(0), 0, id="elementwise ops fuse"),
+        pytest.param(lambda x, w: jnp.tanh(x.T * 2 @ w) + x, 0, id="and so does one product"),
+        pytest.param(chain, 4, id="but not two"),
+        pytest.param(lambda x, w: chain(chain(x, w), w), 8, id="dead values are freed"),
+        pytest.param(lambda x, w: jax.nn.softmax(x @ w), 4, id="cheap ops are repeated"),
+        pytest.param(lambda x, w: jnp.outer(x, w[0]).max(), 0, id="a broadcast is never stored"),
+        pytest.param(lambda x, w: lax.cond(x[0, 0] > 0, chain, jnp.add, x, w), 4, id="a branch"),
+        pytest.param(
+            lambda x, w: lax.fori_loop(0, 9, lambda _, y: jnp.sin(y) + w, x), 0, id="a loop's state"
+        ),
+        pytest.param(
+            lambda x, w: lax.fori_loop(0, 9, lambda _, y: y @ w, x), 4, id="its next state"
+        ),
+        pytest.param(
+            lambda x, w: jax.random.normal(jax.random.key(0), x.shape) + w, 0, id="random bits"
+        ),
+    ],
+)
+def test_only_values_between_fusions_are_stored(function, expected):
+    assert temporaries(function, SQUARE, SQUARE) == expected
+
+
+def test_values_keep_their_own_dtype_and_are_padded():
+    assert temporaries(chain, *[array(1024, 1024, dtype=jnp.bfloat16)] * 2) == 2
+    assert temporaries(chain, array(16, 129, 129), array(16, 129, 129)) == 16 * 136 * 256 * 4 // MIB
+
+
+def test_a_donated_argument_is_overwritten_only_once_it_has_been_read():
+    in_place = functools.partial(temporaries, donate_argnums=0)
+    assert in_place(lambda x, w: x * w, SQUARE, SQUARE) == 0
+    assert in_place(lambda x, w: x.at[5].set(w[0]), SQUARE, SQUARE) == 0
+    assert in_place(lambda x, w: x @ w, SQUARE, SQUARE) == 4
+
+
+def layers(body, count=20):
+    def loss(w, x):
+        return lax.scan(lambda h, _: (body(h, w), None), x, length=count)[0].sum()
+
+    return jax.grad(loss)
+
+
+def layer(h, w):
+    return jnp.sin(jnp.sin(h @ w) @ w)
+
+
+def test_a_scan_keeps_its_residuals_unless_they_are_recomputed():
+    def per_layer(body):
+        more, fewer = (temporaries(layers(body, n), SQUARE, SQUARE) for n in (30, 20))
+        return (more - fewer) / 10
+
+    assert per_layer(layer) == 4 * 4  # Each product's input, and each sine's slope.
+    assert per_layer(jax.checkpoint(layer)) == 4
+
+
+@pytest.mark.parametrize("x", [SQUARE, array(8192, 1024, spec=P("x"))], ids=["whole", "split"])
+def test_offloaded_residuals_count_against_the_host(x):
+    def named(h, w):
+        return jnp.sin(checkpoint_name(h @ w, "product"))
+
+    def memory(x, **names):
+        policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+            **{"names_which_can_be_saved": [], "names_which_can_be_offloaded": [], **names},
+            offload_src="device",
+            offload_dst="pinned_host",
+        )
+        function = jax.jit(layers(jax.checkpoint(named, policy=policy)))
+        sizes = function.lower(SQUARE, x).compile().memory_analysis()
+        return sizes.temp_size_in_bytes // MIB, sizes.host_temp_size_in_bytes // MIB
+
+    saved = memory(x, names_which_can_be_saved=["product"])
+    offloaded = memory(x, names_which_can_be_offloaded=["product"])
+    assert (saved[1], offloaded[1]) == (0, 20 * 4)
+    assert saved[0] - offloaded[0] == pytest.approx(20 * 4, abs=4)
+
+
+def test_fsdp_holds_a_few_layers_whole_and_not_all():
+    def step(weights, x):
+        def loss(weights):
+            h = x
+            for w in weights:
+                h = lax.with_sharding_constraint(jnp.tanh(h @ w), x_sharding)
+            return h.sum()
+
+        gradients = jax.grad(loss)(weights)
+        norm = sum((g * g).sum() for g in gradients)
+        return [w - g / norm for w, g in zip(weights, gradients, strict=True)]
+
+    weight, x = array(4096, 4096, spec=P("x")), array(8 * 4096, 4096, spec=P("x"))
+    x_sharding = x.sharding
+
+    def held(count):
+        options = {"out_shardings": weight.sharding, "donate_argnums": 0}
+        return temporaries(step, [weight] * count, x, **options)
+
+    # A layer adds its activations, but neither its gathered weight nor its whole gradient.
+    assert (held(12) - held(6)) / 6 == pytest.approx(64, abs=8)
+
+
+def test_a_cache_is_copied_only_if_a_loop_writes_single_rows_of_its_tiles():
+    def decode(cache, new, axis):
+        return lax.fori_loop(
+            0, 64, lambda i, cache: lax.dynamic_update_index_in_dim(cache, new * i, i, axis), cache
+        )
+
+    def held(axis):
+        function = functools.partial(decode, axis=axis)
+        return temporaries(function, array(64, 64, 1024), array(64, 1024), donate_argnums=0)
+
+    assert (held(axis=0), held(axis=1)) == (0, 16)
+
+
+def figures(memory):
+    return memory.argument_bytes, memory.output_bytes, memory.alias_bytes, memory.temp_bytes
+
+
+@pytest.mark.parametrize("mode", ["spmd", "fold", "dry"])
+def test_every_stage_and_executor_tells_the_same(mode):
+    def lower(mesh):
+        x, w = (array(512, 300, spec=P("x"), dtype=jnp.bfloat16, mesh=mesh),) * 2
+        return jax.jit(lambda x, w: jnp.tanh(x @ w.T) @ w, donate_argnums=0).lower(x, w)
+
+    expected = figures(pocketpod.analyze(lower(DESCRIBED)).memory)
+    assert min(expected) > 0
+    with support.attached("v5e-8", mode=mode) as devices:
+        lowered = lower(jax.sharding.Mesh(devices, "x"))
+        before_compiling = pocketpod.analyze(lowered)
+        compiled = lowered.compile()
+        loaded = serialize_executable.deserialize_and_load(
+            *serialize_executable.serialize(compiled)
+        )
+        assert figures(before_compiling.memory) == expected
+        for stage in (lowered, compiled, loaded):
+            assert pocketpod.analyze(stage) == before_compiling
+        sizes = compiled.memory_analysis()
+    kinds = "argument", "output", "alias", "temp"
+    assert tuple(getattr(sizes, f"{kind}_size_in_bytes") for kind in kinds) == expected
+    assert sizes.peak_memory_in_bytes == before_compiling.memory.total_bytes
+
+
+def test_a_program_that_is_too_big_is_analyzed_all_the_same():
+    def step(weights):
+        return jnp.sort(weights["up"], stable=False).sum(1)
+
+    lowered = jax.jit(step).lower({"up": array(2**20, 2**20, spec=P("x"))})
+    for stage in (lowered, lowered.compile()):
+        analysis = pocketpod.analyze(stage)
+        assert not analysis.fits
+        assert analysis.memory.limit_bytes == 16_909_332_480
+        assert "jit_step does not fit" in repr(analysis)
+    as_json = json.loads(json.dumps(analysis.to_dict()))
+    argument, copy, output = as_json["memory"]["largest"]
+    assert (copy["kind"], copy["bytes"]) == ("temporary", 2**39)
+    assert copy["source"] == f"{__file__}:{step.__code__.co_firstlineno + 1}"
+    assert (argument["name"], argument["shape"]) == ("weights['up']", [2**20, 2**20])
+    assert (argument["sharding"], argument["bytes"]) == ("split 8x1 over 8 devices", 2**39)
+    assert output["kind"] == "output"
+
+
+@pytest.mark.parametrize(("hbm", "limit", "fits"), [("1MiB", MIB, False), ("off", None, True)])
+def test_the_setting_replaces_the_chips_limit(hbm, limit, fits):
+    with support.attached("v5e-8", hbm=hbm):
+        analysis = pocketpod.analyze(jax.jit(jnp.sin).trace(np.zeros(MIB, np.float32)))
+    assert (analysis.memory.limit_bytes, analysis.fits) == (limit, fits)
+
+
+def test_analyzing_runs_nothing_and_leaves_the_function_usable():
+    calls = []
+    function = jax.jit(lambda x: (jax.debug.callback(calls.append, x), x + 1)[1])
+    lowered = function.lower(1)
+    assert pocketpod.analyze(lowered).fits
+    assert calls == []
+    assert lowered.compile()(1) == 2
+    jax.effects_barrier()
+    assert calls == [1]
+
+
+def test_what_cannot_be_analyzed_is_told_apart():
+    with pytest.raises(TypeError, match=r"jax.jit\(f\).lower"):
+        pocketpod.analyze(jax.jit(jnp.sin))
+    on_cpu = jax.jit(jnp.sin).lower(array(8, mesh=mesh_on("cpu")))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="for the cpu backend"):
+            pocketpod.analyze(on_cpu)
+        on_cpu.compile()
