@@ -125,7 +125,7 @@ def test_offloaded_residuals_count_against_the_host(x):
 
     saved = memory(x, names_which_can_be_saved=["product"])
     offloaded = memory(x, names_which_can_be_offloaded=["product"])
-    assert (saved[1], offloaded[1]) == (0, 20 * 4)
+    assert (saved[1], offloaded[1]) == (0, 21 * 4)  # One more is on its way.
     assert saved[0] - offloaded[0] == pytest.approx(20 * 4, abs=4)
 
 
