@@ -222,7 +222,6 @@ def test_a_saved_executable_runs_in_either_mode(monkeypatch, loaded_in):
     saved = serialize_executable.serialize(program.lower(x, x).compile())
     with in_mode(loaded_in), monkeypatch.context() as patch:
         if loaded_in == "fold":  # It has all that it needs, and compiles nothing.
-            patch.delattr(partition, "view")
             patch.delattr(xla, "compile_module")
         loaded = serialize_executable.deserialize_and_load(*saved)
     on_cpu = shard(matrix(), mesh_on("cpu"), *XY)

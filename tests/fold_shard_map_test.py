@@ -26,7 +26,7 @@ RING = [(i, (i + 1) % 4) for i in range(4)]
 @pytest.fixture(autouse=True)
 def stays_global(monkeypatch):
     """Folding the partitioned program would give the right values too, but slowly."""
-    monkeypatch.delattr(partition, "per_device_module")
+    monkeypatch.delattr(partition, "as_stablehlo")
 
 
 def check(body, values=None, *, specs=(P(*XY), P(*XY)), tolerance=1e-5, **options):

@@ -134,7 +134,7 @@ def _tiled_along(shape: hlo.Shape, *pair: int) -> hlo.Shape:
 def _is_hash(body: Block) -> bool:
     """For a CPU, JAX writes the rounds of its random numbers as a loop, and for a TPU in full."""
     arrays = [op for op in body.ops if op.kind not in ("broadcast", "constant")]
-    kinds = {op.kind for op in arrays if op.results[0].shape.size > _ROUNDS}
+    kinds = {op.kind for op in arrays if any(each.shape.size > _ROUNDS for each in op.results)}
     return kinds == {"add", "or", "shift-left", "shift-right-logical", "xor"}
 
 
