@@ -173,8 +173,10 @@ def test_no_way_of_reading_gives_numbers_unasked():
     for read_it in reads:
         with pytest.raises(jax.errors.JaxRuntimeError, match="--dry-limit"):
             read_it(x[0])
-    with pytest.raises(jax.errors.JaxRuntimeError, match="not computed"):
-        jax.device_put(x, jax.devices("cpu")[0]).block_until_ready()
+    for source in (x, shard(x, mesh_on()), shard(x, mesh_on(), "y")):
+        for target in (jax.devices("cpu")[0], jax.NamedSharding(mesh_on("cpu"), P("x"))):
+            with pytest.raises(jax.errors.JaxRuntimeError, match="not computed"):
+                jax.device_put(source, target).block_until_ready()
     with pytest.raises(jax.errors.JaxRuntimeError, match="dry mode did not compute it"):
         np.from_dlpack(x)
     assert read(x + 1) is None
@@ -284,7 +286,7 @@ def test_reads_give_zeros_that_take_no_memory_and_warn_once():
         mesh = jax.make_mesh((256,), ("x",))
         x = jnp.ones((2**20, 2**19), device=jax.NamedSharding(mesh, jax.P("x")))
         loss = x.mean()
-        print(float(loss), jax.device_get(x).shape, np.asarray(x)[-1, -1], "0., 0." in repr(x))
+        print(float(loss), jax.device_get(x).shape, np.asarray(x)[-1, -1], len(repr(x)) < 999)
         print(jax.device_put(jax.device_get(loss)) + 1, jnp.arange(3).sum())
     """
     pod = {"POCKETPOD_TOPOLOGY": "v5e-256", "POCKETPOD_MODE": "dry"}

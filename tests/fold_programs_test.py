@@ -13,7 +13,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pocketpod.compat import xla
-from pocketpod.engine import partition
 from tests.support import (
     assert_folds_like_cpu,
     assert_same_shards,

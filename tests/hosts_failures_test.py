@@ -142,3 +142,19 @@ def test_a_host_that_is_a_minute_late_is_pointed_out_and_waited_for(tmp_path):
         assert lines_of(0, result.stdout) == lines_of(1, result.stdout) == ["2016.0"]
         assert result.stderr.count("pocketpod: host 1 is missing after 3") == 1
         assert "time.sleep(62 * host)" in result.stderr
+
+
+def test_a_call_that_one_host_has_no_room_for_fails_on_both_and_leaves_them_in_step(tmp_path):
+    code = """
+        scaled = jax.jit(lambda x, factor: jnp.full((512, 1024), x.sum() * factor))
+        ballast = jnp.zeros(2**19 * host)
+        try:
+            scaled(x, 1.0).block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            print("needs about 4.0 MiB" in str(error))
+        del ballast
+        print(np.asarray(scaled(x, 10.0))[0, 0])
+    """
+    result = jobs.run("--hbm=3MiB", jobs.script(tmp_path, code))
+    assert result.returncode == 0, result.stderr
+    assert [jobs.lines_of(host, result.stdout) for host in (0, 1)] == [["True", "20160.0"]] * 2

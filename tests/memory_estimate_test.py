@@ -7,6 +7,7 @@ import statistics
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
@@ -74,6 +75,67 @@ def chain(x, w):
 )
 def test_only_values_between_fusions_are_stored(function, expected):
     assert temporaries(function, SQUARE, SQUARE) == expected
+
+
+def test_no_elementwise_function_needs_temporaries_however_jax_expands_it():
+    special = jax.scipy.special
+    functions = [special.erfinv, special.erfc, special.ndtri, special.gammaln, special.digamma]
+    functions += [jnp.arctan, jnp.sinh, jnp.exp2, jnp.log2, jnp.cbrt, jax.nn.softplus]
+    functions += [functools.partial(jax.nn.gelu, approximate=False)]
+    functions += [lambda x: x + jax.random.truncated_normal(jax.random.key(0), -2, 2, x.shape)]
+    assert [temporaries(function, SQUARE) for function in functions] == [0] * len(functions)
+
+
+def test_an_array_that_is_read_at_several_offsets_is_stored():
+    def smooth(x):
+        for _ in range(10):
+            x = jnp.roll(x, 1) + x + jnp.roll(x, -1)
+        return x
+
+    assert temporaries(smooth, SQUARE) == 8
+
+
+def test_independent_parts_of_a_program_take_turns():
+    def loss(weights, x):
+        return functools.reduce(chain, weights, x).sum()
+
+    def accumulate(weights, batches):
+        gradients = [jax.grad(loss)(weights, x) for x in batches]
+        return jax.tree.map(lambda *each: functools.reduce(jnp.add, each), *gradients)
+
+    def update(leaves):
+        return [(x + y, x * y) for x, y in leaves]
+
+    few, many = (temporaries(accumulate, [SQUARE] * 3, [array(8192, 1024)] * n) for n in (2, 8))
+    assert many < 1.2 * few
+    assert temporaries(update, [(SQUARE, SQUARE)] * 8, donate_argnums=0) == 4
+
+
+def test_an_optimizer_updates_one_weight_after_another():
+    optimizer = optax.MultiSteps(optax.adam(1e-3), 4)
+
+    def step(weights, state, gradients):
+        updates, state = optimizer.update(gradients, state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    weights = [SQUARE] * 16
+    state = jax.eval_shape(optimizer.init, weights)
+    assert temporaries(step, weights, state, weights, donate_argnums=(0, 1)) <= 3 * 4
+
+
+def test_state_that_a_loop_collects_for_nobody_is_not_counted():
+    def function(x):
+        def body(i, state):
+            return state[0] + 1, state[1].at[i].set(state[0])
+
+        _, (y, _) = lax.while_loop(
+            lambda s: s[0] < x[0, 0],
+            lambda s: (s[0] + 1, body(*s)),
+            (0, (x, jnp.zeros((9, *x.shape)))),
+        )
+        return y
+
+    assert temporaries(function, SQUARE) == 0
 
 
 def test_values_keep_their_own_dtype_and_are_padded():

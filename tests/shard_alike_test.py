@@ -134,7 +134,8 @@ def test_the_gradient_of_a_scan_computes_no_more_for_being_tied(mesh, x):
         x_like = lambda: lax.with_sharding_constraint(zeros((8, 16)), x.sharding)  # noqa: E731
         return jax.grad(lambda x: jnp.sin(lax.scan(step, x, length=5)[0]).sum())
 
-    assert instructions(gradient(shard_alike), x) == instructions(gradient(lambda *xs: xs), x)
+    with in_mode("spmd"):  # Only there does the text show what XLA makes of a loop's unused state.
+        assert instructions(gradient(shard_alike), x) == instructions(gradient(lambda *xs: xs), x)
 
 
 @pytest.mark.parametrize(

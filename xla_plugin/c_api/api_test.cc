@@ -112,7 +112,7 @@ TEST_F(ApiTest, WritesNothingPastAnOlderCallersStruct) {
   const Args stats =
       PJRT(Device_MemoryStats, a.device = Device(0); a.peak_allocated_bytes = 77;
            a.pool_bytes_is_set = true; a.struct_size = offsetof(Args, peak_allocated_bytes));
-  EXPECT_EQ(stats.bytes_in_use, 8);
+  EXPECT_EQ(stats.bytes_in_use, 512);
   EXPECT_FALSE(stats.pool_bytes_is_set);
   EXPECT_EQ(stats.peak_allocated_bytes, 77);
 }

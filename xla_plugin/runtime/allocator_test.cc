@@ -30,7 +30,7 @@ TEST(Allocator, ReusesLargeBlocksUpToALimit) {
 
 TEST(Allocator, ReportsAnImpossibleSize) {
   EXPECT_ERROR(std::make_shared<Allocator>()->Allocate(size_t{1} << 60), Code::kResourceExhausted,
-               "no room");
+               "--mode dry");
 }
 
 }  // namespace

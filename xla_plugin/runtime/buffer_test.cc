@@ -23,12 +23,12 @@ TEST_F(BufferTest, CopiesShareStorageButEachDeviceIsCharged) {
   const auto copy = original->CopyTo(client.memory(1));
   const auto offloaded = original->CopyTo(client.memory(1, MemoryKind::kPinnedHost));
   EXPECT_EQ(copy->window().storage, original->window().storage);
-  EXPECT_EQ(Stats(1).bytes_in_use, 12);
+  EXPECT_EQ(Stats(1).bytes_in_use, 512);
 
   original->Delete();
   EXPECT_EQ(Read(*copy), (Ints{1, 2, 3}));
   EXPECT_EQ(Stats(0).bytes_in_use, 0);
-  EXPECT_EQ(Stats(0).peak_bytes_in_use, 12);
+  EXPECT_EQ(Stats(0).peak_bytes_in_use, 512);
   EXPECT_ERROR(Read(*original), Code::kInvalidArgument, "deleted");
 }
 

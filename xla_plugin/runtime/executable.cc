@@ -120,6 +120,17 @@ Argument Executable::Gather(size_t parameter, Arguments buffers, std::span<const
   return argument;
 }
 
+void Executable::Submit(std::unique_ptr<Launch> launch, std::optional<Turn::Spec>& turn) const {
+  Runtime& runtime = client_.runtime();
+  if (turn) {
+    turn->placed = launch->placed();
+    turn->ready = launch->ready();
+    launch->Await(
+        client_.turns().Take(*std::move(turn), [&](Event& event) { runtime.Await(event); }));
+  }
+  runtime.queue().Submit(std::move(launch));
+}
+
 Executable::Results Executable::Execute(Arguments arguments, std::span<const int64_t> kept,
                                         std::optional<int> device) const {
   const ProgramInfo& info = program_->info();
@@ -132,20 +143,30 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
                 " in all on ", count, ".");
   }
   if (count == 0) return {.buffers = {}, .done = Event::Finished()};  // It is all other hosts'.
+  std::optional<Turn::Spec> turn = PlanTurn();
+  Runtime& runtime = client_.runtime();
   std::vector<Argument> gathered;
   gathered.reserve(info.parameters.size());
-  for (size_t i = 0; i < info.parameters.size(); ++i) {
-    const bool is_kept = std::ranges::find(kept, static_cast<int64_t>(i)) != kept.end();
-    gathered.push_back(Gather(i, arguments.subspan(i * count, count), devices, is_kept));
+  const Status refusal = Catch([&] {
+    for (size_t i = 0; i < info.parameters.size(); ++i) {
+      const bool is_kept = std::ranges::find(kept, static_cast<int64_t>(i)) != kept.end();
+      gathered.push_back(Gather(i, arguments.subspan(i * count, count), devices, is_kept));
+    }
+    CheckDonations(info.name, arguments, gathered);
+    CheckRoom(arguments, gathered, devices);
+  });
+  if (!refusal.ok() && turn) {
+    // If this host just left the call out, the others would run it with this host's next one.
+    auto refused =
+        std::make_unique<Launch>(program_, std::vector<Argument>(), count, runtime.allocator());
+    refused->Refuse(refusal);
+    Submit(std::move(refused), turn);
   }
-  CheckDonations(info.name, arguments, gathered);
-  CheckRoom(arguments, gathered, devices);
-  std::optional<Turn::Spec> turn = PlanTurn();
+  ThrowIfError(refusal);
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (gathered[i / count].donated) arguments[i]->Delete();
   }
 
-  Runtime& runtime = client_.runtime();
   auto launch = std::make_unique<Launch>(program_, std::move(gathered), count, runtime.allocator());
   Results results = {.buffers = {}, .done = launch->ready()};
   results.buffers.reserve(info.results.size() * count);
@@ -161,13 +182,7 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
       client_.memory(index).ledger().ChargeUntil(temporaries, results.done);
     }
   }
-  if (turn) {
-    turn->placed = launch->placed();
-    turn->ready = launch->ready();
-    launch->Await(
-        client_.turns().Take(*std::move(turn), [&](Event& event) { runtime.Await(event); }));
-  }
-  runtime.queue().Submit(std::move(launch));
+  Submit(std::move(launch), turn);
   return results;
 }
 

@@ -47,6 +47,7 @@ class Executable {
                  std::span<const int> devices) const;
   // Nothing unless the program spans hosts.
   std::optional<Turn::Spec> PlanTurn() const;
+  void Submit(std::unique_ptr<Launch> launch, std::optional<Turn::Spec>& turn) const;
 
   Client& client_;
   std::shared_ptr<const Program> program_;

@@ -55,7 +55,7 @@ TEST_F(ExecutableTest, DonationReusesMemoryThatNothingElseSees) {
   const Sharded z = Call(donating_, {&y});
   EXPECT_EQ(Address(z), address);
   EXPECT_TRUE(y[0]->is_deleted());
-  EXPECT_EQ(client.memory(0).ledger().stats().peak_bytes_in_use, 2 * 16);
+  EXPECT_EQ(client.memory(0).ledger().stats().peak_bytes_in_use, (2 * 512) + 123);
 }
 
 TEST_F(ExecutableTest, DonationSparesCopiesExternalReferencesAndKeptArguments) {

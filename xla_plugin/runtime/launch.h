@@ -31,6 +31,8 @@ class Launch {
 
   // For a program that spans hosts.
   void Await(std::unique_ptr<Turn> turn) { turn_ = std::move(turn); }
+  // Makes it fail without running, and with it the same launch of any other hosts.
+  void Refuse(Status cause) { input_status_ = std::move(cause); }
   bool spans_hosts() const { return turn_ != nullptr; }
   bool awaits_other_hosts() const { return turn_ && turn_->is_meeting(); }
 

@@ -10,20 +10,21 @@ import dataclasses
 
 from pocketpod.analysis.graph import Block, Op, Value
 
-_ELEMENTWISE = frozenset(
-    """abs acos acosh add and asin asinh atan2 atanh bitcast-convert cbrt ceil clamp compare
-    complex convert cosh cosine count-leading-zeros divide erf exponential exponential-minus-one
-    floor hash imag is-finite log log-plus-one logistic map maximum minimum multiply negate not
-    or popcnt power real reduce-precision remainder round-nearest-afz round-nearest-even rsqrt
-    select shift-left shift-right-arithmetic shift-right-logical sign sine sinh sqrt
-    stochastic-convert subtract tan tanh xor""".split()  # noqa: SIM905
-)
-_RESHAPES = frozenset(("bitcast", "reshape"))
-_SOURCES = frozenset(("broadcast", "constant", "iota"))
-_MOVES = frozenset(("concatenate", "dynamic-slice", "pad", "reverse", "slice", "transpose"))
-_FUSIBLE = _ELEMENTWISE | _RESHAPES | _SOURCES | _MOVES
 PRODUCTS = frozenset(("convolution", "dot", "ragged-dot"))
-_CONSUMERS = _FUSIBLE | PRODUCTS | {"dynamic-update-slice", "reduce", "reduce-window", "to-host"}
+_RESHAPES = frozenset(("bitcast", "reshape"))
+_RESTATEMENTS = _RESHAPES | {"convert", "transpose"}
+_SOURCES = frozenset(("broadcast", "constant", "iota"))
+_SLICES = frozenset(("dynamic-slice", "slice"))
+_MOVES = _SLICES | {"concatenate", "pad", "reverse", "transpose"}
+_LAST_IN_A_FUSION = PRODUCTS | {"dynamic-update-slice", "reduce", "reduce-window", "to-host"}
+_UNFUSED = frozenset(
+    """add-dependency after-all all-gather all-reduce all-to-all cholesky
+    collective-broadcast collective-permute conditional custom-call fft gather opt-barrier
+    ragged-all-to-all reduce-scatter rng rng-bit-generator scan scatter select-and-scatter
+    sort to-device topk triangular-solve while""".split()  # noqa: SIM905
+)
+# Whatever else XLA has, or gets, is elementwise.
+_NOT_ELEMENTWISE = _SOURCES | _MOVES | _LAST_IN_A_FUSION | _UNFUSED
 
 # Keeps the work linear in the program's size. The compiler has such a limit for its own sake.
 _MOST_REPEATS = 8
@@ -38,9 +39,12 @@ class Step:
     """The stored values that it reads."""
     overwritable: list[Value]
     """Those of them that it reads only at the element that it is about to write."""
+    fused: list[Op]
+    """All of its ops."""
+    read_bytes: dict[Value, int]
+    """How much of each input it reads."""
     is_view: bool
     """Whether its results are its inputs, seen another way."""
-    has_product: bool
 
 
 def steps(block: Block) -> list[Step]:
@@ -57,88 +61,110 @@ def updated_operands(op: Op) -> range:
 
 class _Fusions:
     def __init__(self, block: Block) -> None:
-        self._generated: set[Op] = set()
-        self._cheap = self._find_cheap(block.ops)
         self.stored = {value.op for value in block.results}
+        self._cheap = self._find_cheap(block.ops)
+        self._separate_products(block.ops)
         self._choose(block.ops)
 
     def _find_cheap(self, ops: list[Op]) -> dict[Op | None, set[Value]]:
         """Ops that can be repeated for nothing, each with the large values that that reads."""
         cheap: dict[Op | None, set[Value]] = {}
-        for op in ops:
-            if op.kind not in _FUSIBLE or _is_reduce_scatter(op):
-                continue
+        for op in filter(_is_fusible, ops):
             size = max(value.shape.size for value in op.results)
-            reads: set[Value] = set()
-            for value in op.operands:
-                if value.shape.size >= size and op.kind != "broadcast":
-                    reads |= cheap.get(value.op, {value})
+            large = (v for v in op.operands if v.shape.size >= size or op.kind in _MOVES)
+            reads = {read for value in large for read in cheap.get(value.op, (value,))}
+            if op.kind in _SOURCES:
+                reads = set()
+            elif op.kind in _MOVES and reads:
+                reads = {op.results[0]}  # The same array at another offset is another read.
             if sum(value.shape.bits for value in reads) <= max(v.shape.bits for v in op.results):
                 cheap[op] = reads
-            if op.kind in _SOURCES:
-                self._generated.add(op)
         return cheap
+
+    def _separate_products(self, ops: list[Op]) -> None:
+        """A sum of many products is a chain of fusions, each of which adds one."""
+        products: set[Op | None] = set()
+        sums: set[Op | None] = set()
+        for op in ops:
+            sources = {value.op for value in op.operands}
+            if op.kind in PRODUCTS or (op.kind in _RESTATEMENTS and sources <= products):
+                products.add(op)
+            elif op.kind == "add" and not sources.isdisjoint(products):
+                self.stored |= sources & sums
+                sums.add(op)
+            elif op.kind == "add" and sources <= sums:
+                self.stored |= sources
+                sums.add(op)
 
     def _choose(self, ops: list[Op]) -> None:
         # For each op, the stored ones that it is computed in.
         homes: dict[Op | None, set[Op]] = collections.defaultdict(set)
+        # And at how many other offsets than their own they read it.
+        moves: collections.Counter[Op | None] = collections.Counter()
         with_product: set[Op] = set()
         for op in reversed(ops):
             own = homes.pop(op, set())
-            if op in self._generated:
-                pass
-            elif op.kind in PRODUCTS:
-                if op in self.stored or len(own) != 1 or own <= with_product:
+            if op.kind in PRODUCTS:
+                if op in self.stored or len(own) != 1 or own <= with_product or moves[op] > 1:
                     self.stored.add(op)
                 with_product.update((op,) if op in self.stored else own)
-            elif (
-                op.kind not in _FUSIBLE
-                or _is_reduce_scatter(op)
-                or len(own) > (_MOST_REPEATS if op in self._cheap else 1)
-            ):
-                self.stored.add(op)
+            elif op.kind not in _SOURCES:
+                repeats = max(len(own), moves[op])
+                if not _is_fusible(op) or repeats > (_MOST_REPEATS if op in self._cheap else 1):
+                    self.stored.add(op)
 
             if op in self.stored:
-                own = own | {op} if op in self._generated else {op}
-            updated = updated_operands(op)
+                own = own | {op} if op.kind in _SOURCES else {op}
+            offsets = max(op.kind in _MOVES, 0 if op in self.stored else moves[op])
             for position, value in enumerate(op.operands):
-                # What is about to be overwritten is generated anew each time, right where it goes.
-                if position in updated:
-                    is_fused = value.op in self._generated
-                else:
-                    is_fused = op.kind in _CONSUMERS
-                if is_fused:
+                if _can_take(op, position):
                     homes[value.op] |= own
+                    moves[value.op] = max(moves[value.op] + (op.kind in _MOVES), offsets)
                 else:
                     self.stored.add(value.op)
 
     def step(self, root: Op) -> Step:
+        if root.kind == "opt-barrier":
+            return Step(root, root.operands, [], [root], {}, is_view=True)
         # For each stored value, whether all ways to it are elementwise.
         inputs: dict[Value, bool] = {}
-        kinds = set()
+        read: dict[Value, int] = {}
+        fused = {root: None}
         pending, seen = [(root, True)], set()
         while pending:
             op, is_aligned = pending.pop()
-            kinds.add(op.kind)
-            is_aligned &= op.kind in _ELEMENTWISE or op.kind in _RESHAPES
-            takes_generated = op.kind in _CONSUMERS
-            updated = updated_operands(op)
+            is_aligned &= op.kind not in _NOT_ELEMENTWISE
             for position, value in enumerate(op.operands):
-                is_fresh = value.op in self._generated and (takes_generated or position in updated)
+                is_fresh = _is_generated(value) and _can_take(op, position)
                 if value.op is None or (value.op in self.stored and not is_fresh):
                     inputs[value] = inputs.get(value, True) and is_aligned
+                    is_partial = position == 0 and (op.kind in _SLICES or op.kind == "gather")
+                    part = (op.results[0] if is_partial else value).shape.bytes_on_chip
+                    read[value] = max(read.get(value, 0), part)
                 elif (way := (value.op, is_aligned)) not in seen:
                     seen.add(way)
                     pending.append(way)
-        if root.kind == "opt-barrier":
-            return Step(root, root.operands, [], is_view=True, has_product=False)
-        return Step(
-            root,
-            [*inputs],
-            [value for value, is_aligned in inputs.items() if is_aligned],
-            is_view=kinds <= _RESHAPES,
-            has_product=not kinds.isdisjoint(PRODUCTS),
-        )
+                    fused[value.op] = None
+        overwritable = [value for value, is_aligned in inputs.items() if is_aligned]
+        is_view = all(op.kind in _RESHAPES for op in fused)
+        return Step(root, [*inputs], overwritable, [*fused], read, is_view)
+
+
+def _is_fusible(op: Op) -> bool:
+    """Into whatever reads it."""
+    is_last = op.kind in _UNFUSED or op.kind in _LAST_IN_A_FUSION
+    return bool(op.results) and not is_last and not _is_reduce_scatter(op)
+
+
+def _is_generated(value: Value) -> bool:
+    return value.op is not None and value.op.kind in _SOURCES
+
+
+def _can_take(op: Op, position: int) -> bool:
+    """Whether `op` can compute that operand itself. One that it overwrites has to be generated."""
+    if position in updated_operands(op):
+        return _is_generated(op.operands[position])
+    return op.kind not in _UNFUSED
 
 
 def _is_reduce_scatter(op: Op) -> bool:

@@ -24,11 +24,17 @@ class Value:
 @dataclasses.dataclass(eq=False, slots=True)
 class Op:
     kind: str
-    """HLO's opcode, or one of "to-host", "to-device" and "hash"."""
+    """HLO's opcode, or "to-host", "to-device" or "hash"."""
+    instruction: hlo.Message
     operands: list[Value]
     results: list[Value] = dataclasses.field(default_factory=list)
     blocks: Sequence["Block"] = ()
     """A loop's body and its condition, or the branches of a conditional."""
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether it may."""
+        return bool(self.blocks or self.instruction.custom_call_has_side_effect)
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,7 +54,9 @@ _Tree = Any
 
 
 def read(module: hlo.Message) -> Block:
-    return _Reader(module).block(module.entry_computation_id)
+    entry = _Reader(module).block(module.entry_computation_id)
+    _drop_unused(entry)
+    return entry
 
 
 class _Reader:
@@ -62,13 +70,10 @@ class _Reader:
         declared.sort(key=lambda each: each.parameter_number)
         parameters = [_values(each.shape, each, None) for each in declared]
         ops: list[Op] = []
-        effects: list[Op] = []
-        results = [*_leaves(self._inline(computation, parameters, ops, effects))]
-        return Block([*_leaves(tuple(parameters))], _needed(ops, effects, results), results)
+        results = [*_leaves(self._inline(computation, parameters, ops))]
+        return Block([*_leaves(tuple(parameters))], ops, results)
 
-    def _inline(
-        self, computation: hlo.Message, arguments: list[_Tree], ops: list[Op], effects: list[Op]
-    ) -> _Tree:
+    def _inline(self, computation: hlo.Message, arguments: list[_Tree], ops: list[Op]) -> _Tree:
         trees: dict[int, _Tree] = {}
         for instruction in computation.instructions:
             opcode = instruction.opcode
@@ -83,14 +88,12 @@ class _Reader:
                 tree = operands[0][instruction.tuple_index]
             elif opcode in _INLINED:
                 called = self._computations[instruction.called_computation_ids[0]]
-                tree = self._inline(called, operands, ops, effects)
+                tree = self._inline(called, operands, ops)
             else:
                 kind = _MOVES.get(instruction.custom_call_target, opcode)
-                op = Op(kind, [*_leaves(tuple(operands))])
+                op = Op(kind, instruction, [*_leaves(tuple(operands))])
                 tree = self._complete(op, instruction)
                 ops.append(op)
-                if op.blocks or instruction.custom_call_has_side_effect:
-                    effects.append(op)
             trees[_local(instruction.id)] = tree
         return trees[_local(computation.root_id)]
 
@@ -150,12 +153,47 @@ def _leaves(tree: _Tree) -> Iterator[Value]:
     return iter((tree,))
 
 
-def _needed(ops: list[Op], effects: list[Op], results: list[Value]) -> list[Op]:
-    needed = {*effects, *(value.op for value in results)}
-    for op in reversed(ops):
-        if op in needed:
-            needed.update(value.op for value in op.operands)
-    return [op for op in ops if op in needed]
+def _drop_unused(entry: Block) -> None:
+    """Also of a loop's state, which the partitioner leaves and the compiler removes later."""
+    sources: dict[Value, Sequence[Value]] = {}
+    pending = list(entry.results)
+    for block in _blocks(entry):
+        for op in block.ops:
+            if op.kind == "while":
+                body, condition = op.blocks
+                pending += condition.results
+                state = op.results, op.operands, body.results, body.parameters, condition.parameters
+                for result, start, following, *inner in zip(*state, strict=True):
+                    sources[result] = start, following, *inner
+                    sources.update(dict.fromkeys(inner, (result,)))
+            elif op.has_effects:
+                pending += [*op.operands, *(each for inner in op.blocks for each in inner.results)]
+    used = set()
+    while pending:
+        if (value := pending.pop()) not in used:
+            used.add(value)
+            pending += sources.get(value) or (value.op.operands if value.op else ())
+
+    for block in _blocks(entry):
+        block.ops = [op for op in block.ops if op.has_effects or not used.isdisjoint(op.results)]
+        for op in (op for op in block.ops if op.kind == "while"):
+            body, condition = op.blocks
+            kept = [value in used for value in op.results]
+            for values in (
+                op.results,
+                op.operands,
+                body.results,
+                body.parameters,
+                condition.parameters,
+            ):
+                values[:] = itertools.compress(values, kept)
+
+
+def _blocks(block: Block) -> Iterator[Block]:
+    yield block
+    for op in block.ops:
+        for inner in op.blocks:
+            yield from _blocks(inner)
 
 
 def _local(instruction_id: int) -> int:

@@ -40,9 +40,13 @@ def _measure(
 ) -> Usage:
     steps = fusion.steps(block)
     nested = {step.op: _measure_within(step.op) for step in steps if step.op.blocks}
+    results = {
+        value: block.parameters[places[i]] if i in places else None
+        for i, value in enumerate(block.results)
+    }
     runs = (
         _Run(block, order, nested, places, on_host, has_fixed_layouts).usage()
-        for order in schedule.orders(steps)
+        for order in schedule.orders(steps, results)
     )
     return min(runs, key=lambda run: run.bytes)
 

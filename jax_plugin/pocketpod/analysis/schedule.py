@@ -1,10 +1,15 @@
 """Orders in which a block's steps could run. Like the compiler, we keep the best of several."""
 
+import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Mapping
+from itertools import chain
 
-from pocketpod.analysis.fusion import Step
+from pocketpod.analysis.fusion import PRODUCTS, Step
 from pocketpod.analysis.graph import Value
+
+# A step that lacks more inputs is not looked at, which keeps the work linear.
+_MOST_PREPARATIONS = 4
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -15,58 +20,113 @@ class _Node:
     depth: int
     is_preparation: bool
     """Whether it only makes something of the block's parameters, as a cast of a weight does."""
+    bytes: int
+    """What it adds to the temporaries."""
+    users: list["_Node"] = dataclasses.field(default_factory=list)
+    rivals: list[list["_Node"]] = dataclasses.field(default_factory=list)
+    """For each result, the steps that have to run before it can move into its place."""
 
 
-def orders(steps: list[Step]) -> list[list[Step]]:
-    """Each step as soon as it can run, and one result of the block after another."""
-    nodes = _link(steps)
-    needed = {need for node in nodes for need in node.needs}
+def orders(steps: list[Step], results: Mapping[Value, Value | None]) -> list[list[Step]]:
+    """Each step as soon as it can run, or one result after another, with or without haste.
+
+    `results` has the block's, each with the parameter whose place it takes, if any.
+    """
+    nodes = _link(steps, results)
     by_depth = sorted(nodes, key=lambda node: node.depth)
+    ends = [node for node in by_depth if not node.users]
     return [
-        _run_through(node for node in by_depth if not (node.is_preparation and node in needed)),
-        _run_through(node for node in by_depth if node not in needed),
+        _Order([node for node in by_depth if not (node.is_preparation and node.users)]).steps,
+        _Order(ends).steps,
+        _Order(_by_family(ends, nodes), is_hasty=True).steps,
     ]
 
 
-def _link(steps: list[Step]) -> list[_Node]:
+def _link(steps: list[Step], results: Mapping[Value, Value | None]) -> list[_Node]:
     nodes: list[_Node] = []
     makers: dict[Value, _Node] = {}
+    readers: dict[Value | None, list[_Node]] = {place: [] for place in results.values() if place}
     for step in steps:
         needs = [*{makers[value]: None for value in step.inputs if value in makers}]
         needs.sort(key=lambda node: (node.is_preparation, -node.depth))
-        is_work = step.has_product or bool(step.op.blocks)
+        is_work = bool(step.op.blocks) or any(op.kind in PRODUCTS for op in step.fused)
         node = _Node(
             step,
             needs,
             depth=1 + max((need.depth for need in needs), default=0),
             is_preparation=not is_work and all(need.is_preparation for need in needs),
+            bytes=sum(v.shape.bytes_on_chip for v in step.op.results if v not in results),
         )
+        for need in needs:
+            need.users.append(node)
+        for value in step.inputs:
+            readers.get(value, []).append(node)
+        node.rivals = [readers.get(results.get(value), []) for value in step.op.results]
         nodes.append(node)
         makers.update(dict.fromkeys(step.op.results, node))
     return nodes
 
 
-def _run_through(goals: Iterable[_Node]) -> list[Step]:
+def _by_family(ends: list[_Node], nodes: list[_Node]) -> list[_Node]:
+    """Brings together those that come from one array elementwise, as a weight's updates do."""
+    origins: dict[_Node, _Node] = {}
+    for node in nodes:
+        shared = (need for need in node.needs if need.step.op.results[0] in node.step.overwritable)
+        dims = [value.shape.dims for value in node.step.op.results]
+        alike = (need for need in shared if [need.step.op.results[0].shape.dims] == dims)
+        origins[node] = next((origins[need] for need in alike), node)
+    families = collections.defaultdict(list)
+    for end in ends:
+        families[origins[end]].append(end)
+    return [*chain.from_iterable(families.values())]
+
+
+class _Order:
     """Each goal in turn, right after all that it still needs.
+
+    With haste, a step also runs as soon as it can if its share of its inputs is as large as its
+    results. That frees memory, at the latest once the inputs' other users have done the same.
 
     A weight is gathered anew for each use. The partitioner's all-gather for the forward pass also
     serves the backward pass, but a TPU's compiler does not keep all of a model gathered.
     """
-    order: list[Step] = []
-    done: set[_Node] = set()
-    for goal in goals:
-        pending = [] if goal in done else [(goal, iter(goal.needs))]
+
+    def __init__(self, goals: list[_Node], *, is_hasty: bool = False) -> None:
+        self.steps: list[Step] = []
+        self._done: set[_Node] = set()
+        self._users_done: collections.Counter[_Node] = collections.Counter()
+        self._needs_done: collections.Counter[_Node] = collections.Counter()
+        pending = [(goal, iter(goal.needs)) for goal in reversed(goals)]
         while pending:
             node, needs = pending[-1]
-            need = next((need for need in needs if need not in done), None)
-            if need is not None:
+            need = next((need for need in needs if need not in self._done), None)
+            if node in self._done:
+                pending.pop()
+            elif need is not None:
                 pending.append((need, iter(need.needs)))
-                continue
-            pending.pop()
-            done.add(node)
-            order.append(node.step)
-            done.difference_update(need for need in node.needs if _is_gathered_weight(need))
-    return order
+            else:
+                self._done.add(node)
+                self.steps.append(node.step)
+                self._done.difference_update(n for n in node.needs if _is_gathered_weight(n))
+                if is_hasty and not _is_gathered_weight(node):
+                    pending += ((each, iter(each.needs)) for each in self._urgent_after(node))
+
+    def _urgent_after(self, node: _Node) -> list[_Node]:
+        self._users_done.update(node.needs)
+        self._needs_done.update(node.users)
+        with_one_user = (need for need in node.needs if self._users_left(need) == 1)
+        candidates = chain(node.users, *node.rivals, *(need.users for need in with_one_user))
+        return [each for each in candidates if each not in self._done and self._is_urgent(each)]
+
+    def _is_urgent(self, node: _Node) -> bool:
+        if len(node.needs) - self._needs_done[node] > _MOST_PREPARATIONS:
+            return False
+        missing = [need for need in node.needs if need not in self._done]
+        freed = sum(n.bytes / max(self._users_left(n), 1) for n in node.needs if n in self._done)
+        return all(need.is_preparation for need in missing) and freed >= node.bytes
+
+    def _users_left(self, node: _Node) -> int:
+        return len(node.users) - self._users_done[node]
 
 
 def _is_gathered_weight(node: _Node) -> bool:

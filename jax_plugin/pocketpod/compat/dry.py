@@ -47,9 +47,12 @@ def hooks(
         type_ = ir.RankedTensorType.get(val.shape, mlir.dtype_to_ir_type(val.dtype))
         return hlo.CustomCallOp([type_], [], UNCOMPUTED_CONSTANT).result
 
-    def reshard_by_host(original: Callable[..., object], *args: object) -> object:
-        with moving():
-            return original(*args)
+    def reshard_by_host(
+        original: Callable[..., object], x: object, devices: Sequence[Any], *rest: object
+    ) -> object:
+        # Another backend would take the zeros for values.
+        with moving() if devices and is_ours(devices[0].client) else contextlib.nullcontext():
+            return original(x, devices, *rest)
 
     def prefetch(original: Callable[..., object], *args: object, **kwargs: object) -> object:
         return original(*args, **kwargs) if limit() is None else None
