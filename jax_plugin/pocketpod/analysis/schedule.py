@@ -123,7 +123,8 @@ class _Order:
             return False
         missing = [need for need in node.needs if need not in self._done]
         freed = sum(n.bytes / max(self._users_left(n), 1) for n in node.needs if n in self._done)
-        return all(need.is_preparation for need in missing) and freed >= node.bytes
+        kept = sum(n.bytes for n in missing if len(n.users) > 1 and not _is_gathered_weight(n))
+        return all(need.is_preparation for need in missing) and freed >= node.bytes + kept
 
     def _users_left(self, node: _Node) -> int:
         return len(node.users) - self._users_done[node]
