@@ -26,20 +26,26 @@ def install(*hooks: Hook) -> None:
 def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> Hook:
     """A hook after which `owner.name(...)` calls `wrapper(original, ...)`.
 
-    The positional parameters that `wrapper` names must be the original's first ones.
+    The positional parameters that `wrapper` names must be the original's first ones. Of several
+    hooks on one name, the last that is installed is called first.
     """
-    original = getattr(owner, name)
+    target = getattr(owner, name)
     expected = _positional_parameters(wrapper)[1:]
-    actual = _positional_parameters(original) if expected else []
+    actual = _positional_parameters(target) if expected else []
     if actual[: len(expected)] != expected:
         raise AttributeError(f"{name} takes ({', '.join(actual)}), not ({', '.join(expected)})")
 
-    # jaxlib's methods have no qualified name to copy.
-    @functools.wraps(original, assigned=("__name__", "__doc__"))
-    def wrapped(*args: object, **kwargs: object) -> object:
-        return wrapper(original, *args, **kwargs)
+    def hook() -> None:
+        original = getattr(owner, name)
 
-    return lambda: setattr(owner, name, wrapped)
+        # jaxlib's methods have no qualified name to copy.
+        @functools.wraps(original, assigned=("__name__", "__doc__"))
+        def wrapped(*args: object, **kwargs: object) -> object:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(owner, name, wrapped)
+
+    return hook
 
 
 def picker(function: Callable[..., object], *names: str) -> Callable[..., list[Any]]:
