@@ -87,6 +87,9 @@ class Attempt:
         _readable([self._interruptions.lifeline, *watched], _TICK_SECONDS)
         for child in self._children:
             child.catch_up()
+        # What they have said may be the effect of a death that has no exit code yet.
+        for child in self._children:
+            child.await_end_if_dying()
 
     def _verdict(self) -> Outcome | None:
         """Causes come before what they bring about in other hosts."""

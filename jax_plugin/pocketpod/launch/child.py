@@ -10,10 +10,11 @@ import time
 from collections.abc import Mapping, Sequence
 
 from pocketpod.hosts import line
-from pocketpod.launch import host, output, stacks
+from pocketpod.launch import family, host, output, stacks
 from pocketpod.launch.stalls import Progress, Wait
 
 _STACK_SECONDS = 2.0
+_EXIT_SECONDS = 10.0
 
 
 class Child:
@@ -56,16 +57,18 @@ class Child:
         return [pipe.descriptor for pipe in pipes if pipe.is_open]
 
     def catch_up(self) -> None:
-        was_open = self._messages.is_open
+        has_ended = self._process.poll() is not None  # First, so that its last words are heard.
         for message in self._messages.lines():
             with contextlib.suppress(ValueError):  # It died in the middle of one.
                 self._hear(line.decode(message))
-        # The others notice a death by its connections, before there is an exit code to collect.
-        if was_open and not self._messages.is_open:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
-        if self._process.poll() is not None:
+        if has_ended:
             self.progress = Progress(self.progress.stage, is_finished=True)
+
+    def await_end_if_dying(self) -> None:
+        if self.code is None and family.is_exiting(self._process.pid):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_SECONDS)
+            self.catch_up()
 
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)

@@ -18,6 +18,9 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
+# Among the fields of /proc/PID/stat that follow the name.
+_PARENT, _FLAGS = 1, 6
+_PF_EXITING = 0x4
 
 
 def die_with_parent() -> None:
@@ -57,6 +60,11 @@ def end_descendants() -> None:
                 os.waitpid(child, 0)
 
 
+def is_exiting(process: int) -> bool:
+    """True from before its files close, which is some time before it has an exit code."""
+    return bool(_stat(process, _FLAGS) & _PF_EXITING)
+
+
 def _work_and_exit(work: Callable[[], int]) -> NoReturn:
     code = 1
     try:
@@ -83,13 +91,17 @@ def _exit_as(code: int) -> NoReturn:
 
 
 def _children() -> list[int]:
-    children = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError, IndexError):
-            # The name before the last bracket may hold anything.
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                children.append(int(stat.parent.name))
-    return children
+    processes = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return [process for process in processes if _stat(process, _PARENT) == os.getpid()]
+
+
+def _stat(process: int, field: int) -> int:
+    """Zero if the process is gone."""
+    try:
+        # The name before the last bracket may hold anything.
+        return int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[field])
+    except (OSError, IndexError):
+        return 0
 
 
 def _send(process: int, number: int) -> None:
