@@ -40,6 +40,25 @@ def test_a_process_takes_several_hosts_and_may_call_initialize(tmp_path):
     assert lines_of(1, result.stdout) == [f"1 [2, 3] {ids} 16.0", "2.0"]
 
 
+def test_connecting_prints_nothing_and_loses_nothing_that_the_script_prints(tmp_path):
+    code = """
+        import ctypes, threading
+        from pocketpod.engine.chatter import Chatter
+        count = lambda: [print(i) or time.sleep(0.004) for i in range(200)]
+        counter = threading.Thread(target=count)
+        counter.start()
+        x.sum().block_until_ready()
+        counter.join()
+        for text in (b"from C", b"7"):
+            with Chatter().dropped():
+                ctypes.CDLL(None).puts(text)
+        ctypes.CDLL(None).puts(b"after")
+    """
+    result = jobs.run(jobs.script(tmp_path, code), pod="v5e:4x4")
+    for host in range(2):
+        assert lines_of(host, result.stdout) == [*map(str, range(200)), "from C", "7", "after"]
+
+
 def test_a_host_that_exits_first_still_delivers_what_it_has_started(tmp_path):
     code = """
         if host == 1:

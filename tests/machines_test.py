@@ -1,7 +1,6 @@
 """Hosts that something other than `pocketpod run` has started."""
 
 import os
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -31,9 +30,7 @@ def by_hand(folder, code, second=None):
 
 
 def printed(*results):
-    """Without Gloo's own lines."""
-    text = re.sub(r"\[Gloo\].*\n", "", "".join(result.stdout for result in results))
-    return sorted(text.splitlines())
+    return sorted("".join(result.stdout for result in results).splitlines())
 
 
 def loopback():

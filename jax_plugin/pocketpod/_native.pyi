@@ -68,6 +68,9 @@ class Turns:
 
     def __init__(self, job: Job, fatal_turn: int, /) -> None: ...
 
+def point_c_stdout_at(descriptor: int, /) -> int:
+    """Makes the C library's `stdout` write there, and returns where it wrote before."""
+
 def install(
     engine: Engine, collect: Callable[[], object], attributes: Mapping[str, Sequence[int]], /
 ) -> Plugin:

@@ -3,10 +3,12 @@
 #include <pybind11/stl.h>
 
 #include <chrono>
+#include <cstdio>
 #include <memory>
 #include <optional>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "xla_plugin/hosts/job.h"
@@ -52,6 +54,16 @@ bool Leave(Job& job, const Turns& turns, int timeout_ms) {
   return has_left;
 }
 
+// freopen would replace descriptor 1 itself, which Python writes to as well. The field is glibc's,
+// as jaxlib's wheels are.
+int PointStdoutAt(int descriptor) {
+  flockfile(stdout);
+  std::fflush(stdout);
+  const int before = std::exchange(stdout->_fileno, descriptor);
+  funlockfile(stdout);
+  return before;
+}
+
 }  // namespace
 
 void AddJobClasses(py::module_& module) {
@@ -69,6 +81,7 @@ void AddJobClasses(py::module_& module) {
       .def("close", Close<Job>);
   py::class_<Turns, std::shared_ptr<Turns>>(module, "Turns")
       .def(py::init<std::shared_ptr<Job>, int64_t>());
+  module.def("point_c_stdout_at", PointStdoutAt);
 }
 
 }  // namespace pocketpod::python

@@ -7,8 +7,6 @@ import select
 STDOUT, STDERR = 1, 2
 _MAX_LINE_BYTES = 1 << 20
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
-# Gloo prints this for each device in each group that it connects, in the middle of any other line.
-_GLOO_CHATTER = re.compile(rb"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. [\w :]*\n")
 
 
 def say(text: str) -> None:
@@ -43,7 +41,7 @@ class Pipe:
 
     def lines(self, *, is_last: bool = False) -> list[bytes]:
         """Those that are complete. A progress bar's carriage return ends one too."""
-        text = _GLOO_CHATTER.sub(b"", self._unfinished + self.read())
+        text = self._unfinished + self.read()
         end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
         lines, self._unfinished = _LINE.findall(text, 0, end), text[end:]
         is_final = is_last or not self.is_open
