@@ -58,6 +58,12 @@ def test_the_limit_is_on_the_whole_array_wherever_it_comes_from():
             assert read(x.max()) == expected
 
 
+def test_a_big_upload_is_not_kept_although_its_pieces_are_small():
+    values = np.ones(BIG, np.float32)
+    assert read(shard(values, mesh_on(), EVERYWHERE)) is None
+    assert read(shard(values[:8, :1], mesh_on(), EVERYWHERE)) == [[1]] * 8
+
+
 def test_counters_keys_and_schedules_leave_a_big_program_with_their_values():
     def step(state, size):
         weights, key, count = state
