@@ -1,4 +1,4 @@
-"""The examples and the benchmarks run, and training computes what the cpu backend does."""
+"""The examples run, and training computes what the cpu backend does."""
 
 import re
 import textwrap
@@ -130,20 +130,3 @@ def test_listing_meshes():
     assert lines[0] == "64 devices on 16 hosts"
     refused = [line.partition(":")[0] for line in lines if "refused" in line]
     assert refused == ["(32, 2)", "(8, 8)", "(2, 32)"]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "rows"),
-    [
-        ("benchmarks.overhead --rounds=1 --calls=2 --batch_size=8", 8),
-        ("benchmarks.compile_only --rounds=1 --compared=v5e-4 --largest=v5e-4", 3),
-        ("benchmarks.folding --rounds=1 --cases=ring --devices=32", 1),
-        ("benchmarks.copies --rounds=1 --arrays=2 --megabytes=1", 5),
-        ("benchmarks.hosts --rounds=1 --shrink=1000 --faults exits", 5),
-        ("benchmarks.sharding_groups --rounds=1 --members=100", 2),
-        ("benchmarks.transfer --rounds=1 --shrink=1000", 9),
-    ],
-)
-def test_benchmarks_print_every_case(arguments, rows):
-    table = stdout_of("-m", *arguments.split(), cwd=support.ROOT, JAX_PLATFORMS=None)
-    assert len(re.findall(r"\| (met|MISSED) \|", table)) == rows

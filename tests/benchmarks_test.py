@@ -1,0 +1,25 @@
+"""The benchmarks run, at sizes that say nothing of speed."""
+
+import re
+
+import pytest
+
+from tests import support
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rows"),
+    [
+        ("benchmarks.overhead --rounds=1 --calls=2 --batch_size=8", 8),
+        ("benchmarks.compile_only --rounds=1 --compared=v5e-4 --largest=v5e-4", 3),
+        ("benchmarks.folding --rounds=1 --cases=ring --devices=32", 1),
+        ("benchmarks.copies --rounds=1 --arrays=2 --megabytes=1", 5),
+        ("benchmarks.hosts --rounds=1 --shrink=1000 --faults exits", 5),
+        ("benchmarks.sharding_groups --rounds=1 --members=100", 2),
+        ("benchmarks.transfer --rounds=1 --shrink=1000", 9),
+    ],
+)
+def test_benchmarks_print_every_case(arguments, rows):
+    result = support.python("-m", *arguments.split(), cwd=support.ROOT, JAX_PLATFORMS=None)
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r"\| (met|MISSED) \|", result.stdout)) == rows
