@@ -14,8 +14,9 @@ namespace pocketpod::python {
 
 // A forked child has none of the threads, and leaves alone what it has inherited.
 template <typename Closable, typename... Arguments>
-std::shared_ptr<Closable> MakeClosable(Arguments... arguments) {
-  return {new Closable(std::move(arguments)...), [pid = getpid()](Closable* closable) {
+std::shared_ptr<Closable> MakeClosable(Arguments&&... arguments) {
+  return {new Closable(std::forward<Arguments>(arguments)...),
+          [pid = getpid()](Closable* closable) {
             if (getpid() == pid) Interpreter::WithoutGil([closable] { delete closable; });
           }};
 }

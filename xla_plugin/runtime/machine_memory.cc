@@ -85,7 +85,7 @@ int64_t MachineMemory::Available() const {
 }
 
 void MachineMemory::Require(int64_t bytes, std::string_view what) {
-  if (bytes < kFewBytes || (unchecked_bytes_ += bytes) < kStepBytes) return;
+  if (bytes < kFewBytes || unchecked_bytes_.fetch_add(bytes) + bytes < kStepBytes) return;
   unchecked_bytes_ = 0;
   const int64_t wanted = std::max(bytes, kStepBytes);
   int64_t available = 0;
