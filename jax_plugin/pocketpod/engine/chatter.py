@@ -8,9 +8,7 @@ not.
 import contextlib
 import re
 import tempfile
-import threading
 from collections.abc import Iterator
-from typing import BinaryIO
 
 from pocketpod import _native
 
@@ -21,34 +19,20 @@ _WORDS = re.compile(
 )
 
 
-class Chatter:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._held: BinaryIO
-        self._original: int
+@contextlib.contextmanager
+def dropped() -> Iterator[None]:
+    """For one thread at a time.
 
-    @contextlib.contextmanager
-    def dropped(self) -> Iterator[None]:
-        """If other C code prints meanwhile, all of it is passed on at the end, Gloo's part too."""
-        with self._lock:
-            if self._users == 0:
-                self._held = tempfile.TemporaryFile()  # noqa: SIM115
-                self._original = _native.point_c_stdout_at(self._held.fileno())
-            self._users += 1
+    If other C code prints meanwhile, all of it is passed on at the end, Gloo's part too.
+    """
+    with tempfile.TemporaryFile() as held:
+        original = _native.point_c_stdout_at(held.fileno())
         try:
             yield
         finally:
-            with self._lock:
-                self._users -= 1
-                if self._users == 0:
-                    self._restore()
-
-    def _restore(self) -> None:
-        _native.point_c_stdout_at(self._original)
-        with self._held as held:
+            _native.point_c_stdout_at(original)
             held.seek(0)
             text = held.read()
-        if _WORDS.sub(b"", text) or text.count(b"\n") != text.count(_FIRST_WORDS):
-            with contextlib.suppress(OSError), open(self._original, "wb", closefd=False) as stdout:
-                stdout.write(text)
+            if _WORDS.sub(b"", text) or text.count(b"\n") != text.count(_FIRST_WORDS):
+                with contextlib.suppress(OSError), open(original, "wb", closefd=False) as stdout:
+                    stdout.write(text)

@@ -10,7 +10,7 @@ import jax
 
 from pocketpod import hlo
 from pocketpod.compat import xla
-from pocketpod.engine.chatter import Chatter
+from pocketpod.engine import chatter
 from pocketpod.engine.runner import Runner
 
 Groups = tuple[tuple[int, ...], ...]
@@ -24,7 +24,6 @@ class Connections:
 
     def __init__(self) -> None:
         self._made: set[tuple[tuple[xla.Device, ...], Groups]] = set()
-        self._chatter = Chatter()
 
     def before(
         self, runner: Runner, module: hlo.Message, devices: tuple[xla.Device, ...]
@@ -42,7 +41,7 @@ class Connections:
     def _connect(self, groups: Groups, devices: tuple[xla.Device, ...]) -> None:
         if (devices, groups) not in self._made:
             start = xla.starter(xla.compile_roll_call(groups, devices), devices)
-            with self._chatter.dropped():
+            with chatter.dropped():  # Turns let only one program start at a time.
                 xla.wait(xla.take_token(start([], True)))
             self._made.add((devices, groups))
 
