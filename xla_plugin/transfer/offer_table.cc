@@ -10,6 +10,7 @@ namespace {
 
 constexpr uint64_t kMaxTimeoutMilliseconds = uint64_t{1} << 40;
 constexpr Duration kGraceForDone = std::chrono::milliseconds(250);
+constexpr Duration kPatienceWithPuller = std::chrono::seconds(2);
 
 // The first and the last line. Of a traceback, those are the ones that name the cause.
 std::string Gist(std::string_view message) {
@@ -37,12 +38,12 @@ void OfferTable::Add(uint64_t uuid, const std::shared_ptr<Offer>& offer, Deadlin
       table->Advance(uuid);
     }
   });
-  const std::scoped_lock lock(mutex_);
-  if (is_closed_) throw Error(Code::kFailedPrecondition, "The transfer server is closed.");
-  if (IsPendingStill(uuid)) {
+  std::unique_lock lock(mutex_);
+  if (IsPendingStill(uuid, lock)) {
     throw Error(Code::kAlreadyExists, "The uuid ", uuid,
                 " is offered twice. Use a new one for each offer, or cancel the first.");
   }
+  if (is_closed_) throw Error(Code::kFailedPrecondition, "The transfer server is closed.");
   if (offers_ >= limits_.offers) {
     throw Error(
         Code::kResourceExhausted, "The limit of ", limits_.offers,
@@ -59,8 +60,8 @@ void OfferTable::Add(uint64_t uuid, const std::shared_ptr<Offer>& offer, Deadlin
 }
 
 bool OfferTable::Withdraw(uint64_t uuid) {
-  const std::scoped_lock lock(mutex_);
-  if (!IsPendingStill(uuid)) return false;
+  std::unique_lock lock(mutex_);
+  if (!IsPendingStill(uuid, lock)) return false;
   Retire(uuid, {Code::kCancelled, "The offer was cancelled."});
   return true;
 }
@@ -68,7 +69,7 @@ bool OfferTable::Withdraw(uint64_t uuid) {
 std::optional<Status> OfferTable::Await(uint64_t uuid, Deadline deadline) {
   std::unique_lock lock(mutex_);
   const auto is_gone = [&] { return !entries_.contains(uuid) || !entries_.at(uuid).offer; };
-  if (!retired_.wait_until(lock, deadline, is_gone)) return std::nullopt;
+  if (!changed_.wait_until(lock, deadline, is_gone)) return std::nullopt;
   if (const auto fate = fates_.find(uuid); fate != fates_.end()) return fate->second;
   return Status{Code::kNotFound, StrCat("The uuid ", uuid, " was never offered, or long ago.")};
 }
@@ -143,12 +144,12 @@ void OfferTable::Close() {
   }
 }
 
-bool OfferTable::IsPendingStill(uint64_t uuid) {
-  const auto found = entries_.find(uuid);
-  if (found == entries_.end() || !found->second.offer) return false;
-  if (!IsAnswered(found->second)) return true;
-  Finish(found->second.queue.front());
-  return false;
+bool OfferTable::IsPendingStill(uint64_t uuid, std::unique_lock<std::mutex>& lock) {
+  const auto is_known = [&] { return !entries_.contains(uuid) || !IsAnswered(entries_.at(uuid)); };
+  if (!changed_.wait_until(lock, Clock::now() + kPatienceWithPuller, is_known)) {
+    Finish(entries_.at(uuid).queue.front());
+  }
+  return entries_.contains(uuid) && entries_.at(uuid).offer;
 }
 
 bool OfferTable::IsAnswered(const Entry& entry) const {
@@ -238,6 +239,7 @@ uint64_t OfferTable::Drop(PullKey key) {
   pull_deadlines_.erase({pull.deadline, key});
   pull_bytes_ -= pull.bytes;
   if (const auto claim = claims_.extract(pull.ticket)) claim.mapped()->is_revoked = true;
+  changed_.notify_all();
   return pull.uuid;
 }
 
@@ -257,7 +259,7 @@ void OfferTable::Retire(uint64_t uuid, const Status& fate) {
     fates_.erase(fate_order_.front());
     fate_order_.pop_front();
   }
-  retired_.notify_all();
+  changed_.notify_all();
 }
 
 void OfferTable::WakeBy(Deadline deadline) {

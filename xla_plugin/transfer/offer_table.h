@@ -79,9 +79,10 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
   };
 
   // All of these need the lock.
-  // For an offer that is about to go. If its bytes went out with an answer, it counts as pulled:
-  // the puller has them some time before we hear of it.
-  bool IsPendingStill(uint64_t uuid);
+  // For an offer that is about to go. If its bytes went out with an answer, the puller either has
+  // them or had given up, and knows which before we do. So this waits for its word, and takes
+  // silence for success.
+  bool IsPendingStill(uint64_t uuid, std::unique_lock<std::mutex>& lock);
   bool IsAnswered(const Entry& entry) const;
   void Enqueue(Channel& channel, PullRequest request, size_t bytes);
   // Refuses a pull that does not match the offer.
@@ -99,7 +100,7 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
   const Bell bell_;
 
   std::mutex mutex_;
-  std::condition_variable retired_;
+  std::condition_variable changed_;  // A pull or an offer has gone.
   bool is_closed_ = false;
   std::unordered_map<uint64_t, Entry> entries_;
   size_t offers_ = 0;

@@ -203,6 +203,19 @@ TEST_F(ServerTest, AnOfferThatIsWithdrawnHalfwayIsFreedAndNeverConfirmed) {
   EXPECT_ERROR(control.Expect<Confirm>(), Code::kCancelled, "was cancelled");
 }
 
+TEST_F(ServerTest, AnAnswerThatCrossesACancelDoesNotCountAsAPull) {
+  const Actor puller = Actor::Dial(server_.port(), false);
+  OfferOn(server_, 1, 1);
+  puller.Send(PullRequest{7, 1, 0, Vector(1)});
+  puller.Expect<Inline>();
+  const std::jthread on_its_way([&] {
+    std::this_thread::sleep_for(50ms);
+    puller.Send(Cancel{7});
+  });
+  EXPECT_ERROR(OfferOn(server_, 1, 1), Code::kAlreadyExists, "offered twice");
+  EXPECT_TRUE(PullFrom(peer_, 1, 1).Counts());
+}
+
 TEST_F(ServerTest, AnOfferThatWentToAStalledPullerStillExpires) {
   const Actor stalled = Actor::Dial(server_.port(), false);
   OfferOn(server_, 1, 1, Clock::now() + 500ms);
