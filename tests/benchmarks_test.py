@@ -15,6 +15,7 @@ from tests import support
         ("benchmarks.folding --rounds=1 --cases=ring --devices=32", 1),
         ("benchmarks.copies --rounds=1 --arrays=2 --megabytes=1", 5),
         ("benchmarks.hosts --rounds=1 --shrink=1000 --faults exits", 5),
+        ("benchmarks.report --rounds=1 --programs=2 --calls=2 --pod=v5e-4", 4),
         ("benchmarks.sharding_groups --rounds=1 --members=100", 2),
         ("benchmarks.transfer --rounds=1 --shrink=1000", 9),
     ],

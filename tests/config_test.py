@@ -67,6 +67,11 @@ def test_too_many_slices_name_the_most_that_fit():
         config.load({"topology": "v5e-256", "slices": 10**30})
 
 
-def test_a_report_is_refused_and_not_silently_left_out():
-    with pytest.raises(SettingError, match="writes no reports"):
-        config.load({"report": "out"})
+def test_a_reports_folder_is_fixed_and_checked_at_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert config.load({"report": "out/"}).report == tmp_path / "out"
+    assert config.load({"report": "~/a b"}).report == tmp_path / "home" / "a b"
+    (tmp_path / "taken").touch()
+    with pytest.raises(SettingError, match="taken is a file"):
+        config.load({"report": "taken/out"})

@@ -20,7 +20,7 @@ def script(folder, code, prelude=PRELUDE):
     return path
 
 
-def start(*arguments, pod="v5e:2x2 --slices 2", hosts=2, **options):
+def start(*arguments, pod="v5e:2x2 --slices 2 --quiet", hosts=2, **options):
     command = ("-m", "pocketpod", "run", "--topology", *pod.split(), "--hosts", hosts)
     return support.start(*command, *arguments, JAX_PLATFORMS=None, **options)
 

@@ -35,6 +35,11 @@ def test_the_variable_is_enough_whatever_the_first_call(first_call, printed):
     assert output.splitlines() == [printed, "32 1 3"]
 
 
+def test_configure_may_be_what_imports_jax_in_a_process_that_has_the_variable():
+    code = "import pocketpod; pocketpod.configure('v5e:2x2'); import jax; print(jax.device_count())"
+    assert output_of(code) == "4"
+
+
 def test_an_open_mpi_that_jax_cannot_read_does_not_make_each_rank_a_pod():
     code = "import jax; jax.distributed.initialize()"
     assert "Install mpi4py" in failure_of(code, OMPI_COMM_WORLD_SIZE="2")

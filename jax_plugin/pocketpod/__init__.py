@@ -22,6 +22,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "transfer":  # It imports JAX.
-        return importlib.import_module("pocketpod.transfer")
+    if name in ("testing", "transfer"):  # These take long to import.
+        return importlib.import_module(f"pocketpod.{name}")
     raise AttributeError(f"module 'pocketpod' has no attribute {name!r}")

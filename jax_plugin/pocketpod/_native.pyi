@@ -19,7 +19,15 @@ class Tiling:
 
     def __init__(self, grid: Sequence[int], tiles: Sequence[int], /) -> None: ...
 
+class Journal:
+    """See xla_plugin/runtime/journal.h."""
+
+    def open(self) -> None: ...
+    def read(self) -> tuple[list[int], list[int], int]:
+        """The fields of its Contents."""
+
 class Plugin:
+    def journal(self) -> Journal: ...
     def shutdown(self, timeout_ms: int, cancel: bool, /) -> bool:
         """Refuses new launches. True once the others have ended and Python is let go of."""
 
@@ -96,6 +104,7 @@ def describe_buffers(is_ready: Callable[[], object], /) -> dict[int, tuple[int, 
 def program_behind(get_memory_stats: Callable[[], object], /) -> Program | None:
     """That of the executable whose method that is, if it is one of ours."""
 
+def exit_with_in_place_of_zero(code: int, /) -> None: ...
 def format_bytes(count: int, /) -> str: ...
 
 UNCOMPUTED_ELEMENT: HostView
@@ -108,6 +117,7 @@ def plan_ties(labels: Sequence[Sequence[int]], /) -> list[list[tuple[int, int | 
     """Groups of an array's index and maybe a dimension; see xla_plugin/sharding/ties.h."""
 
 def describe_topology(name: bytes, slices: int, /) -> dict[str, Any]: ...
+def deserialize_topology(line: str, /) -> dict[str, Any]: ...
 def describe_chips() -> list[dict[str, Any]]: ...
 
 # Transfers. These raise jax.errors.JaxRuntimeError.

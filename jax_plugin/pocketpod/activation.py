@@ -18,6 +18,7 @@ from pocketpod.compat import (
     hooks,
     live_arrays,
     lowering,
+    observation,
     posing,
     registry,
     topologies,
@@ -29,6 +30,7 @@ from pocketpod.compat.thread_guard import ThreadGuard
 from pocketpod.config import Settings
 from pocketpod.engine import Engine, serialization
 from pocketpod.hosts.membership import Membership
+from pocketpod.report.recorder import Recorder
 
 _GRACE_AFTER_CTRL_C_SECONDS = 1.0
 
@@ -46,7 +48,8 @@ def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Set
     callbacks = CallbackTable()
     membership = Membership(reload_settings)
     thread_guard = ThreadGuard()
-    engine = Engine(callbacks, thread_guard, settings, lambda: membership.job)
+    recorder = Recorder(settings, lambda: membership.job, lambda: plugin.journal())
+    engine = Engine(callbacks, thread_guard, settings, lambda: membership.job, recorder)
     plugin = _native.install(engine, xla.collect_garbage, xla.dialect_versions())
     hooks.install(
         hooks.hide_our_frames,
@@ -57,6 +60,7 @@ def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Set
         *dry.hooks(dry_limit, engine.dry_reads.allow, engine.dry_reads.moving),
         *live_arrays.hooks(),
         *lowering.hooks(is_posing),
+        *observation.hooks(recorder),
         *posing.hooks(is_posing),
         *thread_guard.hooks(),
         *topologies.hooks(),
@@ -67,6 +71,7 @@ def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Set
     # Other exit handlers may still use JAX, and most run after ours. Their arguments are dropped
     # only when all have run.
     atexit.register(lambda _: None, _ShutdownWhenDropped(plugin))
+    atexit.register(recorder.finish)
     return engine
 
 

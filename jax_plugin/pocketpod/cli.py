@@ -7,9 +7,16 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from pocketpod import config, topology
+from pocketpod.analysis import findings
 from pocketpod.launch import options, process
+from pocketpod.report import document, files
+from pocketpod.report.request import FINDINGS_EXIT_CODE, Request
+
+# Of the command, for the report. It goes there through a variable, whose size is limited.
+_MOST_WORDS, _MOST_CHARACTERS = 64, 160
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -40,6 +47,14 @@ def _parser() -> argparse.ArgumentParser:
             run.add_argument(setting.flag, action=argparse.BooleanOptionalAction, help=setting.help)
         else:
             run.add_argument(setting.flag, help=setting.help)
+    run.add_argument("-q", "--quiet", action="store_true", help="print no summary at the end")
+    run.add_argument(
+        "--fail-on",
+        action="append",
+        default=[],
+        metavar="CODE,...",
+        help=f"exit with {FINDINGS_EXIT_CODE} for these findings: {', '.join(findings.CODES)}, or all",
+    )
     options.add_flags(run)
     run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
     run.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -61,15 +76,47 @@ def _run(arguments: argparse.Namespace) -> None:
         hint = "leave out the interpreter" if is_python else "put -m before a module's name"
         arguments.parser.error(f"there is no script {program[0]!r}; {hint}")
     given = {name: getattr(arguments, name) for name in config.SETTINGS}
-    launch = options.Options.parse(arguments, config.load(given, lambda setting: setting.flag))
-    command = ["-m" if arguments.is_module else "--", *program]
-    if launch is None:
-        process.replace_this_process(command, process.environment_with(given))
-    if program[0] == "-":
+    settings = config.load(given, lambda setting: setting.flag)
+    launch = options.Options.parse(arguments, settings)
+    if launch and program[0] == "-":
         arguments.parser.error("several hosts cannot read one script from standard input")
+    command = ["-m" if arguments.is_module else "--", *program]
+    request = _request(arguments, command[not arguments.is_module :], settings)
+    environment = process.environment_with(given | {"report": settings.report})
+    if settings.report:
+        _clear_report(settings.report, document.empty(settings, request.command))
+    if launch is None:
+        process.replace_this_process(command, environment | request.as_variables())
     from pocketpod.launch import job
 
-    job.run(command, process.environment_with(given), launch)
+    job.run(command, environment, launch, request, settings)
+
+
+def _request(
+    arguments: argparse.Namespace, command: list[str], settings: config.Settings
+) -> Request:
+    try:
+        fail_on = findings.parse_codes(arguments.fail_on)
+    except ValueError as error:
+        raise config.SettingError(f"--fail-on: {error}") from None
+    if arguments.fail_on and not fail_on:
+        raise config.SettingError("--fail-on needs the code of a finding, or all.")
+    is_terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
+    return Request(
+        [word[:_MOST_CHARACTERS] for word in command[:_MOST_WORDS]],
+        arguments.quiet,
+        sorted(fail_on),
+        shows_progress=is_terminal and not arguments.quiet,
+        report=str(settings.report) if settings.report else None,
+    )
+
+
+def _clear_report(folder: Path, report: document.Document) -> None:
+    """An earlier run's must not pass for that of a script which ends before it gets to JAX."""
+    try:
+        files.write(report, folder)
+    except OSError as error:
+        raise config.SettingError(f"The report cannot be written to {folder}: {error}") from None
 
 
 def _show_topology(arguments: argparse.Namespace) -> None:

@@ -5,7 +5,11 @@ import operator
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from pocketpod.topology import Topology
 
 PLATFORM = "pocketpod"
 
@@ -28,7 +32,11 @@ class Settings:
     dry_limit: int = 64 << 20
     dry_reads: str = "zeros"
     pose_as_tpu: bool = True
-    report: None = None
+    report: Path | None = None
+
+    def limit_on(self, pod: "Topology") -> int | None:
+        """Each device's memory in bytes, unless it has no limit."""
+        return None if self.hbm == "off" else self.hbm or pod.hbm_bytes_per_device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,12 +96,12 @@ def _parse_hbm(value: object) -> int | Literal["off"]:
     if str(value).strip().lower() in ("off", "false", "none"):
         return "off"
     try:
-        return _parse_size(value)
+        return parse_size(value)
     except ValueError:
         raise ValueError("It takes a size above zero, or off.") from None
 
 
-def _parse_size(value: object) -> int:
+def parse_size(value: object) -> int:
     text = str(value).strip().lower()
     size = re.fullmatch(r"(\d[\d_]*\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*(?:([kmgt])(i?))?b?", text)
     if size:
@@ -111,8 +119,17 @@ def _parse_switch(value: object) -> bool:
     return text in ("1", "true", "on", "yes")
 
 
-def _parse_report(value: object) -> None:
-    raise ValueError("This release writes no reports, so leave it unset.")
+def _parse_report(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+        raise ValueError("It takes the path of a folder.")
+    folder = Path(os.path.expanduser(value)).absolute()
+    # A run should not find out at its end that it cannot keep its report.
+    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if not os.path.isdir(existing):
+        raise ValueError(f"It takes a folder, and {existing} is a file.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise ValueError(f"The folder {existing} cannot be written to.")
+    return folder
 
 
 SETTINGS = {
@@ -124,7 +141,7 @@ SETTINGS = {
         Setting("hbm", _parse_hbm, "512MiB", "each device's memory, or off (default: the chip's)"),
         Setting(
             "dry_limit",
-            _parse_size,
+            parse_size,
             "1MiB",
             "the largest array that a dry run computes (default: 64MiB)",
         ),
@@ -135,7 +152,7 @@ SETTINGS = {
             "what reading any other gives: zeros or error (default: zeros)",
         ),
         Setting("pose_as_tpu", _parse_switch, "0", "answer to the platform name tpu (default: on)"),
-        Setting("report", _parse_report, "", "not available in this release"),
+        Setting("report", _parse_report, "out", "a folder for report.json and report.html"),
     )
 }
 
@@ -148,8 +165,8 @@ def parse(name: str, value: object, label: str) -> Any:
     except ValueError as error:
         if "Did you mean" in str(error):
             raise SettingError(f"{label}: {error}") from None
-        example = f" For example: {label}={setting.example}" if setting.example else ""
-        raise SettingError(f"{label}={value!r:.100} is not valid. {error}{example}") from None
+        example = f"For example: {label}={setting.example}"
+        raise SettingError(f"{label}={value!r:.100} is not valid. {error} {example}") from None
 
 
 def load(

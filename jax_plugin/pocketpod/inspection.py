@@ -1,6 +1,5 @@
 """`pocketpod.analyze`."""
 
-import dataclasses
 from typing import TYPE_CHECKING
 
 from pocketpod import plugin
@@ -23,9 +22,10 @@ def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Tra
         TypeError: for a function that has not been traced, lowered or compiled.
         ValueError: for one that is for another backend.
     """
-    from pocketpod import _native
-    from pocketpod.analysis.summary import Analysis
-    from pocketpod.compat import stages
+    from pocketpod import _native, topology
+    from pocketpod.analysis import summary
+    from pocketpod.analysis.program import Program
+    from pocketpod.compat import stages, xla
 
     engine, settings = plugin.engine_and_settings()
     program = stages.open_up(function)
@@ -35,8 +35,5 @@ def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Tra
         described = compiled.description
     else:
         raise RuntimeError("This jaxlib reads memory figures in a new way. Upgrade pocketpod.")
-    limit = settings.hbm or program.devices[0].device_memory_bytes_limit
-    memory = dataclasses.replace(
-        described.device_memory, limit_bytes=None if limit == "off" else limit
-    )
-    return Analysis(described.name, memory)
+    pod = topology.deserialize(program.devices[0].serialized_pod)
+    return summary.analyze(Program(described, pod, settings.limit_on(pod), xla.user_source()))

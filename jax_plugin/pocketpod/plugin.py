@@ -149,12 +149,11 @@ def _make_client() -> "Client":
 
     if not registry.is_selected():
         raise RuntimeError("pocketpod is not selected. Set JAX_PLATFORMS=pocketpod.")
-    _activate_or_raise()
-    settings = _settings()
+    engine, settings = engine_and_settings()
+    engine.recorder.start()
     options: dict[str, str | int] = {"topology": settings.topology, "num_slices": settings.slices}
-    if settings.hbm != "off":
-        pod = topology.describe(settings.topology, settings.slices)
-        options["hbm_bytes"] = settings.hbm or pod.hbm_bytes_per_device
+    if limit := settings.limit_on(topology.describe(settings.topology, settings.slices)):
+        options["hbm_bytes"] = limit
     if settings.mode == "dry":
         options["dry_bytes"] = settings.dry_limit
         notice = f"DRY RUN. Arrays above {settings.dry_limit:,} bytes are left out."

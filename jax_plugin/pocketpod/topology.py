@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pocketpod import _native
 
@@ -60,6 +60,15 @@ class Topology:
     def chips(self) -> int:
         return math.prod(self.shape) * self.slices
 
+    @property
+    def title(self) -> str:
+        return self.name if self.slices == 1 else f"{self.slices} slices of {self.name}"
+
+    @functools.cached_property
+    def site_of(self) -> dict[int, Site]:
+        """By the device's id."""
+        return {site.id: site for site in self.sites}
+
 
 def chips() -> list[Chip]:
     return [Chip(**fields) for fields in _native.describe_chips()]
@@ -68,7 +77,16 @@ def chips() -> list[Chip]:
 @functools.lru_cache(maxsize=2)
 def describe(name: str, slices: int = 1) -> Topology:
     """The pod that has `slices` slices called `name`. Raises ValueError if there is none."""
-    fields = _native.describe_topology(name.encode(errors="replace"), min(slices, 2**63 - 1))
+    return _built(_native.describe_topology(name.encode(errors="replace"), min(slices, 2**63 - 1)))
+
+
+@functools.lru_cache(maxsize=2)
+def deserialize(line: str) -> Topology:
+    """The pod that a device has as `serialized_pod`."""
+    return _built(_native.deserialize_topology(line))
+
+
+def _built(fields: dict[str, Any]) -> Topology:
     fields["chip"] = Chip(**fields["chip"])
     fields["sites"] = tuple(map(Site._make, fields["sites"]))
     fields["links"] = tuple(map(Link._make, fields["links"]))

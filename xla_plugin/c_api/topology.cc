@@ -17,7 +17,8 @@ Options DeviceAttributes(const Topology& topology, const Site& site) {
                         {"core_on_chip", int64_t{site.core_on_chip}},
                         {"num_cores", int64_t{topology.chip().cores_per_device}},
                         {"host_index", int64_t{site.host}},
-                        {"device_memory_bytes_limit", topology.hbm_bytes_per_device()}};
+                        {"device_memory_bytes_limit", topology.hbm_bytes_per_device()},
+                        {"serialized_pod", SerializeTopology(topology.spec())}};
   // JAX tells several slices from one by whether this attribute exists.
   if (topology.spec().slices > 1) attributes["slice_index"] = int64_t{site.slice};
   return attributes;

@@ -63,6 +63,7 @@ ProgramInfo ToProgramInfo(py::handle description) {
   Read(description, "may_block", info.may_block);
   Read(description, "calls_back", info.calls_back);
   Read(description, "is_dry", info.is_dry);
+  Read(description, "journal_entry", info.journal_entry);
   Read(description, "joint_fingerprint", info.joint_fingerprint);
   Read(description, "origin", info.origin);
   Read(description, "costs", info.costs);

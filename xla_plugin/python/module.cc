@@ -20,10 +20,12 @@
 #include "xla_plugin/python/memory_bindings.h"
 #include "xla_plugin/python/python_engine.h"
 #include "xla_plugin/python/python_program.h"
+#include "xla_plugin/python/report_bindings.h"
 #include "xla_plugin/python/sharding_bindings.h"
 #include "xla_plugin/python/transfer_bindings.h"
 #include "xla_plugin/runtime/tiling.h"
 #include "xla_plugin/runtime/upload_batch.h"
+#include "xla_plugin/topology/serialization.h"
 
 namespace pocketpod::python {
 namespace {
@@ -112,6 +114,9 @@ PYBIND11_MODULE(_native, module) {
       .def("shutdown", Shutdown)
       .def("forget_workers", [](const Plugin& plugin) { plugin.runtime.queue().ForgetWorkers(); })
       .def("borrow", Borrow)
+      .def(
+          "journal", [](const Plugin& plugin) { return &plugin.runtime.journal(); },
+          py::return_value_policy::reference)
       .def("join", [](const Plugin& plugin,
                       std::shared_ptr<Turns> turns) { plugin.runtime.Join(std::move(turns)); })
       .def("view_buffers",
@@ -127,9 +132,12 @@ PYBIND11_MODULE(_native, module) {
   module.def("call_as_patient_reader", PythonEngine::CallAsPatientReader);
   module.def("upload_as_batch", UploadAsBatch);
   module.def("describe_topology", DescribeTopology);
+  module.def("deserialize_topology",
+             [](const std::string& line) { return ToPython(Topology(DeserializeTopology(line))); });
   module.def("describe_chips", DescribeChips);
   AddJobClasses(module);
   AddMemoryFunctions(module);
+  AddReportFunctions(module);
   AddShardingFunctions(module);
   AddTransferClasses(module);
   py::register_local_exception_translator(RaiseAsJaxError);

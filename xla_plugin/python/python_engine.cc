@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "xla_plugin/python/python_program.h"
+#include "xla_plugin/topology/serialization.h"
 
 namespace pocketpod::python {
 namespace {
@@ -82,7 +83,7 @@ std::shared_ptr<const Program> PythonEngine::Build(const char* method, std::stri
   python.Call([&] {
     py::list ids;
     for (const Site& site : pod.sites()) ids.append(site.id);
-    const py::object described = (*engine_).attr("pod")(pod.Describe(), ids);
+    const py::object described = (*engine_).attr("pod")(pod.Describe(), ids, SerializeTopology(pod.spec()));
     program = WrapProgram(
         python, *this,
         (*engine_).attr(method)(py::bytes(bytes), py::bytes(compile_options), described));

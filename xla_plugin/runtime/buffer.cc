@@ -35,7 +35,8 @@ Window Duplicate(const Window& source, const Shape& shape, Allocator& allocator)
 
 Buffer::Buffer(Memory& memory, std::shared_ptr<const Shape> shape, Window window)
     : memory_(memory), shape_(std::move(shape)), window_(std::move(window)) {
-  memory_.ledger().Charge(shape_->bytes_on_chip());
+  const int64_t held = memory_.ledger().Charge(shape_->bytes_on_chip());
+  if (memory_.kind() == MemoryKind::kDevice) memory_.runtime().journal().NoteHbm(held);
 }
 
 Window Buffer::window() const {

@@ -64,6 +64,8 @@ struct ProgramInfo {
   bool calls_back = false;
   // Whether it takes and returns uncomputed arrays.
   bool is_dry = false;
+  // Under which the Journal counts its calls, unless it is negative.
+  int journal_entry = -1;
 
   // For a program that spans hosts: what they compare, and where it is defined, as in
   // ", defined at train.py:41".

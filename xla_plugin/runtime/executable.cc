@@ -120,6 +120,20 @@ Argument Executable::Gather(size_t parameter, Arguments buffers, std::span<const
   return argument;
 }
 
+void Executable::Account(std::span<const int> devices, const std::shared_ptr<Event>& end) const {
+  const ProgramInfo& info = program_->info();
+  const int64_t temporaries = info.device_memory.temporaries;
+  if (temporaries > 0) {
+    for (const int index : devices) client_.memory(index).ledger().ChargeUntil(temporaries, end);
+  }
+  Journal& journal = client_.runtime().journal();
+  if (!journal.is_open()) return;
+  for (const int index : devices) {
+    journal.NoteHbm(client_.memory(index).ledger().array_bytes() + temporaries);
+  }
+  journal.NoteCall(info.journal_entry);
+}
+
 void Executable::Submit(std::unique_ptr<Launch> launch, std::optional<Turn::Spec>& turn) const {
   Runtime& runtime = client_.runtime();
   if (turn) {
@@ -177,11 +191,7 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
           Window{launch->results()[i], static_cast<int>(piece)}));
     }
   }
-  if (const int64_t temporaries = info.device_memory.temporaries; temporaries > 0) {
-    for (const int index : devices) {
-      client_.memory(index).ledger().ChargeUntil(temporaries, results.done);
-    }
-  }
+  Account(devices, results.done);
   Submit(std::move(launch), turn);
   return results;
 }

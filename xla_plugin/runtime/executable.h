@@ -45,6 +45,8 @@ class Executable {
   // Throws unless the devices, and this machine, have room for a call.
   void CheckRoom(Arguments buffers, const std::vector<Argument>& arguments,
                  std::span<const int> devices) const;
+  // Charges a call's temporaries until its `end`, and notes it in the journal.
+  void Account(std::span<const int> devices, const std::shared_ptr<Event>& end) const;
   // Nothing unless the program spans hosts.
   std::optional<Turn::Spec> PlanTurn() const;
   void Submit(std::unique_ptr<Launch> launch, std::optional<Turn::Spec>& turn) const;

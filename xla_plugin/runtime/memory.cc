@@ -21,12 +21,13 @@ int64_t Ledger::array_bytes() const {
   return stats_.bytes_in_use;
 }
 
-void Ledger::Charge(int64_t bytes) {
+int64_t Ledger::Charge(int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   stats_.bytes_in_use += bytes;
   stats_.peak_bytes_in_use = std::max(stats_.peak_bytes_in_use, stats_.bytes_in_use);
   stats_.largest_alloc_size = std::max(stats_.largest_alloc_size, bytes);
   ++stats_.num_allocs;
+  return stats_.bytes_in_use;
 }
 
 void Ledger::Release(int64_t bytes) {

@@ -47,7 +47,8 @@ class Ledger {
   int64_t array_bytes() const;
   bool HasRoom(int64_t bytes) const { return !limit() || array_bytes() + bytes <= *limit(); }
 
-  void Charge(int64_t bytes);
+  // Returns what the arrays take now.
+  int64_t Charge(int64_t bytes);
   void Release(int64_t bytes);
 
   // A program's temporaries, on top of the arrays that are there now.

@@ -9,6 +9,7 @@
 #include "xla_plugin/runtime/allocator.h"
 #include "xla_plugin/runtime/engine.h"
 #include "xla_plugin/runtime/event.h"
+#include "xla_plugin/runtime/journal.h"
 #include "xla_plugin/runtime/launch_queue.h"
 #include "xla_plugin/runtime/turns.h"
 
@@ -22,6 +23,7 @@ class Runtime {
   Engine& engine() { return *engine_; }
   Allocator& allocator() { return *allocator_; }
   LaunchQueue& queue() { return queue_; }
+  Journal& journal() { return journal_; }
 
   // Clients that are made from now on share their pod with other hosts, unless `turns` is null.
   void Join(std::shared_ptr<Turns> turns) {
@@ -52,6 +54,7 @@ class Runtime {
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Allocator> allocator_ = std::make_shared<Allocator>();
   AddressIndex exposed_;
+  Journal journal_;
   mutable std::mutex mutex_;
   std::shared_ptr<Turns> turns_;
   LaunchQueue queue_;

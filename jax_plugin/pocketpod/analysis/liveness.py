@@ -13,6 +13,8 @@ from pocketpod.analysis import fusion, schedule
 from pocketpod.analysis.fusion import Step
 from pocketpod.analysis.graph import Block, Op, Value
 
+_PROFILE_POINTS = 96
+
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
@@ -24,6 +26,8 @@ class Usage:
     """The results that have been written to host memory."""
     thinly_updated: Collection[int] = ()
     """Those that the chip would rather have in another layout; see `_is_thin`."""
+    profile: Sequence[int] = ()
+    """The temporary memory from the first step to the last, with one trip of each loop."""
 
 
 def usage(entry: Block, donations: Mapping[int, int], on_host: Collection[int]) -> Usage:
@@ -58,7 +62,9 @@ def _measure_within(op: Op) -> Usage:
     changing = {i: i for i in range(len(body.results)) if not body.passes_on(i)}
     inner, test = _measure(body, changing), _measure(condition, {})
     if test.bytes > inner.bytes:
-        return dataclasses.replace(inner, bytes=test.bytes, temporaries=test.temporaries)
+        return dataclasses.replace(
+            inner, bytes=test.bytes, temporaries=test.temporaries, profile=test.profile
+        )
     return inner
 
 
@@ -189,6 +195,13 @@ class _Run:
             max(self._profile(ends, [each.host_bytes for each in inner], on_host=True)),
             {i for i, buffer in enumerate(results) if buffer.on_host},
             {i for i, buffer in enumerate(results) if buffer.is_thinly_updated},
+            _thinned(
+                [
+                    total - nested.bytes + part
+                    for total, nested in zip(held, inner, strict=True)
+                    for part in nested.profile or (nested.bytes,)
+                ]
+            ),
         )
 
     def _blocked_until(self, position: int, result: _Buffer) -> int:
@@ -209,6 +222,11 @@ class _Run:
                 changes[buffer.first] += size
                 changes[end + 1] -= size
         return [*map(sum, zip(itertools.accumulate(changes), inner, strict=False))]
+
+
+def _thinned(profile: list[int]) -> list[int]:
+    stride = -(-len(profile) // _PROFILE_POINTS)
+    return [max(profile[i : i + stride]) for i in range(0, len(profile), stride)]
 
 
 def _is_thin(update: Op) -> bool:

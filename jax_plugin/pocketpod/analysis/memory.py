@@ -25,6 +25,8 @@ class Buffer:
     sharding: str = ""
     name: str = ""
     source: str = ""
+    padding_bytes: int = 0
+    """How much of `bytes` only fills up tiles."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,11 @@ class Memory:
     largest: tuple[Buffer, ...] = ()
     """Of those that are there when the program holds the most."""
     limit_bytes: int | None = None
+    padding_bytes: int = 0
+    most_padded: Buffer | None = None
+    """These two are for that moment too."""
+    profile: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    """What it holds from its first step to its last, with one trip of each loop."""
 
     @property
     def total_bytes(self) -> int:
@@ -63,12 +70,8 @@ def estimate(
 ) -> tuple[Memory, Memory]:
     """What the partitioned `view` takes in HBM, and in its host's memory."""
     entry = graph.read(view)
-    donations = {
-        (alias.output_shape_index or [0])[0]: alias.parameter_number
-        for alias in view.input_output_alias.entries
-    }
-    on_host = {i for i, port in enumerate(parameters) if port.memory_kind != "device"}
-    usage = liveness.usage(entry, donations, on_host)
+    donations = donations_of(view)
+    usage = liveness.usage(entry, donations, on_host(parameters))
     donated = [parameters[i] for i in donations.values()]
 
     def buffers() -> Iterator[tuple[hlo.Shape, str, Port | None, graph.Value]]:
@@ -89,15 +92,38 @@ def estimate(
             sharding=describe_sharding(port.whole, shape.dims, devices) if port else "",
             name=port.name if port else value.instruction.metadata.op_name,
             source=sources.line_of(value.instruction, view),
+            padding_bytes=_padding(shape),
         )
 
-    in_hbm = (each for each in buffers() if each[2] is None or each[2].memory_kind == "device")
+    in_hbm = [each for each in buffers() if each[2] is None or each[2].memory_kind == "device"]
     largest = heapq.nlargest(_LISTED, in_hbm, key=lambda each: each[0].bytes_on_chip)
     listed = tuple(described(*each) for each in largest if each[0].bytes)
+    padded = max(in_hbm, key=lambda each: _padding(each[0]), default=None)
     arguments, outputs, aliased = map(_bytes_in_hbm, (parameters, results, donated))
-    hbm = Memory(arguments, outputs, aliased, usage.bytes, listed)
+    hbm = Memory(
+        arguments,
+        outputs,
+        aliased,
+        usage.bytes,
+        listed,
+        padding_bytes=sum(_padding(shape) for shape, *_ in in_hbm),
+        most_padded=described(*padded) if padded and _padding(padded[0]) else None,
+        profile=tuple(arguments + outputs - aliased + each for each in usage.profile or (0,)),
+    )
     arguments, outputs, aliased = map(_bytes_on_host, (parameters, results, donated))
     return hbm, Memory(arguments, outputs, aliased, usage.host_bytes)
+
+
+def donations_of(view: hlo.Message) -> dict[int, int]:
+    """The parameter whose place each result takes."""
+    return {
+        (alias.output_shape_index or [0])[0]: alias.parameter_number
+        for alias in view.input_output_alias.entries
+    }
+
+
+def on_host(ports: Sequence[Port]) -> set[int]:
+    return {i for i, port in enumerate(ports) if port.memory_kind != "device"}
 
 
 def describe_sharding(whole: Sequence[int], piece: Sequence[int], devices: int) -> str:
@@ -107,6 +133,10 @@ def describe_sharding(whole: Sequence[int], piece: Sequence[int], devices: int) 
     if math.prod(cuts) == 1:
         return f"replicated on all {devices} devices"
     return f"split {'x'.join(map(str, cuts))} over {devices} devices"
+
+
+def _padding(shape: hlo.Shape) -> int:
+    return shape.bytes_on_chip - shape.bytes
 
 
 def _bytes_in_hbm(ports: Iterable[Port]) -> int:

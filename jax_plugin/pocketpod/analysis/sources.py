@@ -7,9 +7,13 @@ from pocketpod import hlo
 _INSTALLED = tuple(f"{os.sep}{folder}{os.sep}" for folder in ("site-packages", "dist-packages"))
 
 
+def is_installed(path: str) -> bool:
+    return any(folder in path for folder in _INSTALLED)
+
+
 def innermost(frames: list[tuple[str, int]]) -> str:
     """Such as "train.py:41". A line of the user's own wins over one inside Flax or Optax."""
-    own = (frame for frame in frames if not any(folder in frame[0] for folder in _INSTALLED))
+    own = (frame for frame in frames if not is_installed(frame[0]))
     frame = next(own, frames[0] if frames else None)
     return f"{frame[0]}:{frame[1]}" if frame else ""
 

@@ -1,37 +1,123 @@
-"""What `pocketpod.analyze` returns."""
+"""What `pocketpod.analyze` returns, and how its parts come together."""
 
+import collections
 import dataclasses
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-from pocketpod import _native
-from pocketpod.analysis import text
+from pocketpod.analysis import collectives, findings, work
+from pocketpod.analysis.collectives import Collective
+from pocketpod.analysis.findings import Finding, space, traffic
 from pocketpod.analysis.memory import Memory
+from pocketpod.analysis.network import Route
+from pocketpod.analysis.program import Program
+from pocketpod.analysis.scopes import Scope
+from pocketpod.analysis.speeds import SPEEDS
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Analysis:
+    """One call of a program, on one of its devices. Every time is an estimate."""
+
     name: str
+    pod: str
+    """Such as "2 slices of v5e:4x4"."""
+    devices: int
     memory: Memory
+    flops: int
+    hbm_traffic_bytes: int
+    seconds: Mapping[str, float]
+    """What "compute", "memory" and "network" would each take alone, at their peak rates."""
+    collectives: tuple[Collective, ...]
+    unknown_loops: tuple[str, ...]
+    """The source lines of loops whose length depends on data. Each counts as one trip."""
+    findings: tuple[Finding, ...]
+    _routes: Mapping[Route, int] = dataclasses.field(compare=False)
 
     @property
     def fits(self) -> bool:
         """Whether the program has room on devices that hold nothing but its arguments."""
         return self.memory.limit_bytes is None or self.memory.total_bytes <= self.memory.limit_bytes
 
+    @property
+    def step_seconds(self) -> Range:
+        """From all of `seconds` overlapping, to none."""
+        return Range(max(self.seconds.values()), sum(self.seconds.values()))
+
+    @property
+    def bound(self) -> str:
+        """Which of `seconds` is the longest."""
+        return max(self.seconds, key=self.seconds.__getitem__)
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as for JSON."""
-        memory = dataclasses.asdict(self.memory)
-        memory["total_bytes"] = self.memory.total_bytes
-        memory["largest"] = [each | {"shape": list(each["shape"])} for each in memory["largest"]]
-        return {"name": self.name, "fits": self.fits, "memory": memory}
+        data: dict[str, Any] = _plain(self)
+        data["memory"]["total_bytes"] = self.memory.total_bytes
+        return data | {"fits": self.fits, "step_seconds": [*self.step_seconds], "bound": self.bound}
 
     def __repr__(self) -> str:
-        size, memory = _native.format_bytes, self.memory
-        limit = "" if memory.limit_bytes is None else f" of {size(memory.limit_bytes)}"
-        return (
-            f"{self.name} {'fits' if self.fits else 'does not fit'}: an estimated "
-            f"{size(memory.total_bytes)}{limit} on each device.\n"
-            f"Arguments {size(memory.argument_bytes)}, outputs {size(memory.output_bytes)} (of "
-            f"which {size(memory.alias_bytes)} donated), temporaries {size(memory.temp_bytes)}.\n"
-            f"{text.table(memory.largest)}"
-        )
+        from pocketpod.report import terminal
+
+        return terminal.program(self.to_dict())
+
+    def _repr_html_(self) -> str:
+        from pocketpod.report import page
+
+        return page.program(self.to_dict())
+
+
+def routes_of(analysis: Analysis) -> Mapping[Route, int]:
+    """The payload that one call sends along each."""
+    return analysis._routes
+
+
+def analyze(program: Program) -> Analysis:
+    entry, pod, found = program.entry, program.pod, collectives.find(program)
+    waits: dict[Scope, float] = collections.defaultdict(float)
+    routes: collections.Counter[Route] = collections.Counter()
+    for each in found:
+        waits[each.scope] += each.collective.seconds
+        routes[each.route] += each.passes * each.collective.total_bytes
+    speeds, sharers = SPEEDS[pod.chip.name], pod.chip.devices_per_chip
+    hbm_traffic = int(entry.total(work.hbm_bytes))
+    loops = (loop for scope in entry.walk() for loop in scope.unknown_loops)
+    return Analysis(
+        name=program.described.name,
+        pod=pod.title,
+        devices=len(program.device_ids),
+        memory=program.memory,
+        flops=int(entry.total(work.flops)),
+        hbm_traffic_bytes=hbm_traffic,
+        seconds={
+            "compute": entry.total(work.bfloat16_flops) * sharers / speeds.flops,
+            "memory": hbm_traffic * sharers / speeds.hbm_bytes,
+            "network": entry.total(waits.__getitem__),
+        },
+        collectives=tuple(each.collective for each in found),
+        unknown_loops=tuple(dict.fromkeys(program.own_line(op) or program.line for op in loops)),
+        findings=findings.ordered(
+            [*space.find(program), *traffic.find(program, found), *_group_warnings(program)]
+        ),
+        _routes=routes,
+    )
+
+
+def _group_warnings(program: Program) -> Iterator[Finding]:
+    for note in program.described.notes:
+        source = f"{note.file}:{note.line}" if note.line else program.line
+        yield Finding("sharding-group", note.message, source, subject=note.message)
+
+
+def _plain(value: Any) -> Any:
+    """A group's devices are left out: there may be thousands, for each of many collectives."""
+    if dataclasses.is_dataclass(value):
+        names = (field.name for field in dataclasses.fields(value))
+        return {n: _plain(getattr(value, n)) for n in names if n not in ("group", "_routes")}
+    if isinstance(value, tuple):
+        return [*map(_plain, value)]
+    return dict(value) if isinstance(value, Mapping) else value

@@ -1,36 +1,86 @@
-"""Buffers as plain text."""
+"""Figures and tables as plain text."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from pocketpod import _native
-from pocketpod.analysis.memory import Buffer
 
 _MOST_NAME_CHARACTERS = 60
+# Control characters would reach the terminal, and a path may have bytes that are no UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def table(buffers: Sequence[Buffer]) -> str:
-    """An indented line for each."""
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub("?", text)
+
+
+def relative(source: str) -> str:
+    """Without the current folder in front."""
+    with contextlib.suppress(OSError):
+        source = source.removeprefix(os.getcwd() + os.sep)
+    return source
+
+
+def array_type(dtype: str, shape: Sequence[int]) -> str:
+    return f"{dtype}[{','.join(map(str, shape))}]"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 99.95:
+        return f"{seconds:,.0f} s"
+    units = (("s", 1), ("ms", 1e-3), ("us", 1e-6))
+    unit, scale = next((each for each in units if seconds >= 0.9995 * each[1]), units[-1])
+    return f"{round(seconds / scale, 3):.3g} {unit}"
+
+
+def format_range(seconds: Sequence[float]) -> str:
+    low, high = map(format_seconds, seconds)
+    return low if low == high else f"{low} to {high}"
+
+
+def format_flops(flops: float) -> str:
+    power = min((len(f"{flops:.0f}") - 1) // 3, 6)
+    return f"{flops / 1000**power:.4g} {' kMGTPE'[power].strip()}FLOP"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def columns(rows: Sequence[Sequence[str]], numbers: Collection[int] = ()) -> str:
+    """An indented line for each row. The columns in `numbers` are set flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(
+            (cell.rjust if i in numbers else cell.ljust)(widths[i]).replace("\n", " ")
+            for i, cell in enumerate(row)
+            if widths[i]
+        )
+        for row in rows
+    )
+    return printable("\n".join(f"  {line.rstrip()}" for line in lines))
+
+
+def table(buffers: Sequence[Mapping[str, Any]]) -> str:
+    """Each has the fields of a `memory.Buffer`."""
     rows = [
         (
-            _native.format_bytes(buffer.bytes).rjust(10),
-            f"{buffer.dtype}[{','.join(map(str, buffer.shape))}]",
-            buffer.kind,
-            _shortened(buffer.name),
-            buffer.sharding,
-            buffer.source,
+            _native.format_bytes(buffer["bytes"]),
+            array_type(buffer["dtype"], buffer["shape"]),
+            buffer["kind"],
+            shortened(buffer["name"]),
+            buffer["sharding"],
+            relative(buffer["source"]),
         )
         for buffer in buffers
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width)
-        for row in rows
-    )
-    # A path may have bytes that are no UTF-8.
-    return "\n".join(f" {line.rstrip()}" for line in lines).encode(errors="replace").decode()
+    return columns(rows, numbers=[0])
 
 
-def _shortened(name: str) -> str:
+def shortened(name: str) -> str:
     """Its end says the most."""
     is_long = len(name) > _MOST_NAME_CHARACTERS
     return "..." + name[3 - _MOST_NAME_CHARACTERS :] if is_long else name

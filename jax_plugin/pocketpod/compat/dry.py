@@ -13,7 +13,7 @@ from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo
 
 from pocketpod import _native
-from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.compat.hooks import Hook, wrap, wrap_property
 from pocketpod.compat.registry import is_ours
 
 UNCOMPUTED_CONSTANT = "pocketpod.uncomputed"
@@ -26,7 +26,6 @@ def hooks(
     moving: Callable[[], contextlib.AbstractContextManager[None]],
 ) -> list[Hook]:
     """`limit` gives the size of the largest array that is computed, or None outside dry mode."""
-    usual_value = array.ArrayImpl._value
     usual_constant = mlir._constant_handlers[array.ArrayImpl]
 
     def is_uncomputed(x: Any) -> bool:
@@ -35,9 +34,9 @@ def hooks(
         buffers = _native.describe_buffers(x.block_until_ready().is_ready).values()
         return bool(buffers) and all(uncomputed for *_, uncomputed in buffers)
 
-    def value(self: Any) -> Any:
+    def value(original: Callable[[Any], object], self: Any) -> Any:
         if not is_uncomputed(self):
-            return usual_value.fget(self)
+            return original(self)
         allow_read()
         return _uncomputed(self.shape, self.dtype)
 
@@ -75,7 +74,7 @@ def hooks(
 
     prefetchers = [(array.ArrayImpl, "copy_to_host_async"), (_jax, "batched_copy_to_host_async")]
     return [
-        lambda: setattr(array.ArrayImpl, "_value", property(value)),
+        wrap_property(array.ArrayImpl, "_value", value),
         lambda: mlir.register_constant_handler(array.ArrayImpl, constant),
         wrap(array, "shard_sharded_device_array_slow_path", reshard_by_host),
         wrap(pxla, "batched_device_put", batched_device_put),

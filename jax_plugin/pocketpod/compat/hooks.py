@@ -48,6 +48,17 @@ def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> Hook:
     return hook
 
 
+def wrap_property(owner: type, name: str, wrapper: Callable[[Any, Any], object]) -> Hook:
+    """A hook after which `x.name` is `wrapper(original, x)`, where `original` is its getter."""
+    if not isinstance(getattr(owner, name), property):
+        raise AttributeError(f"{name} is no property")
+
+    def hook() -> None:
+        setattr(owner, name, property(functools.partial(wrapper, getattr(owner, name).fget)))
+
+    return hook
+
+
 def picker(function: Callable[..., object], *names: str) -> Callable[..., list[Any]]:
     """Gives the arguments with these names, out of those of a call of `function`."""
     signature = inspect.signature(function)

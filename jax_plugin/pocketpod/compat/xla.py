@@ -5,7 +5,7 @@ import operator
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple, TypeAlias
 
@@ -97,13 +97,22 @@ def main_ops(module: Module) -> Iterable[Any]:
     return ops
 
 
-def user_line() -> tuple[str, int] | None:
-    """The innermost on this thread that is neither JAX's nor ours."""
+def user_frames() -> Iterator[tuple[str, int]]:
+    """Those on this thread that are neither JAX's nor ours. The innermost comes first."""
     for frame, line in traceback.walk_stack(sys._getframe()):
         path = frame.f_code.co_filename
-        if not path.startswith(_LIBRARIES):
-            return path, line
-    return None
+        if not path.startswith(_LIBRARIES) and not path.startswith("<frozen"):
+            yield path, line
+
+
+def user_line() -> tuple[str, int] | None:
+    return next(user_frames(), None)
+
+
+def user_source() -> str:
+    """Such as "train.py:41". Empty if there is none."""
+    line = user_line()
+    return f"{line[0]}:{line[1]}" if line else ""
 
 
 class Signature(NamedTuple):

@@ -2,10 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jax.extend.mlir.dialects import sdy
 
 from pocketpod import _native, hlo
 from pocketpod.analysis import memory
+from pocketpod.analysis.program import Mesh, Note
 from pocketpod.compat import xla
 from pocketpod.engine.source import Source
 from pocketpod.errors import error
@@ -43,6 +48,11 @@ class Description:
     hlo_module_with_config: bytes
     parameter_shardings: Sequence[bytes]
     result_shardings: Sequence[bytes]
+    meshes: Sequence[Mesh]
+    notes: Sequence[Note]
+    other_view: bytes
+    """The partitioned view, unless that is the module above."""
+    journal_entry: int = -1
     code_bytes: int = 0
     machine_bytes: int = 0
     may_block: bool = False
@@ -51,6 +61,11 @@ class Description:
     joint_fingerprint: str = ""
     origin: str = ""
     """These three are only for a program that spans hosts."""
+
+    def view(self) -> hlo.Message:
+        if self.other_view:
+            return hlo.message("HloModuleProto").FromString(self.other_view)
+        return hlo.from_config(self.hlo_module_with_config)
 
 
 def describe(
@@ -96,6 +111,9 @@ def describe(
         hlo_module_with_config=hlo.with_config(module, source.replicas, source.partitions),
         parameter_shardings=_flatten(module.spmd_parameters_shardings),
         result_shardings=_flatten(result_shardings),
+        meshes=[*_meshes(source)] if source.device_count > 1 else (),
+        notes=source.notes,
+        other_view=b"" if view is module else view.SerializeToString(),
     )
 
 
@@ -108,6 +126,18 @@ def moved(described: Description, source: Source) -> Description:
         compile_options=source.options,
         device_assignment=source.assignment,
     )
+
+
+def _meshes(source: Source) -> Iterator[Mesh]:
+    """Those that have all of its devices."""
+    for op in source.module.body.operations:
+        if op.operation.name == "sdy.mesh":
+            dialect: Any = sdy
+            mesh = dialect.MeshAttr(op.attributes["mesh"])
+            axes = [dialect.MeshAxisAttr(axis) for axis in mesh.axes]
+            sizes = tuple(axis.size for axis in axes)
+            if math.prod(sizes) == source.device_count:
+                yield Mesh(tuple(axis.name for axis in axes), sizes, tuple(mesh.device_ids))
 
 
 def _parameter_names(module: hlo.Message) -> dict[int, str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ from pocketpod.errors import error
 
 if TYPE_CHECKING:
     from pocketpod.hosts.job import Job
+    from pocketpod.report.recorder import Recorder
 
 FOLD_ABOVE_DEVICES = 16
 """Under `auto`, programs on more are folded. Up to here, running the partitioned code is cheap."""
@@ -45,7 +47,9 @@ class Engine:
         thread_guard: ThreadGuard,
         settings: Callable[[], Settings],
         job: "Callable[[], Job | None]",
+        recorder: "Recorder",
     ) -> None:
+        self.recorder = recorder
         self._thread_guard = thread_guard
         self._job = job
         self._callbacks = callbacks
@@ -55,26 +59,45 @@ class Engine:
         self.dry_reads = DryReads(settings)
 
     def compile(self, code: bytes, options: bytes, pod: Pod) -> Program:
-        return self._attach(Source.parse(code, options, pod, self._callbacks), pod, Compiled())
+        source = Source.parse(code, options, pod, self._callbacks)
+        return self._recorded(self._attach(source, pod, Compiled()), source, pod)
 
     def compile_only(self, code: bytes, options: bytes, pod: Pod) -> Program:
-        return self._detached(Source.parse(code, options, pod, self._callbacks), pod)
+        source = Source.parse(code, options, pod, self._callbacks)
+        return self._recorded(self._detached(source, pod), source, pod)
 
     def deserialize(self, serialized: bytes, options: bytes, pod: Pod) -> Program:
         stored = serialization.load(serialized, pod.name)
         source = Source.parse(stored.code, stored.options, pod, self._callbacks).moved_by(options)
-        return self._attach(source, pod, stored.compiled)
+        return self._recorded(self._attach(source, pod, stored.compiled), source, pod)
 
     def call_site(self) -> str:
         self._thread_guard.check()
         return spanning.call_site()
 
     def explain(self, shortage: Shortage, program: Program | None) -> str:
-        return explain(shortage, program.description if program else None)
+        message = explain(shortage, program.description if program else None)
+        self.recorder.note_shortage(message)
+        return message
 
     def describe(self, code: bytes, options: bytes) -> Description:
         """For `pocketpod.analyze`. `options` name the devices."""
         return self._describe(Source.parse(code, options, Pod("", [0]), self._callbacks))
+
+    def _recorded(self, program: Program, source: Source, pod: Pod) -> Program:
+        if not self.recorder.is_on:
+            return program
+        described = program.description
+        # The report lists a program once, for all single devices and all hosts that have it.
+        if source.device_count == 1:
+            key = hashlib.sha256(source.code).hexdigest()
+        elif self._job():
+            key = described.joint_fingerprint or spanning.joint_fingerprint(source)
+        else:
+            key = described.fingerprint
+        entry = self.recorder.add(key, described, pod.serialized)
+        described = dataclasses.replace(described, journal_entry=entry)
+        return dataclasses.replace(program, description=described)
 
     def _describe(self, source: Source) -> Description:
         (device,) = self._devices.first(1)

@@ -37,8 +37,7 @@ def explain(shortage: Shortage, program: Description | None) -> str:
         needed, limit = f"{there + shortage.wanted_bytes:,} B", f"{shortage.limit_bytes:,} B"
     device = f"device {shortage.device_id}, which has {limit} of HBM"
     if program is None:
-        line = xla.user_line()
-        source = f"{line[0]}:{line[1]}" if line else ""
+        source = xla.user_source()
         dtype, _, dims = shortage.what.rstrip("]").partition("[")
         shape = tuple(int(length) for length in dims.split(",") if length)
         new = [
@@ -65,8 +64,9 @@ def explain(shortage: Shortage, program: Description | None) -> str:
         )
         ways = ", ".join(_ways_out(use, there))
     buffers = [*new, *_largest_arrays(shortage.device_id, names)]
+    largest = heapq.nlargest(_LISTED, buffers, key=lambda buffer: buffer.bytes)
     return (
-        f"{head} The largest:\n{table(heapq.nlargest(_LISTED, buffers, key=lambda b: b.bytes))}\n"
+        f"{head} The largest:\n{table([*map(vars, largest)])}\n"
         f"{ways}, or pick a larger topology. To run anyway: --hbm off, or POCKETPOD_HBM=off."
     )
 

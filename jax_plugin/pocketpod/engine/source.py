@@ -21,6 +21,7 @@ class Pod:
     name: str
     """Such as "2 slices of v5e:4x4"."""
     device_ids: Sequence[int]
+    serialized: str = ""
 
     def first_ids(self, count: int) -> Sequence[int]:
         if count > len(self.device_ids):
@@ -42,6 +43,7 @@ class Source:
     partitions: int
     assignment: bytes
     """The pod's devices, as a DeviceAssignmentProto. Empty for "any one device"."""
+    notes: Sequence["groups.Note"] = ()
 
     @classmethod
     def parse(cls, code: bytes, options: bytes, pod: Pod, callbacks: CallbackTable) -> Self:
@@ -61,6 +63,7 @@ class Source:
             replicas=parsed.num_replicas,
             partitions=parsed.num_partitions,
             assignment=_assignment(parsed),
+            notes=notes,
         )
 
     @property

@@ -38,7 +38,7 @@ def prepare(
         callbacks = guard.guard_callbacks(source.callbacks) if guard else source.callbacks
         executable = xla.compile_module(source.module, ours, options, callbacks)
 
-    described, view = _describe(source, executable, devices, stored.view if stored else b"")
+    described = _describe(source, executable, devices, stored.view if stored else b"")
 
     def with_forms(ports: Sequence[Port]) -> list[Port]:
         return [dataclasses.replace(p, form=devices.form((ours, p.shape))) for p in ports]
@@ -59,25 +59,24 @@ def prepare(
             guard.guard_runner(loaded.runner) if guard else loaded.runner,
             functools.partial(_import, parameters, ours),
         ),
-        lambda: Compiled("spmd", loaded.serialize(), view),
+        lambda: Compiled("spmd", loaded.serialize(), described.other_view),
     )
 
 
 def _describe(
     source: Source, executable: xla.Executable, devices: Devices, stored_view: bytes
-) -> tuple[Description, bytes]:
-    """With the view, if one was needed."""
+) -> Description:
     module = hlo.message("HloModuleProto").FromString(xla.optimized_hlo(executable))
     costs = executable.cost_analysis()
     # Partitioning again would add a third to the compile of a single op, and tell nothing new.
     if _is_one_kernel(module):
         described = description.describe(source, module, module, costs)
         if described.device_memory.temp_bytes == 0:
-            return described, b""
+            return described
     if b"InspectSharding" in source.code:  # The compile has already called these.
         stablehlo.remove_ops(source.module, frozenset(["InspectSharding"]))
     view = partition.view(source, devices.first(1)[0], stored_view)
-    return description.describe(source, module, view, costs), view.SerializeToString()
+    return description.describe(source, module, view, costs)
 
 
 def _is_one_kernel(module: hlo.Message) -> bool:

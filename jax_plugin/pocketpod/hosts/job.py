@@ -1,6 +1,7 @@
 """A job that this process has joined."""
 
 import dataclasses
+import hashlib
 import importlib.metadata
 import resource
 import secrets
@@ -43,6 +44,7 @@ class Job:
         ]
         self.connections = Connections()
 
+        self.id = hashlib.sha256(f"id {entries[0].secret}".encode()).hexdigest()[:16]
         key = addresses.key_of(entries[0].secret)
         self._native = _native.Job(store.index, store.count, self.ip, key)
         self._native.connect(exchange(self._native.address))
@@ -72,7 +74,7 @@ class Job:
             f"pocketpod {importlib.metadata.version('pocketpod')}, jaxlib {xla.JAXLIB_VERSION}"
         )
         own = roster.Entry(
-            sharing.pod_name(self.pod),
+            self.pod.title,
             settings.mode,
             software,
             cpu_devices,

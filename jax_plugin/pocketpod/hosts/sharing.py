@@ -19,10 +19,6 @@ def named(hosts: Iterable[int]) -> str:
     return f"{'host' if len(ordered) == 1 else 'hosts'} {listing(ordered)}"
 
 
-def pod_name(pod: topology.Topology) -> str:
-    return pod.name if pod.slices == 1 else f"{pod.slices} slices of {pod.name}"
-
-
 def check(settings: config.Settings, processes: int, label: str, *, may_split: bool) -> None:
     """Raises SettingError unless that many, which the user knows as `label`, can share the pod.
 
@@ -33,7 +29,7 @@ def check(settings: config.Settings, processes: int, label: str, *, may_split: b
     pod = topology.describe(settings.topology, settings.slices)
     if len(pod.sites) > MAX_DEVICES:
         raise config.SettingError(
-            f"{label}: {pod_name(pod)} has {len(pod.sites)} devices, and several processes share "
+            f"{label}: {pod.title} has {len(pod.sites)} devices, and several processes share "
             f"at most {MAX_DEVICES}. Run it in one process, or take a smaller topology."
         )
     if settings.mode not in ("auto", "spmd"):
@@ -49,6 +45,6 @@ def check(settings: config.Settings, processes: int, label: str, *, may_split: b
     if processes not in fitting:
         hosts = "1 host" if pod.hosts == 1 else f"{pod.hosts} hosts"
         raise config.SettingError(
-            f"{label}: {pod_name(pod)} has {hosts}, which {processes} processes cannot share "
+            f"{label}: {pod.title} has {hosts}, which {processes} processes cannot share "
             f"evenly. Take {listing(fitting, 'or')}."
         )

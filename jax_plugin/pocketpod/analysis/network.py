@@ -1,0 +1,163 @@
+"""How long a collective takes on the links between its devices. docs/cost.md has the formulas.
+
+A device is known here by its position among the program's. Groups are a matrix with a row for each.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from pocketpod.analysis.speeds import HOP_SECONDS, SPEEDS
+from pocketpod.topology import Topology
+
+Array = npt.NDArray[Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Route:
+    """What one way of moving data costs, for each byte of a device's payload."""
+
+    hops: float
+    link_seconds: float
+    loads: Array
+    """Bytes on the link from each chip up each axis, by axis, z, y and x. They are those of the
+    busier direction in the busiest slice."""
+    dcn_seconds: float = 0
+    dcn_bytes: float = 0
+    """What a chip sends to other slices."""
+
+    def seconds(self, payload: int) -> float:
+        within = max(self.hops * HOP_SECONDS, payload * self.link_seconds)
+        across = max(HOP_SECONDS, payload * self.dcn_seconds) if self.dcn_bytes else 0
+        return float(within + across)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reach:
+    """How each group lies along one axis."""
+
+    chips: Array
+    is_ring: Array
+    hops: Array
+    crowding: Array
+    """How many groups use each link."""
+
+    @property
+    def sharing(self) -> int:
+        return max(1, int(self.crowding.max()))
+
+
+class Network:
+    def __init__(self, pod: Topology, device_ids: Sequence[int]) -> None:
+        sites = [pod.site_of[each] for each in device_ids]
+        self._pod, self._speeds = pod, SPEEDS[pod.chip.name]
+        self._coords = np.array([site.coords for site in sites]).reshape(-1, 3)
+        self._strides = np.array([1, pod.shape[0], pod.shape[0] * pod.shape[1]])
+        self._slices = np.unique([site.slice_index for site in sites], return_inverse=True)[1]
+        self._chips = self._slices * math.prod(pod.shape) + self._coords @ self._strides
+
+    def gather(self, groups: Array) -> Route:
+        """An all-gather of the payload, or a reduce-scatter of it."""
+        parts, slices = self._by_slice(groups)
+        reaches = [self._reach(parts, axis) for axis in range(3)]
+        chips = _distinct(self._chips[parts])
+        links = sum((r.chips > 1) * (1 + r.is_ring) / r.sharing for r in reaches)
+        has_ring = np.any([r.is_ring for r in reaches], axis=0)
+        load = (np.where(has_ring, 1, 1 - 1 / chips) / np.maximum(links, 1e-9)).max()
+        loads = [r.crowding * (load / r.sharing) for r in reaches]
+        # A group's chips in one slice each send a part, and only once.
+        groups_on_a_chip = np.bincount(_unique_in_rows(self._chips[parts])[1]).max()
+        sent = (1 - 1 / slices) / chips.min() * groups_on_a_chip
+        return self._route(sum(r.hops for r in reaches).max(), loads, sent)
+
+    def exchange(self, groups: Array) -> Route:
+        """An all-to-all, which the links across the middle of each axis bound."""
+        parts, slices = self._by_slice(groups)
+        reaches = [self._reach(parts, axis) for axis in range(3)]
+        on_a_chip = parts.shape[1] / _distinct(self._chips[parts])
+        loads = [
+            r.crowding * (on_a_chip * r.chips / np.where(r.is_ring, 8, 4)).max() for r in reaches
+        ]
+        sent = (1 - 1 / slices) * np.bincount(self._chips[np.unique(groups)]).max()
+        return self._route(sum(r.hops for r in reaches).max(), loads, sent)
+
+    def permute(self, pairs: Array) -> Route:
+        """Each source's payload goes to its target along x, then y, then z, the shorter way."""
+        is_far = self._slices[pairs[:, 0]] != self._slices[pairs[:, 1]]
+        sent = np.bincount(self._chips[pairs[is_far, 0]], minlength=1).max()
+        sources, targets = pairs[~is_far].T
+        at, hops, loads = self._chips[sources], np.zeros(len(sources), int), []
+        for axis, length in enumerate(self._pod.shape):
+            start, end = self._coords[sources, axis], self._coords[targets, axis]
+            steps = end - start
+            if self._pod.wrap[axis]:
+                steps = (steps + (length - 1) // 2) % length - (length - 1) // 2
+            lines = at - start * self._strides[axis]
+            up = self._cover(axis, lines, start, np.maximum(steps, 0))
+            down = self._cover(axis, lines, end, np.maximum(-steps, 0))
+            loads.append(np.maximum(up, down))
+            at, hops = lines + end * self._strides[axis], hops + abs(steps)
+        return self._route(hops.max(initial=0), loads, sent)
+
+    def _route(self, hops: float, loads: Sequence[Array], sent: float) -> Route:
+        stacked = np.array(loads, np.float32)
+        link_seconds = float(np.max(loads)) / self._speeds.link_bytes
+        if not link_seconds and not sent:  # Between the two devices of a chip.
+            hops, link_seconds = 1, 1 / self._speeds.hbm_bytes
+        return Route(float(hops), link_seconds, stacked, sent / self._speeds.dcn_bytes, float(sent))
+
+    def _by_slice(self, groups: Array) -> tuple[Array, int]:
+        """The groups' parts in each slice, and the most slices that a group spans."""
+        most = int(_distinct(self._slices[groups]).max())
+        if most == 1:
+            return groups, 1
+        keys = np.arange(len(groups))[:, None] * (self._slices.max() + 1) + self._slices[groups]
+        order = np.argsort(keys, axis=None, kind="stable")
+        _, starts, sizes = np.unique(keys.ravel()[order], return_index=True, return_counts=True)
+        # A smaller part repeats its last device.
+        places = starts[:, None] + np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
+        return groups.ravel()[order][places], most
+
+    def _reach(self, groups: Array, axis: int) -> _Reach:
+        length, wraps = self._pod.shape[axis], self._pod.wrap[axis]
+        places = np.sort(self._coords[groups, axis])
+        chips = _distinct(places)
+        # A group spans all but its widest gap. Without wraparound, that is the one around the ends.
+        gaps = np.diff(places, prepend=places[:, -1:] - length)
+        first = gaps.argmax(axis=1) if wraps else np.zeros(len(groups), int)
+        rows = np.arange(len(groups))
+        is_ring = wraps & (chips > 1) & (gaps[rows, first] * chips <= length)
+        span = np.where(is_ring, length, length - gaps[rows, first])
+        lines = self._chips[groups] - self._coords[groups, axis] * self._strides[axis]
+        owners, lines = _unique_in_rows(lines)
+        crowding = self._cover(axis, lines, places[rows, first][owners], span[owners])
+        return _Reach(chips, is_ring, np.where(is_ring, length / 2, span), crowding)
+
+    def _cover(self, axis: int, lines: Array, starts: Array, spans: Array) -> Array:
+        """How many of these paths up `axis` take each link. A line is known by its first chip."""
+        length, chips = self._pod.shape[axis], math.prod(self._pod.shape)
+        steps = np.arange(length)
+        links = lines[:, None] + (starts[:, None] + steps) % length * self._strides[axis]
+        taken = links[steps < spans[:, None]]
+        counts = np.bincount(taken, minlength=chips * (self._slices.max() + 1))
+        busiest: Array = counts.reshape(-1, *self._pod.shape[::-1]).max(axis=0)
+        return busiest
+
+    def crosses_slices(self, groups: Array) -> bool:
+        return bool((self._slices[groups] != self._slices[groups[:, :1]]).any())
+
+
+def _distinct(matrix: Array) -> Array:
+    """How many values each row has."""
+    return 1 + np.count_nonzero(np.diff(np.sort(matrix)), axis=1)
+
+
+def _unique_in_rows(matrix: Array) -> tuple[Array, Array]:
+    """Each row's values without repeats, as their rows and themselves."""
+    ordered = np.sort(matrix)
+    is_new = np.diff(ordered, prepend=-1) != 0
+    return np.nonzero(is_new)[0], ordered[is_new]

@@ -1,0 +1,79 @@
+"""A program's blocks, each with how often one call runs it."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+
+from pocketpod.analysis.graph import Block, Op, Value
+from pocketpod.analysis.scalars import Scalars
+
+
+@dataclasses.dataclass(eq=False)
+class Scope:
+    block: Block
+    count: int = 1
+    is_count_known: bool = True
+    """If not, a loop around it has been taken to run once."""
+    loop: Op | None = None
+    """The innermost around it."""
+    inner: dict[Op, list["Scope"]] = dataclasses.field(default_factory=dict)
+    unknown_loops: list[Op] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def users(self) -> dict[Value, list[Op | None]]:
+        """None stands for the block's results."""
+        users: dict[Value, list[Op | None]] = collections.defaultdict(list)
+        for op in self.block.ops:
+            for value in dict.fromkeys(op.operands):
+                users[value].append(op)
+        for value in self.block.results:
+            users[value].append(None)
+        return users
+
+    def walk(self) -> Iterator["Scope"]:
+        yield self
+        for scopes in self.inner.values():
+            for scope in scopes:
+                yield from scope.walk()
+
+    def total(self, cost: Callable[["Scope"], float]) -> float:
+        """That of one call, from that of running each block once. It takes the dearest branches."""
+        nested = (
+            (max if op.kind == "conditional" else sum)(scope.total(cost) for scope in scopes)
+            for op, scopes in self.inner.items()
+        )
+        return self.count * cost(self) + sum(nested)
+
+
+def unfold(entry: Block, scalars: Scalars) -> Scope:
+    return _filled(Scope(entry), scalars)
+
+
+def _filled(scope: Scope, scalars: Scalars) -> Scope:
+    for op in scope.block.ops:
+        if op.blocks:
+            enter = _enter_loop if op.kind == "while" else _enter_branches
+            scope.inner[op] = [_filled(each, scalars) for each in enter(scope, op, scalars)]
+    return scope
+
+
+def _enter_loop(outer: Scope, loop: Op, scalars: Scalars) -> list[Scope]:
+    body, condition = loop.blocks
+    steady = [i for i in range(len(loop.operands)) if body.passes_on(i)]
+    for block in loop.blocks:
+        scalars.enter({block.parameters[i]: loop.operands[i] for i in steady})
+    trips = scalars.trips(loop)
+    if trips is None:
+        outer.unknown_loops.append(loop)
+        return [Scope(block, outer.count, False, loop) for block in loop.blocks]
+    return [
+        Scope(body, outer.count * trips, outer.is_count_known, loop),
+        Scope(condition, outer.count * (trips + 1), outer.is_count_known, loop),
+    ]
+
+
+def _enter_branches(outer: Scope, choice: Op, scalars: Scalars) -> list[Scope]:
+    parameters = [value for block in choice.blocks for value in block.parameters]
+    scalars.enter(dict(zip(parameters, choice.operands[1:], strict=True)))
+    return [Scope(block, outer.count, outer.is_count_known, outer.loop) for block in choice.blocks]

@@ -1,0 +1,89 @@
+"""The arithmetic and the HBM traffic of running a block once, on one device."""
+
+import math
+
+import numpy as np
+
+from pocketpod import hlo
+from pocketpod.analysis import fusion
+from pocketpod.analysis.fusion import Step
+from pocketpod.analysis.graph import Op
+from pocketpod.analysis.scopes import Scope
+
+_ONE_FOR_EACH_RESULT = frozenset(
+    """abs add and atan2 cbrt ceil clamp compare cosine divide erf exponential
+    exponential-minus-one floor log log-plus-one logistic maximum minimum multiply negate not or
+    power remainder round-nearest-afz round-nearest-even rsqrt select sign sine sqrt subtract tan
+    tanh xor""".split()  # noqa: SIM905
+)
+# The matrix unit multiplies bfloat16. For PrecisionConfig's HIGH and HIGHEST it takes more passes.
+_PASSES = {1: 3, 2: 6}
+
+
+def flops(scope: Scope) -> int:
+    return sum(map(_flops, scope.block.ops))
+
+
+def bfloat16_flops(scope: Scope) -> int:
+    """As many as would take the same time."""
+    return sum(_flops(op) * _passes(op) for op in scope.block.ops)
+
+
+def hbm_bytes(scope: Scope) -> int:
+    return sum(map(_traffic, fusion.steps(scope.block)))
+
+
+def _flops(op: Op) -> int:
+    instruction = op.instruction
+    if op.kind in _ONE_FOR_EACH_RESULT:
+        return op.results[0].shape.size
+    if op.kind == "dot":
+        summed = instruction.dot_dimension_numbers.lhs_contracting_dimensions
+        return (
+            2 * op.results[0].shape.size * math.prod(op.operands[0].shape.dims[i] for i in summed)
+        )
+    if op.kind == "convolution":
+        return _convolution_flops(op)
+    if op.kind in ("reduce", "reduce-window", "select-and-scatter"):
+        return op.operands[0].shape.size
+    return op.operands[-1].shape.size if op.kind == "scatter" else 0
+
+
+def _convolution_flops(op: Op) -> int:
+    """Without the products of padding, or of the holes that a dilation leaves."""
+    numbers = op.instruction.convolution_dimension_numbers
+    (image, kernel), result = (each.shape.dims for each in op.operands), op.results[0].shape.dims
+    count = 2 * kernel[numbers.kernel_input_feature_dimension]
+    count *= result[numbers.output_batch_dimension] * result[numbers.output_feature_dimension]
+    for i, window in enumerate(op.instruction.window.dimensions):
+        length = image[numbers.input_spatial_dimensions[i]]
+        count *= _overlaps(window, length, result[numbers.output_spatial_dimensions[i]])
+    return int(count)
+
+
+def _overlaps(window: hlo.Message, length: int, positions: int) -> int:
+    """How often an element of the kernel meets one of the image, along one dimension."""
+    starts = np.arange(positions) * window.stride - window.padding_low
+    taps = np.arange(window.size) * window.window_dilation
+    count = 0
+    for offset in min(starts, taps, key=len):
+        places = offset + (taps if len(starts) <= len(taps) else starts)
+        is_inside = (places >= 0) & (places < length * window.base_dilation)
+        count += int(np.count_nonzero(is_inside & (places % window.base_dilation == 0)))
+    return count
+
+
+def _passes(op: Op) -> int:
+    if op.kind not in fusion.PRODUCTS or op.operands[0].shape.element_type != "f32":
+        return 1
+    return _PASSES.get(max(op.instruction.precision_config.operand_precision, default=0), 1)
+
+
+def _traffic(step: Step) -> int:
+    op = step.op
+    if step.is_view or op.blocks or op.kind == "constant":
+        return 0
+    if op.kind in ("dynamic-update-slice", "scatter"):  # These touch only what they change.
+        change = op.operands[1 if op.kind == "dynamic-update-slice" else -1].shape.bytes_on_chip
+        return change + sum(min(size, change) for size in step.read_bytes.values())
+    return sum(step.read_bytes.values()) + sum(value.shape.bytes_on_chip for value in op.results)

@@ -1,0 +1,140 @@
+"""Shows a run's recorder what only JAX sees: why it compiles, and what a script reads."""
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import os
+import reprlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+import jax
+from jax._src import array, compiler
+from jax._src.interpreters import pxla
+
+from pocketpod.compat import xla
+from pocketpod.compat.hooks import Hook, wrap, wrap_property
+from pocketpod.compat.registry import Client, is_ours
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+# With several processes, these read no more than a process has.
+_CAREFUL_READERS = frozenset(
+    (
+        "__format__",
+        "__repr__",
+        "__str__",
+        "_handle_array_process_allgather",
+        "shard_sharded_device_array_slow_path",
+    )
+)
+_brief = reprlib.Repr()
+_brief.maxother = _brief.maxstring = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class Compile:
+    program: str
+    devices: int
+    function: str
+    defined_at: str
+    """Empty for one of JAX's own."""
+    called_at: str
+    signature: Mapping[str, str]
+    """What the program depends on, such as "the type of x": "float32[8]"."""
+
+
+class Observer(Protocol):
+    @property
+    def is_on(self) -> bool: ...
+    def compiling(self, request: Compile) -> contextlib.AbstractContextManager[None]: ...
+    def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> None: ...
+
+
+def hooks(observer: Observer) -> list[Hook]:
+    lowering = contextvars.ContextVar[Any]("lowering", default=None)
+
+    def compile_lowered(original: Callable[..., object], self: Any, *args: Any, **kw: Any) -> Any:
+        before = lowering.set(self)
+        try:
+            return original(self, *args, **kw)
+        finally:
+            lowering.reset(before)
+
+    def compile_module(
+        original: Callable[..., object], backend: Client, computation: Any, *args: Any, **kw: Any
+    ) -> object:
+        if lowering.get() is None or not is_ours(backend) or not observer.is_on:
+            return original(backend, computation, *args, **kw)
+        with observer.compiling(_describe(lowering.get(), xla.module_name(computation))):
+            return original(backend, computation, *args, **kw)
+
+    def value(original: Callable[[Any], object], self: Any) -> object:
+        values = original(self)
+        is_split = not self.sharding.is_fully_replicated and self.size > 0
+        if is_split and is_ours(self.sharding._device_assignment[0].client) and observer.is_on:
+            hosts, readers = _hosts_needed(self.sharding, self.shape), {*_jax_callers()}
+            if hosts and readers.isdisjoint(_CAREFUL_READERS):
+                is_constant = "_array_mlir_constant_handler" in readers
+                observer.note_spanning_read(self, hosts, is_constant=is_constant)
+        return values
+
+    return [
+        wrap(pxla.MeshComputation, "compile", compile_lowered),
+        wrap(compiler, "compile_or_get_cached", compile_module),
+        wrap_property(array.ArrayImpl, "_value", value),
+    ]
+
+
+def _describe(lowered: Any, program: str) -> Compile:
+    facts = lowered.compile_args
+    info, shardings = facts["all_args_info"], facts["in_shardings"]
+    debug, signature = info.debug_info, {}
+    names = dict(enumerate(debug.arg_names or ()))
+    for i, aval in enumerate(info.in_avals):
+        weak = " (weakly typed)" if getattr(aval, "weak_type", False) else ""
+        kind = f"{aval.dtype}{list(aval.shape)}" if hasattr(aval, "dtype") else str(aval)
+        signature[f"the type of {names.get(i) or f'argument {i}'}"] = kind + weak
+    for i, sharding in zip(sorted(facts["kept_var_idx"]), shardings, strict=False):
+        if (spec := getattr(sharding, "spec", None)) is not None:
+            signature[f"the sharding of {names.get(i) or f'argument {i}'}"] = str(spec)
+    devices = lowered._device_list or ()
+    if len(devices):
+        signature["the first device"] = str(devices[0].id)
+    signature.update(_static_arguments())
+    path = debug.func_filename or _JAX
+    defined_at = "" if path.startswith(_JAX) else f"{path}:{debug.func_lineno}"
+    return Compile(program, len(devices), debug.func_name, defined_at, xla.user_source(), signature)
+
+
+def _static_arguments() -> Iterator[tuple[str, str]]:
+    """A lowered function no longer has them, but the call that is waiting for it does."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    call = next((each.f_locals for each in frames if each.f_code.co_name == "cache_miss"), {})
+    if not call.keys() >= {"args", "jit_info", "kwargs"}:
+        return
+    info, args = call["jit_info"], call["args"]
+    names = dict(enumerate(info.fun_signature.parameters if info.fun_signature else ()))
+    given = {names.get(i, i): args[i] for i in info.static_argnums if -len(args) <= i < len(args)}
+    given |= {name: x for name, x in call["kwargs"].items() if name in info.static_argnames}
+    for name, x in given.items():
+        yield f"the static argument {name}", _brief.repr(x)
+
+
+def _jax_callers() -> Iterator[str]:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_filename.startswith(_JAX):
+            yield frame.f_code.co_name
+
+
+@functools.lru_cache(maxsize=64)
+def _hosts_needed(sharding: Any, shape: tuple[int, ...]) -> int:
+    """How many of the pod's hosts such an array spans, or 0 if each has all its values."""
+    parts = collections.defaultdict(set)
+    for device, index in sharding.devices_indices_map(shape).items():
+        parts[device.host_index].add(tuple(each.start for each in index))
+    whole = set().union(*parts.values())
+    return 0 if all(part == whole for part in parts.values()) else len(parts)

@@ -1,0 +1,49 @@
+"""The `pytest11` entry point: a test with the marker `pocketpod` runs on that pod.
+
+Every pytest in the environment imports this module, so it imports the rest only for such a test.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+MARKER = "pocketpod"
+ASSIGNMENT = "_POCKETPOD_TEST"
+"""The variable that tells a host's pytest which test to run."""
+
+SHARED_PATH = pytest.StashKey[Path]()
+"""Only a host's pytest has it."""
+
+
+def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
+    if assignment := os.environ.pop(ASSIGNMENT, None):
+        from pocketpod.pytest_plugin import host
+
+        pluginmanager.register(host.Host(assignment))
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        f"{MARKER}(topology, slices=1, hosts=1, mode=None, hbm=None, timeout=None): "
+        "run the test on that pod, in processes of its own",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    if item.get_closest_marker(MARKER) is None or SHARED_PATH in item.config.stash:
+        return None
+    from pocketpod.pytest_plugin import delegation
+
+    return delegation.run(item, nextitem)
+
+
+@pytest.fixture
+def shared_tmp_path(request: pytest.FixtureRequest) -> Path:
+    """An empty folder that all hosts of the test share, as a pod's do a bucket."""
+    if SHARED_PATH in request.config.stash:
+        return request.config.stash[SHARED_PATH]
+    path: Path = request.getfixturevalue("tmp_path")
+    return path

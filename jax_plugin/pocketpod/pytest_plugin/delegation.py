@@ -1,0 +1,92 @@
+"""Has a marked test run by `pocketpod run -m pytest`, and passes its hosts' reports on as one."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+from pocketpod import config
+from pocketpod.pytest_plugin import ASSIGNMENT, MARKER, outcomes
+from pocketpod.pytest_plugin.host import Assignment
+
+_KEYWORDS = ("topology", "slices", "hosts", "mode", "hbm", "timeout")
+
+
+def run(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    """None for a test that is plainly skipped, which needs no process."""
+    skipifs = item.iter_markers("skipif")
+    if item.get_closest_marker("skip") or any(mark.args[:1] == (True,) for mark in skipifs):
+        return None
+    item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+    passing_on = (KeyboardInterrupt, pytest.exit.Exception)
+    call = pytest.CallInfo.from_call(lambda: _delegate(item), "call", passing_on)
+    reports = [pytest.TestReport.from_item_and_call(item, call)] if call.excinfo else call.result
+    # Earlier tests have left fixtures set up for this one's sake. Nothing public ends those.
+    ending = pytest.CallInfo.from_call(
+        lambda: item.session._setupstate.teardown_exact(nextitem), "teardown", passing_on
+    )
+    if ending.excinfo or reports[-1].when != "teardown":
+        reports = [each for each in reports if each.when != "teardown"]
+        reports.append(pytest.TestReport.from_item_and_call(item, ending))
+    for report in reports:
+        report.nodeid = item.nodeid
+        item.ihook.pytest_runtest_logreport(report=report)
+    item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+    return True
+
+
+def _delegate(item: pytest.Item) -> list[pytest.TestReport]:
+    settings = _keywords(item)
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    if folder := os.environ.get(config.SETTINGS["report"].variable):
+        name = re.sub(r"[^\w.-]+", "-", item.nodeid).strip("-")[-200:]
+        flags.append(f"--report={os.path.join(folder, name)}")
+    for_the_launcher = [settings.pop(name, None) for name in ("hosts", "timeout")]
+    # xdist puts a test's group after its id.
+    nodeid = item.nodeid[: item.nodeid.rindex(item.name) + len(item.name)]
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_XDIST_")}
+    is_shown = item.config.getoption("capture") == "no"
+    with tempfile.TemporaryDirectory(prefix="pocketpod-") as scratch:
+        assignment = Assignment(str(item.path), nodeid, settings, scratch)
+        assignment.shared.mkdir()
+        launcher = [sys.executable, "-m", "pocketpod", "run", "--quiet", *flags]
+        process = subprocess.run(
+            [*launcher, "-m", "pytest", *_arguments(item.config, scratch)],
+            cwd=item.config.invocation_params.dir,
+            env=inherited | {ASSIGNMENT: assignment.encode()},
+            stdin=subprocess.DEVNULL,
+            stdout=None if is_shown else subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            check=False,
+            errors="replace",
+        )
+        if is_shown:
+            sys.stderr.write(process.stderr)
+        return outcomes.merge(item, assignment, process, names_hosts=any(for_the_launcher))
+
+
+def _keywords(item: pytest.Item) -> dict[str, Any]:
+    """A closer marker's win, as a test's over its module's."""
+    keywords: dict[str, Any] = {"slices": 1}
+    for mark in reversed([*item.iter_markers(MARKER)]):
+        if len(mark.args) > 1 or not mark.kwargs.keys() <= {*_KEYWORDS[len(mark.args) :]}:
+            usage = ", ".join(f"{name}=" for name in _KEYWORDS[1:])
+            pytest.fail(f"The marker is pytest.mark.{MARKER}(topology, {usage}).", pytrace=False)
+        keywords |= dict(zip(_KEYWORDS, mark.args, strict=False), **mark.kwargs)
+    if keywords.get("hosts") == 1 and keywords.get("timeout") is None:
+        del keywords["hosts"]
+    return {name: str(value) for name, value in keywords.items() if value is not None}
+
+
+def _arguments(options: pytest.Config, scratch: str) -> Iterator[str]:
+    """The user's, behind some that keep a host from writing to this pytest's files."""
+    if options.pluginmanager.has_plugin("cacheprovider"):
+        yield f"--override-ini=cache_dir={scratch}/cache"
+    if options.pluginmanager.has_plugin("pytest_cov"):
+        yield "--no-cov"
+    yield from map(os.fspath, options.invocation_params.args)

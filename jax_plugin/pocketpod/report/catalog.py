@@ -1,0 +1,89 @@
+"""The programs that a run has compiled, each with its analysis."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pocketpod.analysis import summary
+from pocketpod.analysis.findings import Finding
+from pocketpod.analysis.network import Array
+from pocketpod.analysis.program import Program
+from pocketpod.report.document import Document
+from pocketpod.topology import Topology
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    data: Document
+    findings: Sequence[Finding]
+    pod: Topology
+    payloads: Sequence[tuple[Array, int]]
+    """For each route: its load on the links, and the bytes that one call sends along it."""
+    dcn_bytes: float
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+        self._numbers: dict[str, int] = {}
+        # Programs have the same few routes, whose loads are large in a large pod.
+        self._loads: dict[object, Array] = {}
+
+    def number_of(self, key: str) -> int | None:
+        return self._numbers.get(key)
+
+    def add(self, key: str, program: Program, *, is_users: bool) -> int:
+        analysis = summary.analyze(program)
+        if not is_users:  # Nobody can donate to `x + 1`.
+            kept = tuple(each for each in analysis.findings if each.code != "not-donated")
+            analysis = dataclasses.replace(analysis, findings=kept)
+        routes = summary.routes_of(analysis).items()
+        self._entries.append(
+            _Entry(
+                analysis.to_dict() | {"id": key, "source": program.line},
+                analysis.findings,
+                program.pod,
+                [(self._shared(route.loads), sent) for route, sent in routes],
+                sum(route.dcn_bytes * sent for route, sent in routes),
+            )
+        )
+        return self._numbers.setdefault(key, len(self._entries) - 1)
+
+    def findings(self) -> list[Finding]:
+        return [finding for entry in self._entries for finding in entry.findings]
+
+    def programs(self, calls: Sequence[int]) -> list[Document]:
+        return [entry.data | {"calls": count} for entry, count in self._with(calls)]
+
+    def links(self, calls: Sequence[int], pod: Topology) -> Document:
+        """The loads of all calls on `pod`. If they sent nothing, one call's that was not made."""
+        senders = [(entry, count) for entry, count in self._with(calls) if entry.payloads]
+        made = [
+            (entry, count) for entry, count in senders if count and entry.pod.title == pod.title
+        ]
+        if made or not senders:
+            return _links(made, pod) | {"program": None}
+        entry = max((e for e, _ in senders), key=lambda each: each.data["seconds"]["network"])
+        return _links([(entry, 1)], entry.pod) | {"program": entry.data["name"]}
+
+    def _with(self, calls: Sequence[int]) -> list[tuple[_Entry, int]]:
+        return [(each, calls[i] if i < len(calls) else 0) for i, each in enumerate(self._entries)]
+
+    def _shared(self, loads: Array) -> Array:
+        return self._loads.setdefault((loads.shape, loads.tobytes()), loads)
+
+
+def _links(calls: Sequence[tuple[_Entry, int]], pod: Topology) -> dict[str, Any]:
+    total = np.zeros((3, *pod.shape[::-1]))
+    for entry, count in calls:
+        for loads, sent in entry.payloads:
+            total += loads * np.float64(sent * count)
+    return {
+        "pod": pod.title,
+        "shape": [*pod.shape],
+        "wrap": [*pod.wrap],
+        "bytes": [round(each) for each in total.ravel().tolist()],
+        "between_slices_bytes": round(sum(entry.dcn_bytes * count for entry, count in calls)),
+    }

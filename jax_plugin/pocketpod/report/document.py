@@ -1,0 +1,93 @@
+"""What `report.json` holds, which docs/formats.md describes. Needs no JAX."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pocketpod import config, topology
+from pocketpod.analysis import findings
+from pocketpod.analysis.findings import Finding
+
+VERSION = 1
+Document = dict[str, Any]
+"""A report, one host's part of it, or a piece of either."""
+
+_OUTCOMES = ("finished", "unfinished", "failed")
+
+
+def empty(settings: config.Settings, command: Sequence[str]) -> Document:
+    """That of a run which has done nothing yet."""
+    pod = topology.describe(settings.topology, settings.slices)
+    return {
+        "version": VERSION,
+        "command": [*command],
+        "topology": pod.name,
+        "slices": pod.slices,
+        "devices": len(pod.sites),
+        "mode": settings.mode,
+        "processes": 1,
+        "reported_by": [0],
+        "outcome": "unfinished",
+        "error": None,
+        "out_of_memory": None,
+        "chip_hbm_bytes": pod.hbm_bytes_per_device,
+        "hbm_limit_bytes": settings.limit_on(pod),
+        "peak_hbm_bytes": 0,
+        "hbm": {"bytes": [], "calls_per_sample": 1},
+        "links": None,
+        "programs": [],
+        "findings": [],
+    }
+
+
+def listed(found: Iterable[Finding]) -> list[Document]:
+    return [dataclasses.asdict(each) for each in findings.ordered(found)]
+
+
+def merge(parts: Sequence[Document]) -> Document:
+    """The hosts run most programs together, so a figure is the largest of theirs and no sum."""
+    hosts = sorted(host for part in parts for host in part["reported_by"])
+    processes = max(part["processes"] for part in parts)
+    outcomes = [part["outcome"] for part in parts] + ["unfinished"] * (processes - len(hosts))
+    programs: dict[str, Document] = {}
+    for program in itertools.chain.from_iterable(part["programs"] for part in parts):
+        known = programs.setdefault(program["id"], dict(program))
+        known["calls"] = max(known["calls"], program["calls"])
+    return parts[0] | {
+        "processes": processes,
+        "reported_by": hosts,
+        "outcome": max(outcomes, key=_OUTCOMES.index),
+        "error": next(filter(None, (part["error"] for part in parts)), None),
+        "out_of_memory": next(filter(None, (part["out_of_memory"] for part in parts)), None),
+        "peak_hbm_bytes": max(part["peak_hbm_bytes"] for part in parts),
+        "hbm": _merge_hbm([part["hbm"] for part in parts]),
+        "links": _merge_links([part["links"] for part in parts if part["links"]]),
+        "programs": [*programs.values()],
+        "findings": listed(Finding(**each) for part in parts for each in part["findings"]),
+    }
+
+
+def _merge_hbm(curves: Sequence[Document]) -> Document:
+    calls = max(curve["calls_per_sample"] for curve in curves)
+
+    def coarsened(curve: Document) -> list[int]:
+        samples, step = curve["bytes"], calls // curve["calls_per_sample"]
+        return [max(samples[i : i + step]) for i in range(0, len(samples), step)]
+
+    return {"bytes": _highest(map(coarsened, curves)), "calls_per_sample": calls}
+
+
+def _merge_links(parts: Sequence[Document]) -> Document | None:
+    if not parts:
+        return None
+    first = min(parts, key=lambda part: (not any(part["bytes"]), part["program"] is not None))
+    alike = [p for p in parts if (p["pod"], p["program"]) == (first["pod"], first["program"])]
+    return first | {
+        "bytes": _highest(part["bytes"] for part in alike),
+        "between_slices_bytes": max(part["between_slices_bytes"] for part in alike),
+    }
+
+
+def _highest(rows: Iterable[Sequence[int]]) -> list[int]:
+    return [*map(max, itertools.zip_longest(*rows, fillvalue=0))]

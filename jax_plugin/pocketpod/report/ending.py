@@ -1,0 +1,29 @@
+"""The end of a `pocketpod run`, in its one process or in the launcher of its hosts."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from pocketpod.report import files, terminal
+from pocketpod.report.document import Document
+from pocketpod.report.request import FINDINGS_EXIT_CODE, Request
+
+
+def conclude(
+    report: Document, folder: Path | None, request: Request, say: Callable[[str], None]
+) -> int:
+    """Writes the report and sums it up. Returns the exit code for a run that has succeeded."""
+    code = 0
+    if folder:
+        try:
+            files.write(report, folder)
+        except OSError as error:
+            say(f"the report could not be written: {error}")
+            code, folder = 1, None
+    if not request.is_quiet and (report["programs"] or report["peak_hbm_bytes"] or folder):
+        say(terminal.run(report, folder))
+    if fatal := [each for each in report["findings"] if each["code"] in request.fail_on]:
+        codes = ", ".join(dict.fromkeys(each["code"] for each in fatal))
+        details = f"\n{terminal.findings(fatal)}" if request.is_quiet else ""
+        say(f"--fail-on fails this run, for {codes}.{details}")
+        code = FINDINGS_EXIT_CODE
+    return code

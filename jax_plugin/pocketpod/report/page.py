@@ -1,0 +1,41 @@
+"""A run's report, and one program's analysis, as HTML that needs no script and no other file."""
+
+import functools
+import shlex
+
+import jinja2
+
+from pocketpod._native import format_bytes
+from pocketpod.analysis import text
+from pocketpod.report import charts, figures
+from pocketpod.report.document import Document
+
+
+def run(report: Document) -> str:
+    return text.printable(_templates().get_template("run.html").render(report=report))
+
+
+def program(data: Document) -> str:
+    """For a notebook."""
+    return text.printable(_templates().get_template("program.html").render(program=data))
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("pocketpod.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(charts=charts, figures=figures, text=text)
+    templates.filters.update(
+        bytes=format_bytes,
+        command=shlex.join,
+        flops=text.format_flops,
+        grouped="{:,}".format,
+        relative=text.relative,
+        seconds=text.format_seconds,
+    )
+    return templates

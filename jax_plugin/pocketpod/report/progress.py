@@ -1,0 +1,42 @@
+"""A line on the terminal for as long as something takes."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+from pocketpod.analysis.text import printable
+
+_PATIENCE_SECONDS = 2.0
+_STDERR = 2
+_ERASE_REST, _ERASE_ALL = "\x1b[K", "\x1b[2K"
+
+
+@contextlib.contextmanager
+def shown(activity: str) -> Iterator[None]:
+    """Says nothing of what ends soon, and leaves nothing behind."""
+    has_ended, start = threading.Event(), time.monotonic()
+
+    def show() -> None:
+        if has_ended.wait(_PATIENCE_SECONDS):
+            return
+        while not has_ended.is_set():
+            _write(
+                f"pocketpod: {printable(activity)}, {time.monotonic() - start:.0f} s{_ERASE_REST}"
+            )
+            has_ended.wait(1)
+        _write(_ERASE_ALL)
+
+    thread = threading.Thread(target=show, name="pocketpod-progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
+
+
+def _write(line: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(_STDERR, f"{line}\r".encode())

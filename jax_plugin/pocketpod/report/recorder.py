@@ -1,0 +1,227 @@
+"""Collects what a process does on the pod, and passes it on as the run goes and when it ends.
+
+It is on under `pocketpod run` and with the setting `report`, and costs nothing otherwise.
+"""
+
+import contextlib
+import hashlib
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import jax
+
+from pocketpod import _native, config, topology
+from pocketpod.analysis import findings
+from pocketpod.analysis.findings import Finding, space
+from pocketpod.analysis.program import Described, Program
+from pocketpod.analysis.text import printable
+from pocketpod.compat import registry
+from pocketpod.compat.observation import Compile
+from pocketpod.hosts.line import LINE
+from pocketpod.report import document, ending, files, habits, progress
+from pocketpod.report.catalog import Catalog
+from pocketpod.report.document import Document
+from pocketpod.report.request import Request
+
+if TYPE_CHECKING:
+    from pocketpod.hosts.job import Job
+
+# A process that is killed has no last word, so it leaves a report every so often.
+_LEAST_PAUSE_SECONDS = 1.0
+_PAUSE_FOR_EACH_SECOND_OF_WRITING = 50
+
+
+class Recorder:
+    def __init__(
+        self,
+        settings: Callable[[], config.Settings],
+        job: "Callable[[], Job | None]",
+        journal: Callable[[], _native.Journal],
+    ) -> None:
+        self._settings, self._job, self._journal = settings, job, journal
+        self._pid = os.getpid()
+        self._inherited = Request.inherited()
+        is_for_us = self._inherited and (self._inherited.pid == self._pid or LINE.ticket)
+        self._request = self._inherited if is_for_us else None
+        self._lock = threading.RLock()
+        self._catalog, self._habits = Catalog(), habits.Habits()
+        self._compiles: dict[str, Compile] = {}
+        self._shortage: str | None = None
+        self._has_started = False
+        self._has_ended = threading.Event()
+        self._writer: threading.Thread | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._request or self._folder()) and os.getpid() == self._pid
+
+    def start(self) -> None:
+        """For the first use of a pod, from which on the settings stand."""
+        with self._lock:
+            if self._has_started or not self.is_on:
+                return
+            self._has_started = True
+        self._journal().open()
+        if self._folder() or (self._request and self._request.parts):
+            self._writer = threading.Thread(
+                target=self._keep_writing, name="pocketpod-report", daemon=True
+            )
+            self._writer.start()
+
+    @contextlib.contextmanager
+    def compiling(self, request: Compile) -> Iterator[None]:
+        # The engine may be called on another thread, and finds the request by the program's name.
+        self._compiles[request.program] = request
+        is_shown = self._request and self._request.shows_progress and self._host() == 0
+        activity = f"compiling {request.program[:30]} for {max(request.devices, 1):,} devices"
+        try:
+            with progress.shown(activity) if is_shown else contextlib.nullcontext():
+                yield
+        finally:
+            self._compiles.pop(request.program, None)
+        with self._lock:
+            self._habits.note_compile(request)
+
+    def add(self, key: str, described: Described, serialized_pod: str) -> int:
+        """Returns the program's entry in the journal. Those with one `key` are one program."""
+        self.start()
+        key = hashlib.sha256(f"{key} {described.name} {serialized_pod}".encode()).hexdigest()[:16]
+        if (known := self._catalog.number_of(key)) is not None:
+            return known
+        pod, request = topology.deserialize(serialized_pod), self._compiles.get(described.name)
+        called_at = request.called_at if request else ""
+        try:
+            program = Program(described, pod, self._settings().limit_on(pod), called_at)
+            with self._lock:
+                is_users = request is None or habits.is_users(request)
+                return self._catalog.add(key, program, is_users=is_users)
+        except Exception as error:  # The script can go on without it.
+            _say(f"the report leaves out {described.name}, whose analysis failed: {error!r}")
+            return -1
+
+    def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> None:
+        with self._lock:
+            self._habits.note_spanning_read(x, hosts, is_constant=is_constant)
+
+    def note_shortage(self, message: str) -> None:
+        self._shortage = message
+
+    def findings(self) -> tuple[Finding, ...]:
+        """Those of the run so far."""
+        return self._findings(self._live_findings())
+
+    def finish(self) -> None:
+        """For the process's exit."""
+        error = getattr(sys, "last_value", None)
+        try:
+            if self.is_on and (self._has_started or self._request or error):
+                self._finish(error)
+        except config.SettingError:
+            pass  # The script has been told of it.
+        except Exception:
+            _native.exit_with_in_place_of_zero(1)  # Or --fail-on would let the run pass.
+            raise
+
+    def _finish(self, error: BaseException | None) -> None:
+        self._has_ended.set()
+        if self._writer:
+            self._writer.join()
+        report = self._report(self._live_findings())
+        report["outcome"] = "failed" if error else "finished"
+        report["error"] = "".join(traceback.format_exception_only(error)).strip() if error else None
+        if self._is_one_of_several():
+            self._write(report)
+        request = self._request or Request(sys.argv, is_quiet=True)
+        if not request.parts:
+            folder = None if self._is_one_of_several() else self._folder()
+            if code := ending.conclude(report, folder, request, _say):
+                _native.exit_with_in_place_of_zero(code)
+
+    def _keep_writing(self) -> None:
+        written, pause = None, 0.0
+        while not self._has_ended.wait(pause):
+            start = time.thread_time()
+            if (report := self._report([])) != written and not self._write(report):
+                return
+            took, written = time.thread_time() - start, report
+            pause = max(_LEAST_PAUSE_SECONDS, _PAUSE_FOR_EACH_SECOND_OF_WRITING * took)
+
+    def _write(self, report: Document) -> bool:
+        folder, job = self._folder(), self._job()
+        try:
+            if self._request and self._request.parts:
+                files.write_part(report, Path(self._request.parts), folder=folder and str(folder))
+            elif folder and job:
+                files.contribute(report, folder, job.id)
+            elif folder:
+                files.write(report, folder)
+        except OSError as error:
+            _say(f"the report could not be written: {error}")
+            return False
+        return True
+
+    def _report(self, more: list[Finding]) -> Document:
+        settings, job = self._settings(), self._job()
+        calls, hbm_bytes, calls_per_sample = self._journal().read()
+        pod = topology.describe(settings.topology, settings.slices)
+        with self._lock:
+            programs, links = self._catalog.programs(calls), self._catalog.links(calls, pod)
+        return document.empty(settings, self._request.command if self._request else sys.argv) | {
+            "processes": job.store.count if job else 1,
+            "reported_by": [self._host()],
+            "out_of_memory": self._shortage,
+            "peak_hbm_bytes": max(hbm_bytes, default=0),
+            "hbm": {"bytes": hbm_bytes, "calls_per_sample": calls_per_sample},
+            "links": links,
+            "programs": programs,
+            "findings": document.listed(self._findings(more)),
+        }
+
+    def _findings(self, more: list[Finding]) -> tuple[Finding, ...]:
+        calls, hbm_bytes, _ = self._journal().read()
+        with self._lock:
+            found = [*self._catalog.findings(), *self._habits.findings(), *more]
+            called = [each for each in self._catalog.programs(calls) if each["calls"]]
+        limit = self._settings().limit_on(self._pod())
+        if limit and not any(each.code == "memory-tight" for each in found):
+            # No program is, but one may be together with the arrays that the script keeps.
+            largest = max(called, key=lambda each: each["memory"]["total_bytes"], default={})
+            source = largest.get("source") or sys.argv[0]
+            found += space.tightness("The run", max(hbm_bytes, default=0), limit, source)
+        return findings.ordered(found)
+
+    def _live_findings(self) -> list[Finding]:
+        if not (self._has_started and registry.has_backends() and registry.is_selected()):
+            return []
+        pod = self._pod()
+        return [
+            *habits.replicated_arrays(self._settings().limit_on(pod) or pod.hbm_bytes_per_device)
+        ]
+
+    def _pod(self) -> topology.Topology:
+        return topology.describe(self._settings().topology, self._settings().slices)
+
+    def _folder(self) -> Path | None:
+        folder = self._settings().report
+        is_parents = self._inherited and not self._request and str(folder) == self._inherited.report
+        return None if is_parents else folder
+
+    def _is_one_of_several(self) -> bool:
+        return bool(self._job() or (self._request and self._request.parts))
+
+    def _host(self) -> int:
+        job = self._job()
+        return job.store.index if job else LINE.ticket.index if LINE.ticket else 0
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # A script may close either.
+        sys.stdout.flush()
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        print(f"pocketpod: {printable(text)}", file=sys.stderr, flush=True)

@@ -1,0 +1,139 @@
+"""Assertions on what a program would do on the pod, for any test runner.
+
+Each takes a jitted function that has been traced, lowered or compiled, or its `Analysis`. It runs
+nothing, and returns the analysis.
+"""
+
+import collections
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, TypeAlias, overload
+
+from pocketpod import config, plugin
+from pocketpod._native import format_bytes
+from pocketpod.analysis.collectives import KINDS
+from pocketpod.analysis.findings import parse_codes
+from pocketpod.analysis.summary import Analysis
+from pocketpod.inspection import analyze
+from pocketpod.report import document, terminal
+
+if TYPE_CHECKING:
+    from jax import stages
+
+Program: TypeAlias = "Analysis | stages.Compiled | stages.Lowered | stages.Traced"
+
+__all__ = ["assert_collectives", "assert_fits", "assert_no_findings"]
+
+
+def assert_fits(program: Program, *, headroom: float = 0) -> Analysis:
+    """Fails unless the program's estimated memory leaves the share `headroom` of HBM free.
+
+    assert_fits(jax.jit(step).lower(state, batch), headroom=0.1)
+    """
+    __tracebackhide__ = True
+    if not 0 <= headroom < 1:
+        raise ValueError(f"headroom is a share of HBM, such as 0.1, and not {headroom!r}.")
+    analysis = _analysis_of(program)
+    total, limit = analysis.memory.total_bytes, analysis.memory.limit_bytes
+    if limit is None:
+        raise ValueError("With hbm off everything fits, so this could not fail. Set a limit.")
+    if total > (1 - headroom) * limit:
+        short = f"{analysis.name} leaves less than {headroom:.0%} of HBM free.\n" * analysis.fits
+        raise AssertionError(f"{short}{analysis}")
+    return analysis
+
+
+@overload
+def assert_no_findings(program: Program, *, ignore: str | Iterable[str] = ()) -> Analysis: ...
+@overload
+def assert_no_findings(*, ignore: str | Iterable[str] = ()) -> None: ...
+def assert_no_findings(
+    program: "Program | None" = None, *, ignore: str | Iterable[str] = ()
+) -> Analysis | None:
+    """Fails if the program has a finding whose code is not in `ignore`.
+
+    Without a program, it checks all that this process has done so far, and so also sees
+    `recompile` and `multi-host-read`. That needs the pytest marker or `pocketpod run`.
+    """
+    __tracebackhide__ = True
+    ignored = parse_codes(ignore)
+    analysis = None if program is None else _analysis_of(program)
+    recorder = plugin.engine_and_settings()[0].recorder
+    if analysis is None and not recorder.is_on:
+        raise RuntimeError(
+            "This process keeps no record of its run. Pass a program, mark the test with "
+            "pytest.mark.pocketpod, or start the process with `pocketpod run`."
+        )
+    every = analysis.findings if analysis else recorder.findings()
+    if found := document.listed(each for each in every if each.code not in ignored):
+        subject = analysis.name if analysis else "The run"
+        raise AssertionError(f"{subject} has {terminal.findings(found)}")
+    return analysis
+
+
+def assert_collectives(
+    program: Program,
+    expected: Mapping[str, int | None] | Iterable[str] | None = None,
+    *,
+    max_bytes: int | str | None = None,
+    max_bytes_between_slices: int | str | None = None,
+) -> Analysis:
+    """Fails if one call of the program has other collectives, or larger ones.
+
+        assert_collectives(step, {"all-gather": 24, "all-reduce": None})
+        assert_collectives(step, max_bytes_between_slices="300MiB")
+
+    Args:
+        program: see the module.
+        expected: the kinds that it has, each with how often it runs, or None for any number but 0.
+        max_bytes: the most for the sum of every collective's `bytes` times its `count`.
+        max_bytes_between_slices: the same, for those that cross slices.
+    """
+    __tracebackhide__ = True
+    if expected is None and max_bytes is None and max_bytes_between_slices is None:
+        raise TypeError("assert_collectives needs expected, max_bytes or max_bytes_between_slices.")
+    analysis = _analysis_of(program)
+    faults = [
+        *(() if expected is None else _miscounts(analysis, _counts(expected))),
+        *_excess(analysis, max_bytes, between_slices=False),
+        *_excess(analysis, max_bytes_between_slices, between_slices=True),
+    ]
+    if faults:
+        listing = terminal.collectives(analysis.to_dict())
+        raise AssertionError(f"{analysis.name} has {'; '.join(faults)}.\n{listing}")
+    return analysis
+
+
+def _analysis_of(program: Program) -> Analysis:
+    return program if isinstance(program, Analysis) else analyze(program)
+
+
+def _counts(expected: Mapping[str, int | None] | Iterable[str]) -> dict[str, int | None]:
+    if not isinstance(expected, Mapping):
+        expected = dict.fromkeys([expected] if isinstance(expected, str) else expected)
+    counts = {kind.lower().replace("_", "-"): count for kind, count in expected.items()}
+    if unknown := sorted(counts.keys() - KINDS):
+        raise ValueError(f"There is no collective {unknown[0]!r}. There are {', '.join(KINDS)}.")
+    return counts
+
+
+def _miscounts(analysis: Analysis, expected: Mapping[str, int | None]) -> Iterator[str]:
+    actual: collections.Counter[str] = collections.Counter()
+    for each in analysis.collectives:
+        actual[each.kind] += each.count
+    for kind in KINDS:
+        count = expected.get(kind, 0)
+        if actual[kind] == 0 if count is None else actual[kind] != count:
+            yield f"{actual[kind]:,} x {kind}, not {'some' if count is None else f'{count:,}'}"
+
+
+def _excess(analysis: Analysis, budget: int | str | None, *, between_slices: bool) -> Iterator[str]:
+    if budget is None:
+        return
+    try:
+        most = 0 if str(budget).strip() == "0" else config.parse_size(budget)
+    except ValueError:
+        raise ValueError(f"{budget!r} is no size. Write it as 0, 4096 or '512MiB'.") from None
+    counted = [each for each in analysis.collectives if each.crosses_slices or not between_slices]
+    sent, where = sum(each.total_bytes for each in counted), " between slices" * between_slices
+    if sent > most:
+        yield f"{format_bytes(sent)} ({sent:,} B) of collectives{where}, above {most:,} B"

@@ -1,0 +1,39 @@
+#include "xla_plugin/python/report_bindings.h"
+
+#include <pybind11/stl.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <tuple>
+#include <utility>
+
+#include "xla_plugin/runtime/journal.h"
+
+namespace pocketpod::python {
+namespace {
+
+// Python's exit handlers can neither see the exit code nor change it.
+void ExitWithInPlaceOfZero(int code) {
+  const auto handler = [](int status, void* argument) {
+    const std::unique_ptr<int> replacement(static_cast<int*>(argument));
+    if (status % 256 != 0) return;
+    std::ignore = std::fflush(nullptr);
+    std::_Exit(*replacement);
+  };
+  on_exit(handler, std::make_unique<int>(code).release());
+}
+
+}  // namespace
+
+void AddReportFunctions(pybind11::module_& module) {
+  pybind11::class_<Journal>(module, "Journal")
+      .def("open", &Journal::Open)
+      .def("read", [](const Journal& journal) {
+        auto [calls, hbm_bytes, calls_per_sample] = journal.Read();
+        return std::tuple(std::move(calls), std::move(hbm_bytes), calls_per_sample);
+      });
+  module.def("exit_with_in_place_of_zero", ExitWithInPlaceOfZero);
+}
+
+}  // namespace pocketpod::python
