@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import pocketpod
 from benchmarks import cost_accuracy
+from pocketpod.analysis import sources
 from pocketpod.testing import assert_collectives, assert_fits, assert_no_findings
 from tests import layers
 from tests.layers import array, mesh_of, training_step
@@ -45,9 +46,10 @@ def test_of_the_programs_on_record_only_those_with_a_flaw_have_findings():
 
 def test_optimizer_state_that_is_made_without_shardings_is_replicated():
     def init(params):
-        return optax.adam(1e-3).init(params), params.sum()
+        return optax.adam(1e-3).init(params)
 
-    (found,) = findings(init, LARGE)
+    with jax.set_mesh(MESH):  # Without one, JAX would put it all on a single device.
+        (found,) = findings(init, LARGE)
     assert (found.code, found.bytes) == ("replicated-array", 4 * GIB)
     assert found.source.startswith(__file__)
     assert re.match(
@@ -150,7 +152,7 @@ def test_assert_fits_shows_the_analysis_and_can_ask_for_headroom():
         assert_fits(summing(12), headroom=0.3)
     with pytest.raises(AssertionError, match=r"(?s)does not fit.*16.0 GiB +f32\[16384,1048576\]"):
         assert_fits(pocketpod.analyze(summing(16)))
-    with pytest.raises(ValueError, match="such as 0.1, and not 10"):
+    with pytest.raises(ValueError, match=r"such as 0.1, and not 10"):
         assert_fits(summing(1), headroom=10)
 
 
@@ -186,3 +188,18 @@ def test_assert_collectives_checks_kinds_counts_and_bytes():
         assert_collectives(step, "psum")
     with pytest.raises(TypeError, match="needs expected"):
         assert_collectives(step)
+
+
+def test_a_transposed_temporary_is_free_to_take_the_layout_that_pads_least():
+    def layers(weights):
+        stacked = jnp.transpose(2 * weights, (1, 2, 0))
+        return lax.scan(lambda total, w: (total + w.sum(), None), 0.0, stacked)[0]
+
+    weights = array(MESH, (32, 80, 28672))
+    analysis = pocketpod.analyze(jax.jit(layers).lower(weights))
+    assert analysis.memory.padding_bytes < 4096
+
+
+def test_a_module_that_is_all_installed_has_its_own_line_and_not_that_of_runpy():
+    frames = [("/env/site-packages/maxtext/train.py", 12), ("<frozen runpy>", 88)]
+    assert sources.innermost(frames) == "/env/site-packages/maxtext/train.py:12"

@@ -2,6 +2,7 @@
 
 import csv
 import gc
+import os
 import re
 import threading
 
@@ -130,7 +131,7 @@ def test_a_refusal_names_the_largest_buffers_and_leaves_every_array_whole(mesh):
     assert "jit_step needs about 18.9 MiB on device 0, which has 16.0 MiB" in message
     temporary, argument, other, *rest = listed(message)
     assert temporary[:3] == ["7.6 MiB", "f32[1408,1408]", "temporary"]
-    assert temporary[-1] == f"{__file__}:{gram_twice.__code__.co_firstlineno + 1}"
+    assert os.path.abspath(temporary[-1]) == f"{__file__}:{gram_twice.__code__.co_firstlineno + 1}"
     assert argument[:-1] == [
         *("6.0 MiB", "f32[1536,1024]", "argument"),
         *("state['mu']['up']", "replicated on all 8 devices"),
@@ -139,7 +140,7 @@ def test_a_refusal_names_the_largest_buffers_and_leaves_every_array_whole(mesh):
         *("4.0 MiB", "f32[8192,1024]", "array"),
         *("result['table'] of jit_initialize", "sharded P(('x', 'y')) over 8 devices"),
     ]
-    assert other[-1] == f"{__file__}:{step.__code__.co_firstlineno + 3}"
+    assert os.path.abspath(other[-1]) == f"{__file__}:{step.__code__.co_firstlineno + 3}"
     assert [row[2] for row in rest] == ["output", "argument"]
     assert "delete arrays" in message
     assert "--hbm off" in message

@@ -33,7 +33,7 @@ def test_a_process_takes_several_hosts_and_may_call_initialize(tmp_path):
         jax.distributed.shutdown()
         print(jax.numpy.ones(2).sum())
     """
-    result = jobs.run(jobs.script(tmp_path, code, prelude=""), pod="v5e:4x4")
+    result = jobs.run(jobs.script(tmp_path, code, prelude=""), pod="v5e:4x4 --quiet")
     assert (result.returncode, result.stderr) == (0, "")
     ids = [0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15]
     assert lines_of(0, result.stdout) == [f"0 [0, 1] {ids} 16.0", "2.0"]

@@ -1,7 +1,8 @@
 """Pallas kernels for a TPU, which run through JAX's interpreters."""
 
+import functools
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
@@ -9,7 +10,10 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from tests.support import matrix, mesh_on
+import pocketpod
+from tests.support import each_device, matrix, mesh_on, shard
+
+like = jax.ShapeDtypeStruct.like
 
 
 def scale_and_add(x, y, **options):
@@ -45,38 +49,55 @@ def test_a_kernel_runs_in_a_shard_map_that_checks_what_varies():
         out_ref[...] = x_ref[...] * 2 + 1
 
     def body(x):
-        return pl.pallas_call(kernel, jax.ShapeDtypeStruct.like(x))(x)
+        return pl.pallas_call(kernel, like(x))(x)
 
     x = matrix(16, 128)
     mapped = jax.shard_map(body, mesh=mesh_on(), in_specs=P("x"), out_specs=P("x"))
     np.testing.assert_allclose(jax.jit(mapped)(x), 2 * x + 1, atol=1e-6)
 
 
-@pytest.mark.parametrize("remote", [False, True])
-def test_local_dma_runs_and_remote_dma_names_the_interpreter_that_it_needs(remote):
-    def kernel(x_ref, out_ref, sent, received):
-        if remote:
-            peer = (1 - jax.lax.axis_index("x"),)
-            copy = pltpu.make_async_remote_copy(x_ref, out_ref, sent, received, peer)
-        else:
-            copy = pltpu.make_async_copy(x_ref, out_ref, sent)
-        copy.start()
-        copy.wait()
+def test_local_dma_runs():
+    def kernel(x_ref, out_ref, done):
+        pltpu.async_copy(x_ref, out_ref, done).wait()
 
-    def run(x, **options):
-        shape, semaphores = jax.ShapeDtypeStruct((8, 128), x.dtype), [pltpu.SemaphoreType.DMA] * 2
-        call = pl.pallas_call(kernel, shape, scratch_shapes=semaphores, **options)
-        mesh = Mesh(jax.devices()[:2], "x")
-        mapped = jax.shard_map(call, mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=False)
-        return jax.jit(mapped)(x)
+    x = matrix(8, 128)
+    call = pl.pallas_call(kernel, like(x), scratch_shapes=[pltpu.SemaphoreType.DMA])
+    np.testing.assert_array_equal(call(x), x)
 
-    x = matrix(16, 128)
-    if remote:
-        with pytest.raises(NotImplementedError, match="InterpretParams"):
-            run(x)
-        np.testing.assert_array_equal(run(x, interpret=pltpu.InterpretParams()), np.roll(x, 8, 0))
-    else:
-        np.testing.assert_array_equal(run(x), x)
+
+@pytest.mark.filterwarnings("ignore:pltpu.emit_pipeline without")
+def test_a_kernel_pipelines_by_hand():
+    def double(x_ref, out_ref):
+        out_ref[...] = 2 * x_ref[...]
+
+    block, in_hbm = pl.BlockSpec((8, 128), lambda i: (i, 0)), pl.BlockSpec(memory_space=pl.ANY)
+
+    def kernel(*refs):
+        pltpu.emit_pipeline(double, grid=(4,), in_specs=[block], out_specs=[block])(*refs)
+
+    x = matrix(32, 128)
+    with jax.set_mesh(Mesh(jax.devices()[:1], "x")):
+        result = pl.pallas_call(kernel, like(x), in_specs=[in_hbm], out_specs=in_hbm)(x)
+    np.testing.assert_array_equal(result, 2 * x)
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_each_core_of_a_chip_does_its_part(cores):
+    x, rows = matrix(16, 128), 16 // cores
+
+    def body(x_ref, out_ref):
+        def part(scratch):
+            core = jax.lax.axis_index("core")
+            pltpu.sync_copy(x_ref.at[pl.ds(core * rows, rows)], scratch)
+            scratch[...] += core
+            pltpu.sync_copy(scratch, out_ref.at[pl.ds(core * rows, rows)])
+
+        pl.run_scoped(part, pltpu.VMEM((rows, 128), x.dtype))
+
+    make_mesh = getattr(pltpu, "create_tensorcore_mesh", None) or pltpu.TensorCoreMesh
+    mesh = make_mesh(axis_name="core", num_cores=cores)
+    result = jax.jit(pl.kernel(body, like(x), mesh=mesh))(x)
+    np.testing.assert_array_equal(result, x + np.float32(np.arange(16) // rows)[:, None])
 
 
 @pytest.mark.parametrize("cores", [1, 2])
@@ -86,13 +107,69 @@ def test_a_kernel_keeps_the_interpreter_that_it_asks_for(cores):
     np.testing.assert_allclose(result, 3 * x, rtol=1e-6)
 
 
-def test_a_kernel_stays_recognisable_with_its_cost_estimate():
-    estimate = pl.CostEstimate(flops=8192, transcendentals=0, bytes_accessed=49152)
-    program = jax.jit(lambda x: jnp.sin(scale_and_add(x, x, cost_estimate=estimate)))
-    lowered = program.lower(matrix(32, 128))
-    (kernel,) = (line for line in lowered.as_text().splitlines() if "pocketpod.kernel" in line)
-    assert 'flops = 8192 : i64, name = "scale_and_add"' in kernel
-    scope = "pocketpod.kernel[name=scale_and_add flops=8192 transcendentals=0 bytes_accessed=49152]"
-    lines = lowered.compile().as_text().splitlines()
-    assert any(scope in line for line in lines if " multiply(" in line)
-    assert not any(scope in line for line in lines if " sine(" in line)
+def test_a_kernel_outside_of_a_shard_map_is_refused_as_on_a_tpu():
+    x = shard(matrix(32, 128), mesh_on(), "x")
+    with pytest.raises(NotImplementedError, match=r"automatically partitioned.*'scale_and_add'"):
+        jax.jit(scale_and_add)(x, x)
+    interpreted = jax.jit(functools.partial(scale_and_add, interpret=True))
+    np.testing.assert_allclose(interpreted(x, x), 3 * x, rtol=1e-6)
+
+
+def test_hardware_random_numbers_are_refused_and_not_taken_for_zeros():
+    def dropout(out_ref):
+        pltpu.prng_seed(7)
+        out_ref[...] = pltpu.prng_random_bits(out_ref.shape)
+
+    with pytest.raises(NotImplementedError, match="'dropout' uses a TPU's hardware random"):
+        pl.pallas_call(dropout, jax.ShapeDtypeStruct((8, 128), np.int32))()
+
+
+@pytest.mark.parametrize("interpret", [False, True, pltpu.InterpretParams()])
+def test_analyze_counts_a_kernel_by_its_cost_estimate(interpret):
+    estimate = pl.CostEstimate(flops=10**12, transcendentals=0, bytes_accessed=10**9)
+    kernel = functools.partial(scale_and_add, cost_estimate=estimate, interpret=interpret)
+    mapped = each_device(lambda x: kernel(kernel(x, x), x), mesh_on())
+    analysis = pocketpod.analyze(mapped.lower(jax.ShapeDtypeStruct((8 * 1024, 128), np.float32)))
+    assert (analysis.flops, analysis.hbm_traffic_bytes) == (2 * 10**12, 2 * 10**9)
+    assert analysis.memory.temp_bytes == 1024 * 128 * 4
+    (temporary,) = (each for each in analysis.memory.largest if each.kind == "temporary")
+    assert temporary.source.startswith(__file__)
+
+
+@pytest.mark.parametrize("stage", [jax.stages.Lowered.compile, lambda lowered: lowered])
+def test_without_an_estimate_a_kernel_reads_its_operands_and_writes_its_results(stage):
+    x = matrix(8, 128)
+    analysis = pocketpod.analyze(stage(jax.jit(scale_and_add).lower(x, x)))
+    assert (analysis.flops, analysis.hbm_traffic_bytes) == (0, 3 * x.nbytes)
+    assert analysis.memory.temp_bytes == 0
+
+
+def test_a_kernel_that_updates_in_place_takes_no_room_for_its_result():
+    def temporaries(**options):
+        def thrice(x, y):
+            for _ in range(3):
+                y = scale_and_add(x, y, **options)
+            return y.sum()
+
+        return pocketpod.analyze(jax.jit(thrice).lower(x, x)).memory.temp_bytes
+
+    x = matrix(64, 128)
+    assert (temporaries(), temporaries(input_output_aliases={1: 0})) == (2 * x.nbytes, x.nbytes)
+
+
+def test_kernels_that_differ_only_in_their_code_are_different_programs():
+    def scaled(factor):
+        def kernel(x_ref, out_ref):
+            out_ref[...] = factor * x_ref[...]
+
+        return jax.jit(pl.pallas_call(kernel, like(x))).lower(x).compile()
+
+    x = matrix(8, 128)
+    assert len({scaled(factor).runtime_executable().fingerprint for factor in (2, 3)}) == 2
+    np.testing.assert_array_equal(scaled(3)(x), 3 * x)
+
+
+def test_an_export_for_a_tpu_keeps_the_real_kernel():
+    x = matrix(32, 128)
+    exported = jax.export.export(jax.jit(scale_and_add), platforms=["tpu"])(x, x)
+    assert "tpu_custom_call" in exported.mlir_module()

@@ -32,7 +32,8 @@ PROBE = """<iframe src="report.html" width="1200" height="800" onload="
     overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
     programs: all('#programs details').length,
     shown: all('body *').filter(each => each.checkVisibility()).length,
-    curves: all('.curve path').filter(each => each.checkVisibility()).map(each => each.getBBox().height),
+    curves: all('.curve path').filter(each => each.checkVisibility()).map(
+      each => each.getBBox().height),
     links: all('#links svg > path').filter(each => each.getTotalLength() > 0).map(
       each => [each.getAttribute('class'), getComputedStyle(each).stroke, each.getTotalLength()]),
   })"></iframe>"""

@@ -17,8 +17,9 @@ PRELUDE = """\
 import os, signal, sys, time, jax, jax.numpy as jnp, numpy as np
 from jax.sharding import NamedSharding, PartitionSpec as P
 mesh = jax.sharding.Mesh(np.array(jax.devices()), "x")
+ones = lambda shape: np.ones(shape, "f").__getitem__
 def put(shape, *spec):
-    return jax.make_array_from_callback(shape, NamedSharding(mesh, P(*spec)), np.ones(shape, "f").__getitem__)
+    return jax.make_array_from_callback(shape, NamedSharding(mesh, P(*spec)), ones(shape))
 @jax.jit
 def step(x):
     return x - x.sum(0)
@@ -213,7 +214,8 @@ def test_programs_that_are_only_compiled_are_reported_for_their_own_pod(tmp_path
     code = """
         from jax.experimental import topologies
         far = jax.sharding.Mesh(np.array(topologies.get_topology_desc("v5p:4x4x4").devices), "x")
-        step.lower(jax.ShapeDtypeStruct((2**22, 2**20), "f", sharding=NamedSharding(far, P("x")))).compile()
+        huge = jax.ShapeDtypeStruct((2**22, 2**20), "f", sharding=NamedSharding(far, P("x")))
+        step.lower(huge).compile()
     """
     result, report = run(tmp_path, code)
     assert "jit_step does not fit on v5p:4x4x4" in result.stderr

@@ -33,6 +33,13 @@ def shard(values, mesh, *spec):
     return jax.device_put(values, NamedSharding(mesh, P(*spec)))
 
 
+def each_device(function, mesh):
+    """Every device gets its own rows of each argument, and gives rows of each result."""
+    rows = P(mesh.axis_names)
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    return jax.jit(mapped)
+
+
 def matrix(rows=8, columns=8):
     return np.random.default_rng(rows).standard_normal((rows, columns), np.float32)
 

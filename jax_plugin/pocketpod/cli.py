@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="CODE,...",
-        help=f"exit with {FINDINGS_EXIT_CODE} for these findings: {', '.join(findings.CODES)}, or all",
+        help=f"exit with {FINDINGS_EXIT_CODE} for any of: {', '.join(findings.CODES)}, or all",
     )
     options.add_flags(run)
     run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")

@@ -23,6 +23,9 @@ from pocketpod import _native, dtypes
 Message = Any
 """A message of a class that exists only at run time."""
 
+KERNEL = "pocketpod.kernel"
+"""The target of the custom call that a Pallas kernel is in the partitioned view."""
+
 _Field = descriptor_pb2.FieldDescriptorProto
 
 # The few fields that we need of messages in xla.proto, which the build does not have.
@@ -87,6 +90,9 @@ class Shape:
     @property
     def is_row_major(self) -> bool:
         return list(self.minor_to_major) == sorted(self.minor_to_major, reverse=True)
+
+    def row_major(self) -> "Shape":
+        return Shape(self.element_type, self.dims, tuple(reversed(range(len(self.dims)))))
 
     @functools.cached_property
     def size(self) -> int:

@@ -109,9 +109,11 @@ def engine_and_settings() -> tuple["Engine", config.Settings]:
 
 def _activate() -> None:
     """Loads the plugin and hooks JAX, once. JAX would only log an error, so we keep it."""
+    from pocketpod import tpu_options
     from pocketpod.compat import registry
 
     with _state.lock:
+        tpu_options.drop_from_xla_flags()  # Each time, since a script may set them after imports.
         if _state.active:
             return
         _state.active = True

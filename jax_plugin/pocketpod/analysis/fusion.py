@@ -19,9 +19,9 @@ _MOVES = _SLICES | {"concatenate", "pad", "reverse", "transpose"}
 _LAST_IN_A_FUSION = PRODUCTS | {"dynamic-update-slice", "reduce", "reduce-window", "to-host"}
 _UNFUSED = frozenset(
     """add-dependency after-all all-gather all-reduce all-to-all cholesky
-    collective-broadcast collective-permute conditional custom-call fft gather opt-barrier
-    ragged-all-to-all reduce-scatter rng rng-bit-generator scan scatter select-and-scatter
-    sort to-device topk triangular-solve while""".split()  # noqa: SIM905
+    collective-broadcast collective-permute conditional custom-call fft gather kernel
+    opt-barrier ragged-all-to-all reduce-scatter rng rng-bit-generator scan scatter
+    select-and-scatter sort to-device topk triangular-solve while""".split()  # noqa: SIM905
 )
 # Whatever else XLA has, or gets, is elementwise.
 _NOT_ELEMENTWISE = _SOURCES | _MOVES | _LAST_IN_A_FUSION | _UNFUSED
@@ -55,6 +55,8 @@ def steps(block: Block) -> list[Step]:
 
 def updated_operands(op: Op) -> range:
     """The operands that become the op's results where they lie, in that order."""
+    if op.kind == "kernel":
+        return range(len(op.instruction.output_operand_aliasing))
     in_place = ("all-reduce", "dynamic-update-slice", "scatter", "sort", "while")
     return range(min(len(op.results), len(op.operands)) if op.kind in in_place else 0)
 

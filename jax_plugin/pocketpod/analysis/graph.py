@@ -8,7 +8,7 @@ from typing import Any
 from pocketpod import hlo
 
 _INLINED = frozenset(("call", "fusion"))
-_MOVES = {"MoveToHost": "to-host", "MoveToDevice": "to-device"}
+_CUSTOM_KINDS = {"MoveToHost": "to-host", "MoveToDevice": "to-device", hlo.KERNEL: "kernel"}
 _ROUNDS = 4
 """In each step of Threefry's loop. Larger arrays than that in it are the data."""
 
@@ -24,7 +24,7 @@ class Value:
 @dataclasses.dataclass(eq=False, slots=True)
 class Op:
     kind: str
-    """HLO's opcode, or "to-host", "to-device" or "hash"."""
+    """HLO's opcode, or "to-host", "to-device", "kernel" or "hash"."""
     instruction: hlo.Message
     operands: list[Value]
     results: list[Value] = dataclasses.field(default_factory=list)
@@ -90,7 +90,7 @@ class _Reader:
                 called = self._computations[instruction.called_computation_ids[0]]
                 tree = self._inline(called, operands, ops)
             else:
-                kind = _MOVES.get(instruction.custom_call_target, opcode)
+                kind = _CUSTOM_KINDS.get(instruction.custom_call_target, opcode)
                 op = Op(kind, instruction, [*_leaves(tuple(operands))])
                 tree = self._complete(op, instruction)
                 ops.append(op)
@@ -101,13 +101,28 @@ class _Reader:
         tree = _values(instruction.shape, instruction, op)
         op.results = [*_leaves(tree)]
         for value in op.results:
+            if op.kind != "custom-call" and not value.shape.is_row_major:
+                # Such as a transpose's, which only says how a CPU could avoid the copy.
+                value.shape = value.shape.row_major()
             if axes := self._image_axes.get(value.shape.dims):
                 value.shape = _tiled_along(value.shape, *axes)
+        if op.kind == "kernel":
+            _put_aliases_first(op)
         if op.kind in ("while", "conditional"):
             op.blocks = [*map(self.block, instruction.called_computation_ids)]
         if op.kind == "while" and _is_hash(op.blocks[0]):
             op.kind, op.blocks = "hash", ()
         return tree
+
+
+def _put_aliases_first(kernel: Op) -> None:
+    """As in other ops that update in place, the i-th operand then becomes the i-th result."""
+    aliases = kernel.instruction.output_operand_aliasing
+    for values, first in (
+        (kernel.operands, [each.operand_index for each in aliases]),
+        (kernel.results, [(each.output_shape_index or [0])[0] for each in aliases]),
+    ):
+        values[:] = [values[i] for i in dict.fromkeys([*first, *range(len(values))])]
 
 
 def _image_axes(module: hlo.Message) -> dict[tuple[int, ...], tuple[int, int]]:

@@ -72,7 +72,7 @@ class Network:
         # A group's chips in one slice each send a part, and only once.
         groups_on_a_chip = np.bincount(_unique_in_rows(self._chips[parts])[1]).max()
         sent = (1 - 1 / slices) / chips.min() * groups_on_a_chip
-        return self._route(sum(r.hops for r in reaches).max(), loads, sent)
+        return self._route(_most_hops(reaches), loads, sent)
 
     def exchange(self, groups: Array) -> Route:
         """An all-to-all, which the links across the middle of each axis bound."""
@@ -83,7 +83,7 @@ class Network:
             r.crowding * (on_a_chip * r.chips / np.where(r.is_ring, 8, 4)).max() for r in reaches
         ]
         sent = (1 - 1 / slices) * np.bincount(self._chips[np.unique(groups)]).max()
-        return self._route(sum(r.hops for r in reaches).max(), loads, sent)
+        return self._route(_most_hops(reaches), loads, sent)
 
     def permute(self, pairs: Array) -> Route:
         """Each source's payload goes to its target along x, then y, then z, the shorter way."""
@@ -151,9 +151,14 @@ class Network:
         return bool((self._slices[groups] != self._slices[groups[:, :1]]).any())
 
 
+def _most_hops(reaches: Sequence[_Reach]) -> float:
+    return float(np.sum([each.hops for each in reaches], axis=0).max())
+
+
 def _distinct(matrix: Array) -> Array:
     """How many values each row has."""
-    return 1 + np.count_nonzero(np.diff(np.sort(matrix)), axis=1)
+    changes: Array = np.count_nonzero(np.diff(np.sort(matrix)), axis=1)
+    return 1 + changes
 
 
 def _unique_in_rows(matrix: Array) -> tuple[Array, Array]:

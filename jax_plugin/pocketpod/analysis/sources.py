@@ -8,7 +8,7 @@ _INSTALLED = tuple(f"{os.sep}{folder}{os.sep}" for folder in ("site-packages", "
 
 
 def is_installed(path: str) -> bool:
-    return any(folder in path for folder in _INSTALLED)
+    return path.startswith("<frozen") or any(folder in path for folder in _INSTALLED)
 
 
 def innermost(frames: list[tuple[str, int]]) -> str:

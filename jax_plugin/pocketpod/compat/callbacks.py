@@ -11,6 +11,8 @@ from jax._src import config
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 
+from pocketpod.compat import xla
+
 _KEY = "pocketpod.callbacks"
 _TARGET = "xla_ffi_python_cpu_callback"
 PARTITIONED_TARGET = "xla_ffi_partitioned_python_cpu_callback"
@@ -88,8 +90,8 @@ class CallbackTable:
         key = next(self._keys)
         self._callbacks[key] = callbacks
         try:
+            keyed = xla.copy_module(module)
             with module.context:
-                keyed = ir.Module.parse(mlir.module_to_bytecode(module))
                 keyed.operation.attributes[_KEY] = mlir.i64_attr(key)
             yield keyed
         finally:

@@ -14,7 +14,7 @@ from jax._src import callback as jax_callback
 from jax._src import core, dispatch, xla_bridge
 from jax._src.interpreters import mlir
 
-from pocketpod.compat import pallas
+from pocketpod.compat import pallas, ragged, stand_ins
 from pocketpod.compat.callbacks import HostCallback
 from pocketpod.compat.hooks import Hook, wrap
 from pocketpod.config import PLATFORM
@@ -45,7 +45,8 @@ class _Rules(collections.ChainMap[core.Primitive, mlir.LoweringRuleEntry]):
             raise KeyError(primitive)
         usual = mlir._lowerings[primitive]
         entry = dataclasses.replace(usual, rule=functools.partial(override, usual.rule))
-        return pallas.out_of_line(entry) if primitive.name in pallas.PRIMITIVES else entry
+        stands_in = primitive.name in (*pallas.PRIMITIVES, ragged.PRIMITIVE)
+        return stand_ins.out_of_line(entry) if stands_in else entry
 
 
 def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
@@ -94,6 +95,7 @@ def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
         cond=cond,
         device_put=device_put,
         platform_index=platform_index,
+        ragged_all_to_all=ragged.lower,
     )
     rules: Any = _Rules(overrides)
     platforms_with_donation = mlir._platforms_with_donation

@@ -101,7 +101,7 @@ def _describe(lowered: Any, program: str) -> Compile:
     for i, sharding in zip(sorted(facts["kept_var_idx"]), shardings, strict=False):
         if (spec := getattr(sharding, "spec", None)) is not None:
             signature[f"the sharding of {names.get(i) or f'argument {i}'}"] = str(spec)
-    devices = lowered._device_list or ()
+    devices: Any = lowered._device_list or ()
     if len(devices):
         signature["the first device"] = str(devices[0].id)
     signature.update(_static_arguments())

@@ -1,72 +1,143 @@
-"""Runs Pallas kernels through JAX's interpreter, and keeps each recognisable as one op.
+"""Runs Pallas kernels for a TPU through JAX's interpreters.
 
-In the StableHLO module a kernel is a function of its own, with the attribute `pocketpod.kernel`.
-XLA inlines that, so in the HLO every instruction of it has the same facts in its `op_name`.
+The plain one turns a kernel into HLO, which is quick and folds. The TPU interpreter also models
+semaphores, DMA between devices and a chip's cores, in Python.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax._src import config, core
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
+from jax._src.lib.mlir.dialects import hlo as stablehlo
 
+from pocketpod import hlo
+from pocketpod.compat import stand_ins
 from pocketpod.compat.callbacks import WaitingCallback
 from pocketpod.compat.hooks import install, wrap
 
 PRIMITIVES = ("pallas_call", "mpmd_map")
-KERNEL_ATTRIBUTE = "pocketpod.kernel"
-_COSTS = ("flops", "transcendentals", "bytes_accessed")
+
+Context = mlir.LoweringRuleContext
 
 
-def out_of_line(entry: mlir.LoweringRuleEntry) -> mlir.LoweringRuleEntry:
-    """`entry`, but lowering to a call of a function."""
-    modes = getattr(core, "Inline", None)  # The older JAX has a bool instead.
-    never: Any = False if isinstance(entry.inline, bool) or modes is None else modes.AUTO
-    return dataclasses.replace(entry, inline=never)
-
-
-def interpret(
-    rule: Callable[..., Any], ctx: mlir.LoweringRuleContext, *args: Any, **params: Any
-) -> Any:
-    """Lowers a kernel by its usual `rule`, with the interpreter turned on."""
-    body = params.get("jaxpr") or params["jaxprs"][0]
-    name = params.get("name") or body.debug_info.func_name
-    estimate = params.get("cost_estimate")
-    costs = {cost: int(getattr(estimate, cost)) for cost in _COSTS} if estimate else {}
-
-    function = ir.InsertionPoint.current.block.owner
-    if "sym_name" in function.attributes and function.attributes["sym_name"].value.startswith(
-        PRIMITIVES
-    ):
-        facts = {cost: mlir.i64_attr(value) for cost, value in costs.items()}
-        function.attributes[KERNEL_ATTRIBUTE] = ir.DictAttr.get(
-            {"name": ir.StringAttr.get(name), **facts}
-        )
-    scope = " ".join([f"name={name}", *(f"{cost}={value}" for cost, value in costs.items())])
-    inner = ctx.replace(name_stack=ctx.name_stack.extend(f"pocketpod.kernel[{scope}]"))
-    if params.get("interpret"):
+def interpret(rule: Callable[..., Any], ctx: Context, *args: Any, **params: Any) -> Any:
+    """Lowers a kernel by its usual `rule`, with an interpreter turned on."""
+    bodies = params.get("jaxprs") or [params["jaxpr"]]
+    name = params.get("name") or bodies[0].debug_info.func_name
+    axes, asked = _manual_axes(ctx), params.get("interpret")
+    callbacks = ctx.module_context.host_callbacks
+    first = len(callbacks)
+    if asked:
         _make_cores_wait_for_their_callbacks()
-        callbacks = ctx.module_context.host_callbacks
-        first = len(callbacks)
-        results = rule(inner, *args, **params)
+        results = rule(ctx, *args, **params)
         # Even a kernel that keeps to itself ends with a barrier for all devices of its shard_map.
-        is_shared = bool(getattr(ctx.module_context.axis_context, "manual_axes", ()))
-        if is_shared and not isinstance(params["interpret"], bool):
-            callbacks[first:] = [WaitingCallback(each, name) for each in callbacks[first:]]
+        waits = _is_in_shard_map(ctx) and not isinstance(asked, bool)
     else:
-        params["interpret"] = True
-        params["out_avals"] = _unvarying(params["out_avals"])
-        inner = inner.replace(
-            avals_in=_unvarying(ctx.avals_in), avals_out=_unvarying(ctx.avals_out)
+        equations = [each for body in bodies for each in _equations(body)]
+        _refuse_what_cannot_run(name, equations, params, axes)
+        try:
+            results, waits = _interpret_unasked(
+                rule, ctx, args, params, name, equations, axes or {}
+            )
+        except Exception as error:
+            error.add_note(f"JAX's interpreter cannot run the Pallas kernel {name!r}.")
+            raise
+    if waits:
+        callbacks[first:] = [WaitingCallback(each, name) for each in callbacks[first:]]
+    if axes is not None or waits:
+        stand_ins.mark(ctx, _custom_call(ctx, name, args, params), waits=waits)
+    return results
+
+
+def _is_in_shard_map(ctx: Context) -> bool:
+    return bool(getattr(ctx.module_context.axis_context, "manual_axes", ()))
+
+
+def _manual_axes(ctx: Context) -> dict[str, int] | None:
+    """None if the kernel would be left to the partitioner."""
+    context: Any = ctx.module_context.axis_context
+    if not _is_in_shard_map(ctx):
+        return {} if getattr(context, "num_devices", 1) == 1 else None
+    is_whole = {*context.manual_axes, *context.mesh.manual_axes} == {*context.mesh.axis_names}
+    return dict(context.mesh.shape) if is_whole else None
+
+
+def _refuse_what_cannot_run(
+    name: str, equations: Sequence[core.JaxprEqn], params: Mapping[str, Any], axes: object
+) -> None:
+    if axes is None:
+        raise NotImplementedError(
+            f"Mosaic kernels cannot be automatically partitioned, so a TPU refuses {name!r}. Call "
+            "it in a shard_map over all axes of the mesh."
         )
-        results = _interpret_unasked(name, body, lambda: rule(inner, *args, **params))
+    if any(each.primitive.name == "prng_random_bits" for each in equations):
+        raise NotImplementedError(
+            f"The Pallas kernel {name!r} uses a TPU's hardware random numbers, which JAX's "
+            "interpreters lack. Use jax.random with a threefry key in it, or pass "
+            "interpret=pltpu.InterpretParams() to get zeros for those bits."
+        )
+    if any("Subcore" in type(mesh).__name__ for mesh in _meshes(params)):
+        raise NotImplementedError(
+            f"The Pallas kernel {name!r} is for SparseCores, which JAX's interpreters lack."
+        )
+
+
+def _interpret_unasked(
+    rule: Callable[..., Any],
+    ctx: Context,
+    args: Sequence[Any],
+    params: Mapping[str, Any],
+    name: str,
+    equations: Sequence[core.JaxprEqn],
+    axes: Mapping[str, int],
+) -> tuple[Any, bool]:
+    """The results, and whether the devices need each other for them."""
+    params = {**params, "out_avals": _unvarying(params["out_avals"])}
+    inner = ctx.replace(avals_in=_unvarying(ctx.avals_in), avals_out=_unvarying(ctx.avals_out))
+    talks = any(map(_talks_to_other_devices, equations))
+    with config._check_vma(False):
+        if talks or _meshes(params):
+            from pocketpod.compat import tpu_interpreter
+
+            _make_cores_wait_for_their_callbacks()
+            kernel = tpu_interpreter.Kernel(name, inner, params, axes)
+            results, waits = mlir.lower_fun(kernel.call)(inner, *args), bool(axes)
+        else:
+            results, waits = rule(inner, *args, **params | {"interpret": True}), False
     if inner.tokens_out is not None:
         ctx.set_tokens_out(inner.tokens_out)
-    return results
+    return results, waits
+
+
+def _custom_call(
+    ctx: Context, name: str, args: Sequence[Any], params: Mapping[str, Any]
+) -> dict[str, ir.Attribute]:
+    """The attributes of the one op that the kernel is on a TPU."""
+    facts = {"name": name}
+    if estimate := params.get("cost_estimate"):
+        facts |= {cost: str(int(getattr(estimate, cost))) for cost in ("flops", "bytes_accessed")}
+    tokens, grid = len(ctx.tokens_in), params.get("grid_mapping")
+    operands = args[grid.num_dynamic_grid_bounds if grid else 0 :]
+    aliases = [
+        stablehlo.OutputOperandAlias.get(
+            [tokens + result] if tokens + len(ctx.avals_out) > 1 else [],
+            ir.BlockArgument(operands[operand]).arg_number,
+            [],
+        )
+        for operand, result in dict(params["input_output_aliases"]).items()
+        if isinstance(operands[operand].owner, ir.Block)
+    ]
+    return {
+        "call_target_name": ir.StringAttr.get(hlo.KERNEL),
+        "output_operand_aliases": ir.ArrayAttr.get(aliases),
+        "mhlo.frontend_attributes": ir.DictAttr.get(
+            {key: ir.StringAttr.get(value) for key, value in facts.items()}
+        ),
+    }
 
 
 def _unvarying(avals: Sequence[Any]) -> tuple[Any, ...]:
@@ -82,33 +153,24 @@ def _unvarying(avals: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
-def _interpret_unasked(name: str, body: core.Jaxpr, lower: Callable[[], Any]) -> Any:
-    advice = (
-        f"pocketpod runs the Pallas kernel {name!r} with interpret=True, which does not cover all "
-        "of a TPU. Pass interpret=pltpu.InterpretParams(), or trace it under "
-        "pltpu.force_tpu_interpret_mode()."
-    )
-    # That interpreter turns these into collectives, and hangs if a device leaves one out.
-    if _talks_to_other_devices(body):
-        raise NotImplementedError(f"This kernel communicates between devices. {advice}")
-    try:
-        with config._check_vma(False):
-            return lower()
-    except Exception as error:
-        error.add_note(advice)
-        raise
+def _meshes(params: Mapping[str, Any]) -> list[Any]:
+    """Those of a chip's cores."""
+    return [mesh for mesh in params.get("meshes") or [params.get("mesh")] if mesh is not None]
 
 
-def _talks_to_other_devices(jaxpr: core.Jaxpr) -> bool:
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "get_barrier_semaphore":
-            return True
-        if equation.primitive.name in ("dma_start", "semaphore_signal"):
-            tree = equation.params.get("tree") or equation.params["args_tree"]
-            device_position = -1 if equation.primitive.name == "dma_start" else 3
-            if tree.unflatten(equation.invars)[device_position] is not None:
-                return True
-    return any(map(_talks_to_other_devices, core.subjaxprs(jaxpr)))
+def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    yield from jaxpr.eqns
+    for inner in core.subjaxprs(jaxpr):
+        yield from _equations(inner)
+
+
+def _talks_to_other_devices(equation: core.JaxprEqn) -> bool:
+    """The plain interpreter turns these into collectives, and hangs if a device leaves one out."""
+    name = equation.primitive.name
+    if name in ("dma_start", "semaphore_signal"):
+        tree = equation.params.get("tree") or equation.params["args_tree"]
+        return tree.unflatten(equation.invars)[-1 if name == "dma_start" else 3] is not None
+    return name == "get_barrier_semaphore"
 
 
 @functools.cache

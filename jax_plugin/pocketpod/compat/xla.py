@@ -73,6 +73,10 @@ def serialize_module(module: Module) -> bytes:
     return bytes(_jax.mlir.serialize_portable_artifact(module, version, True))
 
 
+def copy_module(module: Module) -> Module:
+    return ir.Module.parse(mlir.module_to_bytecode(module), module.context)
+
+
 def to_stablehlo(hlo_module: bytes) -> Module:
     return ir.Module.parse(_jax.mlir.hlo_to_stablehlo(hlo_module), mlir.make_ir_context())
 

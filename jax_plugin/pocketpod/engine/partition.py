@@ -4,10 +4,12 @@ XLA partitions the program for any number of devices on a client that has one, a
 before it does anything for the CPU's sake.
 """
 
+import dataclasses
+
 from jax.extend.mlir import ir
 
 from pocketpod import hlo
-from pocketpod.compat import partitioner, xla
+from pocketpod.compat import partitioner, stand_ins, xla
 from pocketpod.engine import description, stablehlo
 from pocketpod.engine.source import Source
 
@@ -16,13 +18,20 @@ _PLACEMENT = "annotate_device_placement"
 
 def view(source: Source, device: xla.Device, stored: bytes = b"") -> hlo.Message:
     """One device's HloModuleProto, unless an earlier compile has `stored` it."""
-    options = source.options_for([device.id] * source.device_count)
-    if _PLACEMENT.encode() in source.code:
-        source.module.operation.walk(_spell_out_move)
-    serialized = stored or partitioner.partition(source.module, device, options)
-    module = hlo.message("HloModuleProto").FromString(serialized)
+    if not stored and stand_ins.are_in(source.code):
+        source = dataclasses.replace(source, module=xla.copy_module(source.module))
+        stand_ins.replace(source.module)
+    module = hlo.message("HloModuleProto").FromString(stored or partitioned(source, device))
     module.name = source.name
     return module
+
+
+def partitioned(source: Source, device: xla.Device) -> bytes:
+    """Like the view, but serialized, and with the code that stands in for a TPU's ops."""
+    if _PLACEMENT.encode() in source.code:
+        source.module.operation.walk(_spell_out_move)
+    options = source.options_for([device.id] * source.device_count)
+    return partitioner.partition(source.module, device, options)
 
 
 def _spell_out_move(op: ir.Operation) -> ir.WalkResult:

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
-from pocketpod import hlo
+from pocketpod import hlo, tpu_options
 from pocketpod.compat import xla
 from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.errors import error
@@ -47,7 +47,7 @@ class Source:
 
     @classmethod
     def parse(cls, code: bytes, options: bytes, pod: Pod, callbacks: CallbackTable) -> Self:
-        parsed = xla.CompileOptions.ParseFromString(options)
+        parsed, options = _parse_options(options)
         module, notes = read(code, parsed.num_partitions)
         for note in notes:
             note.warn()
@@ -76,7 +76,10 @@ class Source:
 
     def moved_by(self, options: bytes) -> Self:
         """This program on the devices that `options` name, if they name as many as it needs."""
-        assignment = _assignment(xla.CompileOptions.ParseFromString(options)) if options else b""
+        if not options:
+            return self
+        parsed, options = _parse_options(options)
+        assignment = _assignment(parsed)
         if len(hlo.device_ids(assignment)) != self.device_count:
             return self
         return dataclasses.replace(self, options=options, assignment=assignment)
@@ -113,6 +116,16 @@ def read(code: bytes, partitions: int) -> tuple[xla.Module, Sequence["groups.Not
     from pocketpod.engine import groups
 
     return module, groups.lower(module, partitions)
+
+
+def _parse_options(serialized: bytes) -> tuple[xla.CompileOptions, bytes]:
+    """Both forms, without what only a TPU's compiler takes."""
+    options = xla.CompileOptions.ParseFromString(serialized)
+    kept = tpu_options.without(options.env_option_overrides)
+    if kept == options.env_option_overrides:
+        return options, serialized
+    options.env_option_overrides = kept
+    return options, options.SerializeAsString()
 
 
 def _assignment(options: xla.CompileOptions) -> bytes:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 from pocketpod import _native, hlo
-from pocketpod.compat import xla
+from pocketpod.compat import stand_ins, xla
 from pocketpod.engine import description, partition, runner, stablehlo
 from pocketpod.engine.callback_guard import CallbackGuard
 from pocketpod.engine.description import Description, Port
@@ -69,7 +69,7 @@ def _describe(
     module = hlo.message("HloModuleProto").FromString(xla.optimized_hlo(executable))
     costs = executable.cost_analysis()
     # Partitioning again would add a third to the compile of a single op, and tell nothing new.
-    if _is_one_kernel(module):
+    if _is_one_kernel(module) and not stand_ins.are_in(source.code):
         described = description.describe(source, module, module, costs)
         if described.device_memory.temp_bytes == 0:
             return described

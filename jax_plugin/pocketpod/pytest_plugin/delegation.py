@@ -24,8 +24,10 @@ def run(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
         return None
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     passing_on = (KeyboardInterrupt, pytest.exit.Exception)
-    call = pytest.CallInfo.from_call(lambda: _delegate(item), "call", passing_on)
-    reports = [pytest.TestReport.from_item_and_call(item, call)] if call.excinfo else call.result
+    reports: list[pytest.TestReport] = []
+    call = pytest.CallInfo.from_call(lambda: reports.extend(_delegate(item)), "call", passing_on)
+    if call.excinfo:
+        reports.append(pytest.TestReport.from_item_and_call(item, call))
     # Earlier tests have left fixtures set up for this one's sake. Nothing public ends those.
     ending = pytest.CallInfo.from_call(
         lambda: item.session._setupstate.teardown_exact(nextitem), "teardown", passing_on

@@ -95,7 +95,8 @@ def slice_of(links: Document) -> Slice:
 
 
 def _layer(zs: list[int], shades: Sequence[Sequence[int]], links: Document) -> Layer:
-    strokes, dots = collections.defaultdict(list), collections.defaultdict(list)
+    strokes: dict[int, list[str]] = collections.defaultdict(list)
+    dots = collections.defaultdict(list)
     for i, (along_x, along_y, along_z) in enumerate(zip(*shades, strict=True)):
         y, x = divmod(i, links["shape"][0])
         strokes[along_x] += _link(x, y, 0, links)

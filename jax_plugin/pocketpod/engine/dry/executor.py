@@ -13,7 +13,6 @@ import numpy.typing as npt
 from jax.extend.mlir import ir
 
 from pocketpod.compat import xla
-from pocketpod.compat.callbacks import WaitingCallback
 from pocketpod.engine import runner
 from pocketpod.engine.description import Port
 from pocketpod.engine.devices import Devices
@@ -44,8 +43,7 @@ def prepare(source: Source, devices: Devices, limit: int) -> runner.Prepared:
     described = dataclasses.replace(
         program.description, parameters=parameters, may_block=True, is_dry=True
     )
-    has_waiting = any(isinstance(each, WaitingCallback) for each in source.callbacks)
-    parts = _Parts(program, limit, skips_kernels=has_waiting)
+    parts = _Parts(program, limit)
     executor = runner.Executor(_idle(described.results), program.import_array, parts.adapt)
     return runner.Prepared(described, executor, Compiled)
 
@@ -92,9 +90,9 @@ class _Plan:
 
 
 class _Parts:
-    def __init__(self, program: Program, limit: int, *, skips_kernels: bool) -> None:
+    def __init__(self, program: Program, limit: int) -> None:
         self._program, self._limit = program, limit
-        self._flow = functools.partial(Flow, limit=limit, skips_kernels=skips_kernels)
+        self._flow = functools.partial(Flow, limit=limit)
         self._plan = functools.lru_cache(_MAX_KEPT_VARIANTS)(self._make_plan)
         self._part = functools.lru_cache(_MAX_KEPT_VARIANTS)(self._build_part)
 

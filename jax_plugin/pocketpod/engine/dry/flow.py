@@ -7,7 +7,8 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from pocketpod.compat import pallas
+from pocketpod import hlo
+from pocketpod.compat import stand_ins
 from pocketpod.compat.dry import UNCOMPUTED_CONSTANT
 from pocketpod.engine.fold import survey
 from pocketpod.engine.stablehlo import name_of
@@ -27,12 +28,10 @@ class Flow:
     Tokens carry no values, so they are never uncomputed, and pass through an op that is.
     """
 
-    def __init__(
-        self, module: ir.Module, limit: int, unknown: Collection[int], *, skips_kernels: bool
-    ) -> None:
+    def __init__(self, module: ir.Module, limit: int, unknown: Collection[int]) -> None:
         """`limit` is the size of the largest array to compute. Those parameters are `unknown`."""
         self._symbols = ir.SymbolTable(module.operation)
-        self._limit, self._skips_kernels = limit, skips_kernels
+        self._limit = limit
         self._needs: dict[Node, list[Node]] = {}
         self._tokens: set[Node] = set()
         self._effects: list[Node] = []
@@ -110,9 +109,7 @@ class Flow:
         results = list(op.results)
         for result in results:
             self._add(result, [op])
-        is_skipped = name_of(op) == UNCOMPUTED_CONSTANT or (
-            self._skips_kernels and op.name == "func.call"
-        )
+        is_skipped = name_of(op) in (UNCOMPUTED_CONSTANT, hlo.KERNEL)
         if is_skipped or not self._uncomputed.isdisjoint(results):
             self._uncomputed.add(op)
         elif survey.has_effects(op):
@@ -121,7 +118,7 @@ class Flow:
     def _is_kernel(self, call: ir.Operation) -> bool:
         """The steps of an interpreted Pallas kernel share state, so it runs whole or not at all."""
         callee = survey.callee(call, self._symbols)
-        return callee is not None and pallas.KERNEL_ATTRIBUTE in callee.attributes
+        return callee is not None and stand_ins.ATTRIBUTE in callee.attributes
 
     def _inline(self, call: ir.Operation) -> list[ir.Operation]:
         callee: Any = survey.callee(call, self._symbols)

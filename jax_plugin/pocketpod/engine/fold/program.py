@@ -8,8 +8,8 @@ import jax
 from jax.extend.mlir import ir
 
 from pocketpod import _native, hlo
-from pocketpod.compat import xla
-from pocketpod.engine import partition, runner
+from pocketpod.compat import stand_ins, xla
+from pocketpod.engine import partition, runner, stablehlo
 from pocketpod.engine.description import Port
 from pocketpod.engine.devices import Devices
 from pocketpod.engine.fold import placement, rewrite, survey
@@ -48,7 +48,7 @@ class Program:
         self._devices, self._engine = devices, devices.first(1)
         self._callbacks, self._count = source.callbacks, source.device_count
         self._options = xla.for_one_device(source.options, self._engine[0])
-        self.reparse = source.reparser()
+        self._reparse = source.reparser()
 
         view = partition.view(source, self._engine[0], stored_view)
         self.view: bytes = view.SerializeToString()
@@ -64,6 +64,20 @@ class Program:
             parameters=self._place(described.parameters, self._parameters),
             results=self._place(described.results, self._results),
         )
+
+    def reparse(self) -> Source:
+        """Without the code of kernels whose devices wait for each other, which a dry run skips."""
+        source = self._reparse()
+        if stand_ins.are_in(source.code):
+            stand_ins.replace(source.module, only_waiting=True)
+        return source
+
+    def _runnable_view(self) -> bytes:
+        source = self.reparse()
+        if not stand_ins.are_in(source.code):
+            return self.view
+        stablehlo.remove_ops(source.module, frozenset(["InspectSharding"]))  # Called for the view.
+        return partition.partitioned(source, self._engine[0])
 
     def _placements(self, ports: Sequence[Port], shardings: Sequence[bytes]) -> list[Placement]:
         if len(shardings) != len(ports):  # One for all, or none for all replicated.
@@ -94,7 +108,7 @@ class Program:
                 rewrite.fold_global(module, self._count, callbacks)
             placed = [self._results[i] for i in outputs]
         except NoGlobalView:
-            module, callbacks = partition.as_stablehlo(self.view), list(self._callbacks)
+            module, callbacks = partition.as_stablehlo(self._runnable_view()), list(self._callbacks)
             with module.context, ir.Location.unknown():
                 inputs, outputs = narrow(module)
                 given = [(stacks[i] if stacks else None) or self._parameters[i] for i in inputs]
@@ -151,5 +165,4 @@ def stacks_among(arguments: Sequence[Any]) -> tuple[Placement | None, ...]:
 
 
 def _whole(port: Port, where: Placement) -> hlo.Shape:
-    dims = where.whole(port.shape.dims)
-    return hlo.Shape(port.shape.element_type, dims, tuple(reversed(range(len(dims)))))
+    return dataclasses.replace(port.shape, dims=where.whole(port.shape.dims)).row_major()

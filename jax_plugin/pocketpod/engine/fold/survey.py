@@ -77,7 +77,7 @@ def refuse_unfoldable(module: ir.Module, callbacks: Sequence[object]) -> None:
         if isinstance(callback, WaitingCallback):
             raise Unfoldable(
                 f"the pallas_call {callback.kernel!r}{source_of(calls or [op])}, whose "
-                "devices wait for each other under InterpretParams"
+                "devices wait for each other in JAX's TPU interpreter"
             )
 
 

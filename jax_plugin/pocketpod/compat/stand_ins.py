@@ -1,0 +1,71 @@
+"""Functions that compute what a TPU does in one op: a Pallas kernel, or a ragged all-to-all.
+
+Each has an attribute with that op, a custom call. The executors run the function, and the
+partitioned view has the op in its place.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jax._src import core
+from jax._src.interpreters import mlir
+from jax._src.lib.mlir import ir, passmanager
+
+ATTRIBUTE = "pocketpod.stands_in_for"
+_WAITS = "pocketpod.waits"
+
+
+def out_of_line(entry: mlir.LoweringRuleEntry) -> mlir.LoweringRuleEntry:
+    """`entry`, but lowering to a call of a function."""
+    modes = getattr(core, "Inline", None)  # The older JAX has a bool instead.
+    never: Any = False if isinstance(entry.inline, bool) or modes is None else modes.AUTO
+    return dataclasses.replace(entry, inline=never)
+
+
+def mark(
+    ctx: mlir.LoweringRuleContext, call: Mapping[str, ir.Attribute], *, waits: bool = False
+) -> None:
+    """For a rule that is `out_of_line`. `call` has the attributes of the custom call.
+
+    A function that `waits` needs all of its devices to run at once.
+    """
+    # JAX gives a primitive no function of its own if the module is for several platforms.
+    if len(ctx.module_context.platforms) == 1:
+        attributes = ir.InsertionPoint.current.block.owner.attributes
+        attributes[ATTRIBUTE] = ir.DictAttr.get(dict(call))
+        if waits:
+            attributes[_WAITS] = ir.UnitAttr.get()
+
+
+def are_in(code: bytes) -> bool:
+    """By a module's bytecode, which has a table of the names that it uses."""
+    return ATTRIBUTE.encode() in code
+
+
+def replace(module: ir.Module, *, only_waiting: bool = False) -> None:
+    """Puts the ops in place of their functions."""
+    symbols, calls = ir.SymbolTable(module.operation), []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if op.name == "func.call":
+            callee = symbols[ir.FlatSymbolRefAttr(op.attributes["callee"]).value].attributes
+            if (_WAITS if only_waiting else ATTRIBUTE) in callee:
+                calls.append((op, ir.DictAttr(callee[ATTRIBUTE])))
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    with module.context:
+        for call, attributes in calls:
+            op = ir.Operation.create(
+                "stablehlo.custom_call",
+                [result.type for result in call.results],
+                [*call.operands],
+                {attributes[i].name: attributes[i].attr for i in range(len(attributes))},
+                loc=call.location,
+                ip=ir.InsertionPoint(call),
+            )
+            for old, new in zip(call.results, op.results, strict=True):
+                old.replace_all_uses_with(new)
+            call.erase()
+        passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
