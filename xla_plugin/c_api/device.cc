@@ -24,6 +24,8 @@ void DeviceMemoryStats(PJRT_Device_MemoryStats_Args& args) {
   args.largest_alloc_size_is_set = true;
   args.bytes_limit = stats.bytes_limit.value_or(0);
   args.bytes_limit_is_set = stats.bytes_limit.has_value();
+  args.bytes_reservable_limit = args.bytes_limit;
+  args.bytes_reservable_limit_is_set = args.bytes_limit_is_set;
 }
 
 }  // namespace

@@ -41,7 +41,7 @@ void ExecutableGetCompiledMemoryStats(PJRT_Executable_GetCompiledMemoryStats_Arg
   args.host_output_size_in_bytes = info.host_memory.outputs;
   args.host_alias_size_in_bytes = info.host_memory.aliased;
   args.host_temp_size_in_bytes = info.host_memory.temporaries;
-  if (Has(args, args.peak_memory_in_bytes)) args.peak_memory_in_bytes = info.peak_bytes;
+  args.peak_memory_in_bytes = info.peak_bytes;
 }
 
 void ExecutableSerialize(PJRT_Executable_Serialize_Args& args) {

@@ -19,8 +19,7 @@ PJRT_LoadedExecutable* Load(PJRT_Client& client, std::string_view serialized,
 
 void ExecutableDeserializeAndLoad(PJRT_Executable_DeserializeAndLoad_Args& args) {
   std::string_view options;
-  if (Has(args, args.overridden_serialized_compile_options_size) &&
-      args.overridden_serialized_compile_options != nullptr) {
+  if (args.overridden_serialized_compile_options != nullptr) {
     options = {args.overridden_serialized_compile_options,
                args.overridden_serialized_compile_options_size};
   }

@@ -3,6 +3,7 @@
 #ifndef XLA_PLUGIN_C_API_TABLE_H_
 #define XLA_PLUGIN_C_API_TABLE_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstring>
 #include <string>
@@ -57,10 +58,26 @@ Source ToSource(const auto& args) {
           .compile_options = {args.compile_options, args.compile_options_size}};
 }
 
+// An older caller's struct is shorter than ours. So `function` gets a copy in which the later
+// fields are zero, and only the caller's part is copied back.
+template <typename Args, typename Function>
+void CallWithWhole(Args& args, Function function) {
+  const size_t size = args.struct_size;
+  if (size >= sizeof(Args)) return function(args);
+  // No version lacks the first field after `struct_size` and `extension_start`.
+  if (size < std::min(sizeof(Args), 3 * sizeof(size_t))) {
+    throw Error(Code::kInvalidArgument, "A struct_size of ", size, " is too small.");
+  }
+  Args whole = {};
+  std::memcpy(static_cast<void*>(&whole), &args, size);
+  function(whole);
+  std::memcpy(static_cast<void*>(&args), &whole, size);
+}
+
 // Puts a lambda without captures into `slot`. What it throws becomes the function's PJRT_Error.
 template <typename Args, typename Function>
 void Bind(PJRT_Error* (*&slot)(Args*), Function /*function*/) {
-  slot = [](Args* args) { return ToError(Catch([args] { Function()(*args); })); };
+  slot = [](Args* args) { return ToError(Catch([args] { CallWithWhole(*args, Function()); })); };
 }
 
 // The same for a named function.
@@ -80,19 +97,12 @@ void Answer(const Values& values, Pointer& data, size_t& size) {
 template <typename T>
 void KeepAlive(T* /*owned_by_handle*/) {}
 
-// Whether the caller's version of the struct is long enough to have `field`.
-template <typename Args, typename Field>
-bool Has(const Args& args, const Field& field) {
-  return reinterpret_cast<const char*>(&field + 1) <=
-         reinterpret_cast<const char*>(&args) + args.struct_size;
-}
-
-// Zeroes `field` and all after it in the caller's version of the struct, be it shorter or longer.
+// Zeroes `field` and all after it in the caller's version of the struct, which may be longer.
 template <typename Args, typename Field>
 void ZeroFrom(Args& args, Field& field) {
   char* const start = reinterpret_cast<char*>(&args);
   const size_t offset = reinterpret_cast<char*>(&field) - start;
-  std::memset(start + offset, 0, args.struct_size - offset);
+  if (offset < args.struct_size) std::memset(start + offset, 0, args.struct_size - offset);
 }
 
 }  // namespace pocketpod::c_api
