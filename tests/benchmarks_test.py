@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from benchmarks.__main__ import NAMES
 from tests import support
 
 
@@ -17,6 +18,7 @@ from tests import support
         ("benchmarks.hosts --rounds=1 --shrink=1000 --faults exits", 5),
         ("benchmarks.report --rounds=1 --programs=2 --calls=2 --pod=v5e-4", 4),
         ("benchmarks.sharding_groups --rounds=1 --members=100", 2),
+        ("benchmarks.stress --scale=0 --cases transfers", 3),
         ("benchmarks.transfer --rounds=1 --shrink=1000", 9),
     ],
 )
@@ -24,3 +26,10 @@ def test_benchmarks_print_every_case(arguments, rows):
     result = support.python("-m", *arguments.split(), cwd=support.ROOT, JAX_PLATFORMS=None)
     assert result.returncode == 0, result.stderr
     assert len(re.findall(r"\| (met|MISSED) \|", result.stdout)) == rows
+
+
+def test_the_one_command_has_every_benchmark():
+    paths = (support.ROOT / "benchmarks").glob("[a-z]*.py")
+    assert {*NAMES} == {path.stem for path in paths if "\ndef main(" in path.read_text()} - {
+        "hosts_program"
+    }

@@ -1,0 +1,22 @@
+"""Runs every benchmark in turn, each in a process of its own."""
+
+import argparse
+import subprocess
+import sys
+
+NAMES = """overhead folding copies sharding_groups transfer hosts compile_only report stress
+memory_accuracy cost_accuracy""".split()  # noqa: SIM905
+
+
+def main() -> None:
+    argparse.ArgumentParser("benchmarks", description=__doc__).parse_args()
+    failed = []
+    for name in NAMES:
+        print(f"\n## {name}\n", flush=True)
+        if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=False).returncode:
+            failed.append(name)
+    sys.exit(f"These did not run to their end: {', '.join(failed)}." if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Long runs, many threads and abrupt changes. benchmarks/stress.py has the long runs in full."""
+
+import concurrent.futures
+import gc
+import random
+import threading
+
+import jax
+import jax.experimental
+import jax.extend
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from benchmarks import measuring, stress
+from tests import support
+from tests.support import each_device, mesh_on, shard
+
+
+@pytest.mark.parametrize(
+    ("kind", "rounds", "mode"),
+    [
+        (stress.steps, 6000, "spmd"),
+        (stress.steps, 6000, "fold"),
+        (stress.transfers, 1000, "spmd"),
+        (stress.compiles, 40, "spmd"),
+        (stress.compiles, 40, "fold"),
+    ],
+)
+def test_a_long_run_stays_flat(kind, rounds, mode):
+    grown = measuring.in_new_process(stress.growth, kind, rounds, mode)
+    assert (grown.files, grown.hbm_bytes) == (0, 0)
+    assert grown.threads <= 4
+    assert grown.megabytes < 8
+
+
+@pytest.mark.parametrize("mode", ["spmd", "fold"])
+def test_eight_threads_dispatch_donate_copy_delete_and_collect(mode):
+    devices = jax.devices()
+    meshes = [Mesh(each, "x") for each in (devices, devices[::-1], devices[4:], devices[:1])]
+    places = [NamedSharding(mesh, spec) for mesh in meshes for spec in (P("x"), P())]
+    places += [each.with_memory_kind("pinned_host") for each in places[:2]]
+    add = jax.jit(lambda x: x + 1 + (x.max() - x.min()))
+    add_in_place = jax.jit(lambda x: x + 1, donate_argnums=0)
+    shared = [jax.device_put(np.full((8, 512), -1, np.int32), each) for each in places]
+
+    def work(seed):
+        """Each array is kept with the number that it should be full of."""
+        choose, held, checked = random.Random(seed).choice, [], 0
+        for turn in range(250):
+            held.append((jax.device_put(choose(shared), choose(places), may_alias=False), -1))
+            x, value = held.pop(choose(range(len(held))))
+            action = choose(["add", "donate", "copy", "delete", "drop", "read"])
+            if action == "copy" or x.sharding.memory_kind != "device":
+                held += [(x, value), (jax.device_put(x, choose(places), may_alias=False), value)]
+            elif action == "add":
+                held += [(x, value), (add(x), value + 1)]
+            elif action == "donate":
+                held.append((add_in_place(add(x)), value + 2))
+                held.append((add_in_place(x), value + 1))
+            elif action == "delete":
+                held.append((add(x), value + 1))
+                x.delete()
+            elif action == "drop":
+                cycle = [x]
+                cycle.append(cycle)
+                gc.collect(turn % 2)
+            while len(held) > (6 if turn < 249 else 0):
+                x, value = held.pop(0)
+                np.testing.assert_array_equal(x, value)
+                checked += 1
+        return checked
+
+    with support.in_mode(mode), concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert min(pool.map(work, range(8))) > 100
+    for each in shared:
+        np.testing.assert_array_equal(each, -1)
+
+
+@pytest.mark.parametrize(
+    ("pod", "mode"), [("v5e-8", "spmd"), ("v5e:4x8", "spmd"), ("v5e:8x8", "fold")]
+)
+@pytest.mark.parametrize("callback", [jax.pure_callback, jax.experimental.io_callback])
+def test_a_callback_that_raises_on_one_device_of_many_is_an_exception(pod, mode, callback):
+    def check(x):
+        if x[0] == 5:
+            raise ValueError("not on the sixth")
+        return x
+
+    def body(x):
+        return lax.fori_loop(0, 3, lambda _, y: lax.psum(callback(check, x, x), "x") + y, x)
+
+    with support.attached(pod, mode=mode) as devices:
+        mapped, count = each_device(body, Mesh(devices, "x")), len(devices)
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="not on the sixth"):
+            mapped(np.arange(count)).block_until_ready()
+        np.testing.assert_array_equal(mapped(np.ones(count, int)), 3 * count + 1)
+
+
+@pytest.mark.parametrize("mode", ["spmd", "fold", "dry"])
+@pytest.mark.parametrize("clear", [jax.clear_caches, jax.extend.backend.clear_backends])
+def test_caches_and_backends_can_be_cleared_with_work_in_flight(mode, clear):
+    release = threading.Event()
+
+    def held_back(x):
+        assert release.wait(support.TIMEOUT_SECONDS)
+        return x
+
+    def start():
+        x = shard(np.arange(8), mesh_on(), "x")
+        x = jax.jit(lambda x: jax.pure_callback(held_back, jax.typeof(x), x))(x)
+        return jax.jit(lambda x: x + x.sum(), donate_argnums=0)(x)
+
+    with support.attached("v5e-8", mode=mode):
+        pending = start()
+        timer = threading.Timer(0.2, release.set)
+        timer.start()
+        clear()
+        gc.collect()
+        timer.join()
+        for result in (pending, start()):
+            np.testing.assert_array_equal(result, np.arange(8) + 28)
+
+
+def test_backends_that_were_cleared_leave_no_threads_behind():
+    code = """
+        import gc, os, jax, jax.extend
+        counts = []
+        for _ in range(12):
+            sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+            assert jax.device_put(jax.numpy.arange(8), sharding).sum() == 28
+            del sharding
+            jax.extend.backend.clear_backends()
+            gc.collect()
+            counts.append(len(os.listdir("/proc/self/task")))
+        print(counts[-1] - counts[3])
+    """
+    assert int(support.output_of(code)) < 8
