@@ -1,0 +1,56 @@
+"""Holds one file's outcomes against the cpu backend's, and against the known failures."""
+
+import dataclasses
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+
+from conformance.running import Outcomes
+
+KNOWN_FAILURES = Path(__file__).with_name("known_failures.toml")
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    due: int
+    """How many tests should pass."""
+    passed: int
+    beyond: int
+    """Those that pass here, and not on the cpu backend."""
+    known: list[str]
+    mended: list[str]
+    """Known failures that pass."""
+    faults: list[str]
+
+
+def known_failures(file: str, variant: str, listing: Path = KNOWN_FAILURES) -> set[str]:
+    causes = tomllib.loads(listing.read_text()).get("cause", [])
+    if not all(cause.get("reason") for cause in causes):
+        raise ValueError(f"A cause in {listing} has no reason.")
+    applying = (cause for cause in causes if variant in cause.get("only", [variant]))
+    tests = (test.partition(" ") for cause in applying for test in cause["tests"])
+    return {name for stem, _, name in tests if stem == file}
+
+
+def judge(ours: Outcomes, cpus: Outcomes, known: Collection[str], *, as_tpu: bool) -> Verdict:
+    """As a TPU, all tests are due that are not skipped. Otherwise, those that pass on cpu."""
+    passed, on_cpu = _having("passed", ours), _having("passed", cpus)
+    due = ours.keys() - _having("skipped", ours) if as_tpu else on_cpu
+    missed = due - passed
+    # No crash is excused, unless the cpu backend has it too.
+    faulty = (missed - {*known}) | (_having("crashed", ours) - _having("crashed", cpus))
+    faults = [f"{name} {': '.join(ours.get(name, ('did not run',)))}" for name in sorted(faulty)]
+    if not due or not passed:
+        faults.append(f"No test passed on {'pocketpod' if due or as_tpu else 'the cpu backend'}.")
+    return Verdict(
+        len(due),
+        len(due & passed),
+        len(passed - on_cpu),
+        sorted(missed - faulty),
+        sorted(passed & due & {*known}),
+        faults,
+    )
+
+
+def _having(outcome: str, outcomes: Outcomes) -> set[str]:
+    return {name for name, (each, _) in outcomes.items() if each == outcome}
