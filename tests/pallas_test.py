@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas import tpu_sc
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import pocketpod
-from tests.support import each_device, matrix, mesh_on, shard
+from tests.support import attached, each_device, matrix, mesh_on, shard
 
 like = jax.ShapeDtypeStruct.like
 
@@ -120,8 +121,24 @@ def test_hardware_random_numbers_are_refused_and_not_taken_for_zeros():
         pltpu.prng_seed(7)
         out_ref[...] = pltpu.prng_random_bits(out_ref.shape)
 
-    with pytest.raises(NotImplementedError, match="'dropout' uses a TPU's hardware random"):
-        pl.pallas_call(dropout, jax.ShapeDtypeStruct((8, 128), np.int32))()
+    program = jax.jit(pl.pallas_call(dropout, jax.ShapeDtypeStruct((8, 128), np.int32)))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="'dropout' uses a TPU's hardware random"):
+        program()
+    assert pocketpod.analyze(program.lower()).memory.output_bytes == 4096
+    with attached("v5e-8", mode="dry", dry_reads="error"):
+        skipped = program()
+        with pytest.raises(jax.errors.JaxRuntimeError, match="FAILED_PRECONDITION"):
+            np.asarray(skipped)
+
+
+def test_a_kernel_for_sparse_cores_says_so():
+    def gather(x_ref, out_ref):
+        pltpu.sync_copy(x_ref, out_ref)
+
+    with attached("v5p:2x2x1"):
+        x, mesh = matrix(8, 128), tpu_sc.ScalarSubcoreMesh(axis_name="core", num_cores=1)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="'gather' is for SparseCores"):
+            jax.jit(pl.kernel(gather, like(x), mesh=mesh))(x)
 
 
 @pytest.mark.parametrize("interpret", [False, True, pltpu.InterpretParams()])
@@ -169,7 +186,9 @@ def test_kernels_that_differ_only_in_their_code_are_different_programs():
     np.testing.assert_array_equal(scaled(3)(x), 3 * x)
 
 
-def test_an_export_for_a_tpu_keeps_the_real_kernel():
+def test_an_export_for_a_tpu_keeps_the_real_kernel_which_cannot_run():
     x = matrix(32, 128)
     exported = jax.export.export(jax.jit(scale_and_add), platforms=["tpu"])(x, x)
     assert "tpu_custom_call" in exported.mlir_module()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="was exported for a TPU"):
+        exported.call(x, x)

@@ -11,6 +11,7 @@ import jax.extend
 import numpy as np
 import pytest
 from jax import lax
+from jax._src import dispatch
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -39,9 +40,9 @@ def test_a_long_run_stays_flat(kind, rounds, mode):
 @pytest.mark.parametrize("mode", ["spmd", "fold"])
 def test_eight_threads_dispatch_donate_copy_delete_and_collect(mode):
     devices = jax.devices()
-    meshes = [Mesh(each, "x") for each in (devices, devices[::-1], devices[4:], devices[:1])]
-    places = [NamedSharding(mesh, spec) for mesh in meshes for spec in (P("x"), P())]
-    places += [each.with_memory_kind("pinned_host") for each in places[:2]]
+    meshes = [Mesh(each, "x") for each in (devices, devices[::-1], devices[4:])]
+    # Between replicas on overlapping meshes, JAX itself aliases in spite of may_alias=False.
+    places = [NamedSharding(mesh, P("x")) for mesh in meshes] + [NamedSharding(meshes[0], P())]
     add = jax.jit(lambda x: x + 1 + (x.max() - x.min()))
     add_in_place = jax.jit(lambda x: x + 1, donate_argnums=0)
     shared = [jax.device_put(np.full((8, 512), -1, np.int32), each) for each in places]
@@ -52,9 +53,12 @@ def test_eight_threads_dispatch_donate_copy_delete_and_collect(mode):
         for turn in range(250):
             held.append((jax.device_put(choose(shared), choose(places), may_alias=False), -1))
             x, value = held.pop(choose(range(len(held))))
-            action = choose(["add", "donate", "copy", "delete", "drop", "read"])
-            if action == "copy" or x.sharding.memory_kind != "device":
+            action = choose(["add", "donate", "copy", "offload", "delete", "drop", "read"])
+            if action == "copy":
                 held += [(x, value), (jax.device_put(x, choose(places), may_alias=False), value)]
+            elif action == "offload":
+                on_host = jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))
+                held.append((jax.device_put(on_host, x.sharding), value))
             elif action == "add":
                 held += [(x, value), (add(x), value + 1)]
             elif action == "donate":
@@ -96,6 +100,7 @@ def test_a_callback_that_raises_on_one_device_of_many_is_an_exception(pod, mode,
         mapped, count = each_device(body, Mesh(devices, "x")), len(devices)
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="not on the sixth"):
             mapped(np.arange(count)).block_until_ready()
+        dispatch.runtime_tokens.clear()  # JAX would raise it again at every barrier.
         np.testing.assert_array_equal(mapped(np.ones(count, int)), 3 * count + 1)
 
 
@@ -110,18 +115,29 @@ def test_caches_and_backends_can_be_cleared_with_work_in_flight(mode, clear):
 
     def start():
         x = shard(np.arange(8), mesh_on(), "x")
-        x = jax.jit(lambda x: jax.pure_callback(held_back, jax.typeof(x), x))(x)
+        x = jax.jit(lambda x: jax.pure_callback(held_back, x, x), out_shardings=x.sharding)(x)
         return jax.jit(lambda x: x + x.sum(), donate_argnums=0)(x)
 
     with support.attached("v5e-8", mode=mode):
-        pending = start()
-        timer = threading.Timer(0.2, release.set)
+        timer = threading.Timer(0.5, release.set)
         timer.start()
+        pending = start()
         clear()
         gc.collect()
         timer.join()
         for result in (pending, start()):
             np.testing.assert_array_equal(result, np.arange(8) + 28)
+
+
+def test_a_process_may_start_with_eight_threads_that_compile():
+    code = """
+        import concurrent.futures, sys, jax, numpy as np
+        sys.setswitchinterval(1e-6)
+        programs = [jax.jit(lambda x, i=i: x * i).lower(np.int32(0)) for i in range(8)]
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            print(sum(pool.map(lambda each: int(each.compile()(np.int32(1))), programs)))
+    """
+    assert support.output_of(code) == "28"
 
 
 def test_backends_that_were_cleared_leave_no_threads_behind():

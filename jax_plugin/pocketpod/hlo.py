@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.resources
 import math
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -43,6 +44,9 @@ _EXTRA_MESSAGES: dict[str, list[tuple[str, int, str | None]]] = {
 # Those that jaxlib has, and the build's descriptors do not.
 _NEWER_ELEMENT_TYPES = {37: "f8e5m3fnu"}
 
+# Threads that came at once would each make a pool, and messages of two pools do not mix.
+_first_use = threading.Lock()
+
 
 @functools.cache
 def _pool() -> descriptor_pool.DescriptorPool:
@@ -66,12 +70,14 @@ def _pool() -> descriptor_pool.DescriptorPool:
 @functools.cache
 def message(name: str) -> Any:
     """The class of the message `xla.<name>`."""
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"xla.{name}"))
+    with _first_use:
+        return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"xla.{name}"))
 
 
 @functools.cache
 def _element_type(number: int) -> str:
-    known = _pool().FindEnumTypeByName("xla.PrimitiveType").values_by_number
+    with _first_use:
+        known = _pool().FindEnumTypeByName("xla.PrimitiveType").values_by_number
     return _NEWER_ELEMENT_TYPES.get(number) or str(known[number].name).lower()
 
 

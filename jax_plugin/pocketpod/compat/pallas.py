@@ -28,28 +28,33 @@ def interpret(rule: Callable[..., Any], ctx: Context, *args: Any, **params: Any)
     """Lowers a kernel by its usual `rule`, with an interpreter turned on."""
     bodies = params.get("jaxprs") or [params["jaxpr"]]
     name = params.get("name") or bodies[0].debug_info.func_name
+    equations = [each for body in bodies for each in _equations(body)]
     axes, asked = _manual_axes(ctx), params.get("interpret")
     callbacks = ctx.module_context.host_callbacks
     first = len(callbacks)
+    waits, refusal = False, ""
     if asked:
         _make_cores_wait_for_their_callbacks()
         results = rule(ctx, *args, **params)
         # Even a kernel that keeps to itself ends with a barrier for all devices of its shard_map.
         waits = _is_in_shard_map(ctx) and not isinstance(asked, bool)
+    elif axes is None:
+        raise NotImplementedError(
+            f"Mosaic kernels cannot be automatically partitioned, so a TPU refuses {name!r}. Call "
+            "it in a shard_map over all axes of the mesh."
+        )
+    elif refusal := _refusal(name, equations, params):
+        results = stand_ins.placeholders(ctx)
     else:
-        equations = [each for body in bodies for each in _equations(body)]
-        _refuse_what_cannot_run(name, equations, params, axes)
         try:
-            results, waits = _interpret_unasked(
-                rule, ctx, args, params, name, equations, axes or {}
-            )
+            results, waits = _interpret_unasked(rule, ctx, args, params, name, equations, axes)
         except Exception as error:
             error.add_note(f"JAX's interpreter cannot run the Pallas kernel {name!r}.")
             raise
     if waits:
         callbacks[first:] = [WaitingCallback(each, name) for each in callbacks[first:]]
     if axes is not None or waits:
-        stand_ins.mark(ctx, _custom_call(ctx, name, args, params), waits=waits)
+        stand_ins.mark(ctx, _custom_call(ctx, name, args, params), waits=waits, refusal=refusal)
     return results
 
 
@@ -66,24 +71,17 @@ def _manual_axes(ctx: Context) -> dict[str, int] | None:
     return dict(context.mesh.shape) if is_whole else None
 
 
-def _refuse_what_cannot_run(
-    name: str, equations: Sequence[core.JaxprEqn], params: Mapping[str, Any], axes: object
-) -> None:
-    if axes is None:
-        raise NotImplementedError(
-            f"Mosaic kernels cannot be automatically partitioned, so a TPU refuses {name!r}. Call "
-            "it in a shard_map over all axes of the mesh."
-        )
+def _refusal(name: str, equations: Sequence[core.JaxprEqn], params: Mapping[str, Any]) -> str:
+    """Empty if an interpreter has all that the kernel needs."""
     if any(each.primitive.name == "prng_random_bits" for each in equations):
-        raise NotImplementedError(
+        return (
             f"The Pallas kernel {name!r} uses a TPU's hardware random numbers, which JAX's "
             "interpreters lack. Use jax.random with a threefry key in it, or pass "
             "interpret=pltpu.InterpretParams() to get zeros for those bits."
         )
     if any("Subcore" in type(mesh).__name__ for mesh in _meshes(params)):
-        raise NotImplementedError(
-            f"The Pallas kernel {name!r} is for SparseCores, which JAX's interpreters lack."
-        )
+        return f"The Pallas kernel {name!r} is for SparseCores, which JAX's interpreters lack."
+    return ""
 
 
 def _interpret_unasked(

@@ -13,7 +13,8 @@ from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir, passmanager
 
 ATTRIBUTE = "pocketpod.stands_in_for"
-_WAITS = "pocketpod.waits"
+_SKIPPED = "pocketpod.skipped_when_dry"
+_REFUSAL = "pocketpod.refusal"
 
 
 def out_of_line(entry: mlir.LoweringRuleEntry) -> mlir.LoweringRuleEntry:
@@ -24,18 +25,46 @@ def out_of_line(entry: mlir.LoweringRuleEntry) -> mlir.LoweringRuleEntry:
 
 
 def mark(
-    ctx: mlir.LoweringRuleContext, call: Mapping[str, ir.Attribute], *, waits: bool = False
+    ctx: mlir.LoweringRuleContext,
+    call: Mapping[str, ir.Attribute],
+    *,
+    waits: bool = False,
+    refusal: str = "",
 ) -> None:
     """For a rule that is `out_of_line`. `call` has the attributes of the custom call.
 
-    A function that `waits` needs all of its devices to run at once.
+    A function that `waits` needs all of its devices to run at once. One with a `refusal` must not
+    run at all, but can still be analysed. A dry run skips both.
     """
     # JAX gives a primitive no function of its own if the module is for several platforms.
-    if len(ctx.module_context.platforms) == 1:
-        attributes = ir.InsertionPoint.current.block.owner.attributes
-        attributes[ATTRIBUTE] = ir.DictAttr.get(dict(call))
-        if waits:
-            attributes[_WAITS] = ir.UnitAttr.get()
+    if len(ctx.module_context.platforms) > 1:
+        if refusal:
+            raise NotImplementedError(refusal)
+        return
+    attributes = ir.InsertionPoint.current.block.owner.attributes
+    attributes[ATTRIBUTE] = ir.DictAttr.get(dict(call))
+    if waits or refusal:
+        attributes[_SKIPPED] = ir.UnitAttr.get()
+    if refusal:
+        attributes[_REFUSAL] = ir.StringAttr.get(refusal)
+
+
+def placeholders(ctx: mlir.LoweringRuleContext) -> list[Any]:
+    """The results of a function that has a refusal."""
+    return [mlir.full_like_aval(ctx, 0, aval) for aval in ctx.avals_out]
+
+
+def refusal_in(module: ir.Module, code: bytes) -> str:
+    """Why it cannot run, or nothing."""
+    if b"\0tpu_custom_call\0" in code:
+        return (
+            "It has a Pallas kernel that was exported for a TPU, as Mosaic's code. Call the "
+            "function itself, or export it for pocketpod."
+        )
+    if _REFUSAL.encode() not in code:
+        return ""
+    marked = (op.attributes for op in module.body.operations if _REFUSAL in op.attributes)
+    return next((ir.StringAttr(attributes[_REFUSAL]).value for attributes in marked), "")
 
 
 def are_in(code: bytes) -> bool:
@@ -43,14 +72,14 @@ def are_in(code: bytes) -> bool:
     return ATTRIBUTE.encode() in code
 
 
-def replace(module: ir.Module, *, only_waiting: bool = False) -> None:
+def replace(module: ir.Module, *, only_skipped: bool = False) -> None:
     """Puts the ops in place of their functions."""
     symbols, calls = ir.SymbolTable(module.operation), []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
         if op.name == "func.call":
             callee = symbols[ir.FlatSymbolRefAttr(op.attributes["callee"]).value].attributes
-            if (_WAITS if only_waiting else ATTRIBUTE) in callee:
+            if (_SKIPPED if only_skipped else ATTRIBUTE) in callee:
                 calls.append((op, ir.DictAttr(callee[ATTRIBUTE])))
         return ir.WalkResult.ADVANCE
 

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from pocketpod.compat import stand_ins
 from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.compat.thread_guard import ThreadGuard
 from pocketpod.config import Settings
@@ -108,6 +109,10 @@ class Engine:
 
     def _attach(self, source: Source, pod: Pod, stored: Compiled) -> Program:
         job = self._job()
+        if self._settings().mode != "dry" and (
+            why := stand_ins.refusal_in(source.module, source.code)
+        ):
+            raise error("UNIMPLEMENTED", f"{source.name} cannot run. {why}")
         hosts = job.hosts_of(source.device_ids) if job else set()
         if job is None or hosts <= {job.store.index}:
             settings = self._settings()

@@ -66,10 +66,10 @@ class Program:
         )
 
     def reparse(self) -> Source:
-        """Without the code of kernels whose devices wait for each other, which a dry run skips."""
+        """Without the code of the kernels that a dry run skips. No other run gets here with any."""
         source = self._reparse()
         if stand_ins.are_in(source.code):
-            stand_ins.replace(source.module, only_waiting=True)
+            stand_ins.replace(source.module, only_skipped=True)
         return source
 
     def _runnable_view(self) -> bytes:
