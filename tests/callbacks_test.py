@@ -10,7 +10,7 @@ from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import PartitionSpec as P
 
-from tests.support import assert_same_as_cpu, matrix, mesh_on, shard
+from tests.support import assert_same_as_cpu, matrix, mesh_on, python, shard
 
 
 def like(x):
@@ -147,3 +147,12 @@ def test_a_callback_that_raises_ahead_of_a_collective_fails_that_run_alone(order
     dispatch.runtime_tokens.clear()  # JAX would pass the failure on to every later effect.
     np.testing.assert_array_equal(program(good), np.full((8, 8), 8))
     assert calls == [1, 1, -1, 1, 1]
+
+
+def test_the_persistent_cache_explains_that_it_leaves_callbacks_out(tmp_path):
+    code = "import jax; jax.jit(lambda: jax.debug.print('called'))()"
+    result = python(
+        "-c", code, JAX_COMPILATION_CACHE_DIR=str(tmp_path), JAX_EXPLAIN_CACHE_MISSES="1"
+    )
+    assert (result.returncode, result.stdout) == (0, "called\n")
+    assert "because it uses host callbacks" in result.stderr

@@ -98,3 +98,13 @@ def test_a_part_of_a_program_is_computed_on_the_host():
         total, gradient = jax.jit(jax.value_and_grad(lambda x, f=function: f(x + 1).sum()))(x)
         np.testing.assert_allclose(total, ((values + 1) ** 3).sum(), rtol=1e-5)
         np.testing.assert_allclose(gradient, 3 * (values + 1) ** 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_an_argument_on_the_host_is_donated_to_a_result_there(devices):
+    in_hbm = NamedSharding(jax.sharding.Mesh(jax.devices()[:devices], "x"), P("x"))
+    places = in_hbm, in_hbm.with_memory_kind("pinned_host")
+    step = jax.jit(lambda x, y: (x * x, y + y), out_shardings=places, donate_argnums=(0, 1))
+    x, y = step(*step(*jax.device_put((np.arange(8),) * 2, places)))
+    assert (x.sharding, y.sharding) == places
+    np.testing.assert_array_equal([x, y], [np.arange(8) ** 4, np.arange(8) * 4])

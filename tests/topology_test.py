@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import types
 
 import hypothesis
 import hypothesis.strategies as st
@@ -212,3 +213,13 @@ def test_any_text_is_a_topology_or_gets_a_suggestion_that_is_one(text):
     except ValueError as error:
         name = re.search(r"Did you mean '([^']+)'\?$", str(error))[1]
     assert topology.describe(name).sites
+
+
+def test_mocks_of_devices_get_jaxs_own_refusal():
+    def mock(x):
+        return types.SimpleNamespace(
+            coords=(x, x, 0), core_on_chip=0, device_kind="TPU v4", platform="tpu", client=object()
+        )
+
+    with pytest.raises(AssertionError):
+        mesh_utils.create_device_mesh((2,), [mock(0), mock(1)])

@@ -1,18 +1,21 @@
 """Hooks on JAX's way from a lowered module to the plugin's compile."""
 
 import copy
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax._src import compilation_cache, compiler, xla_bridge
+from jax._src import compilation_cache, compiler, config, xla_bridge
 from jax._src.interpreters import mlir, pxla
 from jax._src.lib import _jax
 from jax._src.lib.mlir import ir
 
-from pocketpod.compat import stages
+from pocketpod.compat import stages, xla
 from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.compat.hooks import Hook, picker, wrap
 from pocketpod.compat.registry import Client, is_attached, is_ours
+
+_log = logging.getLogger("pocketpod")
 
 
 class _NamedCpu:
@@ -47,6 +50,11 @@ def hooks(table: CallbackTable, stored_ids: Callable[[bytes], Sequence[int]]) ->
         if not (host_callbacks and is_ours(backend)):
             return original(backend, computation, *args, **kwargs)
         # The persistent cache could not bring the callbacks back, so it is left out.
+        if config.explain_cache_misses.value and compilation_cache.is_persistent_cache_enabled():
+            _log.warning(
+                "Not writing persistent cache entry for %r because it uses host callbacks.",
+                xla.module_name(computation),
+            )
         mlir.dump_module_to_file(computation, "compile")
         with table.attached(computation, host_callbacks) as module:
             return compiler.backend_compile_and_load(backend, module, devices, compile_options, ())

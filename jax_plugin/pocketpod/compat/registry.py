@@ -45,7 +45,8 @@ def has_backends() -> bool:
 
 
 def is_ours(client: Client) -> bool:
-    return bool(client.platform == PLATFORM)
+    """Users' tests hand JAX mocks of devices, whose client may be anything."""
+    return getattr(client, "platform", None) == PLATFORM
 
 
 def is_attached(client: Client) -> bool:

@@ -13,6 +13,7 @@ from pocketpod.compat import partitioner, stand_ins, xla
 from pocketpod.engine import description, stablehlo
 from pocketpod.engine.source import Source
 
+_LAYOUT = "mhlo.layout_mode"
 _PLACEMENT = "annotate_device_placement"
 
 
@@ -30,8 +31,12 @@ def partitioned(source: Source, device: xla.Device) -> bytes:
     """Like the view, but serialized, and with the code that stands in for a TPU's ops."""
     if _PLACEMENT.encode() in source.code:
         source.module.operation.walk(_spell_out_move)
+    module = source.module
+    if _LAYOUT.encode() in source.code and b"auto\0" in source.code:
+        # The view is taken without the pass that would choose.
+        module = stablehlo.without_port_attribute(module, _LAYOUT, "auto")
     options = source.options_for([device.id] * source.device_count)
-    return partitioner.partition(source.module, device, options)
+    return partitioner.partition(module, device, options)
 
 
 def _spell_out_move(op: ir.Operation) -> ir.WalkResult:

@@ -36,7 +36,7 @@ def prepare(
         executable = xla.load_executable(stored.machine_code, ours, options)
     else:
         callbacks = guard.guard_callbacks(source.callbacks) if guard else source.callbacks
-        executable = xla.compile_module(source.module, ours, options, callbacks)
+        executable = xla.compile_module(_in_one_memory(source), ours, options, callbacks)
 
     described = _describe(source, executable, devices, stored.view if stored else b"")
 
@@ -61,6 +61,14 @@ def prepare(
         ),
         lambda: Compiled("spmd", loaded.serialize(), described.other_view),
     )
+
+
+def _in_one_memory(source: Source) -> xla.Module:
+    """The engine's arrays are all of one kind. jaxlib aborts if one is donated to another."""
+    if b"pinned_host" not in source.code:
+        return source.module
+    kinds = ("pinned_host", "unpinned_host")
+    return stablehlo.without_port_attribute(source.module, "mhlo.memory_kind", *kinds)
 
 
 def _describe(
