@@ -83,7 +83,8 @@ std::shared_ptr<const Program> PythonEngine::Build(const char* method, std::stri
   python.Call([&] {
     py::list ids;
     for (const Site& site : pod.sites()) ids.append(site.id);
-    const py::object described = (*engine_).attr("pod")(pod.Describe(), ids, SerializeTopology(pod.spec()));
+    const py::object described =
+        (*engine_).attr("pod")(pod.Describe(), ids, SerializeTopology(pod.spec()));
     program = WrapProgram(
         python, *this,
         (*engine_).attr(method)(py::bytes(bytes), py::bytes(compile_options), described));
