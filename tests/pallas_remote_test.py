@@ -119,6 +119,18 @@ def test_analyze_sees_one_op_and_none_of_the_interpreters_exchanges():
     assert (analysis.collectives, analysis.memory.temp_bytes) == ((), 0)
 
 
+def test_exit_waits_for_a_kernel_in_flight():
+    code = """
+        import jax
+        from tests.pallas_remote_test import each_device, shift
+        def body(x):
+            jax.debug.print("{}", shift(x + jax.lax.axis_index("y"))[0, 0])
+        mesh = jax.sharding.Mesh(jax.devices()[:2], "y")
+        each_device(body, mesh)(jax.numpy.zeros((16, 128), int))
+    """
+    assert sorted(support.output_of(code).split()) == ["0", "1"]
+
+
 def test_across_hosts_it_is_refused(tmp_path):
     code = """
         from tests.pallas_remote_test import each_device, shift

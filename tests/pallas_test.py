@@ -146,7 +146,9 @@ def test_analyze_counts_a_kernel_by_its_cost_estimate(interpret):
     estimate = pl.CostEstimate(flops=10**12, transcendentals=0, bytes_accessed=10**9)
     kernel = functools.partial(scale_and_add, cost_estimate=estimate, interpret=interpret)
     mapped = each_device(lambda x: kernel(kernel(x, x), x), mesh_on())
-    analysis = pocketpod.analyze(mapped.lower(jax.ShapeDtypeStruct((8 * 1024, 128), np.float32)))
+    lowered = mapped.lower(jax.ShapeDtypeStruct((8 * 1024, 128), np.float32))
+    assert lowered.compile().cost_analysis()["flops"] == pytest.approx(2 * 10**12)
+    analysis = pocketpod.analyze(lowered)
     assert (analysis.flops, analysis.hbm_traffic_bytes) == (2 * 10**12, 2 * 10**9)
     assert analysis.memory.temp_bytes == 1024 * 128 * 4
     (temporary,) = (each for each in analysis.memory.largest if each.kind == "temporary")

@@ -123,6 +123,11 @@ class Shape:
         return [dim for dim in dims if dim >= 0]
 
 
+def cost_estimate(kernel: Message, name: str) -> int:
+    """Its "flops" or its "bytes_accessed", or 0 if it came without an estimate."""
+    return int(kernel.frontend_attributes.map.get(name, 0))
+
+
 def entry(module: Message) -> Message:
     return next(each for each in module.computations if each.id == module.entry_computation_id)
 

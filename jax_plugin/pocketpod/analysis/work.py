@@ -43,17 +43,12 @@ def _flops(op: Op) -> int:
             2 * op.results[0].shape.size * math.prod(op.operands[0].shape.dims[i] for i in summed)
         )
     if op.kind == "kernel":
-        return _estimate(op, "flops")
+        return hlo.cost_estimate(instruction, "flops")
     if op.kind == "convolution":
         return _convolution_flops(op)
     if op.kind in ("reduce", "reduce-window", "select-and-scatter"):
         return op.operands[0].shape.size
     return op.operands[-1].shape.size if op.kind == "scatter" else 0
-
-
-def _estimate(kernel: Op, cost: str) -> int:
-    """From its `cost_estimate`, or 0 without one."""
-    return int(kernel.instruction.frontend_attributes.map.get(cost, 0))
 
 
 def _convolution_flops(op: Op) -> int:
@@ -90,7 +85,7 @@ def _traffic(step: Step) -> int:
     op = step.op
     if step.is_view or op.blocks or op.kind == "constant":
         return 0
-    if op.kind == "kernel" and (estimate := _estimate(op, "bytes_accessed")):
+    if op.kind == "kernel" and (estimate := hlo.cost_estimate(op.instruction, "bytes_accessed")):
         return estimate
     if op.kind in ("dynamic-update-slice", "scatter"):  # These touch only what they change.
         change = op.operands[1 if op.kind == "dynamic-update-slice" else -1].shape.bytes_on_chip

@@ -6,7 +6,6 @@ overlap. So each device hands its operands to a callback and gets a ticket. When
 been gathered, the first device to call back again runs the kernel for all.
 """
 
-import concurrent.futures
 import functools
 import itertools
 import math
@@ -18,7 +17,7 @@ import jax
 import numpy as np
 import numpy.typing as npt
 from jax import lax
-from jax._src import config
+from jax._src import config, dispatch
 from jax._src.interpreters import mlir
 from jax.experimental import io_callback
 from jax.experimental.pallas import tpu as pltpu
@@ -49,7 +48,7 @@ class Kernel:
         self._x64 = config.enable_x64.value
         self._numbers = itertools.count()
         self._operands: dict[int, list[Array]] = {}
-        self._outcomes: dict[int, concurrent.futures.Future[list[Array]]] = {}
+        self._outcomes: dict[int, list[Array] | str] = {}
 
     def call(self, *operands: jax.Array) -> Sequence[jax.Array]:
         ticket = io_callback(self._hand_in, jax.ShapeDtypeStruct((2,), np.int32), *operands)
@@ -73,15 +72,14 @@ class Kernel:
         with _one_at_a_time:
             if own not in self._outcomes:
                 operands = [self._operands.pop(number) for number in numbers]
-                # JAX keeps an effect's token, with its error, for as long as the thread lives.
-                with concurrent.futures.ThreadPoolExecutor(1) as thread:
-                    outcome = thread.submit(self._run, operands)
-                self._outcomes.update(dict.fromkeys(numbers, outcome))
+                self._outcomes.update(dict.fromkeys(numbers, self._run(operands)))
             outcome = self._outcomes.pop(own)
-        return [each[numbers.index(own)] for each in outcome.result()]
+        if isinstance(outcome, str):
+            raise RuntimeError(outcome)
+        return [each[numbers.index(own)] for each in outcome]
 
-    def _run(self, operands: Sequence[Sequence[Array]]) -> list[Array]:
-        """The results have a row for each device."""
+    def _run(self, operands: Sequence[Sequence[Array]]) -> list[Array] | str:
+        """The results, which have a row for each device, or why there are none."""
         try:
             with jax.enable_x64(self._x64), jax.transfer_guard("allow"):
                 results = self._program(*map(np.stack, zip(*operands, strict=True)))
@@ -89,9 +87,8 @@ class Kernel:
                 return [*map(np.asarray, results)]
         except Exception as error:
             pltpu.reset_tpu_interpret_mode_state()
-            raise RuntimeError(
-                f"The Pallas kernel {self._name!r} failed in JAX's TPU interpreter: {error}"
-            ) from None
+            dispatch.runtime_tokens.clear()  # They would pass the error on to the next kernel.
+            return f"The Pallas kernel {self._name!r} failed in JAX's TPU interpreter: {error}"
 
     @functools.cached_property
     def _program(self) -> Callable[..., Sequence[jax.Array]]:

@@ -67,5 +67,16 @@ def _spell_out_groups(collective: hlo.Message) -> None:
 
 
 def describe(source: Source, view: hlo.Message, device: xla.Device) -> description.Description:
-    costs = xla.hlo_costs(device.client, view.SerializeToString())
-    return description.describe(source, view, view, costs)
+    return description.describe(source, view, view, costs(source, view, device))
+
+
+def costs(source: Source, view: hlo.Message, device: xla.Device) -> dict[str, float]:
+    """For `cost_analysis()`. XLA counts -1 for a kernel, where a TPU's has its estimate."""
+    counted = xla.hlo_costs(device.client, view.SerializeToString())
+    if not stand_ins.are_in(source.code):
+        return counted
+    for instruction in (each for block in view.computations for each in block.instructions):
+        if instruction.custom_call_target == hlo.KERNEL:
+            for name in ("flops", "bytes accessed"):
+                counted[name] += 1 + hlo.cost_estimate(instruction, name.replace(" ", "_"))
+    return {name: value for name, value in counted.items() if value >= 0}

@@ -84,6 +84,8 @@ def _describe(
     if b"InspectSharding" in source.code:  # The compile has already called these.
         stablehlo.remove_ops(source.module, frozenset(["InspectSharding"]))
     view = partition.view(source, devices.first(1)[0], stored_view)
+    if stand_ins.are_in(source.code):
+        costs = partition.costs(source, view, devices.first(1)[0])
     return description.describe(source, module, view, costs)
 
 
