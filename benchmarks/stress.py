@@ -99,7 +99,8 @@ def _levels() -> tuple[Any, ...]:
     ctypes.CDLL(None).malloc_trim(0)
     hbm = sum((device.memory_stats() or {}).get("bytes_in_use", 0) for device in jax.devices())
     files = len(os.listdir("/proc/self/fd"))
-    return measuring.megabytes(peak=False), measuring.status("Threads"), files, hbm
+    megabytes = measuring.status("RssAnon") * 1024 / 1e6  # The kernel may drop libraries' pages.
+    return megabytes, measuring.status("Threads"), files, hbm
 
 
 def main() -> None:

@@ -65,7 +65,8 @@ def prepare(
 
 def _in_one_memory(source: Source) -> xla.Module:
     """The engine's arrays are all of one kind. jaxlib aborts if one is donated to another."""
-    if b"pinned_host" not in source.code:
+    donates = b"tf.aliasing_output" in source.code or b"jax.buffer_donor" in source.code
+    if not donates or b"pinned_host" not in source.code:
         return source.module
     kinds = ("pinned_host", "unpinned_host")
     return stablehlo.without_port_attribute(source.module, "mhlo.memory_kind", *kinds)
