@@ -71,7 +71,7 @@ def test_a_run_ends_with_a_summary_and_a_report(tmp_path, mode):
     assert report["peak_hbm_bytes"] == int(result.stdout) == max(report["hbm"]["bytes"])
     assert program(report)["calls"] == 7
     (collective,) = program(report)["collectives"]
-    assert (collective["bytes"], collective["source"]) == (4096, f"{tmp_path}/job.py:8")
+    assert (collective["bytes"], collective["source"]) == (4096, f"{tmp_path}/job.py:9")
     # Along two lines of chips, an all-reduce sends 15/16 of its payload twice.
     along_x = report["links"]["bytes"][:16]
     assert along_x == [7 * 4096 * 15 // 16] * 3 + [0] + along_x[4:]
