@@ -134,7 +134,8 @@ def test_ctrl_c_raises_keyboard_interrupt_and_ends_the_process(work):
 @pytest.mark.parametrize("exception", ["KeyboardInterrupt", "TimeoutError"])
 def test_arrays_stay_good_however_often_a_signal_handler_raises(exception):
     code = f"""
-        import signal, jax, numpy as np
+        import signal, sys, jax, numpy as np
+        sys.unraisablehook = id  # Python drops what is raised inside a finalizer or a gc callback.
         double = jax.jit(lambda x: x * 2)
         np.asarray(double(np.zeros(4, np.int32)))
         armed = False
@@ -151,8 +152,8 @@ def test_arrays_stay_good_however_often_a_signal_handler_raises(exception):
         while interrupts < 300:
             results = []
             try:
-                armed = True
                 while True:
+                    armed = True
                     results.append(double(np.full(4, interrupts, np.int32)))
                     np.asarray(results[-1])
             except {exception}:
