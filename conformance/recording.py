@@ -24,10 +24,10 @@ def append(log: Path, name: str, outcome: str, why: str = "") -> None:
 
 
 def pytest_configure() -> None:
-    from pocketpod.compat import test_suite
+    from pocketpod.compat import testing
 
     variant = os.environ[VARIANT]
-    test_suite.skip_and_tolerate_as("tpu" if variant == "tpu" else "cpu")
+    testing.skip_and_tolerate_as("tpu" if variant == "tpu" else "cpu")
     if variant == "fold":  # The mode fold would refuse what cannot be folded.
         from pocketpod.engine import engine
 

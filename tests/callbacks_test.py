@@ -5,11 +5,11 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src import callback, dispatch
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import PartitionSpec as P
 
+from pocketpod.compat.testing import forget_failed_effects
 from tests.support import assert_same_as_cpu, matrix, mesh_on, python, shard
 
 
@@ -76,7 +76,7 @@ def test_programs_that_differ_only_in_their_callback_keep_their_own():
 def test_a_librarys_own_primitive_can_emit_a_callback():
     def lower(ctx, x):
         avals = list(ctx.avals_in)
-        return callback.emit_python_callback(
+        return jax.interpreters.mlir.emit_python_callback(
             ctx, lambda x: [x * 3], None, [x], avals, avals, has_side_effect=False
         )[0]
 
@@ -144,7 +144,7 @@ def test_a_callback_that_raises_ahead_of_a_collective_fails_that_run_alone(order
         (failed + 1).block_until_ready()
     with pytest.raises(jax.errors.JaxRuntimeError, match="the callback's own words"):
         jax.effects_barrier()
-    dispatch.runtime_tokens.clear()  # JAX would pass the failure on to every later effect.
+    forget_failed_effects()
     np.testing.assert_array_equal(program(good), np.full((8, 8), 8))
     assert calls == [1, 1, -1, 1, 1]
 

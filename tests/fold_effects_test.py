@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax._src import dispatch
 from jax.experimental import io_callback
 from jax.sharding import PartitionSpec as P
 
+from pocketpod.compat.testing import forget_failed_effects
 from tests.support import assert_folds_like_cpu, matrix, mesh_on, shard
 
 pytestmark = pytest.mark.usefixtures("folding")
@@ -163,5 +163,5 @@ def test_a_callback_that_raises_on_one_device_fails_the_run():
 
     with pytest.raises(jax.errors.JaxRuntimeError, match="the callback's own words"):
         program(np.arange(8) - 1).block_until_ready()
-    dispatch.runtime_tokens.clear()  # JAX would pass the failure on to every later effect.
+    forget_failed_effects()
     assert program(np.arange(8)) == 28

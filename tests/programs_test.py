@@ -12,6 +12,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
+from pocketpod.compat.testing import lapack_kernel
 from tests.support import assert_same_as_cpu, matrix, mesh_on, output_of, shard
 
 
@@ -135,10 +136,7 @@ def test_custom_partitioning():
 
 
 def test_an_ffi_target_that_is_registered_for_cpu():
-    from jaxlib.cpu import _lapack
-
-    _lapack.initialize()
-    jax.ffi.register_ffi_target("our_lu", _lapack.registrations()["lapack_sgetrf_ffi"], "cpu")
+    jax.ffi.register_ffi_target("our_lu", lapack_kernel("lapack_sgetrf_ffi"), "cpu")
     shapes = [((8, 8), np.float32), ((8,), np.int32), ((), np.int32)]
     lu = jax.ffi.ffi_call(
         "our_lu",

@@ -11,11 +11,11 @@ import jax.extend
 import numpy as np
 import pytest
 from jax import lax
-from jax._src import dispatch
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks import measuring, stress
+from pocketpod.compat.testing import forget_failed_effects
 from tests import support
 from tests.support import each_device, mesh_on, shard
 
@@ -100,7 +100,7 @@ def test_a_callback_that_raises_on_one_device_of_many_is_an_exception(pod, mode,
         mapped, count = each_device(body, Mesh(devices, "x")), len(devices)
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="not on the sixth"):
             mapped(np.arange(count)).block_until_ready()
-        dispatch.runtime_tokens.clear()  # JAX would raise it again at every barrier.
+        forget_failed_effects()
         np.testing.assert_array_equal(mapped(np.ones(count, int)), 3 * count + 1)
 
 

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src import dispatch
 from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pocketpod import _native, transfer
+from pocketpod.compat.testing import forget_failed_effects
 from tests.support import free_port, matrix, mesh_on, structs_like
 
 X = matrix(4, 6)
@@ -143,7 +143,7 @@ def test_an_offered_array_that_fails(server):
     server.await_pull(1, jax.jit(lambda x: jax.pure_callback(fail, x, x))(X))
     with refused("An offered array failed: .*the callback's own words"):
         pull(server, 1, X)
-    dispatch.runtime_tokens.clear()
+    forget_failed_effects()
 
 
 def test_a_refused_connection_is_tried_again_by_the_next_pull(server):

@@ -13,6 +13,7 @@ from typing import Any
 from jax._src import callback as jax_callback
 from jax._src import core, dispatch, xla_bridge
 from jax._src.interpreters import mlir
+from jax.interpreters import mlir as public_mlir
 
 from pocketpod.compat import pallas, ragged, stand_ins
 from pocketpod.compat.callbacks import HostCallback
@@ -103,6 +104,7 @@ def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
         lambda: mlir._platform_specific_lowerings.update({PLATFORM: rules}),
         lambda: platforms_with_donation.append(PLATFORM),
         wrap(jax_callback, "emit_python_callback", _emit_python_callback),
+        wrap(public_mlir, "emit_python_callback", _emit_python_callback),
     ]
 
 

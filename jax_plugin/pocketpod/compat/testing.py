@@ -1,0 +1,24 @@
+"""What our tests, and running JAX's own, need of its internals."""
+
+import importlib
+
+import jax
+from jax._src import dispatch
+from jaxlib.cpu import _lapack
+
+
+def skip_and_tolerate_as(platform: str) -> None:
+    """Gives JAX's tests that platform's skips and tolerances, whichever backend they run on."""
+    importlib.import_module("jax._src.test_util")  # It defines the flag.
+    jax.config.update("jax_test_dut", platform)
+
+
+def forget_failed_effects() -> None:
+    """Or JAX would pass a callback's failure on to every later effect and barrier."""
+    dispatch.runtime_tokens.clear()
+
+
+def lapack_kernel(name: str) -> object:
+    """An FFI handler that needs no compiler to build."""
+    _lapack.initialize()
+    return _lapack.registrations()[name]
