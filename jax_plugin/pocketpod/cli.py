@@ -138,4 +138,7 @@ def _show_topology(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(data))
     else:
-        Console(highlight=False).print(text)
+        console = Console(highlight=False)
+        with console.capture() as captured:
+            console.print(text)
+        print(*map(str.rstrip, captured.get().splitlines()), sep="\n")  # rich pads its tables.
