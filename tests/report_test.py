@@ -154,9 +154,9 @@ def test_ten_compiles_of_a_function_are_found_with_what_changed(tmp_path):
     assert lines_found(report, "recompile") == [0, 1, 3]
     shapes, fresh, static = (each["message"] for each in report["findings"])
     assert "step was compiled 10 times" in shapes
-    assert "the type of x (9 times, lastly from float32[9, 2] to float32[10, 2])" in shapes
+    assert "the type of x (9 times, most recently from float32[9, 2] to float32[10, 2])" in shapes
     assert "made anew" in fresh
-    assert "the static argument rate (9 times, lastly from 8 to 9)" in static
+    assert "the static argument rate (9 times, most recently from 8 to 9)" in static
 
 
 def test_arrays_that_no_program_sees_count_too(tmp_path):

@@ -6,10 +6,11 @@ package changes nothing, and does not import JAX.
 
 import importlib
 
-from pocketpod.config import DryRunWarning, SettingError
+from pocketpod.config import SettingError
+from pocketpod.errors import DryRunWarning, ShardingGroupWarning
 from pocketpod.inspection import analyze
 from pocketpod.plugin import configure
-from pocketpod.sharding import ShardingGroupWarning, shard_alike
+from pocketpod.sharding import shard_alike
 
 __all__ = [
     "DryRunWarning",

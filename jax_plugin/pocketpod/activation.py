@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from pocketpod import _native
 from pocketpod.compat import (
@@ -35,7 +36,12 @@ from pocketpod.report.recorder import Recorder
 _GRACE_AFTER_CTRL_C_SECONDS = 1.0
 
 
-def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Settings]) -> Engine:
+class Active(NamedTuple):
+    engine: Engine
+    recorder: Recorder
+
+
+def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Settings]) -> Active:
     """Raises ImportError or AttributeError, and changes nothing, if JAX no longer fits a hook."""
     registry.check_version()
 
@@ -72,7 +78,7 @@ def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Set
     # only when all have run.
     atexit.register(lambda _: None, _ShutdownWhenDropped(plugin))
     atexit.register(recorder.finish)
-    return engine
+    return Active(engine, recorder)
 
 
 class _ShutdownWhenDropped:

@@ -18,10 +18,6 @@ class SettingError(ValueError):
     """A setting has a value that pocketpod cannot use."""
 
 
-class DryRunWarning(UserWarning):
-    """Zeros were read in place of an array that dry mode has not computed."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Settings:
     topology: str = "v5e-8"

@@ -1,8 +1,6 @@
-"""Errors in the form that JAX gives those of a backend."""
+"""Our warnings, and errors in the form that JAX gives those of a backend."""
 
 from typing import Literal
-
-import jax
 
 Code = Literal[
     "DATA_LOSS",
@@ -16,7 +14,17 @@ Code = Literal[
 ]
 
 
+class DryRunWarning(UserWarning):
+    """Zeros were read in place of an array that dry mode has not computed."""
+
+
+class ShardingGroupWarning(UserWarning):
+    """A sharding group compiles, but probably not to what was meant."""
+
+
 def error(code: Code, message: str) -> Exception:
     """An exception that crosses the C API with its code, as XLA's own do."""
+    import jax  # Importing pocketpod must not.
+
     exception: Exception = jax.errors.JaxRuntimeError(f"{code}: {message}")
     return exception

@@ -7,7 +7,7 @@ from pocketpod import plugin
 if TYPE_CHECKING:
     import jax
 
-    from pocketpod.analysis.summary import Analysis
+    from pocketpod.report.display import Analysis
 
 
 def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Traced") -> "Analysis":
@@ -26,8 +26,9 @@ def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Tra
     from pocketpod.analysis import summary
     from pocketpod.analysis.program import Program
     from pocketpod.compat import stages, xla
+    from pocketpod.report.display import Analysis
 
-    engine, settings = plugin.engine_and_settings()
+    engine = plugin.active().engine
     program = stages.open_up(function)
     if isinstance(program, stages.Request):
         described = engine.describe(program.code, program.options)
@@ -36,4 +37,5 @@ def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Tra
     else:
         raise RuntimeError("This jaxlib reads memory figures in a new way. Upgrade pocketpod.")
     pod = topology.deserialize(program.devices[0].serialized_pod)
-    return summary.analyze(Program(described, pod, settings.limit_on(pod), xla.user_source()))
+    limit = plugin.settings().limit_on(pod)
+    return Analysis(**vars(summary.analyze(Program(described, pod, limit, xla.user_source()))))

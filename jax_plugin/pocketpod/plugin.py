@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from pocketpod import config
 
 if TYPE_CHECKING:
+    from pocketpod.activation import Active
     from pocketpod.compat.registry import Client
-    from pocketpod.engine import Engine
 
 
 class _State:
@@ -22,8 +22,8 @@ class _State:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.active = False
-        self.engine: Engine | None = None
+        self.has_tried = False
+        self.active: Active | None = None
         self.failure: Exception | None = None
         self.configured: dict[str, object] = {}
         self.settings: config.Settings | None = None
@@ -78,14 +78,14 @@ def configure(
         "report": report,
     }
     configured = _state.configured | {k: v for k, v in given.items() if v is not None}
-    settings = config.load(configured)
-    if registry.has_backends() and not (registry.is_selected() and settings == _state.settings):
+    wanted = config.load(configured)
+    if registry.has_backends() and not (registry.is_selected() and wanted == _state.settings):
         raise RuntimeError(
             "pocketpod.configure() came too late: JAX has already set up its devices. Call it "
             "before the first array, jax.devices() or any import that makes one."
         )
-    _activate_or_raise()
-    _state.configured, _state.settings = configured, settings
+    active()
+    _state.configured, _state.settings = configured, wanted
     registry.select()
 
 
@@ -101,10 +101,19 @@ def activate_after_import() -> None:
         _activate()
 
 
-def engine_and_settings() -> tuple["Engine", config.Settings]:
-    _activate_or_raise()
-    assert _state.engine is not None
-    return _state.engine, _settings()
+def active() -> "Active":
+    """Activates pocketpod if need be, and raises if that has failed."""
+    _activate()
+    if _state.failure is not None:
+        raise _state.failure
+    assert _state.active is not None
+    return _state.active
+
+
+def settings() -> config.Settings:
+    if _state.settings is None:
+        _state.settings = config.load(_state.configured)
+    return _state.settings
 
 
 def _activate() -> None:
@@ -114,35 +123,23 @@ def _activate() -> None:
 
     with _state.lock:
         tpu_options.drop_from_xla_flags()  # Each time, since a script may set them after imports.
-        if _state.active:
+        if _state.has_tried:
             return
-        _state.active = True
+        _state.has_tried = True
         registry.register_topology_factory(_make_topology)
         registry.register_client_factory(_make_client)
         try:
             from pocketpod import activation
 
-            _state.engine = activation.activate(_settings, _reload_settings)
+            _state.active = activation.activate(settings, _reload_settings)
         except (ImportError, AttributeError) as error:
             _state.failure = registry.unsupported_jax(error)
-
-
-def _activate_or_raise() -> None:
-    _activate()
-    if _state.failure is not None:
-        raise _state.failure
-
-
-def _settings() -> config.Settings:
-    if _state.settings is None:
-        _state.settings = config.load(_state.configured)
-    return _state.settings
 
 
 def _reload_settings() -> config.Settings:
     """For a new backend, since the script may have set a variable by now."""
     _state.settings = None
-    return _settings()
+    return settings()
 
 
 def _make_client() -> "Client":
@@ -151,14 +148,14 @@ def _make_client() -> "Client":
 
     if not registry.is_selected():
         raise RuntimeError("pocketpod is not selected. Set JAX_PLATFORMS=pocketpod.")
-    engine, settings = engine_and_settings()
-    engine.recorder.start()
-    options: dict[str, str | int] = {"topology": settings.topology, "num_slices": settings.slices}
-    if limit := settings.limit_on(topology.describe(settings.topology, settings.slices)):
+    recorder, chosen = active().recorder, settings()
+    recorder.start()
+    options: dict[str, str | int] = {"topology": chosen.topology, "num_slices": chosen.slices}
+    if limit := chosen.limit_on(topology.describe(chosen.topology, chosen.slices)):
         options["hbm_bytes"] = limit
-    if settings.mode == "dry":
-        options["dry_bytes"] = settings.dry_limit
-        notice = f"DRY RUN. Arrays above {settings.dry_limit:,} bytes are left out."
+    if chosen.mode == "dry":
+        options["dry_bytes"] = chosen.dry_limit
+        notice = f"DRY RUN. Arrays above {chosen.dry_limit:,} bytes are left out."
         print(f"pocketpod: {notice}", file=sys.stderr)
     return registry.make_client(options)
 
@@ -166,8 +163,8 @@ def _make_client() -> "Client":
 def _make_topology(name: str = "", **keywords: Any) -> object:
     from pocketpod.compat import topologies
 
-    _activate_or_raise()
-    settings = _settings()
+    active()
+    chosen = settings()
     if not name:  # As on a TPU, no name means the pod that this process is set up for.
-        name, keywords = settings.topology, {"num_slices": settings.slices, **keywords}
+        name, keywords = chosen.topology, {"num_slices": chosen.slices, **keywords}
     return topologies.make_topology(name, keywords)

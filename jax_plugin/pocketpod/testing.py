@@ -12,9 +12,9 @@ from pocketpod import config, plugin
 from pocketpod._native import format_bytes
 from pocketpod.analysis.collectives import KINDS
 from pocketpod.analysis.findings import parse_codes
-from pocketpod.analysis.summary import Analysis
 from pocketpod.inspection import analyze
 from pocketpod.report import document, terminal
+from pocketpod.report.display import Analysis
 
 if TYPE_CHECKING:
     from jax import stages
@@ -57,7 +57,7 @@ def assert_no_findings(
     __tracebackhide__ = True
     ignored = parse_codes(ignore)
     analysis = None if program is None else _analysis_of(program)
-    recorder = plugin.engine_and_settings()[0].recorder
+    recorder = plugin.active().recorder
     if analysis is None and not recorder.is_on:
         raise RuntimeError(
             "This process keeps no record of its run. Pass a program, mark the test with "

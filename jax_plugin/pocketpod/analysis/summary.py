@@ -1,4 +1,4 @@
-"""What `pocketpod.analyze` returns, and how its parts come together."""
+"""All that is known of a program, and how its parts come together."""
 
 import collections
 import dataclasses
@@ -20,8 +20,8 @@ class Range(NamedTuple):
     high: float
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Analysis:
+@dataclasses.dataclass(frozen=True)
+class Summary:
     """One call of a program, on one of its devices. Every time is an estimate."""
 
     name: str
@@ -60,23 +60,13 @@ class Analysis:
         data["memory"]["total_bytes"] = self.memory.total_bytes
         return data | {"fits": self.fits, "step_seconds": [*self.step_seconds], "bound": self.bound}
 
-    def __repr__(self) -> str:
-        from pocketpod.report import terminal
 
-        return terminal.program(self.to_dict())
-
-    def _repr_html_(self) -> str:
-        from pocketpod.report import page
-
-        return page.program(self.to_dict())
-
-
-def routes_of(analysis: Analysis) -> Mapping[Route, int]:
+def routes_of(summary: Summary) -> Mapping[Route, int]:
     """The payload that one call sends along each."""
-    return analysis._routes
+    return summary._routes
 
 
-def analyze(program: Program) -> Analysis:
+def analyze(program: Program) -> Summary:
     entry, pod, found = program.entry, program.pod, collectives.find(program)
     waits: dict[Scope, float] = collections.defaultdict(float)
     routes: collections.Counter[Route] = collections.Counter()
@@ -86,7 +76,7 @@ def analyze(program: Program) -> Analysis:
     speeds, sharers = SPEEDS[pod.chip.name], pod.chip.devices_per_chip
     hbm_traffic = int(entry.total(work.hbm_bytes))
     loops = (loop for scope in entry.walk() for loop in scope.unknown_loops)
-    return Analysis(
+    return Summary(
         name=program.described.name,
         pod=pod.title,
         devices=len(program.device_ids),

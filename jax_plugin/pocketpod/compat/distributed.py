@@ -4,7 +4,7 @@ import inspect
 import os
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 from jax._src import clusters, distributed, xla_bridge
 from jax._src.lib import _jax, xla_client
@@ -12,23 +12,39 @@ from jax._src.lib import _jax, xla_client
 from pocketpod import _native
 from pocketpod.compat import registry
 from pocketpod.compat.hooks import Hook, wrap
-from pocketpod.hosts.line import LINE, Reached, Stage, Ticket
-
-if TYPE_CHECKING:
-    from pocketpod.hosts.membership import Membership
 
 # The launcher says who is late, and its --timeout is what bounds the wait.
 _LAUNCHED_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
-def hooks(membership: "Membership", plugin: _native.Plugin) -> list[Hook]:
+class Place(NamedTuple):
+    """A process's in its job."""
+
+    coordinator: str
+    processes: int
+    process_id: int
+
+
+class Membership(Protocol):
+    @property
+    def assigned_place(self) -> Place | None: ...
+    @property
+    def ip(self) -> str: ...
+    def cpu_devices(self) -> int: ...
+    def note_initializing(self) -> None: ...
+    def expect_others(self) -> None: ...
+    def join(self, plugin: _native.Plugin) -> None: ...
+    def leave(self) -> bool: ...
+
+
+def hooks(membership: Membership, plugin: _native.Plugin) -> list[Hook]:
     def initialize(original: Callable[..., None], *args: object, **kwargs: object) -> None:
         if not registry.is_selected():
             return original(*args, **kwargs)
         call = inspect.signature(original).bind(*args, **kwargs)
-        given = call.arguments
-        given.update(_as_launched(given, LINE.ticket) if LINE.ticket else _as_found(given))
-        LINE.tell(Reached(Stage.INITIALIZE))
+        given, place = call.arguments, membership.assigned_place
+        given.update(_as_launched(given, place) if place else _as_found(given))
+        membership.note_initializing()
         original(*call.args, **call.kwargs)
         if distributed.global_state.num_processes > 1:
             membership.expect_others()
@@ -51,7 +67,7 @@ def hooks(membership: "Membership", plugin: _native.Plugin) -> list[Hook]:
     def make_gloo(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         # It would listen on whatever this machine's name stands for.
         if registry.is_selected() and len(args) < 2 and not kwargs.get("interface"):
-            kwargs.setdefault("hostname", membership.job.ip if membership.job else "127.0.0.1")
+            kwargs.setdefault("hostname", membership.ip)
         return original(*args, **kwargs)
 
     return [
@@ -63,17 +79,15 @@ def hooks(membership: "Membership", plugin: _native.Plugin) -> list[Hook]:
     ]
 
 
-def _as_launched(given: dict[str, Any], ticket: Ticket) -> dict[str, Any]:
+def _as_launched(given: dict[str, Any], place: Place) -> dict[str, Any]:
     """An address or an id that the script gives is meant for the pod's network."""
-    if given.get("num_processes") not in (None, ticket.count):
+    if given.get("num_processes") not in (None, place.processes):
         raise ValueError(
             f"jax.distributed.initialize() was given num_processes={given['num_processes']}, but "
-            f"pocketpod runs it with --hosts {ticket.count}. Call it without arguments, as on a "
+            f"pocketpod runs it with --hosts {place.processes}. Call it without arguments, as on a "
             "TPU pod, or make the two agree."
         )
-    return _at(ticket.coordinator, ticket.count, ticket.index) | {
-        "initialization_timeout": _LAUNCHED_TIMEOUT_SECONDS
-    }
+    return _at(*place) | {"initialization_timeout": _LAUNCHED_TIMEOUT_SECONDS}
 
 
 def _as_found(given: dict[str, Any]) -> dict[str, Any]:

@@ -20,8 +20,10 @@ from jax._src.lib.mlir.dialects import hlo, sdy
 
 from pocketpod import _native
 from pocketpod.compat import hooks
-from pocketpod.sharding import IMPLIED, moves
-from pocketpod.sharding.dims import Labels
+from pocketpod.compat.xla import IMPLIED_MEMBER
+
+Labels = tuple[tuple[int, ...], ...]
+"""For each array, a number for each of its dimensions."""
 
 _GROUPS_SO_FAR = "pocketpod.sharding_groups"
 _HAS_GSPMD = hasattr(mlir, "wrap_with_full_to_shard_op")
@@ -34,9 +36,14 @@ def tie(arrays: Sequence[Any], labels: Labels, *, implied: bool = False) -> list
     return list(_tie_p.bind(*arrays, labels=labels, implied=implied))
 
 
-def _run(*arrays: Any, labels: Labels, implied: bool) -> Any:
-    moved = moves.eagerly(arrays, labels)
-    return moved or dispatch.apply_primitive(_tie_p, *arrays, labels=labels, implied=True)
+def define_outside_jit(move: Callable[[Sequence[Any], Labels], list[Any] | None]) -> None:
+    """`move` ties concrete arrays, or gives None to leave them to a program of their own."""
+
+    def run(*arrays: Any, labels: Labels, implied: bool) -> Any:
+        moved = move(arrays, labels)
+        return moved or dispatch.apply_primitive(_tie_p, *arrays, labels=labels, implied=True)
+
+    _tie_p.def_impl(run)
 
 
 def _tie_beside(
@@ -102,7 +109,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, labels: Labels, implied:
                 else _older_constraint(value, f"{{unknown shard_as {group}}}")
             )
             if implied:
-                op.attributes[IMPLIED] = ir.UnitAttr.get()
+                op.attributes[IMPLIED_MEMBER] = ir.UnitAttr.get()
     return results
 
 
@@ -180,7 +187,6 @@ def _lower_jits_anew() -> None:
     mlir._lowerings[pjit.jit_p] = dataclasses.replace(entry, rule=rule)
 
 
-_tie_p.def_impl(_run)
 _tie_p.def_abstract_eval(lambda *avals, **_: avals)
 ad.primitive_jvps[_tie_p] = _jvp
 ad.primitive_transposes[_tie_p] = _transpose

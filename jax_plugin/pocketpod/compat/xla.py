@@ -31,6 +31,8 @@ Module: TypeAlias = ir.Module
 
 JAXLIB_VERSION: str = jaxlib.version.__version__
 
+IMPLIED_MEMBER = "pocketpod.implied"
+"""An attribute of those members of a sharding group that the user did not pin: derivatives."""
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (jax, pocketpod))
 
 collect_garbage = _jax.collect_garbage

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Callable, Iterator
 
 from pocketpod.compat import xla
-from pocketpod.config import DryRunWarning, Settings
-from pocketpod.errors import error
+from pocketpod.config import Settings
+from pocketpod.errors import DryRunWarning, error
 
 
 class DryReads:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from pocketpod.compat import stand_ins
 from pocketpod.compat.callbacks import CallbackTable
@@ -21,10 +21,6 @@ from pocketpod.engine.shortage import Shortage, explain
 from pocketpod.engine.source import Pod, Source
 from pocketpod.errors import error
 
-if TYPE_CHECKING:
-    from pocketpod.hosts.job import Job
-    from pocketpod.report.recorder import Recorder
-
 FOLD_ABOVE_DEVICES = 16
 """Under `auto`, programs on more are folded. Up to here, running the partitioned code is cheap."""
 
@@ -37,6 +33,13 @@ class Program:
     serialize: Callable[[], bytes]
 
 
+class Recorder(Protocol):
+    @property
+    def is_on(self) -> bool: ...
+    def add(self, key: str, described: Description, serialized_pod: str) -> int: ...
+    def note_shortage(self, message: str) -> None: ...
+
+
 class Engine:
     pod = Pod
     shortage = Shortage
@@ -47,10 +50,10 @@ class Engine:
         callbacks: CallbackTable,
         thread_guard: ThreadGuard,
         settings: Callable[[], Settings],
-        job: "Callable[[], Job | None]",
-        recorder: "Recorder",
+        job: Callable[[], spanning.Job | None],
+        recorder: Recorder,
     ) -> None:
-        self.recorder = recorder
+        self._recorder = recorder
         self._thread_guard = thread_guard
         self._job = job
         self._callbacks = callbacks
@@ -78,7 +81,7 @@ class Engine:
 
     def explain(self, shortage: Shortage, program: Program | None) -> str:
         message = explain(shortage, program.description if program else None)
-        self.recorder.note_shortage(message)
+        self._recorder.note_shortage(message)
         return message
 
     def describe(self, code: bytes, options: bytes) -> Description:
@@ -86,7 +89,7 @@ class Engine:
         return self._describe(Source.parse(code, options, Pod("", [0]), self._callbacks))
 
     def _recorded(self, program: Program, source: Source, pod: Pod) -> Program:
-        if not self.recorder.is_on:
+        if not self._recorder.is_on:
             return program
         described = program.description
         # The report lists a program once, for all single devices and all hosts that have it.
@@ -96,7 +99,7 @@ class Engine:
             key = described.joint_fingerprint or spanning.joint_fingerprint(source)
         else:
             key = described.fingerprint
-        entry = self.recorder.add(key, described, pod.serialized)
+        entry = self._recorder.add(key, described, pod.serialized)
         described = dataclasses.replace(described, journal_entry=entry)
         return dataclasses.replace(program, description=described)
 
@@ -114,10 +117,10 @@ class Engine:
         ):
             raise error("UNIMPLEMENTED", f"{source.name} cannot run. {why}")
         hosts = job.hosts_of(source.device_ids) if job else set()
-        if job is None or hosts <= {job.store.index}:
+        if job is None or hosts <= {job.index}:
             settings = self._settings()
             program = self._recent.get(source, settings, lambda: self._prepare(source, stored))
-        elif job.store.index in hosts:
+        elif job.index in hosts:
             program = spanning.prepare(source, self._devices, job, stored.by("spmd"))
         else:
             return self._detached(source, pod)

@@ -4,20 +4,19 @@ import dataclasses
 import functools
 import hashlib
 import re
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
 
 from pocketpod import hlo
 from pocketpod.compat import xla
 from pocketpod.compat.callbacks import HostCallback
 from pocketpod.engine import locations, spmd
+from pocketpod.engine.connections import Connections
 from pocketpod.engine.devices import Devices
 from pocketpod.engine.runner import Prepared
 from pocketpod.engine.serialization import Compiled
 from pocketpod.engine.source import Source
-
-if TYPE_CHECKING:
-    from pocketpod.hosts.job import Job
 
 # A module's name, and the keys and addresses by which it finds this process's Python functions.
 _RIGHTLY_DIFFERENT = re.compile(
@@ -26,7 +25,19 @@ _RIGHTLY_DIFFERENT = re.compile(
 )
 
 
-def prepare(source: Source, devices: Devices, job: "Job", stored: Compiled | None) -> Prepared:
+class Job(Protocol):
+    """Several processes that share the pod."""
+
+    index: int
+    """This one's."""
+    connections: Connections
+
+    def hosts_of(self, device_ids: Sequence[int]) -> set[int]: ...
+    def engine_devices(self, device_ids: Sequence[int]) -> tuple[xla.Device, ...]: ...
+    def holding_up(self, hosts: set[int], what: str) -> AbstractContextManager[None]: ...
+
+
+def prepare(source: Source, devices: Devices, job: Job, stored: Compiled | None) -> Prepared:
     fingerprint, origin = joint_fingerprint(source), _origin(source)
     ours = job.engine_devices(source.device_ids)
     watched = dataclasses.replace(source, callbacks=_watched(source, job))
@@ -46,12 +57,12 @@ def prepare(source: Source, devices: Devices, job: "Job", stored: Compiled | Non
     )
 
 
-def _watched(source: Source, job: "Job") -> list[object]:
+def _watched(source: Source, job: Job) -> list[object]:
     """Its callbacks, made to tell the job that they are holding up the program's other hosts."""
     hosts, what = job.hosts_of(source.device_ids), f"a callback of {source.name}"
 
     def call(function: Callable[..., object], *args: object) -> object:
-        with job.watch.holding_up(hosts, what):
+        with job.holding_up(hosts, what):
             return function(*args)
 
     return [

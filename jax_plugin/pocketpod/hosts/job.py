@@ -6,6 +6,7 @@ import importlib.metadata
 import resource
 import secrets
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from pocketpod import _native, config, topology
 from pocketpod.compat import xla
@@ -23,10 +24,10 @@ class Job:
 
         `cpu_devices` is how many JAX's cpu backend is going to have in this process.
         """
-        self.store = store
+        self.store, self.index = store, store.index
         self.pod = topology.describe(settings.topology, settings.slices)
-        self.watch = Watch(store.index)
-        exchange = roster.Exchange(store, self.watch.note_start_up)
+        self._watch = Watch(store.index)
+        exchange = roster.Exchange(store, self._watch.note_start_up)
         entries = self._introduce(exchange, settings, cpu_devices)
         self.ip = roster.ip_of(store.index, entries)
         share = len(self.pod.sites) // store.count
@@ -49,22 +50,26 @@ class Job:
         self._native = _native.Job(store.index, store.count, self.ip, key)
         self._native.connect(exchange(self._native.address))
         self.turns = _native.Turns(self._native, LINE.ticket.fatal_turn if LINE.ticket else 0)
-        self.watch.start(self._native)
+        self._watch.start(self._native)
 
     def hosts_of(self, device_ids: Sequence[int]) -> set[int]:
         """An id that the pod lacks is left for the plugin to refuse."""
-        return {self._owners.get(i, self.store.index) for i in device_ids}
+        return {self._owners.get(i, self.index) for i in device_ids}
 
     def engine_devices(self, device_ids: Sequence[int]) -> tuple[xla.Device, ...]:
         """Each host lends its first ones, so that programs of one form share their connections."""
         lent = [iter(devices) for devices in self._engine_devices]
         return tuple(next(lent[self._owners[i]]) for i in device_ids)
 
+    def holding_up(self, hosts: set[int], what: str) -> AbstractContextManager[None]:
+        """For a stretch in which `hosts` wait for this one inside a program."""
+        return self._watch.holding_up(hosts, what)
+
     def leave(self) -> None:
         """Returns once no host needs this one, and ends the process if the job is broken."""
         while not self._native.leave(self.turns, 100):
             pass
-        self.watch.stop()
+        self._watch.stop()
         self._native.close()
 
     def _introduce(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from pocketpod import _native, config, topology
 from pocketpod.compat import coordination
+from pocketpod.compat.distributed import Place
 from pocketpod.hosts.line import LINE, Finished, Reached, Stage
 
 if TYPE_CHECKING:
@@ -25,6 +26,16 @@ class Membership:
         self._is_refused = False
         self._has_left = False
 
+    @property
+    def assigned_place(self) -> Place | None:
+        """That which `pocketpod run` has given this process."""
+        ticket = LINE.ticket
+        return Place(ticket.coordinator, ticket.count, ticket.index) if ticket else None
+
+    @property
+    def ip(self) -> str:
+        return self.job.ip if self.job else "127.0.0.1"
+
     def cpu_devices(self) -> int:
         """How many the cpu backend gets: what the user has set, or one for each local device."""
         settings, store = self._settings(), coordination.current()
@@ -32,6 +43,9 @@ class Membership:
         local //= store.count if store else 1
         fitting = local if 1 <= local <= MAX_COLOCATED_DEVICES else 1
         return coordination.chosen_cpu_devices() or fitting
+
+    def note_initializing(self) -> None:
+        LINE.tell(Reached(Stage.INITIALIZE))
 
     def expect_others(self) -> None:
         """For when `jax.distributed` has connected several processes."""

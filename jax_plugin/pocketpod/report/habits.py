@@ -110,7 +110,7 @@ def _recompiles(history: _History) -> Finding:
 def _changes(changes: Mapping[str, tuple[int, str, str]]) -> str:
     ranked = sorted(changes.items(), key=lambda each: (-each[1][0], each[0]))
     named = [
-        f"{what} ({counted(times, 'time')}, lastly from {before} to {after})"
+        f"{what} ({counted(times, 'time')}, most recently from {before} to {after})"
         for what, (times, before, after) in ranked[:_MOST_CHANGES_NAMED]
     ]
     more = f"; and {len(ranked) - len(named):,} more" if len(ranked) > len(named) else ""

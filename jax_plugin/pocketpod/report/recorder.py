@@ -217,7 +217,7 @@ class Recorder:
 
     def _host(self) -> int:
         job = self._job()
-        return job.store.index if job else LINE.ticket.index if LINE.ticket else 0
+        return job.index if job else LINE.ticket.index if LINE.ticket else 0
 
 
 def _say(text: str) -> None:

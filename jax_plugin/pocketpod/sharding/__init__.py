@@ -3,13 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-IMPLIED = "pocketpod.implied"
-"""An attribute of the members that are derivatives. The user did not pin those."""
-
-
-class ShardingGroupWarning(UserWarning):
-    """A sharding group compiles, but probably not to what was meant."""
-
 
 def shard_alike(*trees: Any, dims: str | Sequence[str] | None = None) -> tuple[Any, ...]:
     """Returns `trees` unchanged in value, with corresponding leaves sharded alike.

@@ -6,7 +6,7 @@ import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-Labels = tuple[tuple[int, ...], ...]
+from pocketpod.compat.ties import Labels
 
 _ANY_NUMBER, _UNTIED = "...", "_"
 _NAME = re.compile(r"\.\.\.|\w+")

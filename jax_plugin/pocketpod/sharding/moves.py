@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from pocketpod.sharding.dims import Labels
+from pocketpod.compat.ties import Labels
 
 
 def on_explicit_axes(arrays: Sequence[Any], labels: Labels) -> list[Any]:

@@ -10,6 +10,8 @@ from pocketpod.compat import ties
 from pocketpod.sharding import moves
 from pocketpod.sharding.dims import Dims, Leaf
 
+ties.define_outside_jit(moves.eagerly)
+
 
 def shard_alike(trees: Sequence[Any], dims: str | Sequence[str] | None) -> tuple[Any, ...]:
     if len(trees) < 2:

@@ -10,8 +10,7 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from pocketpod import _native
 from pocketpod.engine import locations
 from pocketpod.engine.groups import forms, reader
-from pocketpod.errors import error
-from pocketpod.sharding import ShardingGroupWarning
+from pocketpod.errors import ShardingGroupWarning, error
 
 _EMPTY_MESH = "pocketpod_empty_mesh"
 

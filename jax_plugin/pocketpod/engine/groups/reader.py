@@ -8,12 +8,12 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
+from pocketpod.compat.xla import IMPLIED_MEMBER
 from pocketpod.engine import locations
 from pocketpod.engine.fold import survey
 from pocketpod.engine.fold.meshes import Meshes
 from pocketpod.engine.groups import forms
 from pocketpod.engine.groups.pins import Pin, Pins
-from pocketpod.sharding import IMPLIED
 
 _NO_REGION = -1
 _MAX_BYTES = 1 << 44  # Keeps the sum over all members within 64 bits.
@@ -176,7 +176,11 @@ class _Reader:
         value: _Value = op.operands[0]
         origin = self._origin(value)
         array, kept = _unreduced(origin)
-        pin = None if IMPLIED in op.attributes else self._pins.by_value.get(self._origin(array))
+        pin = (
+            None
+            if IMPLIED_MEMBER in op.attributes
+            else self._pins.by_value.get(self._origin(array))
+        )
         return Member(
             op,
             function,
