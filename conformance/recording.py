@@ -24,8 +24,11 @@ def append(log: Path, name: str, outcome: str, why: str = "") -> None:
 
 
 def pytest_configure() -> None:
+    from absl import flags
+
     from pocketpod.compat import testing
 
+    flags.FLAGS.mark_as_parsed()  # Or tests that ask absltest for a folder fail on every backend.
     variant = os.environ[VARIANT]
     testing.skip_and_tolerate_as("tpu" if variant == "tpu" else "cpu")
     if variant == "fold":  # The mode fold would refuse what cannot be folded.
