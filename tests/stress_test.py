@@ -154,3 +154,16 @@ def test_backends_that_were_cleared_leave_no_threads_behind():
         print(counts[-1] - counts[3])
     """
     assert int(support.output_of(code)) < 8
+
+
+def test_a_compile_makes_no_classes_for_the_garbage_collector():
+    code = """
+        import gc, jax
+        for factor in (2, 3):
+            gc.collect()
+            gc.set_debug(gc.DEBUG_SAVEALL if factor == 3 else 0)
+            jax.jit(lambda x: x * factor)(1.0)
+        gc.collect()
+        print([each for each in gc.garbage if isinstance(each, type)])
+    """
+    assert support.output_of(code) == "[]"

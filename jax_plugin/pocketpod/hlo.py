@@ -41,6 +41,7 @@ _EXTRA_MESSAGES: dict[str, list[tuple[str, int, str | None]]] = {
         ("config", 2, ".xla.HloModuleConfigProto"),
     ],
 }
+_OUTERMOST = ("DeviceAssignmentProto", "HloModuleProtoWithConfig")
 # Those that jaxlib has, and the build's descriptors do not.
 _NEWER_ELEMENT_TYPES = {37: "f8e5m3fnu"}
 
@@ -68,10 +69,22 @@ def _pool() -> descriptor_pool.DescriptorPool:
 
 
 @functools.cache
+def _classes() -> dict[str, Any]:
+    """All that ours lead to. protobuf would let the inner ones go, and make them anew each time."""
+    classes: dict[str, Any] = {}
+    pending = [_pool().FindMessageTypeByName(f"xla.{name}") for name in _OUTERMOST]
+    while pending:
+        if (kind := pending.pop()).full_name not in classes:
+            classes[kind.full_name] = message_factory.GetMessageClass(kind)
+            pending += (field.message_type for field in kind.fields if field.message_type)
+    return classes
+
+
+@functools.cache
 def message(name: str) -> Any:
     """The class of the message `xla.<name>`."""
     with _first_use:
-        return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"xla.{name}"))
+        return _classes()[f"xla.{name}"]
 
 
 @functools.cache
