@@ -43,6 +43,20 @@ def test_a_constant_that_differs_fails_the_job_although_nobody_reads_the_result(
     assert "They come from the same lines, so a constant" in result.stderr
 
 
+def test_hosts_may_differ_in_their_dumps_but_not_in_other_compiler_options(tmp_path):
+    code = f"""
+        def total(**options):
+            print(jax.jit(lambda x: x.sum(), compiler_options=options)(x), flush=True)
+        total(xla_dump_to=f"{tmp_path}/{{host}}")
+        total(**({{"xla_dump_to": "{tmp_path}/0", "xla_dump_hlo_as_proto": True}}, {{}})[host])
+        total(xla_cpu_enable_fast_min_max=bool(host))
+    """
+    result = failure_of(tmp_path, code)
+    assert lines_of(0, result.stdout) == lines_of(1, result.stdout) == ["2016.0"] * 2
+    assert "The hosts are about to run different programs" in result.stderr
+    assert all(any((tmp_path / host).iterdir()) for host in "01")
+
+
 @pytest.mark.parametrize(
     ("fault", "code", "first", "verdict"),
     [

@@ -97,9 +97,9 @@ class Source:
 
     @property
     def overrides(self) -> bytes:
-        """The user's compiler options."""
+        """The user's compiler options, but for those about dumps, which change no program."""
         overrides = xla.CompileOptions.ParseFromString(self.options).env_option_overrides
-        return repr(sorted(overrides)).encode()
+        return repr(sorted(each for each in overrides if "_dump" not in each[0])).encode()
 
     def fingerprint(self) -> str:
         parts = (xla.module_text(self.module), self.assignment, self.overrides)
