@@ -11,6 +11,7 @@ import hashlib
 import importlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -144,10 +145,14 @@ def interpreter() -> str:
 def bazel_command() -> list[str]:
     """The start of a command line for the Bazel that .bazelversion names."""
     version = (ROOT / ".bazelversion").read_text().strip()
+    # Every checkout, every configuration and the wheel share one cache of finished actions.
+    line = f"common --disk_cache={shlex.quote(str(CACHE / 'actions'))}\n"
+    folder = cached("bazelrc", line, lambda out: (out / "bazelrc").write_text(line))
+    shared_cache = f"--bazelrc={folder / 'bazelrc'}"
     if installed := shutil.which("bazel"):
         answer = subprocess.run([installed, "--version"], cwd=ROOT, capture_output=True, text=True)
         if re.search(rf"^bazel {re.escape(version)}\b", answer.stdout, re.MULTILINE):
-            return [installed]
+            return [installed, shared_cache]
     prefix = conda(f"bazel =={version}")
     # conda's bin/bazel splits arguments at spaces. Bazel's helpers find their libraries by a
     # relative path, which holds only while they are unpacked under the prefix.
@@ -155,6 +160,7 @@ def bazel_command() -> list[str]:
         str(prefix / "bin/bazel-real"),
         f"--server_javabase={prefix}/lib/jvm",
         f"--output_user_root={prefix}/share/bazel",
+        shared_cache,
     ]
 
 

@@ -52,7 +52,6 @@ def _build(root: Path, scratch: Path) -> Path:
             "--host_jvm_args=-XX:TieredStopAtLevel=1",
             "build",
             f"--symlink_prefix={scratch}/bazel-",
-            f"--disk_cache={fetch['CACHE']}/actions",
             "//jax_plugin:generated",
         ],
         cwd=root,
