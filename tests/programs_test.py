@@ -245,3 +245,32 @@ def test_the_profiler_sees_the_programs_ops(tmp_path):
     events = {e.name for plane in profile.planes for line in plane.lines for e in line.events}
     assert any("profiled" in name for name in events)
     assert any(name.startswith("all-") for name in events), events
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tpu_custom_call",
+        "pocketpod.refusal",
+        "pocketpod.stands_in_for",
+        "pocketpod.check",
+        "sharding_group",
+        "InspectSharding",
+        "annotate_device_placement",
+        "lapack_sgetrf_ffi",
+    ],
+)
+def test_a_name_does_not_decide_how_a_program_is_treated(name):
+    def compiled(name):
+        def named(x):
+            with jax.named_scope(name):
+                return jax.lax.platform_dependent(x, tpu=jnp.cumsum, cpu=jnp.negative)
+
+        named.__name__ = name
+        exported = jax.export.export(jax.jit(named), platforms=["cpu", "tpu"])(x)
+        return jax.jit(lambda x: jax.jit(named)(x) + exported.call(x)).lower(x).compile()
+
+    x = np.ones(3, np.float32)
+    ours, plain = compiled(name), compiled("plain")
+    np.testing.assert_array_equal(ours(x), [2, 4, 6])
+    assert ours.cost_analysis() == plain.cost_analysis()

@@ -13,9 +13,11 @@ from typing import Any
 from jax._src import callback as jax_callback
 from jax._src import core, dispatch, xla_bridge
 from jax._src.interpreters import mlir
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir as public_mlir
 
-from pocketpod.compat import pallas, ragged, stand_ins
+from pocketpod.compat import pallas, ragged, stand_ins, xla
 from pocketpod.compat.callbacks import HostCallback
 from pocketpod.compat.hooks import Hook, wrap
 from pocketpod.config import PLATFORM
@@ -71,10 +73,9 @@ def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
         return rule(ctx, *args, **params)
 
     def call_exported(rule: Rule, ctx: Context, *args: Any, exported: Any, **params: Any) -> Any:
-        code = exported.mlir_module_serialized
         # Where the export holds kernels of its platforms, only cpu's can run.
-        has_kernels = b"lapack_" in code or b"tpu_custom_call" in code
-        order = ("cpu", "tpu") if has_kernels else ("tpu", "cpu")
+        needs_cpu = {"cpu", "tpu"} <= {*exported.platforms} and _has_kernels(exported)
+        order = ("cpu", "tpu") if needs_cpu else ("tpu", "cpu")
         usable = (PLATFORM, *(order if is_posing() else ("cpu",)))
         taken = next((name for name in usable if name in exported.platforms), None)
         platforms = tuple(PLATFORM if name == taken else name for name in exported.platforms)
@@ -106,6 +107,14 @@ def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
         wrap(jax_callback, "emit_python_callback", _emit_python_callback),
         wrap(public_mlir, "emit_python_callback", _emit_python_callback),
     ]
+
+
+def _has_kernels(exported: Any) -> bool:
+    """Whether an exported function calls LAPACK or a Mosaic kernel."""
+    module = xla.parse_module(exported.mlir_module_serialized)
+    calls = ir.get_ops_of_type(module, stablehlo.CustomCallOp)
+    targets = {call.call_target_name.value for call in calls}
+    return stand_ins.MOSAIC_KERNEL in targets or any(map(xla.is_lapack, targets))
 
 
 def _emit_python_callback(

@@ -5,6 +5,7 @@ import itertools
 import jax
 import jaxlib._xla as _xla
 
+from pocketpod import hlo
 from pocketpod.compat import xla
 
 # These passes and pipelines shape a program for a CPU: they widen bfloat16, expand, fuse and lay
@@ -38,11 +39,11 @@ class _Catcher:
         self._references = [self] * 1024
 
     def __call__(self, hlo_module: bytes) -> None:
-        for name in list(self._caught):
-            if name.encode() in hlo_module:
-                self._caught[name] = hlo_module
-                # Loading a program whose partitions are all on one device would abort the process.
-                raise InterruptedError("stopped before code generation")
+        name = hlo.message("HloModuleProto").FromString(hlo_module).name
+        if name in self._caught:
+            self._caught[name] = hlo_module
+            # Loading a program whose partitions are all on one device would abort the process.
+            raise InterruptedError("stopped before code generation")
 
     def catch(self, module: xla.Module, device: xla.Device, options: xla.CompileOptions) -> bytes:
         own_name, name = xla.module_name(module), f"pocketpod_view_{next(self._serial_numbers)}_"

@@ -5,7 +5,7 @@ partitioned view has the op in its place.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jax._src import core
@@ -13,6 +13,8 @@ from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir, passmanager
 
 ATTRIBUTE = "pocketpod.stands_in_for"
+MOSAIC_KERNEL = "tpu_custom_call"
+"""The custom call that a Pallas kernel becomes when it is lowered for a real TPU."""
 _SKIPPED = "pocketpod.skipped_when_dry"
 _REFUSAL = "pocketpod.refusal"
 
@@ -54,22 +56,19 @@ def placeholders(ctx: mlir.LoweringRuleContext) -> list[Any]:
     return [mlir.full_like_aval(ctx, 0, aval) for aval in ctx.avals_out]
 
 
-def refusal_in(module: ir.Module, code: bytes) -> str:
-    """Why it cannot run, or nothing."""
-    if b"\0tpu_custom_call\0" in code:
+def refusal_in(module: ir.Module, op_names: Collection[str]) -> str:
+    """Returns why the module, which has ops of these names, cannot run, or an empty string."""
+    if MOSAIC_KERNEL in op_names:
         return (
             "It has a Pallas kernel that was exported for a TPU, as Mosaic's code. Call the "
             "function itself, or export it for pocketpod."
         )
-    if _REFUSAL.encode() not in code:
-        return ""
     marked = (op.attributes for op in module.body.operations if _REFUSAL in op.attributes)
     return next((ir.StringAttr(attributes[_REFUSAL]).value for attributes in marked), "")
 
 
-def are_in(code: bytes) -> bool:
-    """By a module's bytecode, which has a table of the names that it uses."""
-    return ATTRIBUTE.encode() in code
+def are_in(module: ir.Module) -> bool:
+    return any(ATTRIBUTE in op.attributes for op in module.body.operations)
 
 
 def replace(module: ir.Module, *, only_skipped: bool = False) -> None:

@@ -36,6 +36,7 @@ IMPLIED_MEMBER = "pocketpod.implied"
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (jax, pocketpod))
 
 collect_garbage = _jax.collect_garbage
+load_lapack = linalg.initialize_lapack
 
 # The steps of a run after `starter`'s. None is a Python function, so Ctrl-C cannot land between.
 take_token = _jax.ExecuteResults.consume_token
@@ -60,10 +61,12 @@ def make_client(devices: int) -> Client:
     return client
 
 
+def is_lapack(target: str) -> bool:
+    """Whether a custom call with this target runs one of the cpu backend's LAPACK kernels."""
+    return target.startswith("lapack_")
+
+
 def parse_module(code: bytes) -> Module:
-    # Lowering loads LAPACK, and a stored program never went through that. Its calls would crash.
-    if b"lapack_" in code:
-        linalg.initialize_lapack()
     with mlir.make_ir_context() as context, ir.Location.unknown():
         module: Module = _jax.mlir.deserialize_portable_artifact(code, context)
     return module

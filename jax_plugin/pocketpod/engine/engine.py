@@ -113,7 +113,7 @@ class Engine:
     def _attach(self, source: Source, pod: Pod, stored: Compiled) -> Program:
         job = self._job()
         if self._settings().mode != "dry" and (
-            why := stand_ins.refusal_in(source.module, source.code)
+            why := stand_ins.refusal_in(source.module, source.op_names)
         ):
             raise error("UNIMPLEMENTED", f"{source.name} cannot run. {why}")
         hosts = job.hosts_of(source.device_ids) if job else set()

@@ -19,7 +19,7 @@ _PLACEMENT = "annotate_device_placement"
 
 def view(source: Source, device: xla.Device, stored: bytes = b"") -> hlo.Message:
     """One device's HloModuleProto, unless an earlier compile has `stored` it."""
-    if not stored and stand_ins.are_in(source.code):
+    if not stored and source.has_stand_ins:
         source = dataclasses.replace(source, module=xla.copy_module(source.module))
         stand_ins.replace(source.module)
     module = hlo.message("HloModuleProto").FromString(stored or partitioned(source, device))
@@ -29,10 +29,10 @@ def view(source: Source, device: xla.Device, stored: bytes = b"") -> hlo.Message
 
 def partitioned(source: Source, device: xla.Device) -> bytes:
     """Like the view, but serialized, and with the code that stands in for a TPU's ops."""
-    if _PLACEMENT.encode() in source.code:
+    if _PLACEMENT in source.op_names:
         source.module.operation.walk(_spell_out_move)
     module = source.module
-    if _LAYOUT.encode() in source.code and b"auto\0" in source.code:
+    if stablehlo.has_port_attribute(module, _LAYOUT, "auto"):
         # The view is taken without the pass that would choose.
         module = stablehlo.without_port_attribute(module, _LAYOUT, "auto")
     options = source.options_for([device.id] * source.device_count)
@@ -73,7 +73,7 @@ def describe(source: Source, view: hlo.Message, device: xla.Device) -> descripti
 def costs(source: Source, view: hlo.Message, device: xla.Device) -> dict[str, float]:
     """For `cost_analysis()`. XLA counts -1 for a kernel, where a TPU's has its estimate."""
     counted = xla.hlo_costs(device.client, view.SerializeToString())
-    if not stand_ins.are_in(source.code):
+    if not source.has_stand_ins:
         return counted
     for instruction in (each for block in view.computations for each in block.instructions):
         if instruction.custom_call_target == hlo.KERNEL:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Self
 
 from pocketpod import hlo, tpu_options
-from pocketpod.compat import xla
+from pocketpod.compat import stand_ins, xla
 from pocketpod.compat.callbacks import CallbackTable
+from pocketpod.engine import stablehlo
 from pocketpod.errors import error
 
 if TYPE_CHECKING:
@@ -37,6 +38,9 @@ class Source:
     name: str
     code: bytes
     module: xla.Module
+    op_names: frozenset[str]
+    """The names of the module's ops as it came, with each custom call under its target's."""
+    has_stand_ins: bool
     callbacks: Sequence[object]
     options: bytes
     replicas: int
@@ -48,7 +52,7 @@ class Source:
     @classmethod
     def parse(cls, code: bytes, options: bytes, pod: Pod, callbacks: CallbackTable) -> Self:
         parsed, options = _parse_options(options)
-        module, notes = read(code, parsed.num_partitions)
+        module, op_names, notes = read(code, parsed.num_partitions)
         for note in notes:
             note.warn()
         if not parsed.device_assignment and not parsed.compile_portable_executable:
@@ -58,6 +62,8 @@ class Source:
             name=xla.module_name(module),
             code=code,
             module=module,
+            op_names=op_names,
+            has_stand_ins=stand_ins.are_in(module),
             callbacks=callbacks.take(module),
             options=options,
             replicas=parsed.num_replicas,
@@ -106,16 +112,20 @@ class Source:
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
-def read(code: bytes, partitions: int) -> tuple[xla.Module, Sequence["groups.Note"]]:
-    """The module, with its sharding groups lowered."""
+def read(
+    code: bytes, partitions: int
+) -> tuple[xla.Module, frozenset[str], Sequence["groups.Note"]]:
+    """Returns the module with its sharding groups lowered, its ops' names, and notes on groups."""
     module = xla.parse_module(code)
-    # The bytecode has a table of the names that it uses, so most modules need no look inside.
-    has_older_form = b"mhlo.sharding\0" in code and b"Sharding\0" in code
-    if not has_older_form and b"sharding_group\0" not in code:
-        return module, ()
+    op_names = stablehlo.names_in(module)
+    # Lowering loads LAPACK, and a stored program never went through that. Its calls would crash.
+    if any(map(xla.is_lapack, op_names)):
+        xla.load_lapack()
+    if op_names.isdisjoint(("sdy.sharding_group", "Sharding")):
+        return module, op_names, ()
     from pocketpod.engine import groups
 
-    return module, groups.lower(module, partitions)
+    return module, op_names, groups.lower(module, partitions)
 
 
 def _parse_options(serialized: bytes) -> tuple[xla.CompileOptions, bytes]:

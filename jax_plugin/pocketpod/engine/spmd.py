@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 from pocketpod import _native, hlo
-from pocketpod.compat import stand_ins, xla
+from pocketpod.compat import xla
 from pocketpod.engine import description, partition, runner, stablehlo
 from pocketpod.engine.callback_guard import CallbackGuard
 from pocketpod.engine.description import Description, Port
@@ -65,11 +65,11 @@ def prepare(
 
 def _in_one_memory(source: Source) -> xla.Module:
     """The engine's arrays are all of one kind. jaxlib aborts if one is donated to another."""
-    donates = b"tf.aliasing_output" in source.code or b"jax.buffer_donor" in source.code
-    if not donates or b"pinned_host" not in source.code:
-        return source.module
-    kinds = ("pinned_host", "unpinned_host")
-    return stablehlo.without_port_attribute(source.module, "mhlo.memory_kind", *kinds)
+    has = functools.partial(stablehlo.has_port_attribute, source.module)
+    on_the_host = ("mhlo.memory_kind", "pinned_host", "unpinned_host")
+    if has(*on_the_host) and (has("tf.aliasing_output") or has("jax.buffer_donor")):
+        return stablehlo.without_port_attribute(source.module, *on_the_host)
+    return source.module
 
 
 def _describe(
@@ -78,14 +78,14 @@ def _describe(
     module = hlo.message("HloModuleProto").FromString(xla.optimized_hlo(executable))
     costs = executable.cost_analysis()
     # Partitioning again would add a third to the compile of a single op, and tell nothing new.
-    if _is_one_kernel(module) and not stand_ins.are_in(source.code):
+    if _is_one_kernel(module) and not source.has_stand_ins:
         described = description.describe(source, module, module, costs)
         if described.device_memory.temp_bytes == 0:
             return described
-    if b"InspectSharding" in source.code:  # The compile has already called these.
+    if "InspectSharding" in source.op_names:  # The compile has already called these.
         stablehlo.remove_ops(source.module, frozenset(["InspectSharding"]))
     view = partition.view(source, devices.first(1)[0], stored_view)
-    if stand_ins.are_in(source.code):
+    if source.has_stand_ins:
         costs = partition.costs(source, view, devices.first(1)[0])
     return description.describe(source, module, view, costs)
 

@@ -1,15 +1,56 @@
 """Reading and editing a StableHLO module, for whichever executor."""
 
+from collections.abc import Collection
+
 from jax.extend.mlir import ir
 
 from pocketpod.compat import xla
 
+_PORTS = ("arg_attrs", "res_attrs")
+
 
 def name_of(op: ir.Operation) -> str:
     """For a custom call, its target's."""
-    if op.name == "stablehlo.custom_call":
+    name: str = op.name
+    if name == "stablehlo.custom_call":
         return ir.StringAttr(op.attributes["call_target_name"]).value
-    return str(op.name)
+    return name
+
+
+def names_in(module: ir.Module) -> frozenset[str]:
+    """Returns the `name_of` each op in the module."""
+    names = set()
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        names.add(name_of(op))
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return frozenset(names)
+
+
+def find(parent: ir.Operation, names: Collection[str]) -> list[ir.Operation]:
+    """Returns the ops within `parent` whose `name_of` is among `names`."""
+    found: list[ir.Operation] = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if name_of(op) in names:
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    parent.walk(visit)
+    return found
+
+
+def has_port_attribute(module: ir.Module, name: str, *values: str) -> bool:
+    """Whether a parameter or a result of main has `name`, with one of `values` if any are given."""
+    main = ir.SymbolTable(module.operation)["main"].attributes
+    return any(
+        name in port and (not values or ir.StringAttr(port[name]).value in values)
+        for key in _PORTS
+        if key in main
+        for port in map(ir.DictAttr, ir.ArrayAttr(main[key]))
+    )
 
 
 def without_port_attribute(module: ir.Module, name: str, *values: str) -> ir.Module:
@@ -25,22 +66,14 @@ def without_port_attribute(module: ir.Module, name: str, *values: str) -> ir.Mod
         return ir.DictAttr.get(entries)
 
     with module.context:
-        for key in (key for key in ("arg_attrs", "res_attrs") if key in main):
+        for key in (key for key in _PORTS if key in main):
             main[key] = ir.ArrayAttr.get([*map(without, ir.ArrayAttr(main[key]))])
     return module
 
 
 def remove_ops(module: ir.Module, names: frozenset[str]) -> None:
     """For ops that return their operand, or nothing."""
-    found: list[ir.Operation] = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        if name_of(op) in names:
-            found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    for op in found:
+    for op in find(module.operation, names):
         for result, operand in zip(op.results, op.operands, strict=False):
             result.replace_all_uses_with(operand)
         op.erase()

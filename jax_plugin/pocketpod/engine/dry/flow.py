@@ -109,7 +109,7 @@ class Flow:
         results = list(op.results)
         for result in results:
             self._add(result, [op])
-        is_skipped = name_of(op) in (UNCOMPUTED_CONSTANT, hlo.KERNEL, "tpu_custom_call")
+        is_skipped = name_of(op) in (UNCOMPUTED_CONSTANT, hlo.KERNEL, stand_ins.MOSAIC_KERNEL)
         if is_skipped or not self._uncomputed.isdisjoint(results):
             self._uncomputed.add(op)
         elif survey.has_effects(op):

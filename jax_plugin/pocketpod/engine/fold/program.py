@@ -68,13 +68,13 @@ class Program:
     def reparse(self) -> Source:
         """Without the code of the kernels that a dry run skips. No other run gets here with any."""
         source = self._reparse()
-        if stand_ins.are_in(source.code):
+        if source.has_stand_ins:
             stand_ins.replace(source.module, only_skipped=True)
         return source
 
     def _runnable_view(self) -> bytes:
         source = self.reparse()
-        if not stand_ins.are_in(source.code):
+        if not source.has_stand_ins:
             return self.view
         stablehlo.remove_ops(source.module, frozenset(["InspectSharding"]))  # Called for the view.
         return partition.partitioned(source, self._engine[0])
