@@ -22,7 +22,7 @@ from jax._src.interpreters import mlir
 from jax.experimental import io_callback
 from jax.experimental.pallas import tpu as pltpu
 
-from pocketpod.compat import xla
+from pocketpod.compat import miscompiles, xla
 
 Array = npt.NDArray[Any]
 
@@ -110,7 +110,11 @@ class Kernel:
         devices = np.array(_client_with(math.prod(self._axes.values())).devices())
         axes = self._axes or {"device": 1}
         on_cpus = jax.sharding.Mesh(devices.reshape(*axes.values()), tuple(axes))
-        return jax.jit(whole, out_shardings=jax.NamedSharding(on_cpus, jax.P(tuple(axes))))
+        return jax.jit(
+            whole,
+            out_shardings=jax.NamedSharding(on_cpus, jax.P(tuple(axes))),
+            compiler_options=dict(miscompiles.with_workarounds([])),
+        )
 
 
 def _avals(ctx: mlir.LoweringRuleContext) -> list[Any]:

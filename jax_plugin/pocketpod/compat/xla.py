@@ -22,6 +22,7 @@ from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo, sdy
 
 import pocketpod
+from pocketpod.compat import miscompiles
 from pocketpod.compat.registry import Client
 
 CompileOptions: TypeAlias = _jax.CompileOptions
@@ -36,7 +37,7 @@ IMPLIED_MEMBER = "pocketpod.implied"
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (jax, pocketpod))
 
 collect_garbage = _jax.collect_garbage
-load_lapack = linalg.initialize_lapack
+load_lapack: Callable[[], None] = linalg.initialize_lapack
 
 # The steps of a run after `starter`'s. None is a Python function, so Ctrl-C cannot land between.
 take_token = _jax.ExecuteResults.consume_token
@@ -191,6 +192,8 @@ def compile_module(
     options: CompileOptions,
     callbacks: Sequence[Any] = (),
 ) -> Executable:
+    """Compiles with XLA:CPU. This adds the workarounds for its bugs to `options`."""
+    options.env_option_overrides = miscompiles.with_workarounds(options.env_option_overrides)
     client, device_list = devices[0].client, _jax.DeviceList(tuple(devices))
     if callbacks:
         return client.compile_and_load(module, device_list, options, list(callbacks))
