@@ -1,6 +1,7 @@
 """`lax.ragged_all_to_all`, against loops over NumPy arrays."""
 
 import functools
+import inspect
 
 import hypothesis
 import jax
@@ -8,11 +9,12 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 from jax import lax
+from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import pocketpod
-from tests import support
+from tests import jobs, support
 from tests.support import mesh_on
 
 ROWS, ROOM = 6, 40
@@ -118,5 +120,111 @@ def test_analyze_lists_it_as_one_collective():
 
 def test_sizes_that_do_not_go_with_the_devices_are_refused():
     call = functools.partial(exchange(mesh_on(), "y"), *data())
-    with pytest.raises(ValueError, match=r"multiple of its 4 devices. They have 3, 3, 3"):
+    with pytest.raises(ValueError, match=r"multiple of its 4 devices. They have 3, 3, 3, 3"):
         call(*np.zeros((4, 8, 3), np.int32))
+
+
+def sound_plan():
+    """In each group of four, every device sends its i-th row to device i, into the sender's row."""
+    senders, receivers = np.indices((8, 4), np.int32)
+    return [receivers, np.ones((8, 4), np.int32), senders % 4, np.ones((8, 4), np.int32)]
+
+
+def line_in(function, text):
+    lines, first = inspect.getsourcelines(function)
+    return first + next(i for i, line in enumerate(lines) if text in line)
+
+
+# Each changes one number, in slot 2 of device 5, which is device 1 of its group.
+MISTAKES = {
+    "recv_sizes": (3, 0, r"device 2 .* sends 1 rows to device 1 .* expects 0 \(recv_sizes\[2\]\)"),
+    "send_sizes": (1, 0, r"device 1 .* sends 0 rows to device 2 \(send_sizes\[2\]\).* expects 1"),
+    "negative size": (1, -1, "sends -1 rows .* cannot be negative"),
+    "past the operand": (0, ROWS, f"from row {ROWS} on .* the operand has {ROWS} rows"),
+    "before the operand": (0, -1, "from row -1 on .* out of bounds"),
+    "past the output": (2, ROOM, f"for row {ROOM} on .* the output has {ROOM} rows"),
+    "far past the output": (2, 2**31 - 1, "for row 2147483647 on .* out of bounds"),
+    "before the output": (2, -1, "for row -1 on .* out of bounds"),
+    "overlap": (2, 3, "for row 3 on .* another slice fills the rows up to 4"),
+}
+
+
+@pytest.mark.parametrize("mode", ["spmd", "fold", "dry"])
+def test_a_plan_that_would_lose_rows_is_an_error_with_its_line(mode):
+    line = line_in(exchange, "ragged_all_to_all")
+    with support.attached("v5e-8", mode=mode):
+        mapped = exchange(mesh_on(), "y")
+        for array, value, message in MISTAKES.values():
+            plan = sound_plan()
+            plan[array][5, 2] = value
+            whole = f"^INVALID_ARGUMENT: ragged_all_to_all at .*ragged_test.py:{line}: .*{message}"
+            with pytest.raises(jax.errors.JaxRuntimeError, match=whole):
+                mapped(*data(), *plan).block_until_ready()
+        expected = by_numpy(*data(), sound_plan(), PATTERNS["y"][2])
+        np.testing.assert_array_equal(mapped(*data(), *sound_plan()), expected)
+
+
+def test_the_offsets_of_an_empty_slice_do_not_matter():
+    plan = sound_plan()
+    plan[0][5, 2], plan[1][5, 2], plan[2][5, 2], plan[3][6, 1] = -9, 0, 10 * ROOM, 0
+    expected = by_numpy(*data(), plan, PATTERNS["y"][2])
+    np.testing.assert_array_equal(exchange(mesh_on(), "y")(*data(), *plan), expected)
+
+
+def test_an_operand_without_rows_cannot_send_any():
+    operand, output = data()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="has 0 rows"):
+        exchange(mesh_on(), "y")(operand[:, :0], output, *sound_plan()).block_until_ready()
+
+
+def test_a_gradient_fails_even_if_its_forward_pass_is_never_run():
+    (operand, output), plan = data(), sound_plan()
+    plan[3][5, 2] = 0
+    gradient = jax.jit(jax.grad(lambda x: exchange(mesh_on(), "y")(x, output, *plan).sum()))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"ragged_test.py:\d+, as JAX transposes"):
+        gradient(operand).block_until_ready()
+
+
+def test_of_two_exchanges_the_one_that_is_wrong_is_named():
+    def body(x, y, right, wrong):
+        y = lax.ragged_all_to_all(x[0], y[0], *(each[0] for each in right), axis_name="y")
+        return lax.ragged_all_to_all(x[0], y, *(each[0] for each in wrong), axis_name="y")
+
+    wrong = sound_plan()
+    wrong[3][0, 0] = 2
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"py:{line_in(body, 'in wrong')}: "):
+        support.each_device(body, mesh_on())(*data(), sound_plan(), wrong).block_until_ready()
+
+
+@pytest.mark.parametrize("mode", ["spmd", "fold"])
+def test_saved_and_exported_programs_keep_the_check(mode):
+    wrong = sound_plan()
+    wrong[3][0, 0] = 2
+    with support.in_mode(mode):
+        mapped = exchange(mesh_on(), "y")
+        arguments = [support.shard(x, mesh_on(), ("x", "y")) for x in (*data(), *sound_plan())]
+        saved = serialize_executable.serialize(mapped.lower(*arguments).compile())
+        for program in (
+            serialize_executable.deserialize_and_load(*saved),
+            jax.jit(jax.export.export(mapped)(*arguments).call),
+        ):
+            expected = by_numpy(*data(), sound_plan(), PATTERNS["y"][2])
+            np.testing.assert_array_equal(program(*arguments), expected)
+            with pytest.raises(jax.errors.JaxRuntimeError, match="recv_sizes"):
+                program(*arguments[:2], *wrong).block_until_ready()
+
+
+def test_a_mistake_on_one_host_fails_the_program_on_all(tmp_path):
+    code = """
+        def body(x):
+            me, each = jax.lax.axis_index("x"), jnp.arange(8)
+            plan = each, jnp.ones(8, int), me + 0 * each, jnp.full(8, 1 + (me == 7))
+            return jax.lax.ragged_all_to_all(x, x, *plan, axis_name="x")
+        mapped = jax.shard_map(body, mesh=over().mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+        try:
+            jax.jit(mapped)(x).block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            print("to device 7 (send_sizes[7]), which expects 2" in str(error), x.sum())
+    """
+    result = jobs.run(jobs.script(tmp_path, code))
+    assert [jobs.lines_of(host, result.stdout) for host in (0, 1)] == [["True 2016.0"]] * 2, result

@@ -62,8 +62,8 @@ def callback_index(custom_call: ir.Operation) -> int | None:
     return int(ir.IntegerAttr(ir.DictAttr(attributes[key])["index"]).value)
 
 
-def emit_call(index: int) -> None:
-    """Adds a call of a host callback that takes and returns nothing."""
+def emit_call(index: int, vectors: Sequence[Any] = ()) -> ir.Operation:
+    """Adds a call of a host callback that takes `vectors`, and returns others of their types."""
     number: ir.Attribute = ir.IntegerAttr.get(ir.IntegerType.get_unsigned(64), index)
     attributes = {
         "call_target_name": ir.StringAttr.get(_TARGET),
@@ -71,7 +71,8 @@ def emit_call(index: int) -> None:
         "api_version": mlir.i32_attr(4),
         "backend_config": ir.DictAttr.get({"index": number}),
     }
-    ir.Operation.create("stablehlo.custom_call", attributes=attributes)
+    types = [each.type for each in vectors]
+    return ir.Operation.create("stablehlo.custom_call", types, vectors, attributes)
 
 
 class CallbackTable:

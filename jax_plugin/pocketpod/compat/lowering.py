@@ -112,7 +112,7 @@ def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
 def _has_kernels(exported: Any) -> bool:
     """Whether an exported function calls LAPACK or a Mosaic kernel."""
     module = xla.parse_module(exported.mlir_module_serialized)
-    calls = ir.get_ops_of_type(module, stablehlo.CustomCallOp)
+    calls: list[Any] = ir.get_ops_of_type(module, stablehlo.CustomCallOp)
     targets = {call.call_target_name.value for call in calls}
     return stand_ins.MOSAIC_KERNEL in targets or any(map(xla.is_lapack, targets))
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax._src import config
 from jax._src.interpreters import mlir
 
-from pocketpod.compat import stand_ins
+from pocketpod.compat import checks, stand_ins
 
 PRIMITIVE = "ragged_all_to_all"
 _ATTRIBUTES = ("api_version", "backend_config", "call_target_name")
@@ -33,7 +33,7 @@ def _exchange(
     input_offsets: jax.Array,
     send_sizes: jax.Array,
     output_offsets: jax.Array,
-    _recv_sizes: jax.Array,
+    recv_sizes: jax.Array,
     *,
     axis_name: Hashable,
     axis_index_groups: Sequence[Sequence[int]] | None,
@@ -45,24 +45,68 @@ def _exchange(
             f"{jax.typeof(output)}. They may differ only in their first dimension."
         )
     operands = lax.all_gather(operand, axis_name, axis_index_groups=axis_index_groups)
-    plans = (input_offsets, send_sizes, output_offsets)
+    plans = (input_offsets, send_sizes, output_offsets, recv_sizes)
     if any(len(each) != len(send_sizes) or len(each) % len(operands) for each in plans):
         raise ValueError(
             "The offsets and sizes of ragged_all_to_all need one length, a multiple of its "
             f"{len(operands)} devices. They have {', '.join(str(len(each)) for each in plans)}."
         )
-    if not operand.size or not output.size:
-        return output
-    plan = jnp.stack([each.astype(int) for each in plans], axis=1)
+    # Each slice is known by its slot in the sender's arrays, and by that in the receiver's.
+    slots = jnp.arange(len(send_sizes))
+    plan = jnp.stack([slots, *(each.astype(int) for each in plans[:3])], axis=1)
     plan = lax.all_to_all(plan, axis_name, 0, 0, axis_index_groups=axis_index_groups, tiled=True)
 
-    order = jnp.argsort(plan[:, 2])
-    senders = order // (len(plan) // len(operands))
-    sources, sizes, starts = plan[order].T
+    order = jnp.argsort(plan[:, 3])
+    sent_from, sources, sizes, starts = plan[order].T
+    slices_per_device = len(plan) // len(operands)
+    senders = order // slices_per_device
+    ends = lax.cummax(jnp.where(sizes > 0, starts + sizes, 0))
+    is_right = _require_sound(
+        len(operand),
+        len(output),
+        sender=senders,
+        receiver=sent_from // slices_per_device,
+        i=sent_from,
+        j=order,
+        source=sources,
+        size=sizes,
+        start=starts,
+        expected=recv_sizes.astype(int)[order],
+        filled=jnp.pad(ends[:-1], (1, 0)),
+    )
+    if not operand.size or not output.size:
+        return jnp.where(is_right, output, jnp.zeros_like(output))
+
     rows = jnp.arange(len(output))
     # Of the slices that end after a row, the first to start has it, or none does.
-    ends = lax.cummax(starts + sizes)
     which = jnp.minimum(jnp.searchsorted(ends, rows, side="right"), len(plan) - 1)
-    is_sent = (starts[which] <= rows) & (rows < ends[which])
+    is_sent = is_right & (starts[which] <= rows) & (rows < ends[which])
     sent = operands.at[senders[which], sources[which] + rows - starts[which]].get(mode="clip")
     return jnp.where(jnp.expand_dims(is_sent, range(1, output.ndim)), sent, output)
+
+
+def _require_sound(operand_rows: int, output_rows: int, **slices: jax.Array) -> jax.Array:
+    """Checks the slices that this device receives, which are in the order of their starts."""
+    source, size, start = slices["source"], slices["size"], slices["start"]
+    has_rows = size > 0
+    sends = "device {sender} of its group sends {size} rows to device {receiver}"
+    faults = {
+        f"{sends}. A size cannot be negative.": size < 0,
+        f"{sends} (send_sizes[{{i}}]), which expects {{expected}} (recv_sizes[{{j}}]). Make "
+        "recv_sizes with lax.all_to_all(send_sizes, axis_name, 0, 0, tiled=True).": (
+            size != slices["expected"]
+        ),
+        f"{sends} from row {{source}} on (input_offsets[{{i}}]), which is out of bounds: the "
+        f"operand has {operand_rows} rows.": (
+            has_rows & ((source < 0) | (size > operand_rows - source))
+        ),
+        f"{sends} for row {{start}} on (output_offsets[{{i}}]), which is out of bounds: the "
+        f"output has {output_rows} rows. Give it more, or cap the sizes.": (
+            has_rows & ((start < 0) | (size > output_rows - start))
+        ),
+        f"{sends} for row {{start}} on (output_offsets[{{i}}]), where another slice fills the rows "
+        "up to {filled}. On a TPU the two would overwrite each other.": (
+            has_rows & (start < slices["filled"])
+        ),
+    }
+    return checks.require(PRIMITIVE, faults, **slices)

@@ -2,6 +2,7 @@
 
 XLA:CPU stops only the device whose callback failed. The others would hang in the next collective.
 So the program is left to run to its end on zeros, without calling anything more, and fails then.
+On one device, the guard serves only to give a failed check its own message.
 """
 
 import dataclasses
@@ -14,8 +15,9 @@ from collections.abc import Sequence
 import jax
 
 from pocketpod.compat.callbacks import HostCallback
+from pocketpod.engine.checks import CheckFailedError
 from pocketpod.engine.runner import Runner
-from pocketpod.errors import error
+from pocketpod.errors import Code, error
 
 # A loop that only a callback can end would go on for ever.
 _MAX_SKIPPED_CALLS = 100_000
@@ -26,7 +28,7 @@ class CallbackGuard:
 
     def __init__(self) -> None:
         self._one_run_at_a_time = threading.RLock()
-        self._failure: str | None = None
+        self._failure: tuple[Code, str] | None = None
         self._skipped = 0
 
     def guard_callbacks(self, callbacks: Sequence[object]) -> list[object]:
@@ -45,7 +47,7 @@ class CallbackGuard:
                 token = runner.take_token(run)
                 runner.wait(token)
                 if self._failure is not None:
-                    raise error("INTERNAL", f"A callback raised: {self._failure}")
+                    raise error(*self._failure)
                 return token, runner.take_results(run)
 
         return dataclasses.replace(
@@ -59,9 +61,11 @@ class CallbackGuard:
         if self._failure is None:
             try:
                 return callback(*args)
+            except CheckFailedError as cause:
+                self._failure = "INVALID_ARGUMENT", str(cause)
             except BaseException:
-                self._failure = traceback.format_exc()
+                self._failure = "INTERNAL", f"A callback raised: {traceback.format_exc()}"
         self._skipped += 1
-        if self._skipped > _MAX_SKIPPED_CALLS:
-            raise RuntimeError(self._failure)
+        if self._failure and self._skipped > _MAX_SKIPPED_CALLS:
+            raise RuntimeError(self._failure[1])
         return callback.zeros(*args)

@@ -165,7 +165,7 @@ def _refusal(source: Source, obstacle: str | None) -> Exception:
 
 def _serializer(source: Source, pod: Pod, compiled: Callable[[], Compiled]) -> Callable[[], bytes]:
     """Keeps only the source's bytes: its parsed module holds on to an MLIR context."""
-    if source.callbacks:
+    if source.user_callbacks:
         return functools.partial(serialization.refuse_callbacks, source.name)
     stored = functools.partial(serialization.Stored, source.code, source.options, source.device_ids)
     return lambda: serialization.dump(stored(compiled()), pod.name)

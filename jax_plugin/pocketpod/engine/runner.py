@@ -67,7 +67,6 @@ class Loaded:
     """An executable of XLA:CPU's."""
 
     runner: Runner
-    has_callbacks: bool
     may_block: bool
     machine_bytes: int
     """What a run allocates in this process."""
@@ -101,8 +100,9 @@ def load(
     )
     sizes = executable.get_compiled_memory_stats()
     allocated = sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
-    serialize = functools.partial(_machine_code, executable)
-    return Loaded(runner, has_callbacks, may_block, local * allocated, serialize)
+    # Machine code cannot be loaded again with its callbacks.
+    serialize = bytes if has_callbacks else functools.partial(_machine_code, executable)
+    return Loaded(runner, may_block, local * allocated, serialize)
 
 
 def _machine_code(executable: xla.Executable) -> bytes:

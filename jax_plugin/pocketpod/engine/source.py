@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 from pocketpod import hlo, tpu_options
 from pocketpod.compat import stand_ins, xla
 from pocketpod.compat.callbacks import CallbackTable
-from pocketpod.engine import stablehlo
+from pocketpod.engine import checks, stablehlo
 from pocketpod.errors import error
 
 if TYPE_CHECKING:
@@ -58,13 +58,14 @@ class Source:
         if not parsed.device_assignment and not parsed.compile_portable_executable:
             xla.assign_devices(parsed, pod.first_ids(parsed.num_replicas * parsed.num_partitions))
             options = parsed.SerializeAsString()
+        users = callbacks.take(module)
         return cls(
             name=xla.module_name(module),
             code=code,
             module=module,
             op_names=op_names,
             has_stand_ins=stand_ins.are_in(module),
-            callbacks=callbacks.take(module),
+            callbacks=[*users, *_lower_checks(module, op_names, len(users))],
             options=options,
             replicas=parsed.num_replicas,
             partitions=parsed.num_partitions,
@@ -75,6 +76,11 @@ class Source:
     @property
     def device_count(self) -> int:
         return self.replicas * self.partitions
+
+    @property
+    def user_callbacks(self) -> list[object]:
+        """The callbacks that came with the module, and that a saved copy of it would lack."""
+        return [each for each in self.callbacks if not isinstance(each, checks.Check)]
 
     @property
     def device_ids(self) -> tuple[int, ...]:
@@ -93,7 +99,14 @@ class Source:
     def reparser(self) -> Callable[[], "Source"]:
         """Gives copies with a module of their own, and keeps no MLIR context alive in between."""
         fields = {name: value for name, value in vars(self).items() if name != "module"}
-        return lambda: Source(module=read(fields["code"], fields["partitions"])[0], **fields)
+        first_check = len(self.user_callbacks)
+
+        def reparse() -> Source:
+            module, op_names, _ = read(fields["code"], fields["partitions"])
+            _lower_checks(module, op_names, first_check)
+            return Source(module=module, **fields)
+
+        return reparse
 
     def options_for(self, engine_ids: Sequence[int]) -> xla.CompileOptions:
         """The user's options, with the engine's devices in place of the pod's."""
@@ -126,6 +139,10 @@ def read(
     from pocketpod.engine import groups
 
     return module, op_names, groups.lower(module, partitions)
+
+
+def _lower_checks(module: xla.Module, op_names: frozenset[str], first: int) -> list[checks.Check]:
+    return checks.lower(module, first) if "stablehlo.composite" in op_names else []
 
 
 def _parse_options(serialized: bytes) -> tuple[xla.CompileOptions, bytes]:

@@ -8,7 +8,7 @@ import jax
 
 from pocketpod import _native, hlo
 from pocketpod.compat import xla
-from pocketpod.engine import description, partition, runner, stablehlo
+from pocketpod.engine import checks, description, partition, runner, stablehlo
 from pocketpod.engine.callback_guard import CallbackGuard
 from pocketpod.engine.description import Description, Port
 from pocketpod.engine.devices import Devices
@@ -31,7 +31,8 @@ def prepare(
     """
     ours = across_hosts or devices.first(source.device_count)
     options = source.options_for([device.id for device in ours])
-    guard = CallbackGuard() if source.callbacks and source.device_count > 1 else None
+    can_strand = source.callbacks and source.device_count > 1
+    guard = CallbackGuard() if can_strand or checks.are_among(source.callbacks) else None
     if stored and stored.machine_code:
         executable = xla.load_executable(stored.machine_code, ours, options)
     else:

@@ -34,7 +34,7 @@ def prepare(source: Source, devices: Devices, stored: Compiled | None = None) ->
     )
 
     def compiled() -> Compiled:
-        is_storable = described.results == program.description.results and not built.has_callbacks
+        is_storable = described.results == program.description.results
         return Compiled("fold", built.serialize() if is_storable else b"", program.view)
 
     build_variant = functools.lru_cache(_MAX_KEPT_VARIANTS)(program.build)

@@ -9,7 +9,8 @@ from jax.extend.mlir import ir
 
 from pocketpod import _native, hlo
 from pocketpod.compat import stand_ins, xla
-from pocketpod.engine import partition, runner, stablehlo
+from pocketpod.engine import checks, partition, runner, stablehlo
+from pocketpod.engine.callback_guard import CallbackGuard
 from pocketpod.engine.description import Port
 from pocketpod.engine.devices import Devices
 from pocketpod.engine.fold import placement, rewrite, survey
@@ -117,9 +118,14 @@ class Program:
         with module.context, ir.Location.unknown():
             rewrite.finish(module, aliases)
         xla.rename_module(module, self.description.name)
+        guard = CallbackGuard() if checks.are_among(callbacks) else None
+        callbacks = guard.guard_callbacks(callbacks) if guard else callbacks
         executable = xla.compile_module(module, self._engine, self._options, callbacks)
         ports = [self.description.results[i] for i in outputs]
-        return Built(self._loaded(executable, ports, placed, bool(callbacks)), inputs, outputs)
+        loaded = self._loaded(executable, ports, placed, bool(callbacks))
+        if guard:
+            loaded = dataclasses.replace(loaded, runner=guard.guard_runner(loaded.runner))
+        return Built(loaded, inputs, outputs)
 
     def load(self, machine_code: bytes) -> runner.Loaded:
         executable = xla.load_executable(machine_code, self._engine, self._options)

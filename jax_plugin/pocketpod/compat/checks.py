@@ -1,0 +1,37 @@
+"""Checks that a program makes while it runs, where a TPU would go on with a wrong result.
+
+A check is lowered to a composite op that returns its operand, so the module can still be exported,
+cached and saved. `pocketpod.engine.checks` turns that op into a callback that raises.
+"""
+
+import json
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+COMPOSITE = "pocketpod.check"
+
+
+def require(subject: str, faults: Mapping[str, jax.Array], **facts: jax.Array) -> jax.Array:
+    """Makes the program fail if any element of `faults` is true.
+
+    Args:
+        subject: the name of the op that is checked.
+        faults: boolean vectors of one length, each under a message for `str.format`.
+        facts: integer vectors of that length. The message gets their elements at the fault.
+
+    Returns:
+        A true scalar. The op's result must depend on it, or the check would be dropped.
+    """
+    found = jnp.stack([*faults.values()])
+    attributes = {"subject": subject, "messages": json.dumps([[*faults], [*facts]])}
+
+    def fail() -> jax.Array:
+        kind, place = jnp.divmod(jnp.argmax(found), found.shape[1])
+        numbers = jnp.stack([kind, *(each[place] for each in facts.values())])
+        report = lax.composite(lambda numbers, **_: numbers, name=COMPOSITE)
+        return jnp.asarray(report(numbers, **attributes)[0] >= 0)
+
+    return jnp.asarray(lax.cond(found.any(), fail, lambda: True))
