@@ -9,14 +9,14 @@ TOP_TO_BOTTOM = [
     "pytest_plugin",
     "__main__ cli launch",
     "__init__ inspection testing",
-    "activation plugin startup",
+    "activation exiting plugin startup",
     "report",
     "hosts",
     "sharding transfer",
     "engine",
     "analysis",
     "compat",
-    "_native config dtypes errors hlo topology tpu_options",
+    "_native config dtypes errors file_guard hlo topology tpu_options version",
 ]
 DEPTH = {name: depth for depth, names in enumerate(TOP_TO_BOTTOM) for name in names.split()}
 

@@ -1,6 +1,7 @@
 """What works on the cpu backend works here, and gives the same numbers."""
 
 import functools
+import textwrap
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from pocketpod.compat.testing import lapack_kernel
-from tests.support import assert_same_as_cpu, matrix, mesh_on, output_of, shard
+from tests.support import assert_same_as_cpu, matrix, mesh_on, output_of, python, shard
 
 
 def loss(w, x):
@@ -232,6 +233,34 @@ def test_the_persistent_cache_serves_another_process(tmp_path):
     }
     assert output_of(code, **variables) == "64.0 -3.0 0"
     assert output_of(code, **variables) == "64.0 -3.0 1"
+
+
+def test_the_persistent_cache_keeps_versions_and_settings_apart(tmp_path):
+    code = """
+        import jax, jax.extend, numpy as np, pocketpod
+        from pocketpod import version
+        events = []
+        jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+
+        def is_hit(**settings):
+            jax.extend.backend.clear_backends()
+            pocketpod.configure(**{"mode": "spmd", "pose_as_tpu": True, **settings})
+            events.clear()
+            assert jax.jit(lambda x: x * 2)(np.int32(4)) == 8
+            return "/jax/compilation_cache/cache_misses" not in events
+
+        print(is_hit(), is_hit(hbm="1GiB"), is_hit(mode="fold"), is_hit(mode="dry"), end=" ")
+        print(is_hit(pose_as_tpu=False), is_hit(), end=" ")
+        version.release = lambda: "99"
+        version.build.cache_clear()
+        print(is_hit())
+    """
+    result = python(
+        *("-c", textwrap.dedent(code)),
+        JAX_COMPILATION_CACHE_DIR=str(tmp_path),
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    )
+    assert result.stdout == "False True False False False True False\n", result.stderr
 
 
 def test_the_profiler_sees_the_programs_ops(tmp_path):

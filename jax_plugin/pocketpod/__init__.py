@@ -25,4 +25,6 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name in ("testing", "transfer"):  # These take long to import.
         return importlib.import_module(f"pocketpod.{name}")
+    if name == "__version__":
+        return importlib.import_module("pocketpod.version").release()
     raise AttributeError(f"module 'pocketpod' has no attribute {name!r}")

@@ -60,7 +60,9 @@ def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Set
     hooks.install(
         hooks.hide_our_frames,
         *colocated.hooks(plugin),
-        *compilation.hooks(callbacks, serialization.device_ids),
+        *compilation.hooks(
+            callbacks, serialization.device_ids, lambda: serialization.cache_salt(settings())
+        ),
         *distributed.hooks(membership, plugin),
         *downloads.hooks(plugin),
         *dry.hooks(dry_limit, engine.dry_reads.allow, engine.dry_reads.moving),

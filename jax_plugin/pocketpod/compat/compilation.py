@@ -1,6 +1,7 @@
 """Hooks on JAX's way from a lowered module to the plugin's compile."""
 
 import copy
+import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,8 +31,13 @@ class _NamedCpu:
         return getattr(self._client, name)
 
 
-def hooks(table: CallbackTable, stored_ids: Callable[[bytes], Sequence[int]]) -> list[Hook]:
-    """`stored_ids` gives the devices that a serialized executable was compiled for."""
+def hooks(
+    table: CallbackTable,
+    stored_ids: Callable[[bytes], Sequence[int]],
+    cache_salt: Callable[[], str],
+) -> list[Hook]:
+    """`stored_ids` gives the devices that a serialized executable was compiled for, and
+    `cache_salt` what the persistent cache's keys must hold besides JAX's own parts."""
 
     # Their places differ between versions.
     pick = picker(
@@ -66,6 +72,21 @@ def hooks(table: CallbackTable, stored_ids: Callable[[bytes], Sequence[int]]) ->
         # would leave entries without machine code for an attached pod to find.
         return is_attached(backend) and original(_NamedCpu(backend))
 
+    def get_cache_key(
+        original: Callable[..., str],
+        module: ir.Module,
+        devices: object,
+        compile_options: object,
+        backend: Client,
+        *args: object,
+        **kwargs: object,
+    ) -> str:
+        key = original(module, devices, compile_options, backend, *args, **kwargs)
+        if not is_ours(backend):
+            return key
+        name, _, digest = key.rpartition("-")
+        return f"{name}-{hashlib.sha256(f'{digest} {cache_salt()}'.encode()).hexdigest()}"
+
     def cross_compile_backend(
         original: Callable[[Client], object], compile_only_backend: Client
     ) -> object:
@@ -98,5 +119,6 @@ def hooks(table: CallbackTable, stored_ids: Callable[[bytes], Sequence[int]]) ->
         wrap(Client, "deserialize_executable", deserialize_executable),
         wrap(compiler, "compile_or_get_cached", compile_or_get_cached),
         wrap(compilation_cache, "is_cache_used", is_cache_used),
+        wrap(compilation_cache, "get_cache_key", get_cache_key),
         wrap(compiler, "_get_cross_compile_backend", cross_compile_backend),
     ]

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from pocketpod import version
 from pocketpod.compat import xla
+from pocketpod.config import Settings
 from pocketpod.errors import error
 
 VERSION = 2
@@ -45,6 +47,7 @@ def dump(stored: Stored, pod: str) -> bytes:
     sections = (stored.code, stored.options, stored.compiled.machine_code, stored.compiled.view)
     facts = {
         "pod": pod,
+        "pocketpod": version.build(),
         "jaxlib": xla.JAXLIB_VERSION,
         "cpu": _cpu(),
         "devices": stored.device_ids,
@@ -66,16 +69,16 @@ def _open(serialized: bytes) -> tuple[dict[str, Any], bytes]:
             "DATA_LOSS",
             "These bytes are damaged, or are not a pocketpod executable. Compile it again.",
         )
-    version, header_size = _VERSION_AND_HEADER_SIZE.unpack_from(body, len(_MAGIC))
-    if version > VERSION:
+    format_version, header_size = _VERSION_AND_HEADER_SIZE.unpack_from(body, len(_MAGIC))
+    if format_version > VERSION:
         raise error(
             "FAILED_PRECONDITION",
-            f"This executable has format version {version}, and this pocketpod reads up to "
-            f"version {VERSION}. Upgrade pocketpod.",
+            f"This executable has format version {format_version}, and this pocketpod reads up "
+            f"to version {VERSION}. Upgrade pocketpod.",
         )
     start = len(_MAGIC) + _VERSION_AND_HEADER_SIZE.size
     header = json.loads(body[start : start + header_size])
-    if version == 1:
+    if format_version == 1:
         header.update(executor="spmd", sections=[*header["sections"], 0])
     return header, body[start + header_size :]
 
@@ -104,7 +107,15 @@ def load(serialized: bytes, pod: str) -> Stored:
     bounds = itertools.accumulate(header["sections"], initial=0)
     code, options, machine_code, view = (sections[a:b] for a, b in itertools.pairwise(bounds))
     compiled = Compiled(header["executor"], machine_code if header["cpu"] == _cpu() else b"", view)
+    if header.get("pocketpod") != version.build():
+        compiled = Compiled()  # Another pocketpod may have made other code, or wrong code.
     return Stored(code, options, header["devices"], compiled)
+
+
+def cache_salt(settings: Settings) -> str:
+    """Returns what decides a program's code beyond the parts of JAX's own cache key."""
+    dry_limit = settings.dry_limit if settings.mode == "dry" else None
+    return f"{version.build()} {settings.mode} {dry_limit} {settings.pose_as_tpu}"
 
 
 def refuse_callbacks(program: str) -> NoReturn:
