@@ -72,6 +72,20 @@ def test_neither_way_copies_unless_it_is_asked_to():
         assert not set(addresses(copied)) & set(addresses(source))
 
 
+def test_refilling_a_loaders_buffer_does_not_change_the_batch_on_the_pod():
+    room = np.zeros(VALUES.size + 16, np.float32)
+    buffer = room[-room.ctypes.data % 64 // 4 :][: VALUES.size].reshape(VALUES.shape)
+    buffer[...] = VALUES
+    on_cpus = jax.make_array_from_callback(VALUES.shape, beside(), buffer.__getitem__)
+    on_one = jax.device_put(buffer, jax.local_devices(backend="cpu")[0])
+    assert addresses(on_one) == [buffer.ctypes.data]
+    batch, whole = jax.device_put([on_cpus, on_one], [over(), jax.local_devices()[0]])
+    jax.block_until_ready((batch, whole))
+    buffer[...] = -1
+    assert_holds(batch, VALUES)
+    assert_holds(whole, VALUES)
+
+
 def test_donating_either_side_leaves_the_other_as_it_was():
     clear = jax.jit(lambda x: 0 * x, donate_argnums=0)
     for source, target in ((over(), beside()), (beside(), over())):

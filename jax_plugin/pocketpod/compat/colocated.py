@@ -13,7 +13,7 @@ from jax.experimental.colocated_python import api
 from jax.sharding import Mesh, NamedSharding
 
 from pocketpod import _native, dtypes
-from pocketpod.compat import arrays
+from pocketpod.compat import arrays, uploads
 from pocketpod.compat.hooks import Hook, wrap
 from pocketpod.compat.registry import Client, is_attached, is_ours
 from pocketpod.compat.xla import Device
@@ -130,8 +130,9 @@ def _hand_over(plugin: _native.Plugin, x: Any, target: Any, may_alias: bool) -> 
             )
 
     pieces = _pieces(plugin, source)
-    if not may_alias:
-        pieces = [piece.copy() for piece in pieces]
+    # A script may fill its NumPy array again, and that must not show on the pod.
+    mutable = uploads.addresses_of_numpy() if _platform(target) == PLATFORM else ()
+    pieces = [p.copy() if not may_alias or p.ctypes.data in mutable else p for p in pieces]
     if not pieces:
         moved = ArrayImpl(aval, sharding, [], committed=True)
     elif _platform(target) == "cpu" or dtype.kind == "T":

@@ -1,5 +1,6 @@
-"""Tells the plugin where one batch of uploads begins and ends."""
+"""Tells the plugin where one batch of uploads begins and ends, and notes the cpu backend's."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +9,12 @@ from jax._src.interpreters import pxla
 
 from pocketpod import _native
 from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.compat.registry import is_ours
 
 # For a smaller array, comparing each replica with the first costs less than announcing it.
 _MIN_BYTES = 1 << 14
+# The cpu backend keeps such an array alive for as long as it shares its memory.
+_lent = weakref.WeakValueDictionary[int, np.ndarray[Any, Any]]()
 
 
 def hooks() -> list[Hook]:
@@ -30,18 +34,27 @@ def hooks() -> list[Hook]:
         original: Callable[..., object],
         aval: object,
         sharding: object,
-        xs: Sequence[object],
+        xs: Sequence[Any],
+        devices: Sequence[Any],
         *rest: object,
         **kwargs: object,
     ) -> object:
+        if xs and isinstance(xs[0], np.ndarray) and not is_ours(devices[0].client):
+            _lent.update((id(x), x) for x in xs if isinstance(x, np.ndarray))
         if not xs or not _is_large(xs[0]):  # The pieces of one array all have one size.
-            return original(aval, sharding, xs, *rest, **kwargs)
-        return _as_batch(xs, lambda: original(aval, sharding, xs, *rest, **kwargs))
+            return original(aval, sharding, xs, devices, *rest, **kwargs)
+        return _as_batch(xs, lambda: original(aval, sharding, xs, devices, *rest, **kwargs))
 
     return [
         wrap(pxla, "shard_args", shard_args),
         wrap(pxla, "batched_device_put", batched_device_put),
     ]
+
+
+def addresses_of_numpy() -> set[int]:
+    """Returns where the NumPy arrays lie that the cpu backend may be reading in place."""
+    alive = (reference() for reference in _lent.valuerefs())
+    return {x.ctypes.data for x in alive if x is not None}
 
 
 def _is_large(value: object) -> bool:
