@@ -25,6 +25,8 @@ class Comparison:
     libtpu_fits: bool
     cpu_seconds: float
     libtpu_total_bytes: int | None
+    temp_bytes: int
+    libtpu_temp_bytes: int | None
     argument_error: float | None
     """Like the total, libtpu has these only for a program that fits."""
 
@@ -71,6 +73,8 @@ def _compare(libtpu: dict[str, str]) -> Comparison:
         fits,
         seconds,
         total,
+        analysis.memory.temp_bytes,
+        int(libtpu["temp"]) if fits else None,
         argument_error,
     )
 

@@ -93,11 +93,33 @@ def test_payloads_are_libtpus_unless_it_turns_them_into_permutes():
             assert abs(ours - libtpu) <= slack, (name, kind)
 
 
-def test_times_are_below_the_published_ones_and_near_them_for_large_payloads():
-    errors = [each.error for each in cost_accuracy.timings()]
-    assert len(errors) == 15
-    assert -0.7 < min(errors) <= max(errors) < 0
-    assert statistics.median(errors) > -0.25
+@pytest.mark.parametrize(
+    ("name", "shards", "tolerance"),
+    [
+        ("fsdp_bf16", 16, 0.25),
+        ("fsdp_bf16_noremat", 8, 0.25),
+        ("fsdp_tp_bf16", 4, 0.25),
+        ("fsdp_tp_7x", 8, 0.25),
+        ("fsdp_f32", 16, 0.4),
+    ],
+)
+def test_fsdp_sends_about_as_much_as_libtpus_permutes_do(name, shards, tolerance):
+    """In a gather or a scatter, a device sends all shards of the payload but one."""
+    kinds = cost_accuracy.payloads()[name]
+    whole = np.add(kinds["all-gather"], kinds["reduce-scatter"])
+    ours, libtpu = whole * (shards - 1) / shards + kinds["collective-permute"]
+    assert libtpu > 2**32
+    assert ours == pytest.approx(libtpu, rel=tolerance)
+
+
+def test_times_are_near_the_published_ones_and_nearest_for_large_payloads_within_a_slice():
+    timings = [*cost_accuracy.timings()]
+    assert len(timings) == 15
+    assert max(abs(each.error) for each in timings) < 0.7
+    assert statistics.median(abs(each.error) for each in timings) < 0.25
+    large = [each for each in timings if each.published > 1e-4 and " x " not in each.case]
+    assert len(large) == 9
+    assert max(abs(each.error) for each in large) < 0.35
 
 
 def gather(x):

@@ -1,7 +1,5 @@
 """A pod that several processes share behaves as the real one."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -19,8 +17,15 @@ def test_the_cases_that_every_host_runs():
         PYTEST_ADDOPTS=None,
     )
     assert result.returncode == 0, result.stdout + result.stderr
+    listed = support.python(
+        *("-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "--collect-only", *cases),
+        cwd=support.ROOT,
+        PYTEST_ADDOPTS=None,
+    )
+    count = listed.stdout.count("::test_")
+    assert count > 30
     for host in range(4):
-        assert re.match(r"\d\d passed in", lines_of(host, result.stdout)[-1])
+        assert lines_of(host, result.stdout)[-1].startswith(f"{count} passed in")
 
 
 def test_a_process_takes_several_hosts_and_may_call_initialize(tmp_path):

@@ -47,6 +47,18 @@ def test_it_is_near_libtpu_on_the_programs_on_record():
     assert statistics.median(abs(each.error) for each in accepted) < 0.1
     assert max(abs(each.error) for each in accepted) < 0.25
 
+    # docs/memory.md says what the model leaves out of these. libtpu keeps the last in VMEM.
+    known = {"decode_kv": 0.51, "dp_bf16_nodonate": 0.4, "fsdp_bf16": 0.35}
+    (in_vmem,) = (each for each in accepted if each.libtpu_temp_bytes == 0)
+    assert in_vmem.temp_bytes < 128 * MIB
+    errors = {
+        each.program: abs(each.temp_bytes / each.libtpu_temp_bytes - 1)
+        for each in accepted
+        if each is not in_vmem
+    }
+    assert {name: error for name, error in errors.items() if error > known.get(name, 0.3)} == {}
+    assert statistics.median(errors.values()) < 0.2
+
 
 def chain(x, w):
     return jnp.tanh(x @ w) @ w
