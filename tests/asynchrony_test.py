@@ -163,3 +163,55 @@ def test_arrays_stay_good_however_often_a_signal_handler_raises(exception):
         print(interrupts)
     """
     assert output_of(code) == "300"
+
+
+STUCK = textwrap.dedent("""
+    import atexit, os, signal, threading, jax, jax.numpy as jnp, numpy as np
+    from jax.experimental import io_callback
+    signal.signal(2, signal.default_int_handler)
+    atexit.register(print, "exit handler")
+    ctrl_c = threading.Timer(0.3, os.kill, (os.getpid(), 2))
+    ctrl_c.daemon = True
+
+    def never_returns(*_):
+        ctrl_c.start()
+        threading.Event().wait()
+
+    stuck = jax.jit(lambda x: io_callback(never_returns, x, x))
+""")
+STUCK_KERNEL = """
+import sys, time, traceback
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+def body(out, semaphore):
+    pl.semaphore_wait(semaphore)
+
+make_mesh = getattr(pltpu, "create_tensorcore_mesh", None) or pltpu.TensorCoreMesh
+mesh, scratch = make_mesh(axis_name="core", num_cores=2), [pltpu.SemaphoreType.REGULAR]
+kernel = pl.kernel(body, jax.ShapeDtypeStruct((8, 128), "f"), mesh=mesh, scratch_types=scratch)
+compiled = jax.jit(kernel).lower().compile()
+pending = compiled()
+# The interpreter has a thread for each core, which Python must not wait for at exit.
+stacks = lambda: str([*map(traceback.format_stack, sys._current_frames().values())])
+while "in semaphore_" + "wait" not in stacks():
+    time.sleep(0.05)
+ctrl_c.start()
+pending.block_until_ready()
+"""
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "stuck(1.0).block_until_ready()",
+        "stuck(1.0), jax.effects_barrier()",
+        "stuck(1.0).unsafe_buffer_pointer()",
+        "jax.device_put(1.0, jax.devices('cpu')[0]) + stuck(1.0)",
+        pytest.param("stuck(1.0)", id="at exit"),
+        pytest.param(STUCK_KERNEL, id="a kernel"),
+    ],
+)
+def test_ctrl_c_ends_a_process_whose_callback_is_stuck(wait):
+    result = support.python("-c", STUCK + wait)
+    assert (result.returncode, result.stdout) == (-signal.SIGINT, "exit handler\n"), result.stderr

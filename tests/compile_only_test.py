@@ -1,8 +1,11 @@
 """Compiling for pods that are not attached, and running the result on one that is."""
 
+import dataclasses
 import hashlib
+import json
 import os
 import pickle
+import types
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from pocketpod.compat import xla
 from pocketpod.engine import serialization
-from tests.support import matrix, mesh_on, output_of, shard
+from tests.support import in_mode, matrix, mesh_on, output_of, shard
 
 
 def described_mesh(name="v5e:2x4", shape=(2, 4), **keywords):
@@ -60,8 +63,11 @@ def test_the_text_is_one_devices_program_in_its_true_dtype():
     assert len(os.listdir("/proc/self/task")) < threads + 50
 
 
-def test_memory_kinds_and_donation_show_in_the_memory_analysis():
-    mesh = topologies.make_mesh(topologies.get_topology_desc("v5e:2x4"), (2, 4), ("x", "y"))
+@pytest.mark.parametrize("first", [0, 8], ids=["with the first host", "without it"])
+def test_memory_kinds_and_donation_show_in_the_memory_analysis(first):
+    devices = topologies.get_topology_desc("v5e:4x4").devices[first : first + 8]
+    mesh = Mesh(np.reshape(devices, (2, 4)), ("x", "y"))
+    assert {device.process_index for device in devices} == {first // 4, first // 4 + 1}
     on_device = abstract(mesh, (64, 128), "x")
     on_host = abstract(mesh, (64, 16), "x", kind="pinned_host")
     compiled = (
@@ -169,12 +175,40 @@ def test_machine_code_for_another_processor_is_compiled_afresh(monkeypatch):
     assert serialization.load(serialized, "v5e:1x1").compiled.machine_code == b""
 
 
+@pytest.mark.parametrize("mode", ["spmd", "fold"])
+@pytest.mark.parametrize("writer", [{}, {"pocketpod": "0.0.1"}], ids=["unnamed", "named"])
+def test_machine_code_of_another_pocketpod_is_compiled_afresh(monkeypatch, writer, mode):
+    """That pocketpod has miscompiled the program: its code subtracts where the StableHLO adds."""
+    x, dump, written = shard(matrix(), mesh_on(), "x"), serialization.dump, []
+
+    def saved(function):
+        return serialize_executable.serialize(jax.jit(function).lower(x).compile())
+
+    def miscompiled(stored, pod):
+        written.append(stored)
+        return dump(dataclasses.replace(stored, compiled=written[0].compiled), pod)
+
+    def as_the_other(facts):
+        return json.dumps({k: v for k, v in facts.items() if k != "pocketpod"} | writer)
+
+    with in_mode(mode):
+        with monkeypatch.context() as patch:
+            patch.setattr(serialization, "dump", miscompiled)
+            saved(lambda x: x - 1)
+            ours = saved(lambda x: x + 1)
+            patch.setattr(serialization, "json", types.SimpleNamespace(dumps=as_the_other))
+            theirs = saved(lambda x: x + 1)
+        for stored, expected in ((ours, matrix() - 1), (theirs, matrix() + 1)):
+            loaded = serialize_executable.deserialize_and_load(*stored)
+            np.testing.assert_array_equal(loaded(x), expected)
+
+
 def test_format_version_one_is_read(monkeypatch):
     monkeypatch.setattr(xla, "JAXLIB_VERSION", "1.2.3")
     header = b'{"pod":"v4:2x2x1","jaxlib":"1.2.3","cpu":"","devices":[1,0],"sections":[2,1,0]}'
     body = b"pocketpod-executable\n\1\0\0\0" + bytes([len(header), 0, 0, 0]) + header + b"abc"
     loaded = serialization.load(body + hashlib.sha256(body).digest(), "v4:2x2x1")
-    assert loaded == serialization.Stored(b"ab", b"c", [1, 0], serialization.Compiled("spmd"))
+    assert loaded == serialization.Stored(b"ab", b"c", [1, 0], serialization.Compiled())
 
 
 def test_a_program_with_callbacks_compiles_but_cannot_be_saved():
@@ -189,5 +223,5 @@ def test_a_program_with_callbacks_compiles_but_cannot_be_saved():
 
 def test_a_compile_only_program_cannot_be_called():
     compiled = compile_layer(described_mesh())
-    with pytest.raises((TypeError, ValueError, RuntimeError, AttributeError)):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="compile-only devices, which run nothing"):
         compiled(shard(matrix(64, 32), mesh_on(), "x", "y"), shard(matrix(32, 16), mesh_on(), "y"))

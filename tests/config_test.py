@@ -20,6 +20,7 @@ from pocketpod import SettingError, config
         ("mode", " Dry", "dry"),
         ("dry_limit", "1 MiB", 2**20),
         ("dry_reads", "ERROR", "error"),
+        ("dry_overwrite", "Yes", True),
         ("pose_as_tpu", "False", False),
         ("pose_as_tpu", "on", True),
         ("topology", "", "v5e-8"),

@@ -296,7 +296,7 @@ def test_reads_give_zeros_that_take_no_memory_and_warn_once():
         print(jax.device_put(jax.device_get(loss)) + 1, jnp.arange(3).sum())
     """
     pod = {"POCKETPOD_TOPOLOGY": "v5e-256", "POCKETPOD_MODE": "dry"}
-    result = support.python("-c", textwrap.dedent(code), **pod)
+    result = support.python("-c", textwrap.dedent(code), POCKETPOD_DRY_READS="zeros", **pod)
     assert result.stdout == f"0.0 {(2**20, 2**19)} 0.0 True\n0.0 3\n", result.stderr
     (warning,) = (line for line in result.stderr.splitlines() if "Warning" in line)
     assert warning.startswith("<string>:6: DryRunWarning: THESE NUMBERS ARE NOT REAL.")

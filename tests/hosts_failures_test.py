@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests import jobs, support
+from tests import jobs
 from tests.jobs import lines_of
 
 
@@ -111,51 +111,6 @@ def test_nor_is_one_that_exits_before_it_joins(tmp_path):
     """
     result = failure_of(tmp_path, code, prelude="")
     assert "Host 1 has exited, and host 0 is waiting for it in the start of" in result.stderr
-
-
-def test_the_timeout_bounds_a_wait_and_shows_where_the_missing_host_is(tmp_path):
-    code = """
-        def load_batch():
-            time.sleep(600)
-        x.sum().block_until_ready()
-        if host == 1:
-            load_batch()
-        print(x.sum())
-    """
-    result = failure_of(tmp_path, code, "--timeout", "10s")
-    assert result.returncode == 124
-    assert re.fullmatch(
-        r"pocketpod: host 1 is missing after 1\d s\.\n"
-        rf"  host 0 waits for host 1 in jit__reduce_sum.* called at {at(6)}\n"
-        r"Host 1 is at \(most recent call last\):\n"
-        r"  File .*, in <module>\n    load_batch\(\)\n"
-        r"  File .*, in load_batch\n    time.sleep\(600\)\n"
-        r"pocketpod: gave up on host 1, at --timeout 10\n",
-        result.stderr,
-    ), result.stderr
-
-
-def test_a_host_that_is_a_minute_late_is_pointed_out_and_waited_for(tmp_path):
-    """Between programs and inside one, in two jobs at once. Gloo alone gives up after 30 s."""
-    between = "time.sleep(62 * host)\nprint(x.sum())"
-    inside = """
-        def load(x):
-            time.sleep(62 * host)
-            return x
-        @jax.shard_map(mesh=over().mesh, in_specs=jax.P("x"), out_specs=jax.P(), check_vma=False)
-        def step(x):
-            return jax.lax.psum(jax.pure_callback(load, x, x).sum(), "x")
-        print(jax.jit(step)(x))
-    """
-    started = []
-    for name, code in (("between", between), ("inside", inside)):
-        (tmp_path / name).mkdir()
-        started.append(jobs.start(jobs.script(tmp_path / name, code), pod="v5e:1x1 --slices 2"))
-    for result in list(map(support.finish, started)):
-        assert result.returncode == 0, result.stderr
-        assert lines_of(0, result.stdout) == lines_of(1, result.stdout) == ["2016.0"]
-        assert result.stderr.count("pocketpod: host 1 is missing after 3") == 1
-        assert "time.sleep(62 * host)" in result.stderr
 
 
 def test_a_call_that_one_host_has_no_room_for_fails_on_both_and_leaves_them_in_step(tmp_path):

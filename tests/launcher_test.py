@@ -2,8 +2,6 @@
 
 import os
 import signal
-import time
-from pathlib import Path
 
 import pytest
 
@@ -83,13 +81,6 @@ def test_a_hosts_child_is_no_host(tmp_path):
     assert lines_of(1, result.stdout) == ["1", "2016.0"]
 
 
-def is_running(process):
-    try:
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
 @pytest.mark.parametrize("ending", ["exit", "SIGINT", "SIGTERM", "SIGKILL", "SIGKILL inside"])
 def test_no_process_outlives_the_launcher(tmp_path, ending):
     script = jobs.script(tmp_path, WITH_DESCENDANTS, "")
@@ -98,11 +89,8 @@ def test_no_process_outlives_the_launcher(tmp_path, ending):
     number = 0 if ending == "exit" else signal.Signals[ending.split()[0]]
     os.kill(started[0] if ending.endswith("inside") else launcher.pid, number)
     assert support.finish(launcher).returncode == -number
-    deadline = time.monotonic() + 30
-    while any(map(is_running, started)) and time.monotonic() < deadline:
-        time.sleep(0.05)
     assert len(started) == 6
-    assert not any(map(is_running, started))
+    support.wait_until(lambda: {*map(support.state_of, started)} <= {"", "Z"})
 
 
 def waiting_for(*hosts, since=0):
@@ -124,6 +112,17 @@ def test_hosts_that_wait_in_a_circle_are_all_shown():
     stall = stalls.find([waiting_for(1), waiting_for(2), waiting_for(0)], now=31, seconds=30)
     assert stall.missing == {0, 1, 2}
     assert stall.text.startswith("hosts 0, 1 and 2 have waited for each other")
+
+
+def test_a_stopped_host_is_missing_whatever_it_said_last_and_however_busy_the_others_are():
+    hosts = [waiting_for(1, 2, since=31), waiting_for(0, 2), waiting_for(0, 1, since=31)]
+    hosts = [Progress(Stage.DEVICES, program=host.wait) for host in hosts]
+    hosts[1].stopped_since = 0
+    assert stalls.find(hosts, now=29, seconds=30) is None
+    assert stalls.find(hosts, now=31, seconds=30).text.splitlines() == [
+        "host 1 is missing after 31 s.",
+        "  hosts 0 and 2 wait for host 1 in jit_step",
+    ]
 
 
 def test_a_host_that_is_slow_to_start_is_missed_too():

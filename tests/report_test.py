@@ -6,11 +6,12 @@ import pty
 import re
 import subprocess
 import sys
-import time
 
 import pytest
 
-from pocketpod import cli
+import pocketpod
+from pocketpod import cli, config
+from pocketpod.report import document, files
 from tests import jobs, support
 
 PRELUDE = """\
@@ -101,6 +102,50 @@ def test_fail_on_changes_only_an_exit_code_of_zero(tmp_path, flags, ending, code
     assert (result.stderr == "") == (code == 0)
 
 
+@pytest.mark.parametrize(
+    ("ending", "code", "outcome"),
+    [
+        ("os._exit(0)", 3, "finished"),
+        ("os._exit(9)", 9, "failed"),
+        ("os.execlp('true', 'true')", 3, "finished"),
+    ],
+)
+def test_the_record_is_whole_without_pythons_exit_handlers(tmp_path, ending, code, outcome):
+    result, report = run(tmp_path, READING + TRAINING + ending, "--fail-on", "all")
+    assert (result.returncode, report["outcome"], program(report)["calls"]) == (code, outcome, 7)
+    assert re.search(rf"jit_step +7 calls(.|\n)*read at job.py:{FIRST_LINE}", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "outcome"),
+    [
+        ("import ctypes; ctypes.CDLL(None)._exit(0)", 3, "finished"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", -9, "unfinished"),
+    ],
+)
+def test_a_finding_survives_an_end_that_python_does_not_see(tmp_path, ending, code, outcome):
+    result, report = run(tmp_path, READING + ending, "--fail-on", "all")
+    assert (result.returncode, report["outcome"]) == (code, outcome)
+    assert f"multi-host-read at job.py:{FIRST_LINE}" in result.stderr
+
+
+def test_os_exit_ends_hosts_and_a_process_without_a_launcher_in_good_order(tmp_path):
+    result, report = run(tmp_path, f"{ON_HOSTS}os._exit(0)", "--hosts", "2", "--fail-on", "all")
+    assert (result.returncode, report["outcome"]) == (3, "finished"), result.stderr
+    assert_merged(report)
+    script = jobs.script(tmp_path, f"{TRAINING}os._exit(0)", PRELUDE)
+    assert support.python(script, cwd=tmp_path, POCKETPOD_REPORT="out").returncode == 0
+    report = report_in(tmp_path)
+    assert (report["processes"], report["outcome"], program(report)["calls"]) == (1, "finished", 7)
+
+
+def test_fail_on_does_not_pass_a_program_that_could_not_be_analysed(tmp_path):
+    code = "from pocketpod.analysis import summary\nsummary.analyze = None\nstep(x)"
+    result, report = run(tmp_path, code, "--fail-on", "padding")
+    assert (result.returncode, report["left_out"]) == (1, ["jit_step"])
+    assert "jit_step went unchecked" in result.stderr
+
+
 @pytest.mark.parametrize("codes", ["paddding", ","])
 def test_fail_on_refuses_what_is_no_code(capsys, codes):
     with pytest.raises(SystemExit, match="2"):
@@ -179,20 +224,49 @@ def test_running_out_of_memory_leaves_a_report_with_the_program(tmp_path):
 
 
 def test_a_failure_before_jax_replaces_an_earlier_report(tmp_path):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "report.json").write_text("earlier")
+    files.write(document.empty(config.Settings("v4-8"), ["earlier.py"]), tmp_path / "out")
     result, report = run(tmp_path, "this is no Python")
-    assert (result.returncode, report["outcome"], report["programs"]) == (1, "unfinished", [])
+    assert (result.returncode, report["outcome"], report["programs"]) == (1, "failed", [])
+    assert report["command"] == ["job.py"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("report.json", b'{"version": 1, "accuracy": 0.9}'),
+        ("report.json", b"[1, 2]"),
+        ("report.json", b"\xff not JSON"),
+        ("report.html", b"<title>What we learnt from pocketpod</title>"),
+    ],
+)
+def test_another_programs_report_is_not_overwritten(tmp_path, capsys, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["run", "--report", str(tmp_path), "-m", "train"])
+    assert f"{tmp_path / name} is there already" in capsys.readouterr().err
+    with (
+        pytest.raises(pocketpod.SettingError, match="is there already"),
+        support.attached("v5e-8", report=tmp_path),
+    ):
+        pass
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {name: content}
+
+
+def test_nor_is_it_through_the_variable_or_if_the_script_writes_it(tmp_path):
+    result = support.finish(start(tmp_path, "open('out/report.json', 'w').write('mine')"))
+    assert (result.returncode, "is there already" in result.stderr) == (1, True)
+    failure = support.failure_of(
+        "import jax; jax.devices()", POCKETPOD_REPORT=str(tmp_path / "out")
+    )
+    assert "report.json is there already" in failure
+    assert (tmp_path / "out" / "report.json").read_text() == "mine"
 
 
 def test_a_process_that_is_killed_leaves_a_whole_report(tmp_path):
     process = start(tmp_path, f"{TRAINING}print(flush=True)\ntime.sleep(600)")
     try:
         process.stdout.readline()
-        deadline = time.monotonic() + support.TIMEOUT_SECONDS
-        while '"calls": 7' not in (tmp_path / "out" / "report.json").read_text():
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
+        support.wait_until(lambda: '"calls": 7' in (tmp_path / "out" / "report.json").read_text())
     finally:
         process.kill()
         support.finish(process)
@@ -266,7 +340,7 @@ def test_a_long_compile_shows_progress_only_on_a_terminal(tmp_path, is_terminal)
         from pocketpod.engine import spmd
         from pocketpod.report import progress
         progress._PATIENCE_SECONDS, prepare = 0, spmd.prepare
-        spmd.prepare = lambda *args: time.sleep(1.5) or prepare(*args)
+        spmd.prepare = lambda *args: time.sleep(0.5) or prepare(*args)
         step(x)
     """
     reader, writer = pty.openpty() if is_terminal else os.pipe()

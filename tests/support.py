@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -129,6 +130,21 @@ def free_port():
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+
+def state_of(process):
+    """Returns the letter that `ps` shows for a process, or an empty string if it is gone."""
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0]
+    except OSError:
+        return ""
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def start(*arguments, cwd=None, command=(sys.executable,), **variables):

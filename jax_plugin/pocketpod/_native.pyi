@@ -75,6 +75,8 @@ class Turns:
     """See xla_plugin/runtime/turns.h."""
 
     def __init__(self, job: Job, fatal_turn: int, /) -> None: ...
+    def running(self) -> tuple[int, list[int], str] | None:
+        """The turn, the other hosts and the description of the oldest program that is running."""
 
 def point_c_stdout_at(descriptor: int, /) -> int:
     """Makes the C library's `stdout` write there, and returns where it wrote before."""
@@ -87,6 +89,15 @@ def install(
 def call_as_patient_reader(read: Callable[[Any], object], array: object, /) -> object:
     """`read(array)`, which promises not to hold the GIL while it waits for the array."""
 
+def call_as_single_process(function: Callable[[], object], /) -> object:
+    """Returns `function()`, during which every device seems to belong to process 0."""
+
+def await_callbacks(timeout_ms: int, /) -> bool:
+    """Returns whether this thread's programs with callbacks have ended within that time."""
+
+def birth_time_ns(path: bytes, /) -> int:
+    """Returns when a file was made, or 0 if that is not known. It does not follow a link."""
+
 def upload_as_batch(steady: Sequence[NDArray[Any]], upload: Callable[[], object], /) -> object:
     """`upload()`, with the promise that `steady` do not change before it returns."""
 
@@ -95,10 +106,13 @@ def lay_out_on_chip(
 ) -> tuple[int, int, int]:
     """The fields of a ChipLayout, in xla_plugin/runtime/padding.h."""
 
-def describe_buffers(is_ready: Callable[[], object], /) -> dict[int, tuple[int, int, str, bool]]:
+def describe_buffers(
+    is_ready: Callable[[], object], /
+) -> dict[int, tuple[int, int, str, bool | None]]:
     """The buffers of the array whose method that is, by device id.
 
-    Each has its identity, its size on the chip, its name, and whether it is uncomputed.
+    Each has its identity, its size on the chip, and its name. The last item is None for a buffer
+    that has values or is not ready, and otherwise says whether the uncomputed array is large.
     """
 
 def program_behind(get_memory_stats: Callable[[], object], /) -> Program | None:
@@ -106,9 +120,10 @@ def program_behind(get_memory_stats: Callable[[], object], /) -> Program | None:
 
 def exit_with_in_place_of_zero(code: int, /) -> None: ...
 def format_bytes(count: int, /) -> str: ...
+def uncomputed_element(is_large: bool, /) -> HostView:
+    """Zeros, an upload from which is an uncomputed array; see xla_plugin/runtime/uncomputed.h."""
 
-UNCOMPUTED_ELEMENT: HostView
-"""Zeros, an upload from which is an uncomputed array."""
+MAX_SMALL_BYTES: int
 
 def lower_groups(groups: Groups, /) -> tuple[list[int], list[int], list[tuple[str, int]]]:
     """The fields of a Lowering, in xla_plugin/sharding/lowering.h. Raises ValueError."""

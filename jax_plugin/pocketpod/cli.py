@@ -1,7 +1,6 @@
 """The `pocketpod` command."""
 
 import argparse
-import importlib.metadata
 import json
 import os
 import signal
@@ -9,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pocketpod import config, topology
+from pocketpod import config, file_guard, topology, version
 from pocketpod.analysis import findings
 from pocketpod.launch import options, process
 from pocketpod.report import document, files
@@ -30,8 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("pocketpod", description="A TPU pod made of ordinary CPUs.")
-    version = importlib.metadata.version("pocketpod")
-    parser.add_argument("--version", action="version", version=f"pocketpod {version}")
+    parser.add_argument("--version", action="version", version=f"pocketpod {version.release()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     run = commands.add_parser(
@@ -43,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.set_defaults(command=_run, parser=run)
     for setting in config.SETTINGS.values():
-        if setting.name == "pose_as_tpu":
+        if setting.is_switch:
             run.add_argument(setting.flag, action=argparse.BooleanOptionalAction, help=setting.help)
         else:
             run.add_argument(setting.flag, help=setting.help)
@@ -82,11 +80,12 @@ def _run(arguments: argparse.Namespace) -> None:
         arguments.parser.error("several hosts cannot read one script from standard input")
     command = ["-m" if arguments.is_module else "--", *program]
     request = _request(arguments, command[not arguments.is_module :], settings)
+    file_guard.follow(settings)
     environment = process.environment_with(given | {"report": settings.report})
     if settings.report:
         _clear_report(settings.report, document.empty(settings, request.command))
     if launch is None:
-        process.replace_this_process(command, environment | request.as_variables())
+        process.run(command, environment, request, settings)
     from pocketpod.launch import job
 
     job.run(command, environment, launch, request, settings)
@@ -116,7 +115,7 @@ def _clear_report(folder: Path, report: document.Document) -> None:
     try:
         files.write(report, folder)
     except OSError as error:
-        raise config.SettingError(f"The report cannot be written to {folder}: {error}") from None
+        raise config.SettingError(f"The report cannot be written: {error}") from None
 
 
 def _show_topology(arguments: argparse.Namespace) -> None:

@@ -26,7 +26,8 @@ class Settings:
     hbm: int | Literal["off"] | None = None
     """Each device's memory in bytes, or None for the chip's."""
     dry_limit: int = 64 << 20
-    dry_reads: str = "zeros"
+    dry_reads: str = "small"
+    dry_overwrite: bool = False
     pose_as_tpu: bool = True
     report: Path | None = None
 
@@ -47,6 +48,10 @@ class Setting:
     @property
     def variable(self) -> str:
         return f"POCKETPOD_{self.name.upper()}"
+
+    @property
+    def is_switch(self) -> bool:
+        return self.parse is _parse_switch
 
     @property
     def flag(self) -> str:
@@ -81,10 +86,8 @@ def _parse_mode(value: object) -> str:
 
 def _parse_dry_reads(value: object) -> str:
     text = str(value).strip().lower()
-    if text in ("zeros", "zero", "warn"):
-        return "zeros"
-    if text != "error":
-        raise ValueError("It takes zeros or error.")
+    if text not in ("small", "zeros", "error"):
+        raise ValueError("It takes small, zeros or error.")
     return text
 
 
@@ -145,7 +148,14 @@ SETTINGS = {
             "dry_reads",
             _parse_dry_reads,
             "error",
-            "what reading any other gives: zeros or error (default: zeros)",
+            "which of the others read as zeros: small for those up to 64KiB, zeros for all, error "
+            "for none (default: small)",
+        ),
+        Setting(
+            "dry_overwrite",
+            _parse_switch,
+            "1",
+            "let a dry run overwrite and delete files that were there before it (default: off)",
         ),
         Setting("pose_as_tpu", _parse_switch, "0", "answer to the platform name tpu (default: on)"),
         Setting("report", _parse_report, "out", "a folder for report.json and report.html"),

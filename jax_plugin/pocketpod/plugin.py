@@ -50,6 +50,7 @@ def configure(
     hbm: int | str | None = None,
     dry_limit: int | str | None = None,
     dry_reads: str | None = None,
+    dry_overwrite: bool | None = None,
     pose_as_tpu: bool | None = None,
     report: str | os.PathLike[str] | None = None,
 ) -> None:
@@ -62,7 +63,7 @@ def configure(
         assert jax.device_count() == 32
 
     Raises:
-        SettingError: for a value that is not valid.
+        SettingError: for a value that is not valid, or a report that would overwrite other files.
         RuntimeError: if JAX is already running on other devices.
     """
     from pocketpod.compat import registry
@@ -74,6 +75,7 @@ def configure(
         "hbm": hbm,
         "dry_limit": dry_limit,
         "dry_reads": dry_reads,
+        "dry_overwrite": dry_overwrite,
         "pose_as_tpu": pose_as_tpu,
         "report": report,
     }
@@ -84,8 +86,9 @@ def configure(
             "pocketpod.configure() came too late: JAX has already set up its devices. Call it "
             "before the first array, jax.devices() or any import that makes one."
         )
-    active()
+    active().recorder.check_folder(wanted)
     _state.configured, _state.settings = configured, wanted
+    _guard_files(wanted)
     registry.select()
 
 
@@ -95,8 +98,11 @@ def activate_after_import() -> None:
 
     # Scripts for a pod often set JAX_PLATFORMS=tpu themselves. Any error is reported later.
     with contextlib.suppress(config.SettingError, ImportError):
-        if config.load(_state.configured).pose_as_tpu:
+        chosen = config.load(_state.configured)
+        if chosen.pose_as_tpu:
             registry.replace_tpu()
+        if registry.is_selected():
+            _guard_files(chosen)
     if registry.is_selected():
         _activate()
 
@@ -136,6 +142,12 @@ def _activate() -> None:
             _state.failure = registry.unsupported_jax(error)
 
 
+def _guard_files(chosen: config.Settings) -> None:
+    from pocketpod import file_guard
+
+    file_guard.follow(chosen)
+
+
 def _reload_settings() -> config.Settings:
     """For a new backend, since the script may have set a variable by now."""
     _state.settings = None
@@ -149,6 +161,8 @@ def _make_client() -> "Client":
     if not registry.is_selected():
         raise RuntimeError("pocketpod is not selected. Set JAX_PLATFORMS=pocketpod.")
     recorder, chosen = active().recorder, settings()
+    _guard_files(chosen)
+    recorder.check_folder(chosen)
     recorder.start()
     options: dict[str, str | int] = {"topology": chosen.topology, "num_slices": chosen.slices}
     if limit := chosen.limit_on(topology.describe(chosen.topology, chosen.slices)):

@@ -16,6 +16,16 @@ const PJRT_Api& Api();
 // before. `attributes` are what PJRT_Plugin_Attributes answers.
 Runtime& Install(std::shared_ptr<Engine> engine, const Options& attributes);
 
+// While one lives, every device tells this thread that it belongs to process 0. jaxlib gives
+// memories only to those compile-only devices, and silently drops the others' memory kinds.
+class ScopedSingleProcess {
+ public:
+  ScopedSingleProcess();
+  ScopedSingleProcess(const ScopedSingleProcess&) = delete;
+  ScopedSingleProcess& operator=(const ScopedSingleProcess&) = delete;
+  ~ScopedSingleProcess();
+};
+
 }  // namespace pocketpod::c_api
 
 #endif  // XLA_PLUGIN_C_API_API_H_

@@ -3,12 +3,15 @@
 #include <string>
 #include <vector>
 
+#include "xla_plugin/c_api/api.h"
 #include "xla_plugin/c_api/handles.h"
 #include "xla_plugin/c_api/table.h"
 #include "xla_plugin/topology/serialization.h"
 
 namespace pocketpod::c_api {
 namespace {
+
+thread_local int single_process_scopes = 0;
 
 std::vector<int64_t> List(const auto& values) { return {values.begin(), values.end()}; }
 
@@ -52,8 +55,9 @@ constexpr std::array kMemoryKindIds = {0, 1, 2};
 
 void AddDeviceDescriptionFunctions(PJRT_Api& api, PJRT_MemoryDescriptions_Extension& memories) {
   Bind(api.PJRT_DeviceDescription_Id, [](auto& args) { args.id = args.device_description->id; });
-  Bind(api.PJRT_DeviceDescription_ProcessIndex,
-       [](auto& args) { args.process_index = args.device_description->process_index; });
+  Bind(api.PJRT_DeviceDescription_ProcessIndex, [](auto& args) {
+    args.process_index = single_process_scopes > 0 ? 0 : args.device_description->process_index;
+  });
   Bind(api.PJRT_DeviceDescription_Attributes, [](auto& args) {
     Answer(args.device_description->attributes, args.attributes, args.num_attributes);
   });
@@ -112,6 +116,10 @@ void AddTopologyFunctions(PJRT_Api& api, PJRT_MemoryDescriptions_Extension& memo
     Answer(kMemoryKindIds, args.memory_space_kind_ids, args.num_memory_space_kind_ids);
   });
 }
+
+ScopedSingleProcess::ScopedSingleProcess() { ++single_process_scopes; }
+
+ScopedSingleProcess::~ScopedSingleProcess() { --single_process_scopes; }
 
 }  // namespace pocketpod::c_api
 

@@ -12,7 +12,7 @@ void ProvideWhenReady(const std::shared_ptr<transfer::Offer>& offer, size_t leaf
     if (!offer) return;
     const Status mapped = Catch([&] {
       ThrowIfError(status);
-      View view = offer->manifest().leaf(leaf).bytes() > 0 ? window.Map() : View();
+      View view = offer->manifest().leaf(leaf).bytes() > 0 ? window.Map(Reader::kTransfer) : View();
       offer->Provide(leaf, slot, {view.data, std::move(view.strides), std::move(view.owner)});
     });
     if (!mapped.ok()) offer->Fail(mapped);

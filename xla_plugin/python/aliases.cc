@@ -18,7 +18,7 @@ std::map<int, HostView> ViewBuffers(Runtime& runtime, const py::function& is_rea
   std::map<int, HostView> views;
   for (const auto& [device_id, piece] : seen) {
     const auto& [window, shape] = piece;
-    ThrowIfError(runtime.Await(*window.storage->ready()));
+    ThrowIfError(runtime.AwaitInterruptibly(*window.storage->ready()));
     const View view =
         shape.bytes() > 0 ? Densify(window.Map(), shape, runtime.allocator()) : View();
     views[device_id] = {view, shape.bytes()};

@@ -80,7 +80,7 @@ void Interpreter::Call(const std::function<void()>& work, OnInterrupt policy) {
       // A handler may raise any exception, so only a second try tells it from the work's own.
       if (policy == OnInterrupt::kRetry && attempt < kMaxAttempts) {
         // Handlers run on the main thread alone, and nothing else is the user's to catch.
-        if (!interrupt && PyThread_get_thread_ident() == main_thread_) interrupt = error.value();
+        if (!interrupt && IsMainThread()) interrupt = error.value();
       } else if (error.matches(PyExc_Exception)) {
         throw ToError(error);
       } else {
@@ -90,6 +90,14 @@ void Interpreter::Call(const std::function<void()>& work, OnInterrupt policy) {
     }
   }
   if (interrupt) RaiseLater(std::move(interrupt));
+}
+
+void Interpreter::CheckSignals() const {
+  if (detached_ || !IsMainThread()) return;
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() == 0) return;
+  RaiseLater(py::error_already_set().value());
+  throw Error(Code::kCancelled, "Interrupted.");
 }
 
 void Interpreter::WithoutGil(const std::function<void()>& wait) {

@@ -42,6 +42,12 @@ class Interpreter {
   // Runs `work` with the GIL, and turns a Python exception into an Error.
   void Call(const std::function<void()>& work, OnInterrupt policy = OnInterrupt::kGiveUp);
 
+  bool IsMainThread() const { return PyThread_get_thread_ident() == main_thread_; }
+
+  // On the main thread, runs the handlers of pending signals. If one raises, this throws an Error,
+  // and the exception reaches the user's code afterwards.
+  void CheckSignals() const;
+
   // Runs `wait` without the GIL.
   static void WithoutGil(const std::function<void()>& wait);
 

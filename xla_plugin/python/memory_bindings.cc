@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -24,7 +25,13 @@ std::tuple<int64_t, int, int> LayOut(const std::string& element_type,
   return {layout.bytes, layout.rows, layout.columns};
 }
 
-using BufferFacts = std::tuple<uintptr_t, int64_t, std::string, bool>;
+using BufferFacts = std::tuple<uintptr_t, int64_t, std::string, std::optional<bool>>;
+
+// Returns nothing for an array that has values, and otherwise whether it is large.
+std::optional<bool> UncomputedAndLarge(const Storage& storage) {
+  if (!storage.ready()->is_set() || storage.form() != kUncomputed) return std::nullopt;
+  return static_cast<const Uncomputed&>(storage.contents()).is_large();
+}
 
 std::map<int, BufferFacts> DescribeBuffers(const py::function& is_ready) {
   std::map<int, BufferFacts> facts;
@@ -33,7 +40,7 @@ std::map<int, BufferFacts> DescribeBuffers(const py::function& is_ready) {
       const Window window = buffer.window();
       facts.try_emplace(device_id, reinterpret_cast<uintptr_t>(&buffer),
                         buffer.shape().bytes_on_chip(), window.storage->name(),
-                        window.storage->form() == kUncomputed);
+                        UncomputedAndLarge(*window.storage));
     });
   });
   is_ready();
@@ -54,8 +61,10 @@ void AddMemoryFunctions(py::module_& module) {
   module.def("describe_buffers", DescribeBuffers);
   module.def("program_behind", ProgramBehind);
   module.def("format_bytes", FormatBytes);
-  module.attr("UNCOMPUTED_ELEMENT") =
-      HostView{{{kUncomputedElement.data(), {}}, nullptr}, kUncomputedElement.size()};
+  module.def("uncomputed_element", [](bool is_large) {
+    return HostView{{{UncomputedElement(is_large), {}}, nullptr}, kLargeElementOffset};
+  });
+  module.attr("MAX_SMALL_BYTES") = kMaxSmallBytes;
 }
 
 }  // namespace pocketpod::python

@@ -21,7 +21,7 @@ thread_local bool is_patient_reader = false;
 }  // namespace
 
 bool PythonEngine::CallerMayWaitLocked() const {
-  return !is_patient_reader && PyGILState_Check() != 0;
+  return !is_patient_reader && (PyGILState_Check() != 0 || engine_.interpreter().IsMainThread());
 }
 
 py::object PythonEngine::CallAsPatientReader(const py::object& read, const py::object& array) {
@@ -56,8 +56,9 @@ std::string PythonEngine::Explain(const Shortage& shortage) {
   return message;
 }
 
-void PythonEngine::AllowUncomputedRead() {
-  engine_.interpreter().Call([&] { (*engine_).attr("dry_reads").attr("allow")(); });
+void PythonEngine::AllowUncomputedRead(bool is_large, Reader reader) {
+  engine_.interpreter().Call(
+      [&] { (*engine_).attr("dry_reads").attr("allow")(is_large, reader == Reader::kTransfer); });
 }
 
 std::shared_ptr<const Program> PythonEngine::Compile(const Source& source, const Topology& pod) {

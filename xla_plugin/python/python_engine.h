@@ -26,12 +26,14 @@ class PythonEngine : public Engine {
                                              const Topology& pod) override;
   std::string CallSite() override;
   std::string Explain(const Shortage& shortage) override;
-  void AllowUncomputedRead() override;
+  void AllowUncomputedRead(bool is_large, Reader reader) override;
+  void CheckInterrupt() override { engine_.interpreter().CheckSignals(); }
   void WhileUnlocked(const std::function<void()>& wait) override { Interpreter::WithoutGil(wait); }
 
   // jaxlib keeps the GIL while it waits for an array that it is moving to another backend, and
   // our results need the GIL to become ready. So only callers that are known to let go of it, and
-  // that say so through CallAsPatientReader, get their reads asynchronously.
+  // that say so through CallAsPatientReader, get their reads asynchronously. The same goes
+  // for the main thread without the GIL, since jaxlib's own wait would not notice Ctrl-C.
   bool CallerMayWaitLocked() const override;
   static py::object CallAsPatientReader(const py::object& read, const py::object& array);
 

@@ -78,7 +78,10 @@ class Runner {
 
   std::unique_ptr<Contents> Wrap(py::object array, const Port& port, int64_t bytes,
                                  std::weak_ptr<const void> loan = {}) const {
-    if (array.is_none()) return std::make_unique<Uncomputed>(engine_, port.shape->dims().size());
+    if (array.is_none()) {
+      return std::make_unique<Uncomputed>(engine_, port.shape->dims().size(),
+                                          bytes > kMaxSmallBytes);
+    }
     return std::make_unique<EngineArray>(read_, std::move(array), port, bytes, std::move(loan));
   }
 

@@ -82,7 +82,7 @@ std::shared_ptr<Event> Buffer::Read(const Shape& host_shape, std::span<std::byte
   const auto copy = [host_shape, out](const Window& ready) {
     CopyToDense(ready.Map(), host_shape, out.data());
   };
-  return memory_.runtime().MakeSafeToAwait(WhenReady(window(), shape_->bytes(), copy));
+  return WhenReady(memory_.runtime().MakeSafeToRead(window()), shape_->bytes(), copy);
 }
 
 std::shared_ptr<Event> Buffer::ReadRaw(int64_t offset, std::span<std::byte> out) const {
@@ -93,17 +93,18 @@ std::shared_ptr<Event> Buffer::ReadRaw(int64_t offset, std::span<std::byte> out)
   }
   Runtime& runtime = memory_.runtime();
   const auto copy = [shape = shape_, &runtime, offset, out](const Window& ready) {
-    const View view = Densify(ready.Map(), *shape, runtime.allocator());
+    // Only JAX's transfer server reads raw bytes.
+    const View view = Densify(ready.Map(Reader::kTransfer), *shape, runtime.allocator());
     std::memcpy(out.data(), view.data + offset, out.size());
   };
-  return runtime.MakeSafeToAwait(WhenReady(window(), out.size(), copy));
+  return WhenReady(runtime.MakeSafeToRead(window()), out.size(), copy);
 }
 
 View Buffer::Expose() {
   Runtime& runtime = memory_.runtime();
   while (true) {
     const Window current = window();
-    ThrowIfError(runtime.Await(*current.storage->ready()));
+    ThrowIfError(runtime.AwaitInterruptibly(*current.storage->ready()));
     if (current.storage->form() == kUncomputed) {
       throw Error(Code::kFailedPrecondition,
                   "This array has no address: dry mode did not compute it.");

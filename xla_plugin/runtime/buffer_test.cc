@@ -139,5 +139,17 @@ TEST_F(BufferTest, AFailedOrAbandonedTransferFailsItsReaders) {
   EXPECT_ERROR(Read(*buffers[1]), Code::kAborted, "before this array had arrived");
 }
 
+TEST(InterruptTest, AWaitForAnAddressEndsAndLeavesTheArrayGood) {
+  FakePod pod;
+  const auto program = FakePod::Adder();
+  program->gate = std::make_shared<Event>();
+  const Sharded x = pod.Shard(1);
+  const Sharded pending = pod.Call(program, {&x});
+  pod.engine().is_interrupted = true;
+  EXPECT_ERROR(pending[0]->Expose(), Code::kCancelled, "Interrupted");
+  program->gate->Set();
+  EXPECT_EQ(FakePod::Firsts(pending), (Ints{2, 12}));
+}
+
 }  // namespace
 }  // namespace pocketpod

@@ -60,8 +60,9 @@ std::unique_ptr<Buffer> Client::Upload(const StridedArray& array, const Shape& s
   if (const Window* adopted = Adoption::Claim(array.data)) {
     return MakeBuffer(memory, shape, *adopted);
   }
-  if (array.data == kUncomputedElement.data() || IsTooBigToKeep(shape)) {
-    return MakeBuffer(memory, shape, UncomputedWindow(shape));
+  const bool is_of_large = array.data == UncomputedElement(/*is_large=*/true);
+  if (is_of_large || array.data == UncomputedElement(/*is_large=*/false) || IsTooBigToKeep(shape)) {
+    return MakeBuffer(memory, shape, UncomputedWindow(shape, is_of_large));
   }
   UploadBatch* batch = UploadBatch::Covering(array.data);
   if (batch == nullptr) return MakeBuffer(memory, shape, Store(array, shape));
@@ -74,9 +75,10 @@ bool Client::IsTooBigToKeep(const Shape& shape) const {
   return limits_.dry_bytes && shape.bytes() > *limits_.dry_bytes;
 }
 
-Window Client::UncomputedWindow(const Shape& shape) {
+Window Client::UncomputedWindow(const Shape& shape, bool is_part_of_large) {
   auto storage = std::make_shared<Storage>(kUncomputed, Event::Finished(), Event::Finished());
-  storage->Place(std::make_unique<Uncomputed>(runtime_.engine(), shape.dims().size()));
+  storage->Place(std::make_unique<Uncomputed>(runtime_.engine(), shape.dims().size(),
+                                              is_part_of_large || shape.bytes() > kMaxSmallBytes));
   return {storage};
 }
 

@@ -61,7 +61,7 @@ class Client {
 
  private:
   bool IsTooBigToKeep(const Shape& shape) const;
-  Window UncomputedWindow(const Shape& shape);
+  Window UncomputedWindow(const Shape& shape, bool is_part_of_large = false);
 
   // A copy of `array`, which may be one that an earlier upload made.
   Window Store(const StridedArray& array, const Shape& shape);

@@ -164,7 +164,11 @@ class Engine {
   virtual std::string Explain(const Shortage& shortage) = 0;
 
   // Zeros are about to be read in place of an uncomputed array. Warns the user, or throws.
-  virtual void AllowUncomputedRead() = 0;
+  // `is_large` is as in uncomputed.h.
+  virtual void AllowUncomputedRead(bool is_large, Reader reader) = 0;
+
+  // Throws if the user has interrupted the calling thread, as with Ctrl-C.
+  virtual void CheckInterrupt() = 0;
 
   // Calls `wait`, which blocks, without any lock of the caller's that the engine needs to go on.
   virtual void WhileUnlocked(const std::function<void()>& wait) = 0;

@@ -137,11 +137,19 @@ class FakeEngine : public Engine {
     if (!explains) throw Error(Code::kCancelled, "no words");
     return StrCat(shortage.what, " wants ", shortage.wanted, " for ", shortage.arguments.size());
   }
-  void AllowUncomputedRead() override { ++uncomputed_reads; }
+  void AllowUncomputedRead(bool is_large, Reader reader) override {
+    if (is_large) throw Error(Code::kFailedPrecondition, "too large");
+    if (reader == Reader::kTransfer) throw Error(Code::kFailedPrecondition, "no transfer");
+    ++uncomputed_reads;
+  }
+  void CheckInterrupt() override {
+    if (is_interrupted) throw Error(Code::kCancelled, "Interrupted.");
+  }
   void WhileUnlocked(const std::function<void()>& wait) override { wait(); }
   bool CallerMayWaitLocked() const override { return false; }
 
   bool explains = true;
+  std::atomic<bool> is_interrupted = false;
   std::atomic<int> uncomputed_reads = 0;
 };
 

@@ -6,6 +6,8 @@
 namespace pocketpod {
 namespace {
 
+thread_local std::weak_ptr<Event> latest_with_callbacks;
+
 void RunToEnd(Launch& launch) {
   if (launch.spans_hosts()) {
     throw Error(Code::kFailedPrecondition,
@@ -31,6 +33,7 @@ LaunchQueue::~LaunchQueue() {
 
 void LaunchQueue::Submit(std::unique_ptr<Launch> launch) {
   if (!has_workers_) return RunToEnd(*launch);
+  if (launch->may_block()) latest_with_callbacks = launch->ready();
   Lock lock(*mutex_);
   if (closed_ && in_flight_that_may_block_ == 0) {
     const Status refusal = {Code::kCancelled,
@@ -83,6 +86,11 @@ void LaunchQueue::Close(bool cancel) {
   for (const auto& launch : cancelled) {
     launch->Fail({Code::kCancelled, "The process exited before this program started."});
   }
+}
+
+std::shared_ptr<Event> LaunchQueue::LatestWithCallbacks() {
+  std::shared_ptr<Event> end = latest_with_callbacks.lock();
+  return end ? std::move(end) : Event::Finished();
 }
 
 bool LaunchQueue::AwaitIdle(std::chrono::milliseconds timeout) {

@@ -43,6 +43,9 @@ class LaunchQueue {
   // For a forked child, which has no workers: from here on, callers run their own launches.
   void ForgetWorkers() { has_workers_ = false; }
 
+  // Returns the end of the calling thread's latest launch that may have callbacks.
+  static std::shared_ptr<Event> LatestWithCallbacks();
+
   // Whether all launches had ended within `timeout`.
   bool AwaitIdle(std::chrono::milliseconds timeout);
 

@@ -9,6 +9,7 @@
 #include "xla_plugin/base/testing.h"
 #include "xla_plugin/runtime/fake_engine.h"
 #include "xla_plugin/runtime/machine_memory.h"
+#include "xla_plugin/runtime/uncomputed.h"
 
 namespace pocketpod {
 namespace {
@@ -74,6 +75,25 @@ TEST(UncomputedTest, ABigUploadIsChargedAndReadsAsZerosWithTheEnginesLeave) {
   EXPECT_EQ(pod.engine().uncomputed_reads, 1);
   EXPECT_EQ(pod.client.memory(1).ledger().array_bytes(), kVector);
   EXPECT_ERROR(big->Expose(), Code::kFailedPrecondition, "dry mode");
+}
+
+TEST(UncomputedTest, TheEngineHearsOfALargeArrayAndOfATransfer) {
+  FakePod pod({.dry_bytes = 8});
+  const auto most = pod.Upload(Ints(kMaxSmallBytes / sizeof(int32_t)));
+  EXPECT_EQ(FakePod::Read(*most)[0], 0);
+  EXPECT_ERROR(most->window().Map(Reader::kTransfer), Code::kFailedPrecondition, "no transfer");
+  const auto large = pod.Upload(Ints((kMaxSmallBytes / sizeof(int32_t)) + 1));
+  EXPECT_ERROR(FakePod::Read(*large), Code::kFailedPrecondition, "too large");
+}
+
+TEST(UncomputedTest, AShardOfALargeArrayStaysLargeOnItsWayThroughTheHost) {
+  FakePod pod({.dry_bytes = 1 << 20});
+  const auto upload = [&](bool is_large) {
+    return pod.client.Upload({UncomputedElement(is_large), {0}}, VectorShape(2),
+                             pod.client.memory(0));
+  };
+  EXPECT_EQ(FakePod::Read(*upload(false)), (Ints{0, 0}));
+  EXPECT_ERROR(FakePod::Read(*upload(true)), Code::kFailedPrecondition, "too large");
 }
 
 class MachineMemoryTest : public testing::Test {

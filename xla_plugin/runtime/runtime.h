@@ -1,6 +1,7 @@
 #ifndef XLA_PLUGIN_RUNTIME_RUNTIME_H_
 #define XLA_PLUGIN_RUNTIME_RUNTIME_H_
 
+#include <chrono>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -44,10 +45,21 @@ class Runtime {
     return event.status();
   }
 
-  // Returns `read`, having waited for it if the caller's own wait could keep it from ending.
-  std::shared_ptr<Event> MakeSafeToAwait(std::shared_ptr<Event> read) {
-    if (!read->is_set() && engine_->CallerMayWaitLocked()) Await(*read);
-    return read;
+  // Like Await, but throws on Ctrl-C. Whatever sets `event` must not use the caller's memory.
+  const Status& AwaitInterruptibly(Event& event) {
+    while (!event.is_set()) {
+      engine_->WhileUnlocked([&] { event.WaitFor(std::chrono::milliseconds(50)); });
+      if (!event.is_set()) engine_->CheckInterrupt();
+    }
+    return event.status();
+  }
+
+  // Returns `window`, having waited for its values if the caller's own wait for a read of them
+  // could keep them from coming.
+  Window MakeSafeToRead(Window window) {
+    Event& ready = *window.storage->ready();
+    if (!ready.is_set() && engine_->CallerMayWaitLocked()) AwaitInterruptibly(ready);
+    return window;
   }
 
  private:

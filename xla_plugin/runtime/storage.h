@@ -29,6 +29,9 @@ using Form = int64_t;
 inline constexpr Form kPluginMemory = -1;
 inline constexpr Form kUncomputed = -2;
 
+// Who is about to see an array's values.
+enum class Reader : uint8_t { kThisProcess, kTransfer };
+
 // Values, in a piece for each device: plugin memory, or an array of the engine's.
 class Contents {
  public:
@@ -36,6 +39,9 @@ class Contents {
   virtual ~Contents() = default;
 
   Form form() const { return form_; }
+
+  // Throws if `reader` must not see the values.
+  virtual void CheckRead(Reader /*reader*/) const {}
 
   // Called only once the values are ready.
   virtual View Map(int piece) const = 0;
@@ -97,7 +103,7 @@ struct Window {
   int piece = 0;
 
   // Requires storage that is ready, and throws its error. The view holds the window.
-  View Map() const;
+  View Map(Reader reader = Reader::kThisProcess) const;
 };
 
 // `view`, dense in the layout of `shape`, in a copy if it has to be.

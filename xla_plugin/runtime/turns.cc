@@ -7,48 +7,67 @@ namespace pocketpod {
 std::shared_ptr<Event> Turn::NextDependency(const Status& inputs) {
   if (!previous_->is_set()) return previous_;
   if (!meeting_) {
-    spec_.intent.status = inputs;
-    meeting_ = hosts_->Meet(spec_.peers, spec_.intent);
+    Intent intent = state_->spec.intent;
+    intent.status = inputs;
+    meeting_ = hosts_->Meet(state_->spec.peers, std::move(intent));
   }
   return meeting_->is_set() ? nullptr : meeting_;
 }
 
 void Turn::Play(const std::function<void()>& run) {
+  const Spec& spec = state_->spec;
+  state_->has_started = true;
   const Status status = Catch(run);
-  if (spec_.calls_back) {
+  if (spec.calls_back) {
     // Where a callback raised, the program went on with zeros, and these have reached every host.
-    const Intent end = {"the end of " + spec_.intent.fingerprint,
-                        "the end of " + spec_.intent.description, status};
-    const Status all = hosts_->Meet(spec_.peers, end)->Wait();
+    const Intent end = {"the end of " + spec.intent.fingerprint,
+                        "the end of " + spec.intent.description, status};
+    const Status all = hosts_->Meet(spec.peers, end)->Wait();
     return ThrowIfError(status.ok() ? all : status);
   }
   // Any other failure leaves the hosts' collectives out of step for good.
-  const auto check = [hosts = hosts_, what = spec_.intent.description](const Status& outcome) {
+  const auto check = [hosts = hosts_, what = spec.intent.description](const Status& outcome) {
     if (outcome.ok()) return;
     hosts->Break(
         {outcome.code, StrCat("Host ", hosts->self(), " failed in ", what, ": ", outcome.message)});
   };
   check(status);
   ThrowIfError(status);
-  spec_.ready->OnSet(check);
+  spec.ready->OnSet(check);
 }
 
 std::unique_ptr<Turn> Turns::Take(Turn::Spec spec, const std::function<void(Event&)>& await) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Event> placed = std::exchange(last_placed_, spec.placed);
   const std::shared_ptr<Event> ready = std::exchange(last_ready_, spec.ready);
+  while (!recent_.empty() && recent_.front()->spec.ready->is_set()) recent_.pop_front();
+  auto state = std::make_shared<Turn::State>();
+  state->spec = std::move(spec);
+  recent_.push_back(state);
   const bool is_fatal = ++taken_ == fatal_turn_;
   lock.unlock();
   if (is_fatal) {
     await(*ready);  // So that it is certain what the job had done by then.
     std::raise(SIGKILL);
   }
-  return std::make_unique<Turn>(hosts_, std::move(spec), placed);
+  return std::make_unique<Turn>(hosts_, std::move(state), placed);
 }
 
 std::shared_ptr<Event> Turns::last_ready() const {
   const std::scoped_lock lock(mutex_);
   return last_ready_;
+}
+
+std::optional<Turns::Running> Turns::running() const {
+  const std::scoped_lock lock(mutex_);
+  int64_t turn = taken_ - std::ssize(recent_);
+  for (const auto& state : recent_) {
+    ++turn;
+    if (state->spec.ready->is_set()) continue;
+    if (!state->has_started) break;
+    return Running{turn, state->spec.peers, state->spec.intent.description};
+  }
+  return std::nullopt;
 }
 
 }  // namespace pocketpod

@@ -5,10 +5,14 @@
 #ifndef XLA_PLUGIN_RUNTIME_TURNS_H_
 #define XLA_PLUGIN_RUNTIME_TURNS_H_
 
+#include <atomic>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -31,8 +35,14 @@ class Turn {
     std::shared_ptr<Event> ready = nullptr;
   };
 
-  Turn(std::shared_ptr<Hosts> hosts, Spec spec, std::shared_ptr<Event> previous)
-      : hosts_(std::move(hosts)), spec_(std::move(spec)), previous_(std::move(previous)) {}
+  // What outlives the launch, for as long as its program has not ended.
+  struct State {
+    Spec spec;
+    std::atomic<bool> has_started = false;
+  };
+
+  Turn(std::shared_ptr<Hosts> hosts, std::shared_ptr<State> state, std::shared_ptr<Event> previous)
+      : hosts_(std::move(hosts)), state_(std::move(state)), previous_(std::move(previous)) {}
 
   // As in Launch, for when the launch's `inputs` have settled.
   std::shared_ptr<Event> NextDependency(const Status& inputs);
@@ -46,7 +56,7 @@ class Turn {
 
  private:
   std::shared_ptr<Hosts> hosts_;
-  Spec spec_;
+  std::shared_ptr<State> state_;
   std::shared_ptr<Event> previous_;
   std::shared_ptr<Event> meeting_;
 };
@@ -65,11 +75,22 @@ class Turns {
   // Set when the latest turn's program has ended.
   std::shared_ptr<Event> last_ready() const;
 
+  struct Running {
+    // The turn's number, counted from 1.
+    int64_t turn;
+    std::vector<int> peers;
+    std::string description;
+  };
+  // Returns the oldest program that has not ended, if it has started.
+  std::optional<Running> running() const;
+
  private:
   const std::shared_ptr<Hosts> hosts_;
   const int64_t fatal_turn_;
   mutable std::mutex mutex_;
   int64_t taken_ = 0;
+  // These are the latest turns, from the oldest that had not ended when the last was taken.
+  std::deque<std::shared_ptr<const Turn::State>> recent_;
   std::shared_ptr<Event> last_placed_ = Event::Finished();
   std::shared_ptr<Event> last_ready_ = Event::Finished();
 };

@@ -5,7 +5,10 @@ semaphores, DMA between devices and a chip's cores, in Python.
 """
 
 import functools
+import threading
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from typing import Any
 
 import jax
@@ -181,4 +184,23 @@ def _make_cores_wait_for_their_callbacks() -> None:
         original(*args)
         jax.effects_barrier()
 
-    install(wrap(thread_map, "_run_jaxpr", run_to_end))
+    daemons = types.SimpleNamespace(ThreadPoolExecutor=lambda max_workers: _DaemonExecutor())
+    install(
+        wrap(thread_map, "_run_jaxpr", run_to_end), lambda: setattr(thread_map, "futures", daemons)
+    )
+
+
+class _DaemonExecutor(futures.Executor):
+    """Runs each core on a thread that Python's exit does not wait for, since it may be stuck."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        future: futures.Future[object] = futures.Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future

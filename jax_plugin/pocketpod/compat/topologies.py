@@ -7,12 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import mesh_utils
+from jax._src.interpreters import pxla
 from jax._src.lib import _jax
 from jax.experimental import mesh_utils as public_mesh_utils
 
-from pocketpod.compat.hooks import Hook, wrap
+from pocketpod import _native
+from pocketpod.compat.hooks import Hook, wrap, wrap_property
 from pocketpod.compat.registry import Client, is_attached, is_ours
 from pocketpod.config import PLATFORM
+from pocketpod.errors import error
 
 
 def make_topology(name: str, keywords: Mapping[str, object]) -> object:
@@ -39,9 +42,27 @@ def _as_option(value: object) -> Any:
 def hooks() -> list[Hook]:
     return [
         wrap(Client, "devices", _in_pod_order),
+        wrap(_jax.DeviceTopology, "_make_compile_only_devices", _with_memories),
+        wrap_property(pxla.MeshExecutable, "unsafe_call", _only_if_attached),
         wrap(mesh_utils, "_get_physical_tpu_mesh", _explain_refusal),
         wrap(public_mesh_utils, "create_hybrid_device_mesh", _group_by_pod_hosts),
     ]
+
+
+def _with_memories(original: Callable[..., object], *args: object) -> object:
+    """jaxlib would give memories only to the first host's devices, and drop the others' kinds."""
+    return _native.call_as_single_process(lambda: original(*args))
+
+
+def _only_if_attached(original: Callable[[Any], object], executable: Any) -> object:
+    backend = getattr(executable._unloaded_executable, "backend", None)
+    if backend is not None and is_ours(backend) and not is_attached(backend):
+        raise error(
+            "FAILED_PRECONDITION",
+            "This function was compiled for compile-only devices, which run nothing. Give it "
+            "shardings on jax.devices(), or save it and load it in a process on that pod.",
+        )
+    return original(executable)
 
 
 def _in_pod_order(original: Callable[[Client], list[Any]], *args: Client) -> list[Any]:

@@ -4,12 +4,24 @@ import atexit
 import contextlib
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 
+from pocketpod import _native
 from pocketpod.compat import xla
 from pocketpod.config import Settings
 from pocketpod.errors import DryRunWarning, error
+
+# These modules read arrays only to store them, and may do so in slices of any size.
+_CHECKPOINTERS = (
+    "equinox._serialisation",
+    "flax.serialization",
+    "flax.training.checkpoints",
+    "jax.experimental.array_serialization",
+    "orbax.checkpoint",
+    "safetensors",
+)
 
 
 class DryReads:
@@ -18,8 +30,11 @@ class DryReads:
         self._thread = threading.local()
         self._warned = threading.Lock()
 
-    def allow(self) -> None:
-        """Returns if the read may give zeros."""
+    def allow(self, is_large: bool, is_transfer: bool) -> None:
+        """Returns if the read may give zeros, and raises otherwise.
+
+        An array is large if it is above `_native.MAX_SMALL_BYTES`, or is a shard of one that is.
+        """
         if getattr(self._thread, "is_moving", False):
             return
         settings = self._settings()
@@ -27,16 +42,14 @@ class DryReads:
             "This is a dry run, and this array was not computed: it is larger than "
             f"{settings.dry_limit:,} bytes, or depends on one that is."
         )
-        if settings.dry_reads == "error":
-            raise error(
-                "FAILED_PRECONDITION",
-                f"{cause} Raise --dry-limit, or read zeros in its place with --dry-reads zeros.",
-            )
+        if refusal := _refusal(settings.dry_reads, is_large=is_large, is_transfer=is_transfer):
+            raise error("FAILED_PRECONDITION", f"{cause} {refusal}")
         if self._warned.acquire(blocking=False):
             atexit.register(_remind)
+            stored = ", also when they are saved" if settings.dry_reads == "zeros" else ""
             message = (
                 f"THESE NUMBERS ARE NOT REAL. {cause} It reads as zeros, and so do all others "
-                "like it, also when they are saved. To stop instead: --dry-reads error."
+                f"like it{stored}. To stop instead: --dry-reads error."
             )
             warnings.warn_explicit(message, DryRunWarning, *(xla.user_line() or ("pocketpod", 0)))
 
@@ -48,6 +61,33 @@ class DryReads:
             yield
         finally:
             self._thread.is_moving = False
+
+
+def _refusal(policy: str, *, is_large: bool, is_transfer: bool) -> str:
+    """Returns the end of the error's message, or an empty string if the read is allowed."""
+    zeros = "read zeros in its place with --dry-reads zeros (POCKETPOD_DRY_READS=zeros)."
+    if policy == "zeros":
+        return ""
+    if policy == "error":
+        return f"Raise --dry-limit, or {zeros}"
+    if is_transfer:
+        return f"It cannot be transferred. Leave the transfer out of a dry run, or {zeros}"
+    if _is_checkpointing():
+        return f"It cannot be saved. Turn off checkpointing for a dry run, or {zeros}"
+    if is_large:
+        return (
+            f"Only arrays of up to {_native.format_bytes(_native.MAX_SMALL_BYTES)} read as zeros, "
+            "such as losses, so that zeros are not saved in place of weights. Turn off "
+            f"checkpointing or whatever else reads it, or {zeros}"
+        )
+    return ""
+
+
+def _is_checkpointing() -> bool:
+    modules = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return any(str(name).startswith(_CHECKPOINTERS) for name in modules)
 
 
 def _remind() -> None:

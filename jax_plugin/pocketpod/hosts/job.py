@@ -50,7 +50,7 @@ class Job:
         self._native = _native.Job(store.index, store.count, self.ip, key)
         self._native.connect(exchange(self._native.address))
         self.turns = _native.Turns(self._native, LINE.ticket.fatal_turn if LINE.ticket else 0)
-        self._watch.start(self._native)
+        self._watch.start(self._native, self.turns)
 
     def hosts_of(self, device_ids: Sequence[int]) -> set[int]:
         """An id that the pod lacks is left for the plugin to refuse."""

@@ -40,6 +40,11 @@ class Holding(Waiting):
 
 
 @dataclasses.dataclass(frozen=True)
+class Running(Waiting):
+    """This host is in a program with those, and has done no work for that many seconds."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Failed:
     """The script has raised, or has asked for an exit code other than zero."""
 
@@ -58,7 +63,9 @@ class Finished:
 
 
 Message = Reached | Waiting | Failed | Broken | Finished
-_KINDS = {kind.__name__: kind for kind in (Reached, Waiting, Holding, Failed, Broken, Finished)}
+_KINDS = {
+    kind.__name__: kind for kind in (Reached, Waiting, Holding, Running, Failed, Broken, Finished)
+}
 
 
 def decode(line: bytes) -> Message:

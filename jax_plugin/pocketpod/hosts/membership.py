@@ -2,6 +2,8 @@
 
 import os
 import sys
+import threading
+import time
 from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 MAX_COLOCATED_DEVICES = 64
 """Each CPU device costs threads, so a process with more pod devices gets them only by asking."""
+_ABRUPT_EXIT_SECONDS = 5.0
 
 
 class Membership:
@@ -91,6 +94,18 @@ class Membership:
             self.job.leave()
             self._has_left = True
         return True
+
+    def leave_before_abrupt_exit(self) -> None:
+        """Keeps the other hosts of a `pocketpod run` from taking `os._exit(0)` for a crash."""
+        if not LINE.ticket or threading.current_thread() is not threading.main_thread():
+            return
+        # A script may call os._exit to get away from a program that is stuck.
+        deadline = time.monotonic() + _ABRUPT_EXIT_SECONDS
+        while self.job and self.job.turns.running():
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.01)
+        coordination.shutdown_if_shared()
 
     def _join_anew(self, store: coordination.Coordination, settings: config.Settings) -> None:
         from pocketpod.hosts.job import Job  # Most processes never need it.

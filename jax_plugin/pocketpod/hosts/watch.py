@@ -13,11 +13,33 @@ from typing import NoReturn
 
 from pocketpod import _native
 from pocketpod.hosts import sharing
-from pocketpod.hosts.line import LINE, NOTICE_SECONDS, Broken, Finished, Holding, Waiting
+from pocketpod.hosts.line import LINE, NOTICE_SECONDS, Broken, Finished, Holding, Running, Waiting
 
 _PERIOD_SECONDS = 0.2
 # For the error to come out of the script's next read, with a traceback.
 _GRACE_SECONDS = 2.0
+# An idle host still takes about 1% of a core, for its heartbeats and its report.
+_IDLE_CPU_SHARE, _BURST_CPU_SECONDS = 0.025, 0.05
+
+
+class _Idleness:
+    """Tells for how long a program has stood still, by the CPU time that this process takes.
+
+    XLA's collectives do not say when they are waiting, but they sleep while they do.
+    """
+
+    def __init__(self) -> None:
+        self._turn = 0
+        self._since = self._checked = self._cpu = self._excess = 0.0
+
+    def seconds(self, turn: int) -> float:
+        now, cpu = time.monotonic(), time.process_time()
+        allowed = _IDLE_CPU_SHARE * (now - self._checked)
+        self._excess = max(0.0, self._excess + cpu - self._cpu - allowed)
+        self._checked, self._cpu = now, cpu
+        if turn != self._turn or self._excess > _BURST_CPU_SECONDS:
+            self._turn, self._since, self._excess = turn, now, 0.0
+        return now - self._since
 
 
 class Watch:
@@ -26,9 +48,10 @@ class Watch:
         self._latest = Waiting([])
         self._stopped = threading.Event()
         self._holds: dict[int, tuple[list[int], str, float]] = {}
+        self._idleness = _Idleness()
 
-    def start(self, job: _native.Job) -> None:
-        self._job, self._latest = job, Waiting([])
+    def start(self, job: _native.Job, turns: _native.Turns) -> None:
+        self._job, self._turns, self._latest = job, turns, Waiting([])
         self._thread = threading.Thread(target=self._run, name="pocketpod-watch", daemon=True)
         self._thread.start()
 
@@ -53,14 +76,19 @@ class Watch:
         if holds := self._holds.copy():
             hosts, what, since = min(holds.values(), key=lambda hold: hold[2])
             return Holding(hosts, what, time.monotonic() - since)
-        return Waiting(*self._job.current_wait() or ([],))
+        wait, running = self._job.current_wait(), self._turns.running()
+        if wait and wait[2] > _PERIOD_SECONDS:
+            return Waiting(*wait)
+        if running:
+            turn, hosts, what = running
+            return Running(hosts, what, self._idleness.seconds(turn))
+        return Waiting([])
 
     def _run(self) -> None:
         while (cause := self._job.failure()) is None:
             if self._stopped.is_set():
                 return
-            wait = self._current()
-            self._note(wait if wait.seconds > _PERIOD_SECONDS else Waiting([]))
+            self._note(self._current())
             self._stopped.wait(_PERIOD_SECONDS)
         LINE.tell(Broken(cause))
         self._stopped.wait(None if LINE.ticket else _GRACE_SECONDS)

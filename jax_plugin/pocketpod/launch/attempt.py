@@ -140,6 +140,9 @@ class Attempt:
     def _with_stacks(self, stall: stalls.Stall) -> str:
         text = stall.text
         for host in sorted(stall.missing)[:_MAX_STACKS]:
+            if self._children[host].progress.stopped_since is not None:
+                text += f"\nHost {host} has been stopped, by a signal or a debugger."
+                continue
             stack = self._children[host].stack() or "  (in no Python code, or it did not answer)"
             text += f"\nHost {host} is at (most recent call last):\n{stack.rstrip()}"
         return text

@@ -63,6 +63,10 @@ class Child:
                 self._hear(line.decode(message))
         if has_ended:
             self.progress = Progress(self.progress.stage, is_finished=True)
+        elif not family.is_stopped(self._process.pid):
+            self.progress.stopped_since = None
+        elif self.progress.stopped_since is None:
+            self.progress.stopped_since = time.monotonic()
 
     def await_end_if_dying(self) -> None:
         if self.code is None and family.is_exiting(self._process.pid):
@@ -105,8 +109,9 @@ class Child:
                 progress.stage, progress.stage_since = line.Stage(stage), now
             case line.Waiting(hosts, what, seconds):
                 wait = Wait(frozenset(hosts), what, now - seconds) if hosts else None
-                is_hold = isinstance(message, line.Holding)
-                progress.wait, progress.hold = (None, wait) if is_hold else (wait, None)
+                progress.wait = wait if type(message) is line.Waiting else None
+                progress.hold = wait if type(message) is line.Holding else None
+                progress.program = wait if type(message) is line.Running else None
             case line.Failed():
                 self.failure = message
             case line.Broken():

@@ -7,6 +7,7 @@ a session of its own, and whichever of the two survives the other ends all that 
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import sys
 import traceback
@@ -19,7 +20,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
 # Among the fields of /proc/PID/stat that follow the name.
-_PARENT, _FLAGS = 1, 6
+_STATE, _PARENT, _FLAGS = 0, 1, 6
 _PF_EXITING = 0x4
 
 
@@ -47,7 +48,7 @@ def supervise(work: Callable[[int], int]) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     _, status = os.waitpid(worker, 0)
     end_descendants()
-    _exit_as(os.waitstatus_to_exitcode(status))
+    exit_as(os.waitstatus_to_exitcode(status))
 
 
 def end_descendants() -> None:
@@ -62,7 +63,12 @@ def end_descendants() -> None:
 
 def is_exiting(process: int) -> bool:
     """True from before its files close, which is some time before it has an exit code."""
-    return bool(_stat(process, _FLAGS) & _PF_EXITING)
+    return bool(int(_stat(process, _FLAGS)) & _PF_EXITING)
+
+
+def is_stopped(process: int) -> bool:
+    """Whether a signal or a debugger has stopped the process."""
+    return _stat(process, _STATE) in (b"T", b"t")
 
 
 def _work_and_exit(work: Callable[[], int]) -> NoReturn:
@@ -77,31 +83,35 @@ def _work_and_exit(work: Callable[[], int]) -> NoReturn:
         traceback.print_exc()
     finally:
         end_descendants()
-        _exit_as(code)
+        exit_as(code)
 
 
-def _exit_as(code: int) -> NoReturn:
+def exit_as(code: int) -> NoReturn:
+    """Exits with `code`, or dies of the signal if it is negative."""
     with contextlib.suppress(OSError):
         sys.stderr.flush()
     if code < 0:
         if code != -signal.SIGKILL:
             signal.signal(-code, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # It would replace the child's core dump.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
         signal.raise_signal(-code)
+        code = 128 - code  # The first process of a container cannot die of its own signals.
     os._exit(code % 256)
 
 
 def _children() -> list[int]:
     processes = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-    return [process for process in processes if _stat(process, _PARENT) == os.getpid()]
+    return [process for process in processes if int(_stat(process, _PARENT)) == os.getpid()]
 
 
-def _stat(process: int, field: int) -> int:
+def _stat(process: int, field: int) -> bytes:
     """Zero if the process is gone."""
     try:
         # The name before the last bracket may hold anything.
-        return int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[field])
+        return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[field]
     except (OSError, IndexError):
-        return 0
+        return b"0"
 
 
 def _send(process: int, number: int) -> None:

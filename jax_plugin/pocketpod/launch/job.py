@@ -61,14 +61,10 @@ def _merged(
     folder: Path, outcome: Outcome, options: Options, request: Request, settings: config.Settings
 ) -> tuple[document.Document, Path | None]:
     """The last attempt's report, and where it is to go. The script may have named a place."""
-    parts = files.read_parts(folder)
-    report = document.merge(
-        [each["part"] for each in parts] or [document.empty(settings, request.command)]
-    )
+    report, named = files.merge_parts(folder, document.empty(settings, request.command))
     report |= {"processes": options.hosts, "outcome": "finished", "error": None}
     if outcome.code:
         report |= {"outcome": "failed", "error": outcome.text or f"got signal {-outcome.code}"}
-    named = next((Path(each["folder"]) for each in parts if each["folder"]), None)
     return report, named or settings.report
 
 

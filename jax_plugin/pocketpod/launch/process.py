@@ -1,11 +1,20 @@
 """Runs a Python program with pocketpod selected."""
 
+import contextlib
+import dataclasses
 import os
+import signal
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from pocketpod import config
+from pocketpod.analysis.text import printable
+from pocketpod.launch import family, output, supervisor
+from pocketpod.report import document, ending, files
+from pocketpod.report.request import Request
 
 
 def environment_with(given: Mapping[str, object]) -> dict[str, str]:
@@ -18,6 +27,36 @@ def environment_with(given: Mapping[str, object]) -> dict[str, str]:
     return environment
 
 
-def replace_this_process(program: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
-    """Becomes `python program...`, so that signals and the exit code need no passing on."""
-    os.execve(sys.executable, [sys.executable, *program], environment)
+def run(
+    program: Sequence[str],
+    environment: Mapping[str, str],
+    request: Request,
+    settings: config.Settings,
+) -> NoReturn:
+    """Runs `python program...`, and ends as that does unless the request's findings say otherwise.
+
+    Only a parent can sum up a process however it ends. If nothing is asked of one, there is none.
+    """
+
+    def become_python(parts: str | None = None) -> NoReturn:
+        variables = dataclasses.replace(request, parts=parts, pid=os.getpid()).as_variables()
+        os.execve(sys.executable, [sys.executable, *program], {**environment, **variables})
+
+    if request.is_quiet and not request.fail_on and not settings.report:
+        become_python()
+    with tempfile.TemporaryDirectory(prefix="pocketpod-") as parts:
+        code = supervisor.run(lambda: become_python(parts), Path(parts))
+        report, folder = files.merge_parts(Path(parts), document.empty(settings, request.command))
+    if code < 0:
+        report["error"] = report["error"] or f"died of signal {-code} ({signal.strsignal(-code)})"
+    elif code > 0:
+        report |= {"outcome": "failed", "error": report["error"] or f"exited with code {code}"}
+    else:
+        report |= {"outcome": "finished", "error": None}
+    verdict = ending.conclude(report, folder or settings.report, request, _say)
+    family.exit_as(code or verdict)
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # Standard error may be closed, or a pipe without a reader.
+        output.say(printable(text))

@@ -10,6 +10,8 @@ _STAGES = {
     Stage.INITIALIZE: "the start of jax.distributed",
     Stage.DEVICES: "its first use of a device",
 }
+# A host that works says so only a few times a second.
+_LEAST_IDLE_SECONDS = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Progress:
     wait: Wait | None = None
     hold: Wait | None = None
     """That of the hosts which wait for this one inside a program."""
+    program: Wait | None = None
+    """The program that the host is running with others, since the time that it last did work."""
+    stopped_since: float | None = None
+    """When the host's process was stopped, as by SIGSTOP. What it said last is out of date."""
     is_finished: bool = False
 
 
@@ -50,7 +56,7 @@ def desertion(hosts: Sequence[Progress]) -> str | None:
 
 def find(hosts: Sequence[Progress], now: float, seconds: float) -> Stall | None:
     """What is behind the waits that have lasted `seconds`."""
-    own = {i: host.wait for i, host in enumerate(hosts) if host.wait}
+    own = {i: wait for i, host in enumerate(hosts) if (wait := _wait_of(host, hosts, now))}
     waits = own | _held_up(hosts) | _start_up_waits(hosts)
     long = {waiter: wait for waiter, wait in waits.items() if now - wait.since >= seconds}
     if not long:
@@ -76,6 +82,17 @@ def find(hosts: Sequence[Progress], now: float, seconds: float) -> Stall | None:
         verb = "waits" if len(waiters) == 1 else "wait"
         text += f"\n  {named(waiters)} {verb} for {named(wanted)} in {what}"
     return Stall(frozenset(missing or awaited), text)
+
+
+def _wait_of(host: Progress, hosts: Sequence[Progress], now: float) -> Wait | None:
+    if host.stopped_since is not None:
+        return None
+    if (program := host.program) is None:
+        return host.wait
+    # It waits for a host that is stopped, however busy its own other threads are.
+    if stopped := {i: t for i in program.hosts if (t := hosts[i].stopped_since) is not None}:
+        return Wait(frozenset(stopped), program.what, min(stopped.values()))
+    return program if now - program.since > _LEAST_IDLE_SECONDS else None
 
 
 def _held_up(hosts: Sequence[Progress]) -> dict[int, Wait]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import warnings
 from collections.abc import Generator
 from pathlib import Path
@@ -22,6 +23,7 @@ _OPTIONS: dict[str, object] = {
     "failedfirst": False,
     "keyword": "",
     "lf": False,
+    "log_file": os.devnull,
     "looponfail": False,
     "markexpr": "",
     "no_header": True,

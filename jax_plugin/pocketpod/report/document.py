@@ -37,6 +37,7 @@ def empty(settings: config.Settings, command: Sequence[str]) -> Document:
         "hbm": {"bytes": [], "calls_per_sample": 1},
         "links": None,
         "programs": [],
+        "left_out": [],
         "findings": [],
     }
 
@@ -47,7 +48,7 @@ def listed(found: Iterable[Finding]) -> list[Document]:
 
 def merge(parts: Sequence[Document]) -> Document:
     """The hosts run most programs together, so a figure is the largest of theirs and no sum."""
-    hosts = sorted(host for part in parts for host in part["reported_by"])
+    hosts = sorted({host for part in parts for host in part["reported_by"]})
     processes = max(part["processes"] for part in parts)
     outcomes = [part["outcome"] for part in parts] + ["unfinished"] * (processes - len(hosts))
     programs: dict[str, Document] = {}
@@ -64,6 +65,7 @@ def merge(parts: Sequence[Document]) -> Document:
         "hbm": _merge_hbm([part["hbm"] for part in parts]),
         "links": _merge_links([part["links"] for part in parts if part["links"]]),
         "programs": [*programs.values()],
+        "left_out": sorted({name for part in parts for name in part["left_out"]}),
         "findings": listed(Finding(**each) for part in parts for each in part["findings"]),
     }
 

@@ -1,4 +1,4 @@
-"""The end of a `pocketpod run`, in its one process or in the launcher of its hosts."""
+"""The end of a run, in its launcher or, if it has none, in its one process."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +21,9 @@ def conclude(
             code, folder = 1, None
     if not request.is_quiet and (report["programs"] or report["peak_hbm_bytes"] or folder):
         say(terminal.run(report, folder))
+    if request.fail_on and report["left_out"]:
+        say(f"--fail-on fails this run, since {', '.join(report['left_out'])} went unchecked.")
+        code = 1
     if fatal := [each for each in report["findings"] if each["code"] in request.fail_on]:
         codes = ", ".join(dict.fromkeys(each["code"] for each in fatal))
         details = f"\n{terminal.findings(fatal)}" if request.is_quiet else ""

@@ -7,23 +7,36 @@ import os
 import secrets
 from pathlib import Path
 
+from pocketpod import file_guard
 from pocketpod.report import document
 from pocketpod.report.document import Document
 
 _PARTS = ".report-of-host-*.json"
+_KEYS_OF_ALL_VERSIONS = {"version", "topology", "programs", "findings", "peak_hbm_bytes"}
+_HEAD_BYTES = 1 << 16
+
+
+def check(folder: Path) -> None:
+    """Raises FileExistsError if a report would overwrite a file that pocketpod did not write."""
+    for path, is_ours in ((folder / "report.json", _is_report), (folder / "report.html", _is_page)):
+        if path.exists() and not (path.is_file() and is_ours(path)):
+            raise FileExistsError(
+                f"{path} is there already, and is not pocketpod's. Move it away, or give the "
+                "report another folder."
+            )
 
 
 def write(report: Document, folder: Path) -> None:
     from pocketpod.report import page
 
+    check(folder)
     folder.mkdir(parents=True, exist_ok=True)
     _replace(folder / "report.json", json.dumps(report) + "\n")
     _replace(folder / "report.html", page.run(report))
 
 
-def write_part(part: Document, folder: Path, /, **labels: object) -> None:
-    (host,) = part["reported_by"]
-    _replace(folder / _PARTS.replace("*", str(host)), json.dumps({"part": part, **labels}))
+def write_part(part: Document, folder: Path, name: str, /, **labels: object) -> None:
+    _replace(folder / _PARTS.replace("*", name), json.dumps({"part": part, **labels}))
 
 
 def read_parts(folder: Path) -> list[Document]:
@@ -31,6 +44,14 @@ def read_parts(folder: Path) -> list[Document]:
     return [json.loads(path.read_text()) for path in sorted(folder.glob(_PARTS))]
 
 
+def merge_parts(folder: Path, empty: Document) -> tuple[Document, Path | None]:
+    """Returns the report of a launcher's processes, and the folder that they have for it."""
+    parts = read_parts(folder)
+    named = next((Path(each["folder"]) for each in parts if each["folder"]), None)
+    return document.merge([each["part"] for each in parts] or [empty]), named
+
+
+@file_guard.lifted()
 def remove_parts(folder: Path) -> None:
     for path in folder.glob(_PARTS):
         path.unlink(missing_ok=True)
@@ -43,7 +64,7 @@ def contribute(part: Document, folder: Path, job: str) -> None:
     try:
         with contextlib.suppress(OSError):  # Some network file systems have no locks.
             fcntl.flock(lock, fcntl.LOCK_EX)
-        write_part(part, folder, job=job)
+        write_part(part, folder, str(*part["reported_by"]), job=job)
         parts = [each["part"] for each in read_parts(folder) if each["job"] == job]
         write(document.merge(parts), folder)
         if sum(each["outcome"] != "unfinished" for each in parts) == part["processes"]:
@@ -52,6 +73,20 @@ def contribute(part: Document, folder: Path, job: str) -> None:
         os.close(lock)
 
 
+def _is_report(path: Path) -> bool:
+    try:
+        report = json.loads(path.read_bytes())
+    except (RecursionError, ValueError):
+        return False
+    return isinstance(report, dict) and report.keys() >= _KEYS_OF_ALL_VERSIONS
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as page:
+        return b" - pocketpod</title>" in page.read(_HEAD_BYTES)
+
+
+@file_guard.lifted()
 def _replace(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:

@@ -4,13 +4,15 @@ It is on under `pocketpod run` and with the setting `report`, and costs nothing 
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import os
+import secrets
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,9 +34,20 @@ from pocketpod.report.request import Request
 if TYPE_CHECKING:
     from pocketpod.hosts.job import Job
 
-# A process that is killed has no last word, so it leaves a report every so often.
-_LEAST_PAUSE_SECONDS = 1.0
-_PAUSE_FOR_EACH_SECOND_OF_WRITING = 50
+# A process that is killed has no last word, so it passes on its record every so often.
+_TICK_SECONDS = 0.1
+_PAUSE_FOR_EACH_SECOND_OF_WORK = 50
+
+
+@dataclasses.dataclass
+class _Pace:
+    """Says when to write something again, so that this takes a small share of the run's time."""
+
+    with_page: bool
+    least_pause: float
+    due: float = 0.0
+    written: object = None
+    """The state of the run when it was last written."""
 
 
 class Recorder:
@@ -55,11 +68,23 @@ class Recorder:
         self._shortage: str | None = None
         self._has_started = False
         self._has_ended = threading.Event()
-        self._writer: threading.Thread | None = None
+        self._left_out: list[str] = []
+        self._published: Document = {}
+        self._changes = 0
+        # A script that replaces itself through exec leaves a part for each of its lives.
+        self._part_name = str(time.time_ns()) + secrets.token_hex(4)
 
     @property
     def is_on(self) -> bool:
         return bool(self._request or self._folder()) and os.getpid() == self._pid
+
+    def check_folder(self, settings: config.Settings) -> None:
+        """Raises SettingError if the report that `settings` ask for would overwrite a file."""
+        try:
+            if settings.report:
+                files.check(settings.report)
+        except OSError as error:
+            raise config.SettingError(f"The report cannot be written: {error}") from None
 
     def start(self) -> None:
         """For the first use of a pod, from which on the settings stand."""
@@ -68,11 +93,10 @@ class Recorder:
                 return
             self._has_started = True
         self._journal().open()
-        if self._folder() or (self._request and self._request.parts):
-            self._writer = threading.Thread(
-                target=self._keep_writing, name="pocketpod-report", daemon=True
-            )
-            self._writer.start()
+        if self._folder() or self._parts():
+            threading.Thread(
+                target=self._keep_publishing, name="pocketpod-report", daemon=True
+            ).start()
 
     @contextlib.contextmanager
     def compiling(self, request: Compile) -> Iterator[None]:
@@ -87,6 +111,7 @@ class Recorder:
             self._compiles.pop(request.program, None)
         with self._lock:
             self._habits.note_compile(request)
+            self._publish_news(self._habits.findings())
 
     def add(self, key: str, described: Described, serialized_pod: str) -> int:
         """Returns the program's entry in the journal. Those with one `key` are one program."""
@@ -100,67 +125,96 @@ class Recorder:
             program = Program(described, pod, self._settings().limit_on(pod), called_at)
             with self._lock:
                 is_users = request is None or habits.is_users(request)
-                return self._catalog.add(key, program, is_users=is_users)
+                entry = self._catalog.add(key, program, is_users=is_users)
         except Exception as error:  # The script can go on without it.
             _say(f"the report leaves out {described.name}, whose analysis failed: {error!r}")
+            self._left_out.append(described.name)
+            with self._lock:
+                self._publish(self._report([]), with_page=False)
             return -1
+        with self._lock:
+            self._publish_news(self._catalog.findings())
+        return entry
 
     def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> None:
         with self._lock:
             self._habits.note_spanning_read(x, hosts, is_constant=is_constant)
+            self._publish_news(self._habits.findings())
 
     def note_shortage(self, message: str) -> None:
         self._shortage = message
+        self._changes += 1
 
     def findings(self) -> tuple[Finding, ...]:
         """Those of the run so far."""
         return self._findings(self._live_findings())
 
-    def finish(self) -> None:
-        """For the process's exit."""
-        error = getattr(sys, "last_value", None)
-        try:
-            if self.is_on and (self._has_started or self._request or error):
-                self._finish(error)
-        except config.SettingError:
-            pass  # The script has been told of it.
-        except Exception:
-            _native.exit_with_in_place_of_zero(1)  # Or --fail-on would let the run pass.
-            raise
+    def flush(self) -> None:
+        """Passes on all that is known by now, for a process that may get no other chance."""
+        if self.is_on and self._has_started:
+            live = self._live_findings()
+            with self._lock:
+                self._publish(self._report(live), with_page=True)
 
-    def _finish(self, error: BaseException | None) -> None:
+    def finish(self, error: BaseException | None) -> int:
+        """Ends the record of a script that `error` has ended, or that has ended without one.
+
+        Returns:
+            The exit code that the process should have in place of zero.
+        """
+        if not (self.is_on and (self._has_started or self._request or error)):
+            return 0
+        try:
+            live = self._live_findings()
+            with self._lock:
+                return self._finish(self._report(live), error)
+        except config.SettingError:
+            return 0  # The script has been told of it.
+        except Exception:
+            _say(f"the report has failed.\n{traceback.format_exc()}")
+            return 1  # Or --fail-on would let the run pass.
+
+    def _finish(self, report: Document, error: BaseException | None) -> int:
         self._has_ended.set()
-        if self._writer:
-            self._writer.join()
-        report = self._report(self._live_findings())
         report["outcome"] = "failed" if error else "finished"
         report["error"] = "".join(traceback.format_exception_only(error)).strip() if error else None
-        if self._is_one_of_several():
-            self._write(report)
+        if self._parts() or self._job():
+            return 0 if self._publish(report, with_page=not self._parts()) else 1
         request = self._request or Request(sys.argv, is_quiet=True)
-        if not request.parts:
-            folder = None if self._is_one_of_several() else self._folder()
-            if code := ending.conclude(report, folder, request, _say):
-                _native.exit_with_in_place_of_zero(code)
+        return ending.conclude(report, self._folder(), request, _say)
 
-    def _keep_writing(self) -> None:
-        written, pause = None, 0.0
-        while not self._has_ended.wait(pause):
-            start = time.thread_time()
-            if (report := self._report([])) != written and not self._write(report):
-                return
-            took, written = time.thread_time() - start, report
-            pause = max(_LEAST_PAUSE_SECONDS, _PAUSE_FOR_EACH_SECOND_OF_WRITING * took)
+    def _keep_publishing(self) -> None:
+        paces = _Pace(with_page=False, least_pause=0), _Pace(with_page=True, least_pause=1)
+        while not self._has_ended.wait(_TICK_SECONDS):
+            for pace in paces:
+                with self._lock:
+                    state, start = (self._journal().read(), self._changes), time.thread_time()
+                    is_due = state != pace.written and time.monotonic() >= pace.due
+                    if not is_due or self._has_ended.is_set():
+                        continue
+                    if not self._publish(self._report([]), with_page=pace.with_page):
+                        return
+                pause = _PAUSE_FOR_EACH_SECOND_OF_WORK * (time.thread_time() - start)
+                pace.written, pace.due = state, time.monotonic() + max(pause, pace.least_pause)
 
-    def _write(self, report: Document) -> bool:
-        folder, job = self._folder(), self._job()
+    def _publish_news(self, found: Iterable[Finding]) -> None:
+        """Notes a change. A new kind of finding may decide the exit code, so it goes out now."""
+        self._changes += 1
+        if not self._parts() or self._has_ended.is_set():
+            return
+        known = {each["code"] for each in self._published.get("findings", ())}
+        if any(each.code not in known for each in found):
+            self._publish(self._report([]), with_page=False)
+
+    def _publish(self, report: Document, *, with_page: bool) -> bool:
+        """Writes the launcher's part, and `with_page` the report itself. Needs the lock."""
+        parts, folder, job = self._parts(), self._folder(), self._job()
         try:
-            if self._request and self._request.parts:
-                files.write_part(report, Path(self._request.parts), folder=folder and str(folder))
-            elif folder and job:
-                files.contribute(report, folder, job.id)
-            elif folder:
-                files.write(report, folder)
+            if parts and report != self._published:
+                files.write_part(report, parts, self._part_name, folder=folder and str(folder))
+            self._published = report
+            if with_page and folder and not LINE.ticket:
+                files.contribute(report, folder, job.id) if job else files.write(report, folder)
         except OSError as error:
             _say(f"the report could not be written: {error}")
             return False
@@ -180,6 +234,7 @@ class Recorder:
             "hbm": {"bytes": hbm_bytes, "calls_per_sample": calls_per_sample},
             "links": links,
             "programs": programs,
+            "left_out": [*self._left_out],
             "findings": document.listed(self._findings(more)),
         }
 
@@ -212,8 +267,9 @@ class Recorder:
         is_parents = self._inherited and not self._request and str(folder) == self._inherited.report
         return None if is_parents else folder
 
-    def _is_one_of_several(self) -> bool:
-        return bool(self._job() or (self._request and self._request.parts))
+    def _parts(self) -> Path | None:
+        """Returns the folder in which a launcher expects this process's part, if one does."""
+        return Path(self._request.parts) if self._request and self._request.parts else None
 
     def _host(self) -> int:
         job = self._job()

@@ -18,7 +18,7 @@ class Request:
     report: str | None = None
     """The run's folder. The script's own child processes inherit the setting, and must keep off."""
     parts: str | None = None
-    """Where hosts leave their parts of the report for the launcher."""
+    """Where the run's processes leave their parts of the report for the launcher."""
     pid: int = dataclasses.field(default_factory=os.getpid)
 
     def as_variables(self) -> dict[str, str]:

@@ -1,0 +1,106 @@
+"""Parts the plugin, the engine and JAX again when the process ends, in whichever way it does."""
+
+import atexit
+import functools
+import os
+import posix
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from pocketpod import _native
+from pocketpod.compat import coordination, effects
+from pocketpod.hosts.membership import Membership
+from pocketpod.report.recorder import Recorder
+
+_GRACE_AFTER_CTRL_C_SECONDS = 1.0
+_POLL_MILLISECONDS = 50
+
+
+def prepare(plugin: _native.Plugin, recorder: Recorder, membership: Membership) -> None:
+    """Registers what is to happen at an ordinary exit, at `os._exit` and at an exec."""
+    # Other exit handlers may still use JAX, and most run after ours. Their arguments are dropped
+    # only when all have run.
+    atexit.register(_Shutdown.begin, _Shutdown(plugin, recorder))
+
+    def exit_now(original: Callable[[int], NoReturn], status: int) -> NoReturn:
+        try:
+            substitute = recorder.finish(None)
+            if status % 256 == 0:
+                status = substitute
+                membership.leave_before_abrupt_exit()
+        finally:
+            original(status)
+
+    def execute(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        recorder.flush()
+        return original(*args, **kwargs)
+
+    wrappers: dict[str, Any] = {"_exit": exit_now, "execv": execute, "execve": execute}
+    for name, wrapper in wrappers.items():
+        original = getattr(os, name)
+        wrapped = functools.update_wrapper(functools.partial(wrapper, original), original)
+        for module in (os, posix):
+            setattr(module, name, wrapped)
+        if original in os.supports_fd:
+            os.supports_fd.add(wrapped)
+
+
+class _Shutdown:
+    """Lets the launches in flight end, since they would crash an interpreter that is half gone.
+
+    After Ctrl-C it waits only briefly, and then ends the process as Python would.
+    """
+
+    def __init__(self, plugin: _native.Plugin, recorder: Recorder) -> None:
+        self._plugin, self._recorder = plugin, recorder
+        self._pid = os.getpid()
+        self._deadline: float | None = None
+
+    def begin(self) -> None:
+        """Runs before JAX's exit handlers, which would wait without end for a stuck callback."""
+        if os.getpid() != self._pid:
+            return None
+        error = getattr(sys, "last_value", None)
+        if code := self._recorder.finish(error):
+            _native.exit_with_in_place_of_zero(code)
+        if _is_ctrl_c(error):
+            self._deadline = time.monotonic() + _GRACE_AFTER_CTRL_C_SECONDS
+        try:
+            while not _native.await_callbacks(_POLL_MILLISECONDS):
+                if self._is_overdue():
+                    return effects.abandon()
+        except KeyboardInterrupt:
+            self._deadline = time.monotonic()
+            effects.abandon()
+
+    def __del__(self) -> None:
+        if os.getpid() != self._pid:
+            return  # A forked child has the launches but not the threads that would end them.
+        try:
+            # JAX's exit handler does not get this far if a program with effects has failed.
+            coordination.shutdown_if_shared()
+            while not self._plugin.shutdown(_POLL_MILLISECONDS, self._deadline is not None):
+                if self._is_overdue():
+                    _die_of_sigint()
+        except KeyboardInterrupt:
+            _die_of_sigint()
+
+    def _is_overdue(self) -> bool:
+        return self._deadline is not None and time.monotonic() >= self._deadline
+
+
+def _is_ctrl_c(error: BaseException | None) -> bool:
+    """A wait inside jaxlib can only end with an error, which may outrun the KeyboardInterrupt."""
+    return isinstance(error, KeyboardInterrupt) or "CANCELLED: Interrupted." in str(error)
+
+
+def _die_of_sigint() -> None:
+    """Ends as Python does after Ctrl-C, without waiting for a program that cannot be stopped."""
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None and not stream.closed:
+            stream.flush()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,24 @@
+"""A process that tells its parent which signals were sent to their whole process group.
+
+It runs without the rest of the package, and with every signal blocked.
+"""
+
+import os
+import signal
+import sys
+
+# A sender that signals processes one by one may not have reached this one yet.
+_PATIENCE_SECONDS = 0.05
+
+
+def main() -> None:
+    while asked := os.read(0, 1):
+        os.write(1, b"1" if signal.sigtimedwait(asked, _PATIENCE_SECONDS) else b"0")
+    # The parent has been killed, and has left its temporary folder behind.
+    import shutil
+
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

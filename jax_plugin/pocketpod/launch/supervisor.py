@@ -1,0 +1,80 @@
+"""Runs a child process that its user can treat as if it were this one.
+
+The two share a process group, and so a terminal. A signal for the group, such as Ctrl-C, reaches
+the child by itself, and one for this process alone is passed on. So the child gets each once.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from pocketpod.launch import bystander, family
+
+_JOB_CONTROL = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+
+
+def run(become_child: Callable[[], NoReturn], scratch: Path) -> int:
+    """Returns the child's exit code, or minus the signal that it died of. Leaves signals blocked.
+
+    If this process is killed, the child is too, and the folder `scratch` is removed.
+    """
+    parent, signals = os.getpid(), signal.valid_signals()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    # If SIGCHLD is ignored, children leave no exit code.
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    command = [sys.executable, "-I", "-S", bystander.__file__, str(scratch)]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        command, 0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+    ) as witness:
+        if (child := os.fork()) == 0:
+            try:
+                family.die_with_parent()
+                if os.getppid() == parent:
+                    signal.signal(signal.SIGCHLD, on_child)
+                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                    become_child()
+            except BaseException:
+                traceback.print_exc()
+            os._exit(1)
+        _let_go_of_input_and_output()
+        while (code := _poll(child)) is None:
+            number = signal.sigwait(signals)
+            if number != signal.SIGCHLD and not _has_reached(child, number, witness):
+                os.kill(child, number)
+        witness.kill()
+    return code
+
+
+def _let_go_of_input_and_output() -> None:
+    """Lets the other end of a pipe notice when the child closes its own."""
+    with open(os.devnull, "r+b") as nothing:
+        for descriptor in (0, 1):
+            os.dup2(nothing.fileno(), descriptor)
+
+
+def _poll(child: int) -> int | None:
+    changed, status = os.waitpid(child, os.WNOHANG | os.WUNTRACED)
+    if changed and not os.WIFSTOPPED(status):
+        return os.waitstatus_to_exitcode(status)
+    if changed and (number := os.WSTOPSIG(status)) in _JOB_CONTROL:
+        # The shell takes its terminal back only when this process stops too.
+        signal.raise_signal(number)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+        signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+    return None
+
+
+def _has_reached(child: int, number: int, witness: "subprocess.Popen[bytes]") -> bool:
+    """Whether the signal that this process has just taken was sent to the child as well."""
+    assert witness.stdin
+    assert witness.stdout
+    with contextlib.suppress(BrokenPipeError):
+        witness.stdin.write(bytes([number]))
+    return witness.stdout.read(1) == b"1" and os.getpgid(child) == os.getpgrp()

@@ -1,0 +1,143 @@
+"""A job that waits for one of its hosts says so, wherever that host has stopped."""
+
+import re
+import textwrap
+
+import pytest
+
+from tests import jobs, support
+from tests.jobs import lines_of
+
+POD = "v5e:1x1 --slices 2 --quiet"
+# On a busy machine the hosts start so far apart that a short limit would take that for a stall.
+ONCE_STARTED = """
+    from pocketpod.hosts.line import Stage
+    from pocketpod.launch import stalls
+    find = stalls.find
+    has_started = lambda hosts: all(host.stage == Stage.DEVICES for host in hosts)
+    stalls.find = lambda hosts, *limits: find(hosts, *limits) if has_started(hosts) else None
+"""
+SPINNING = """
+    @jax.jit
+    @jax.shard_map(mesh=over().mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    def step(spins):
+        own = spins * jax.lax.axis_index("x")
+        return jax.lax.psum(jax.lax.while_loop(lambda y: y > 0, jnp.abs, own), "x")
+    step(0.0).block_until_ready()
+"""
+
+
+def run(folder, code, *flags, launcher=ONCE_STARTED):
+    """Runs the launcher after the code that `launcher` has."""
+    start = f"if True:{launcher}\nfrom pocketpod import cli; cli.main()"
+    command = ("-c", start, "run", "--topology", *POD.split(), "--hosts", 2, *flags)
+    return support.python(*command, jobs.script(folder, code), JAX_PLATFORMS=None)
+
+
+def test_the_timeout_bounds_a_wait_and_shows_where_the_missing_host_is(tmp_path):
+    code = """
+        def load_batch():
+            time.sleep(600)
+        x.sum().block_until_ready()
+        if host == 1:
+            load_batch()
+        print(x.sum())
+    """
+    result, line = run(tmp_path, code, "--timeout", "3s"), jobs.PRELUDE_LINES + 6
+    assert result.returncode == 124
+    assert re.fullmatch(
+        r"pocketpod: host 1 is missing after \d s\.\n"
+        rf"  host 0 waits for host 1 in jit__reduce_sum.* called at \S*job.py:{line}\n"
+        r"Host 1 is at \(most recent call last\):\n"
+        r"  File .*, in <module>\n    load_batch\(\)\n"
+        r"  File .*, in load_batch\n    time.sleep\(600\)\n"
+        r"pocketpod: gave up on host 1, at --timeout 3\n",
+        result.stderr,
+    ), result.stderr
+
+
+def test_a_host_that_is_stopped_in_the_middle_of_a_program_is_named(tmp_path):
+    code = """
+    pending = step(1.0)
+    if host == 1:
+        from pocketpod import plugin
+        while not plugin.active().engine._job().turns.running():
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    while not pending.is_ready():
+        pass
+    """
+    result = run(tmp_path, SPINNING + code, "--timeout", "3")
+    assert result.returncode == 124
+    assert "host 0 waits for host 1 in jit_step" in result.stderr
+    assert "Host 1 has been stopped" in result.stderr
+
+
+def test_so_is_one_that_never_comes_to_a_collective(tmp_path):
+    result = run(tmp_path, SPINNING + "    step(1.0).block_until_ready()", "--timeout", "3")
+    assert result.returncode == 124
+    assert "host 0 waits for host 1 in jit_step" in result.stderr
+    assert result.stderr.endswith("gave up on host 1, at --timeout 3\n")
+
+
+def test_hosts_that_work_for_longer_than_the_timeout_are_left_alone(tmp_path):
+    code = """
+        import threading
+        forever = jax.jit(lambda x: jax.lax.while_loop(lambda y: y.sum() > 0, jnp.abs, x))
+        forever(-x).block_until_ready()
+        threading.Timer(4.5, os._exit, [7]).start()
+        forever(x).block_until_ready()
+    """
+    assert run(tmp_path, code, "--timeout", "3").returncode == 7
+
+
+def test_without_a_launcher_the_waiting_host_speaks_up_itself(tmp_path):
+    joining = (
+        "from pocketpod.hosts import line; line.NOTICE_SECONDS = 1\n"
+        "import jax, sys; jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]))\n"
+    )
+    code = SPINNING + "    print(file=sys.stderr, flush=True); step(1.0).block_until_ready()"
+    script, address = (
+        jobs.script(tmp_path, code, joining + jobs.PRELUDE),
+        f"127.0.0.1:{support.free_port()}",
+    )
+    pod = {"POCKETPOD_TOPOLOGY": "v5e:1x1", "POCKETPOD_SLICES": "2"}
+    hosts = [support.start(script, address, i, **pod) for i in (0, 1)]
+    try:
+        while hosts[0].stderr.readline().strip():
+            pass
+        assert "host 0 has waited for host 1 for 1 s, in jit_step" in hosts[0].stderr.readline()
+    finally:
+        for host in hosts:
+            host.kill()
+            support.finish(host)
+
+
+LATE = {
+    "between programs": "x.sum().block_until_ready()\nnap()\nprint(x.sum())",
+    "inside one": """
+        def load(x):
+            nap()
+            return x
+        @jax.shard_map(mesh=over().mesh, in_specs=jax.P("x"), out_specs=jax.P(), check_vma=False)
+        def step(x):
+            return jax.lax.psum(jax.pure_callback(load, x, x).sum(), "x")
+        print(jax.jit(step)(x))
+    """,
+}
+
+
+@pytest.mark.parametrize("where", LATE)
+@pytest.mark.parametrize(
+    ("notice", "delay"),
+    # Gloo alone gives up after 30 s.
+    [(2, 3.5), pytest.param(30, 62, marks=pytest.mark.long)],
+)
+def test_a_host_that_is_late_is_pointed_out_and_waited_for(tmp_path, where, notice, delay):
+    code = f"def nap():\n    time.sleep({delay} * host)\n{textwrap.dedent(LATE[where])}"
+    sooner = f"\n    from pocketpod.hosts import line; line.NOTICE_SECONDS = {notice}"
+    result = run(tmp_path, code, launcher=sooner + ONCE_STARTED if notice < 30 else " pass")
+    assert result.returncode == 0, result.stderr
+    assert lines_of(0, result.stdout) == lines_of(1, result.stdout) == ["2016.0"]
+    assert result.stderr.count(f"pocketpod: host 1 is missing after {str(notice)[0]}") == 1
+    assert f"time.sleep({delay} * host)" in result.stderr
