@@ -50,3 +50,10 @@ conda_package(
     build_file = "//bazel/external:googletest.BUILD",
     spec = "gtest ==1.15.2 h434a139_0",
 )
+
+# conda-forge's later versions have no static library, and a wheel must need no shared one.
+conda_package(
+    name = "libsodium",
+    build_file = "//bazel/external:libsodium.BUILD",
+    spec = "libsodium ==1.0.18 h36c2ea0_1",
+)
