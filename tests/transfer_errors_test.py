@@ -163,7 +163,7 @@ def test_a_server_of_another_version(server):
         pulled = server.connect(f"127.0.0.1:{listener.getsockname()[1]}").pull(1, X)
         with listener.accept()[0] as accepted:
             accepted.sendall(b"ppod\x09\0\x01\0\0\0\0\0")
-            with refused("the protocol versions 9 and 1"):
+            with refused("the protocol versions 9 and 2"):
                 pulled.block_until_ready()
 
 

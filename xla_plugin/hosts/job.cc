@@ -41,7 +41,7 @@ void Job::Connect(std::span<const Address> addresses) {
   shipping_.SetEndpoints(endpoints(&Address::shipping_port));
   links_.Connect(self_, endpoints(&Address::link_port),
                  {.on_frame = [this](int host, const auto& frame) { Handle(host, frame); },
-                  .on_end = [this](int host) { HandleEnd(host); }});
+                  .on_end = [this](int host, const Status& cause) { HandleEnd(host, cause); }});
 }
 
 std::shared_ptr<Event> Job::Meet(std::span<const int> peers, Intent intent) {
@@ -159,10 +159,14 @@ void Job::Handle(int host, const transfer::Frame& frame) {
   if (frame.type == Type::kLeaving) CheckExpected();
 }
 
-void Job::HandleEnd(int host) {
+void Job::HandleEnd(int host, const Status& cause) {
   Lock lock(mutex_);
   if (is_closed_ || (members_[host].has_left && members_[self_].has_left)) return;
   lock.unlock();
+  if (cause.code == Code::kUnauthenticated) {
+    return Break(
+        {cause.code, StrCat("Host ", self_, " has lost host ", host, ". ", cause.message)});
+  }
   Break({Code::kUnavailable, StrCat("Host ", host, " has crashed or was killed, or host ", self_,
                                     " has lost its connection to it.")});
 }

@@ -68,7 +68,7 @@ class Job : public Hosts {
   using Lock = std::unique_lock<std::mutex>;
 
   void Handle(int host, const transfer::Frame& frame);
-  void HandleEnd(int host);
+  void HandleEnd(int host, const Status& cause);
   // Ends the meeting if it can, and lets go of the lock.
   void Advance(Lock lock);
   void ReportDisagreement();

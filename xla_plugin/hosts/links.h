@@ -23,7 +23,7 @@ class Links {
   // Each host's calls come in order, on a thread of that host's own.
   struct Listener {
     std::function<void(int host, const transfer::Frame&)> on_frame;
-    std::function<void(int host)> on_end;
+    std::function<void(int host, const Status& cause)> on_end;
   };
 
   // Listens on `ip`.
@@ -44,13 +44,12 @@ class Links {
 
  private:
   struct Link {
-    std::shared_ptr<const transfer::Socket> socket;
     std::unique_ptr<transfer::Channel> channel;
     std::jthread thread;
   };
 
-  void Add(int host, transfer::Socket socket);
-  void AcceptOne(int self, const transfer::Patience& patience);
+  void Add(int host, transfer::Session session);
+  void AcceptOne(int self, const transfer::ServerKey& own, const transfer::Patience& patience);
 
   const transfer::Key key_;
   const transfer::Socket listening_;

@@ -37,10 +37,17 @@ transfer::Limits Patient() {
   return {.warning = kForEver, .patience = kForEver};
 }
 
+transfer::Secret SecretOf(int sender, const transfer::Key& key) {
+  return transfer::Secret::For(StrCat("transfer ", sender), key);
+}
+
 }  // namespace
 
 Shipping::Shipping(int self, int hosts, const std::string& ip, const transfer::Key& key)
-    : self_(self), key_(key), partners_(hosts), server_({.endpoint = {.host = ip}, .key = key}) {}
+    : self_(self),
+      key_(key),
+      partners_(hosts),
+      server_({.endpoint = {.host = ip}, .secret = SecretOf(self, key)}) {}
 
 void Shipping::SetEndpoints(std::vector<transfer::Endpoint> endpoints) {
   const std::scoped_lock lock(mutex_);
@@ -79,7 +86,7 @@ std::vector<Window> Shipping::Receive(const Shipment& shipment) {
     partner.peer = std::make_shared<transfer::Peer>(transfer::Peer::Options{
         .name = StrCat("host ", host),
         .endpoints = {partner.endpoint},
-        .key = key_,
+        .secret = SecretOf(host, key_),
         .limits = Patient(),
     });
   }

@@ -14,6 +14,7 @@
 #include "xla_plugin/python/closable.h"
 #include "xla_plugin/python/interpreter.h"
 #include "xla_plugin/python/transfer_arrays.h"
+#include "xla_plugin/python/transfer_secrets.h"
 #include "xla_plugin/runtime/handover.h"
 #include "xla_plugin/transfer/peer.h"
 #include "xla_plugin/transfer/server.h"
@@ -22,6 +23,7 @@ namespace pocketpod::python {
 namespace {
 
 using transfer::Peer;
+using transfer::Secret;
 using transfer::Server;
 using Seconds = std::optional<double>;
 
@@ -48,9 +50,14 @@ std::shared_ptr<LeafSpec> MakeLeafSpec(std::string dtype, const std::string& ele
                                     std::move(slot_of_device));
 }
 
-std::shared_ptr<Server> MakeServer(std::string host, uint16_t port, transfer::Key key, bool local) {
-  return MakeClosable<Server>(
-      Server::Options{.endpoint = {std::move(host), port}, .key = key, .local = local});
+std::shared_ptr<Server> MakeServer(std::string host, uint16_t port, Secret secret, bool local) {
+  Server::Options options = {{std::move(host), port}, std::move(secret), local};
+  std::shared_ptr<Server> server;
+  Status status;
+  Interpreter::WithoutGil(
+      [&] { status = Catch([&] { server = MakeClosable<Server>(std::move(options)); }); });
+  ThrowIfError(status);
+  return server;
 }
 
 bool AwaitPulled(const Server& server, uint64_t uuid, double seconds) {
@@ -61,7 +68,7 @@ bool AwaitPulled(const Server& server, uint64_t uuid, double seconds) {
 }
 
 std::shared_ptr<Peer> MakePeer(std::string name, const std::vector<std::string>& hosts,
-                               uint16_t port, transfer::Key key, bool local, size_t streams,
+                               uint16_t port, Secret secret, bool local, size_t streams,
                                int64_t chunk_bytes) {
   std::vector<transfer::Endpoint> endpoints;
   endpoints.reserve(hosts.size());
@@ -70,8 +77,8 @@ std::shared_ptr<Peer> MakePeer(std::string name, const std::vector<std::string>&
   const auto warn = [](const std::string& text) {
     std::fprintf(stderr, "pocketpod: %s\n", text.c_str());
   };
-  return MakeClosable<Peer>(
-      Peer::Options{std::move(name), std::move(endpoints), key, local, streams, chunk_bytes, warn});
+  return MakeClosable<Peer>(Peer::Options{std::move(name), std::move(endpoints), std::move(secret),
+                                          local, streams, chunk_bytes, warn});
 }
 
 std::optional<std::string> Link(const Peer& peer) {
@@ -83,6 +90,8 @@ std::optional<std::string> Link(const Peer& peer) {
 }  // namespace
 
 void AddTransferClasses(py::module_& module) {
+  AddSecretClasses(module);
+  module.attr("TRANSFER_PROTOCOL_VERSION") = transfer::kProtocolVersion;
   module.attr("MARK_BYTES") = Adoption::kMarkBytes;
   py::class_<Allocator, std::shared_ptr<Allocator>>(module, "Allocator").def(py::init());
   py::class_<LeafSpec, std::shared_ptr<LeafSpec>>(module, "LeafSpec").def(py::init(&MakeLeafSpec));

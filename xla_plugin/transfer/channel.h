@@ -3,13 +3,13 @@
 
 #include <array>
 #include <cstddef>
-#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "xla_plugin/transfer/session.h"
 #include "xla_plugin/transfer/socket.h"
 #include "xla_plugin/transfer/wire.h"
 
@@ -22,8 +22,10 @@ class Channel {
   // could wait for each other.
   enum class Side : uint8_t { kClient, kServer };
 
-  Channel(std::shared_ptr<const Socket> socket, Side side, size_t max_frame_bytes)
-      : socket_(std::move(socket)), side_(side), parser_(max_frame_bytes) {}
+  Channel(Session session, Side side, size_t max_frame_bytes)
+      : session_(std::move(session)), side_(side), parser_(max_frame_bytes, &session_.incoming) {}
+
+  const Socket& socket() const { return *session_.socket; }
 
   // What the socket does not take at once is left to the receiver, and so is any failure.
   void Send(std::string_view frame);
@@ -31,6 +33,7 @@ class Channel {
   // For the receiver: sends `frame` with the next one, or within 10 ms. That spares the peer
   // a wake-up, which is much of a small transfer's time.
   void SendSoon(std::string_view frame);
+  void SendHeldBack();
 
   // Nothing at the deadline, or after Wake. Throws when the connection has ended.
   std::optional<Frame> Receive(Deadline deadline = kNever);
@@ -39,9 +42,9 @@ class Channel {
  private:
   // Writes what it can. Gives how much is left, and when to call it again.
   std::pair<size_t, Deadline> Flush();
-  void Write(std::string_view frame);  // Needs the lock.
+  void Write(std::string_view tagged);  // Needs the lock.
 
-  std::shared_ptr<const Socket> socket_;
+  Session session_;  // The lock guards its outgoing half, so frames leave in their tags' order.
   Side side_;
   Bell bell_;
   FrameParser parser_;

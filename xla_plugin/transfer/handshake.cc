@@ -1,94 +1,102 @@
 #include "xla_plugin/transfer/handshake.h"
 
-#include <bit>
-#include <random>
+#include <unistd.h>
+
 #include <string>
+#include <string_view>
+#include <utility>
 
 namespace pocketpod::transfer {
 namespace {
 
-Nonce NewNonce() { return {RandomNumber(), RandomNumber()}; }
+// Derives the proofs and the keys of one connection. Each depends on the secret, on the key
+// exchange, and on every byte of the handshake so far except the proofs themselves.
+class KeySchedule {
+ public:
+  KeySchedule(const Key& key, const Key& exchanged, const Greeting& greeting)
+      : key_(key), transcript_(std::string(AsBytes(exchanged)) + Encode(greeting)) {}
 
-// `side` keeps either proof from serving as the other.
-uint64_t Proof(const Key& key, char side, const Nonce& server, const Nonce& client) {
-  std::string bytes(1, side);
-  internal::Put(bytes, server);
-  internal::Put(bytes, client);
-  return Sign(key, bytes);
+  // Adds a Hello or a Welcome to the transcript, and returns the proof that belongs in it.
+  Key Prove(auto message) {
+    message.proof = {};
+    transcript_ += Encode(message);
+    return Derive("proof");
+  }
+
+  Authenticator ClientFrames() const { return Authenticator(Derive("client")); }
+  Authenticator ServerFrames() const { return Authenticator(Derive("server")); }
+
+ private:
+  Key Derive(std::string_view label) const {
+    return KeyedHash(AsBytes(key_), StrCat(transcript_, label));
+  }
+
+  Key key_;
+  std::string transcript_;
+};
+
+Error WrongProof() {
+  return Error(Code::kUnauthenticated,
+               "The two sides do not have the same secret, or the handshake was altered on its "
+               "way. Connect to all of the server's address(), which carries the secret. For a "
+               "fixed host:port, give both sides the same secret= or POCKETPOD_TRANSFER_SECRET.");
 }
 
-Error WrongSecret() {
-  return Error(Code::kUnauthenticated,
-               "The two sides do not have the same secret. Connect to all of the server's "
-               "address(), which carries it. For a fixed host:port, give both sides the same "
-               "secret= or POCKETPOD_TRANSFER_SECRET.");
+// An abstract Unix socket has no permissions: any user may dial it, or take a name that is free.
+void CheckUser(const Socket& socket) {
+  if (!socket.is_local()) return;
+  if (const uid_t theirs = socket.peer_user(); theirs != geteuid()) {
+    throw Error(Code::kPermissionDenied, "The Unix socket is only for processes of one user, and ",
+                "its ends belong to the users ", geteuid(), " and ", theirs, ". Use TCP.");
+  }
 }
 
 }  // namespace
 
-uint64_t Sign(const Key& key, std::string_view bytes) {
-  uint64_t a = key[0] ^ 0x736f6d6570736575;
-  uint64_t b = key[1] ^ 0x646f72616e646f6d;
-  uint64_t c = key[0] ^ 0x6c7967656e657261;
-  uint64_t d = key[1] ^ 0x7465646279746573;
-  const auto mix = [](uint64_t& sum, uint64_t& rotated, int bits) {
-    sum += rotated;
-    rotated = std::rotl(rotated, bits) ^ sum;
-  };
-  const auto rounds = [&](int count) {
-    for (; count > 0; --count) {
-      mix(a, b, 13);
-      a = std::rotl(a, 32);
-      mix(c, d, 16);
-      mix(a, d, 21);
-      mix(c, b, 17);
-      c = std::rotl(c, 32);
-    }
-  };
-  for (size_t at = 0; at <= bytes.size(); at += 8) {
-    uint64_t word = 0;
-    if (bytes.copy(reinterpret_cast<char*>(&word), 8, at) < 8) word |= bytes.size() << 56;
-    d ^= word;
-    rounds(2);
-    a ^= word;
-  }
-  c ^= 0xff;
-  rounds(4);
-  return a ^ b ^ c ^ d;
-}
+Handshake Admit(std::shared_ptr<const Socket> socket, const ServerKey& own, uint64_t local_socket,
+                const Patience& patience) {
+  try {
+    CheckUser(*socket);
+    const KeyPair pair;
+    const Greeting greeting = {own.salt, pair.public_key()};
+    socket->Write(Encode(greeting), patience);
 
-uint64_t RandomNumber() {
-  thread_local std::random_device device;
-  return std::uniform_int_distribution<uint64_t>(1)(device);
-}
+    // The client proves itself first, so a stranger gets nothing to test guesses against.
+    const auto hello = Decode<Hello>(ReadFrame(*socket, nullptr, patience));
+    KeySchedule keys(own.key, pair.Exchange(KeyPair::Role::kServer, hello.public_key), greeting);
+    if (!AreEqual(hello.proof, keys.Prove(hello))) throw WrongProof();
 
-Frame ReadFrame(const Socket& socket, const Patience& patience) {
-  FrameParser parser(kSmallFrameBytes);
-  while (true) {
-    if (std::optional<Frame> frame = parser.Next()) return *std::move(frame);
-    std::string bytes(parser.missing(), '\0');
-    iovec part = {bytes.data(), bytes.size()};
-    socket.Read({&part, 1}, patience);
-    parser.Feed(bytes);
+    Welcome welcome = {.local_socket = local_socket};
+    welcome.proof = keys.Prove(welcome);
+    socket->Write(Encode(welcome), patience);
+    return {{socket, keys.ServerFrames(), keys.ClientFrames()}, hello.is_stream != 0, local_socket};
+  } catch (const Error& error) {
+    TurnAway(*socket, {error.code(), error.what()});
+    throw;
   }
 }
 
-bool Admit(const Socket& socket, const Key& key, uint64_t local_socket, const Patience& patience) {
-  const Nonce nonce = NewNonce();
-  socket.Write(Encode(Greeting{nonce}), patience);
-  const auto hello = Decode<Hello>(ReadFrame(socket, patience));
-  if (hello.proof != Proof(key, 'c', nonce, hello.nonce)) throw WrongSecret();
-  socket.Write(Encode(Welcome{Proof(key, 's', nonce, hello.nonce), local_socket}), patience);
-  return hello.is_stream != 0;
+void TurnAway(const Socket& socket, const Status& error) {
+  Catch([&] { socket.TryWrite(Encode(Failure::Of(0, error))); });
 }
 
-uint64_t Introduce(const Socket& socket, const Key& key, bool is_stream, const Patience& patience) {
-  const Nonce theirs = Decode<Greeting>(ReadFrame(socket, patience)).nonce;
-  const Nonce nonce = NewNonce();
-  socket.Write(Encode(Hello{nonce, Proof(key, 'c', theirs, nonce), is_stream}), patience);
-  const auto welcome = Decode<Welcome>(ReadFrame(socket, patience));
-  if (welcome.proof != Proof(key, 's', theirs, nonce)) throw WrongSecret();
-  return welcome.local_socket;
+Handshake Introduce(Socket socket, const std::function<Key(const Salt&)>& key_for, bool is_stream,
+                    const Patience& patience) {
+  CheckUser(socket);
+  const KeyPair pair;
+  const auto greeting = Decode<Greeting>(ReadFrame(socket, nullptr, patience));
+  const Key exchanged = pair.Exchange(KeyPair::Role::kClient, greeting.public_key);
+  KeySchedule keys(key_for(greeting.salt), exchanged, greeting);
+
+  Hello hello = {.public_key = pair.public_key(), .is_stream = is_stream};
+  hello.proof = keys.Prove(hello);
+  socket.Write(Encode(hello), patience);
+
+  const auto welcome = Decode<Welcome>(ReadFrame(socket, nullptr, patience));
+  if (!AreEqual(welcome.proof, keys.Prove(welcome))) throw WrongProof();
+  return {{std::make_shared<Socket>(std::move(socket)), keys.ClientFrames(), keys.ServerFrames()},
+          is_stream,
+          welcome.local_socket};
 }
 
 }  // namespace pocketpod::transfer

@@ -1,33 +1,46 @@
-// Two ends of a connection show each other that they have the same key, without sending it.
+// Two ends of a connection show each other that they have the same key, without sending it, and
+// agree on fresh keys for the frames that follow. docs/transfer-protocol.md has the details.
 
 #ifndef XLA_PLUGIN_TRANSFER_HANDSHAKE_H_
 #define XLA_PLUGIN_TRANSFER_HANDSHAKE_H_
 
-#include <array>
 #include <cstdint>
-#include <string_view>
+#include <functional>
+#include <memory>
 
+#include "xla_plugin/transfer/crypto.h"
+#include "xla_plugin/transfer/secret.h"
+#include "xla_plugin/transfer/session.h"
 #include "xla_plugin/transfer/socket.h"
-#include "xla_plugin/transfer/wire.h"
 
 namespace pocketpod::transfer {
 
-using Key = std::array<uint64_t, 2>;
+// A server makes this once, so no client can make it stretch its secret.
+struct ServerKey {
+  explicit ServerKey(const Secret& secret) : salt(RandomSalt()), key(secret.KeyFor(salt)) {}
 
-// SipHash-2-4, a keyed hash that cannot be forged.
-uint64_t Sign(const Key& key, std::string_view bytes);
+  Salt salt;
+  Key key;
+};
 
-// From the system's generator, and never zero.
-uint64_t RandomNumber();
+struct Handshake {
+  Session session;
+  // The client says whether it wants a stream and not a control connection.
+  bool is_stream;
+  // The server names its socket for processes of its own machine, or gives zero.
+  uint64_t local_socket;
+};
 
-// Reads one small frame, and not a byte beyond it.
-Frame ReadFrame(const Socket& socket, const Patience& patience);
+// Takes the server's side. If that fails, it tells the client why before it throws.
+Handshake Admit(std::shared_ptr<const Socket> socket, const ServerKey& own, uint64_t local_socket,
+                const Patience& patience);
 
-// The server's side. Gives whether the client wants a stream and not a control connection.
-bool Admit(const Socket& socket, const Key& key, uint64_t local_socket, const Patience& patience);
+// Tells a client why it gets no session, if that takes no waiting.
+void TurnAway(const Socket& socket, const Status& error);
 
-// The client's side. Gives the server's `local_socket`.
-uint64_t Introduce(const Socket& socket, const Key& key, bool is_stream, const Patience& patience);
+// Takes the client's side. `key_for` is called at most once, with the server's salt.
+Handshake Introduce(Socket socket, const std::function<Key(const Salt&)>& key_for, bool is_stream,
+                    const Patience& patience);
 
 }  // namespace pocketpod::transfer
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string>
 
-#include "xla_plugin/transfer/handshake.h"
+#include "xla_plugin/transfer/crypto.h"
 
 namespace pocketpod::transfer {
 namespace {

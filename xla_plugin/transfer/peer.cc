@@ -99,55 +99,73 @@ void Peer::Run() {
   }
 }
 
-Socket Peer::Connect(Endpoint& reached, const Patience& while_wanted) {
+Handshake Peer::Route::Open(bool is_stream, const Patience& patience) const {
+  const auto known = [this](const Salt& /*salt*/) { return key; };
+  return Introduce(Socket::Dial(endpoint, patience), known, is_stream, patience);
+}
+
+Handshake Peer::ConnectByTcp(Route& route, const Patience& while_wanted) const {
   std::optional<Socket> socket;
   Status dialed;
   for (const Endpoint& endpoint : options_.endpoints) {
-    reached = endpoint;
+    route.endpoint = endpoint;
     dialed = Catch([&] { socket = Socket::Dial(endpoint, while_wanted); });
     if (socket) break;
     while_wanted();
   }
   if (!socket) throw Error(dialed.code, dialed.message, " Is a transfer server running there?");
 
-  const Endpoint local = {.host = "",
-                          .local_socket = Introduce(*socket, options_.key, false, while_wanted)};
-  if (options_.local && local.local_socket != 0) {
-    Catch([&] {  // Only a process of the same machine and network namespace gets through.
-      Socket faster = Socket::Dial(local, while_wanted);
-      Introduce(faster, options_.key, false, while_wanted);
-      socket = std::move(faster);
-      reached = local;
+  bool was_slow = false;
+  const auto key_for = [&](const Salt& salt) {
+    const Deadline start = Clock::now();
+    route.key = options_.secret.KeyFor(salt, while_wanted);
+    was_slow = Clock::now() - start > options_.limits.handshake / 2;
+    return route.key;
+  };
+  try {
+    return Introduce(*std::move(socket), key_for, /*is_stream=*/false, while_wanted);
+  } catch (const Error&) {
+    if (!was_slow) throw;
+  }
+  // The server may have given up while the secret was stretched for many other servers first.
+  return route.Open(/*is_stream=*/false, while_wanted);
+}
+
+Session Peer::Connect(Route& route, const Patience& while_wanted) const {
+  Handshake first = ConnectByTcp(route, while_wanted);
+  if (options_.local && first.local_socket != 0) {
+    Catch([&] {  // Only a process of the same machine, network namespace and user gets through.
+      const Route local = {{.host = "", .local_socket = first.local_socket}, route.key};
+      first.session = local.Open(/*is_stream=*/false, while_wanted).session;
+      route = local;
     });
   }
-  return *std::move(socket);
+  return std::move(first.session);
 }
 
 void Peer::Converse(std::optional<StreamPool>& streams) {
-  Endpoint endpoint;
-  std::shared_ptr<Socket> socket;
+  Route route;
+  std::shared_ptr<Channel> channel;
   bool is_unwanted = false;
   const Patience while_wanted = [&] {
     KeepTime();
     is_unwanted = pulls_.empty();
     if (is_unwanted) throw Error(Code::kCancelled, "No pull is left.");
   };
-  const Status attempt =
-      Catch([&] { socket = std::make_shared<Socket>(Connect(endpoint, while_wanted)); });
+  const Status attempt = Catch([&] {
+    channel = std::make_shared<Channel>(Connect(route, while_wanted), Channel::Side::kClient,
+                                        options_.limits.frame_bytes);
+  });
   if (is_unwanted) return;  // A pull that has come since gets an attempt of its own.
   ThrowIfError(attempt);
 
-  const auto channel =
-      std::make_shared<Channel>(socket, Channel::Side::kClient, options_.limits.frame_bytes);
-  const auto dial = [endpoint, key = options_.key](const Patience& patience) {
-    Socket stream = Socket::Dial(endpoint, patience);
-    Introduce(stream, key, true, patience);
-    return stream;
+  const auto dial = [route](const Patience& patience) {
+    return route.Open(/*is_stream=*/true, patience).session;
   };
   streams.emplace(dial, options_.streams);
   {
     const std::scoped_lock lock(mutex_);
-    link_ = socket->is_local() ? Link::kLocal : Link::kTcp;
+    link_ = channel->socket().is_local() ? Link::kLocal : Link::kTcp;
     channel_ = channel;
     for (const auto& [_, request] : std::exchange(backlog_, {})) channel->Send(request);
   }
@@ -158,8 +176,8 @@ void Peer::Converse(std::optional<StreamPool>& streams) {
         Handle(*frame, *channel, *streams);
     }
   });
-  channel->Send("");   // What it has held back.
-  socket->Shutdown();  // A forked child may have it too, and would keep it open.
+  channel->SendHeldBack();
+  channel->socket().Shutdown();  // A forked child may have it too, and would keep it open.
   ThrowIfError(end);
 }
 

@@ -29,7 +29,7 @@ class Peer {
     std::string name;
     // The first that answers is taken.
     std::vector<Endpoint> endpoints;
-    Key key = {};
+    Secret secret;
     // Whether to take the faster way if the server is on this machine.
     bool local = true;
     size_t streams = 2;
@@ -60,10 +60,19 @@ class Peer {
   void CloseWhenIdle();
 
  private:
+  // Streams go where the control connection went, and use the key that it has proved right.
+  struct Route {
+    Endpoint endpoint;
+    Key key = {};
+
+    Handshake Open(bool is_stream, const Patience& patience) const;
+  };
+
   void Run();
   // Throws when the connection fails or ends, and returns if it is not needed after all.
   void Converse(std::optional<StreamPool>& streams);
-  Socket Connect(Endpoint& reached, const Patience& while_wanted);
+  Session Connect(Route& route, const Patience& while_wanted) const;
+  Handshake ConnectByTcp(Route& route, const Patience& while_wanted) const;
 
   void Handle(const Frame& frame, Channel& channel, StreamPool& streams);
   void Fetch(const std::shared_ptr<OpenPull>& open, uint64_t ticket, StreamPool& streams);

@@ -10,11 +10,6 @@
 namespace pocketpod::transfer {
 namespace {
 
-// Tells a peer why its connection ends, if that takes no waiting.
-void SayWhy(const Socket& socket, const Status& error) {
-  Catch([&] { socket.TryWrite(Encode(Failure::Of(0, error))); });
-}
-
 Error Revoked() {
   return Error(Code::kAborted, "The offer expired or was cancelled while it was being pulled.");
 }
@@ -22,7 +17,9 @@ Error Revoked() {
 }  // namespace
 
 Server::Server(Options options)
-    : options_(std::move(options)), offers_(std::make_shared<OfferTable>(options_.limits)) {
+    : options_(std::move(options)),
+      key_(options_.secret),
+      offers_(std::make_shared<OfferTable>(options_.limits)) {
   listeners_.push_back(Socket::Listen(options_.endpoint));
   port_ = listeners_[0].port();
   if (options_.local) {
@@ -69,9 +66,9 @@ void Server::Accept(const Socket& listener, std::list<Connection>& connections) 
   std::optional<Socket> socket = listener.TryAccept();
   if (!socket) return;
   if (connections.size() >= options_.limits.connections) {
-    return SayWhy(*socket,
-                  {Code::kResourceExhausted, StrCat("The server has reached its limit of ",
-                                                    options_.limits.connections, " connections.")});
+    return TurnAway(
+        *socket, {Code::kResourceExhausted, StrCat("The server has reached its limit of ",
+                                                   options_.limits.connections, " connections.")});
   }
   std::list<Connection> added(1);
   Connection& connection = added.front();
@@ -90,15 +87,12 @@ void Server::Converse(const std::shared_ptr<const Socket>& socket) {
     if (Clock::now() > deadline)
       throw Error(Code::kDeadlineExceeded, "The handshake took too long.");
   };
-  bool is_stream = false;
-  const Status admission =
-      Catch([&] { is_stream = Admit(*socket, options_.key, local_socket_, briefly); });
-  if (!admission.ok()) return SayWhy(*socket, admission);
-  is_stream ? ServeStream(*socket) : ServeControl(socket);
+  Handshake admitted = Admit(socket, key_, local_socket_, briefly);
+  admitted.is_stream ? ServeStream(admitted.session) : ServeControl(std::move(admitted.session));
 }
 
-void Server::ServeControl(const std::shared_ptr<const Socket>& socket) {
-  Channel channel(socket, Channel::Side::kServer, options_.limits.frame_bytes);
+void Server::ServeControl(Session session) {
+  Channel channel(std::move(session), Channel::Side::kServer, options_.limits.frame_bytes);
   const Status end = Catch([&] {
     while (true) {
       if (const std::optional<Frame> frame = channel.Receive()) offers_->Handle(channel, *frame);
@@ -108,16 +102,21 @@ void Server::ServeControl(const std::shared_ptr<const Socket>& socket) {
   if (end.code != Code::kUnavailable) channel.Send(Encode(Failure::Of(0, end)));
 }
 
-void Server::ServeStream(const Socket& socket) {
-  StreamWriter writer(socket);
+void Server::ServeStream(Session& session) {
+  StreamWriter writer(*session.socket);
   while (true) {
-    const auto fetch = Decode<Fetch>(ReadFrame(socket, nullptr));
-    const std::shared_ptr<const Claim> claim = offers_->Find(fetch.ticket);
-    if (!claim) return SayWhy(socket, Catch([] { throw Revoked(); }));
+    Fetch fetch;
+    std::shared_ptr<const Claim> claim;
+    const Status asked = Catch([&] {
+      fetch = Decode<Fetch>(session.Read(nullptr));
+      claim = offers_->Find(fetch.ticket);
+      if (!claim) throw Revoked();
+    });
+    if (!asked.ok()) return session.SayWhy(asked);
     const Patience while_claimed = [&] {
       if (claim->is_revoked) throw Revoked();
     };
-    socket.Write(Encode(Data{}), while_claimed);
+    session.Write(Encode(Data{}), while_claimed);
     writer.Write(claim->selection, fetch.offset, fetch.length, while_claimed);
   }
 }

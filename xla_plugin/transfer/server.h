@@ -16,17 +16,18 @@
 
 namespace pocketpod::transfer {
 
-// Serves offers to peers that have the key, with a thread for each connection.
+// Serves offers to peers that have the secret, with a thread for each connection.
 class Server {
  public:
   struct Options {
     Endpoint endpoint;
-    Key key = {};
+    Secret secret;
     // Whether to offer processes of this machine a faster way than TCP.
     bool local = true;
     Limits limits = {};
   };
 
+  // This takes a moment if the secret is a typed one.
   explicit Server(Options options);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
@@ -48,10 +49,11 @@ class Server {
   void Listen();
   void Accept(const Socket& listener, std::list<Connection>& connections);
   void Converse(const std::shared_ptr<const Socket>& socket);
-  void ServeControl(const std::shared_ptr<const Socket>& socket);
-  void ServeStream(const Socket& socket);
+  void ServeControl(Session session);
+  void ServeStream(Session& session);
 
   const Options options_;
+  const ServerKey key_;
   const std::shared_ptr<OfferTable> offers_;
   std::vector<Socket> listeners_;
   uint16_t port_ = 0;

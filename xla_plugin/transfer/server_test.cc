@@ -3,93 +3,31 @@
 #include <gtest/gtest.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
 #include <array>
 #include <cerrno>
-#include <future>
 
 #include "xla_plugin/base/testing.h"
 #include "xla_plugin/transfer/peer.h"
-#include "xla_plugin/transfer/testing.h"
+#include "xla_plugin/transfer/server_testing.h"
 
 namespace pocketpod::transfer {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Key kKey = {1, 2};
-constexpr int64_t kSmall = 100;
-constexpr int64_t kLarge = 3'000'000;
-
-Manifest Vector(int64_t size) { return OneLeaf({size}, {size}); }
-
-struct Pulled {
-  std::shared_ptr<Ints> values;
-  std::shared_future<Status> status;
-
-  testing::AssertionResult Counts() const {
-    if (!status.get().ok()) return testing::AssertionFailure() << status.get().message;
-    return testing::AssertionResult(*values == Counting(values->size()));
-  }
-  testing::AssertionResult Fails(Code code, std::string_view text) const {
-    return IsError(status.get(), code, text);
-  }
-};
-
-Pulled PullFrom(Peer& peer, uint64_t uuid, int64_t size, std::optional<Duration> timeout = 60s) {
-  const auto values = std::make_shared<Ints>(size);
-  const auto promise = std::make_shared<std::promise<Status>>();
-  Pulled pulled = {values, promise->get_future()};
-  Pull pull = {
-      uuid, Vector(size), {}, timeout, [promise](const Status& s) { promise->set_value(s); }};
-  pull.destination.Add(std::as_writable_bytes(std::span(*values)), values);
-  peer.Start(std::move(pull));
-  return pulled;
-}
-
-Peer::Options To(uint16_t port) { return {"server", {{"127.0.0.1", port}}, kKey}; }
-
-std::weak_ptr<const Ints> OfferOn(Server& server, uint64_t uuid, int64_t size,
-                                  Deadline deadline = kNever) {
-  const auto offer = std::make_shared<Offer>(Vector(size));
-  server.offers().Add(uuid, offer, deadline);
-  return ProvideCounting(*offer);
-}
-
 bool IsFreedSoon(const std::weak_ptr<const Ints>& values) {
   for (int i = 0; i < 5000 && !values.expired(); ++i) std::this_thread::sleep_for(2ms);
   return values.expired();
 }
 
-// A client or a server that a test plays by hand.
-struct Actor {
-  static Actor Dial(uint16_t port, bool is_stream) {
-    Actor actor = {Socket::Dial({"127.0.0.1", port}, nullptr)};
-    Introduce(actor.socket, kKey, is_stream, nullptr);
-    return actor;
-  }
-  static Actor Accept(const Socket& listener) {
-    listener.Await(POLLIN, nullptr);
-    Actor actor = {listener.TryAccept().value()};  // NOLINT(bugprone-unchecked-optional-access)
-    Admit(actor.socket, kKey, 0, nullptr);
-    return actor;
-  }
-  void Send(const auto& message) const { socket.Write(Encode(message), nullptr); }
-  template <typename Message>
-  Message Expect() const {
-    return Decode<Message>(ReadFrame(socket, nullptr));
-  }
-  Socket socket;
-};
-
 class TransferTest : public testing::TestWithParam<std::tuple<bool, int64_t>> {
  protected:
   const bool local_ = std::get<0>(GetParam());
   const int64_t size_ = std::get<1>(GetParam());
-  Server server_{{{"127.0.0.1"}, kKey, local_}};
+  Server server_{{{"127.0.0.1"}, kSecret, local_}};
   Peer peer_{To(server_.port())};
 };
 INSTANTIATE_TEST_SUITE_P(, TransferTest,
@@ -128,7 +66,7 @@ TEST_P(TransferTest, APullerThatDiesOrStallsLeavesTheOfferToTheNext) {
   const auto claim = [&](uint64_t timeout_ms) {
     Actor puller = Actor::Dial(server_.port(), false);
     puller.Send(PullRequest{1, 1, timeout_ms, Vector(size_)});
-    while (ReadFrame(puller.socket, nullptr).type == Type::kFound) {
+    while (puller.session.Read(nullptr).type == Type::kFound) {
     }
     return puller;
   };
@@ -153,7 +91,7 @@ TEST_P(TransferTest, ManyThreadsAtOnce) {
 
 class ServerTest : public testing::Test {
  protected:
-  Server server_{{{"127.0.0.1"}, kKey}};
+  Server server_{{{"127.0.0.1"}, kSecret}};
   Peer peer_{To(server_.port())};
 };
 
@@ -192,8 +130,8 @@ TEST_F(ServerTest, AnArrayThatFailsFailsItsPull) {
 
 TEST_F(ServerTest, AnOfferThatIsWithdrawnHalfwayIsFreedAndNeverConfirmed) {
   const auto values = OfferOn(server_, 1, 4 * kLarge);
-  const Actor control = Actor::Dial(server_.port(), false);
-  const Actor stream = Actor::Dial(server_.port(), true);
+  Actor control = Actor::Dial(server_.port(), false);
+  Actor stream = Actor::Dial(server_.port(), true);
   control.Send(PullRequest{7, 1, 0, Vector(4 * kLarge)});
   stream.Send(Fetch{control.Expect<Grant>().ticket, 0, 16 * kLarge});
   stream.Expect<Data>();
@@ -204,7 +142,7 @@ TEST_F(ServerTest, AnOfferThatIsWithdrawnHalfwayIsFreedAndNeverConfirmed) {
 }
 
 TEST_F(ServerTest, AnAnswerThatCrossesACancelDoesNotCountAsAPull) {
-  const Actor puller = Actor::Dial(server_.port(), false);
+  Actor puller = Actor::Dial(server_.port(), false);
   OfferOn(server_, 1, 1);
   puller.Send(PullRequest{7, 1, 0, Vector(1)});
   puller.Expect<Inline>();
@@ -217,7 +155,7 @@ TEST_F(ServerTest, AnAnswerThatCrossesACancelDoesNotCountAsAPull) {
 }
 
 TEST_F(ServerTest, AnOfferThatWentToAStalledPullerStillExpires) {
-  const Actor stalled = Actor::Dial(server_.port(), false);
+  Actor stalled = Actor::Dial(server_.port(), false);
   OfferOn(server_, 1, 1, Clock::now() + 500ms);
   stalled.Send(PullRequest{7, 1, 0, Vector(1)});
   const Status fate = server_.offers().Await(1, Clock::now() + 60s).value_or(Status());
@@ -234,27 +172,17 @@ TEST_F(ServerTest, APeerThatIsLetGoFinishesItsPullsFirst) {
   EXPECT_EQ(peer_.link(), Peer::Link::kNone);
 }
 
-TEST_F(ServerTest, OnlyTheKeyAndThisVersionGetIn) {
+TEST_F(ServerTest, AStreamGetsNothingWithoutATicket) {
   OfferOn(server_, 1, kSmall);
-  Peer::Options options = To(server_.port());
-  options.key = {1, 3};
-  Peer stranger(options);
-  EXPECT_TRUE(
-      PullFrom(stranger, 1, kSmall).Fails(Code::kUnauthenticated, "POCKETPOD_TRANSFER_SECRET"));
-
-  const Actor newer = {Socket::Dial({"127.0.0.1", server_.port()}, nullptr)};
-  newer.Expect<Greeting>();
-  newer.socket.Write(Encode(Data{}).replace(4, 1, "\2"), nullptr);
-  EXPECT_ERROR(newer.Expect<Welcome>(), Code::kFailedPrecondition, "versions 2 and 1");
-
-  const Actor guesser = Actor::Dial(server_.port(), true);
+  Actor guesser = Actor::Dial(server_.port(), true);
   guesser.Send(Fetch{12345, 0, 4});
   EXPECT_ERROR(guesser.Expect<Data>(), Code::kAborted, "");
   EXPECT_TRUE(PullFrom(peer_, 1, kSmall).Counts());
 }
 
 TEST(LimitsTest, EachIsRefusedAtOnce) {
-  Server server({{"127.0.0.1"}, kKey, false, {.offers = 1, .waiting_pulls = 1, .connections = 1}});
+  Server server(
+      {{"127.0.0.1"}, kSecret, false, {.offers = 1, .waiting_pulls = 1, .connections = 1}});
   Peer peer(To(server.port()));
   OfferOn(server, 1, 1);
   EXPECT_ERROR(OfferOn(server, 2, 1), Code::kResourceExhausted, "limit of 1 pending offers");
@@ -271,14 +199,15 @@ TEST(LimitsTest, EachIsRefusedAtOnce) {
 }
 
 TEST(LimitsTest, ASilentStrangerIsSentAway) {
-  const Server server({{"127.0.0.1"}, kKey, false, {.handshake = 10ms}});
-  const Actor stranger = {Socket::Dial({"127.0.0.1", server.port()}, nullptr)};
-  stranger.Expect<Greeting>();
-  EXPECT_ERROR(stranger.Expect<Welcome>(), Code::kDeadlineExceeded, "handshake");
+  const Server server({{"127.0.0.1"}, kSecret, false, {.handshake = 10ms}});
+  const Socket stranger = DialLoopback(server.port());
+  ExpectPlain<Greeting>(stranger);
+  EXPECT_ERROR(ExpectPlain<Welcome>(stranger), Code::kDeadlineExceeded, "handshake");
 }
 
 class BadServerTest : public testing::Test {
  protected:
+  const ServerKey key_{kSecret};
   Socket listener_ = Socket::Listen({"127.0.0.1"});
   Peer peer_{To(listener_.port())};
 };
@@ -291,12 +220,13 @@ TEST_F(BadServerTest, OneThatDiesOrStallsHalfway) {
   for (const bool dies : {true, false}) {
     Peer peer(To(listener_.port()));
     const Pulled pulled = PullFrom(peer, 1, 100'000, dies ? 60s : 2s);
-    const Actor control = Actor::Accept(listener_);
+    Actor control = Actor::Accept(listener_, key_);
     control.Send(Grant{control.Expect<PullRequest>().id, 5});
-    const Actor stream = Actor::Accept(listener_);
+    Actor stream = Actor::Accept(listener_, key_);
     EXPECT_EQ(stream.Expect<Fetch>().length, 400'000);
-    stream.socket.Write(Encode(Data{}) + std::string(1000, 'x'), nullptr);
-    if (dies) stream.socket.Shutdown();
+    stream.Send(Data{});
+    stream.SendBare(std::string(1000, 'x'));
+    if (dies) stream.session.socket->Shutdown();
     EXPECT_TRUE(dies ? pulled.Fails(Code::kUnavailable, "or died")
                      : pulled.Fails(Code::kDeadlineExceeded, "has stalled"));
   }
@@ -306,8 +236,8 @@ TEST_F(BadServerTest, OneThatSendsTheWrongAmountOrConfirmsEarly) {
   for (const std::string& answer : {Encode(Inline{1, "12345"}), Encode(Confirm{1})}) {
     Peer peer(To(listener_.port()));
     const Pulled pulled = PullFrom(peer, 1, 1);
-    const Actor control = Actor::Accept(listener_);
-    control.socket.Write(answer, nullptr);
+    Actor control = Actor::Accept(listener_, key_);
+    control.session.Write(answer, nullptr);
     EXPECT_TRUE(pulled.Fails(Code::kDataLoss, "malformed"));
   }
 }
@@ -329,7 +259,7 @@ TEST(FallbackTest, PagesAreCopiedWhereTheyMayNotBeLent) {
   for (const uint32_t call : {SYS_vmsplice, SYS_splice}) {
     std::jthread([call] {
       if (!Forbid(call)) GTEST_SKIP() << "This system has no seccomp.";
-      Server server({{"127.0.0.1"}, kKey});
+      Server server({{"127.0.0.1"}, kSecret});
       Peer peer(To(server.port()));
       OfferOn(server, 1, kLarge);
       EXPECT_TRUE(PullFrom(peer, 1, kLarge).Counts());

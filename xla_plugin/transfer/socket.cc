@@ -142,6 +142,15 @@ uint16_t Socket::port() const {
   return ntohs(address.sin6_port);
 }
 
+uid_t Socket::peer_user() const {
+  ucred peer = {};
+  socklen_t size = sizeof(peer);
+  if (getsockopt(fd(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
+    throw SystemError("Cannot find the peer's user");
+  }
+  return peer.uid;
+}
+
 std::optional<Socket> Socket::TryAccept() const {
   const int accepted = accept4(fd(), nullptr, nullptr, kFlags);
   if (accepted < 0 && (WouldBlock() || errno == ECONNABORTED)) return std::nullopt;

@@ -3,6 +3,7 @@
 #ifndef XLA_PLUGIN_TRANSFER_SOCKET_H_
 #define XLA_PLUGIN_TRANSFER_SOCKET_H_
 
+#include <sys/types.h>
 #include <sys/uio.h>
 
 #include <cstdint>
@@ -76,6 +77,8 @@ class Socket {
   int fd() const { return descriptor_.fd(); }
   bool is_local() const { return is_local_; }
   uint16_t port() const;
+  // Of a local socket: the effective user of the other end, when that connected or listened.
+  uid_t peer_user() const;
 
   // Nothing if no connection is waiting.
   std::optional<Socket> TryAccept() const;

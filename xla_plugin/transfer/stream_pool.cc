@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "xla_plugin/transfer/handshake.h"
-
 namespace pocketpod::transfer {
 
 StreamPool::~StreamPool() {
@@ -22,7 +20,7 @@ void StreamPool::Post(Job job) {
 }
 
 void StreamPool::Work() {
-  std::optional<Socket> socket;
+  std::optional<Session> stream;
   while (true) {
     std::unique_lock lock(mutex_);
     ++idle_;
@@ -34,18 +32,18 @@ void StreamPool::Work() {
     lock.unlock();
 
     if (!Catch(job.patience).ok()) continue;
-    const Status status = Catch([&] { Run(job, socket); });
-    if (!status.ok()) socket.reset();  // It is somewhere in the middle of the bytes.
+    const Status status = Catch([&] { Run(job, stream); });
+    if (!status.ok()) stream.reset();  // It is somewhere in the middle of the bytes.
     job.done(status);
   }
 }
 
-void StreamPool::Run(const Job& job, std::optional<Socket>& socket) const {
-  if (!socket) socket = dial_(job.patience);
-  socket->Write(Encode(job.range), job.patience);
-  Decode<Data>(ReadFrame(*socket, job.patience));
+void StreamPool::Run(const Job& job, std::optional<Session>& stream) const {
+  if (!stream) stream = dial_(job.patience);
+  stream->Write(Encode(job.range), job.patience);
+  Decode<Data>(stream->Read(job.patience));
   std::vector<iovec> parts = job.destination->Range(job.range.offset, job.range.length);
-  socket->Read(parts, job.patience, job.progress);
+  stream->socket->Read(parts, job.patience, job.progress);
 }
 
 }  // namespace pocketpod::transfer

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "xla_plugin/transfer/destination.h"
+#include "xla_plugin/transfer/session.h"
 #include "xla_plugin/transfer/socket.h"
 #include "xla_plugin/transfer/wire.h"
 
@@ -28,7 +29,7 @@ class StreamPool {
     std::function<void()> progress;
     std::function<void(const Status&)> done;
   };
-  using Dial = std::function<Socket(const Patience&)>;
+  using Dial = std::function<Session(const Patience&)>;
 
   // Connections and threads are made only as they are needed.
   StreamPool(Dial dial, size_t max_streams) : dial_(std::move(dial)), max_streams_(max_streams) {}
@@ -40,7 +41,7 @@ class StreamPool {
 
  private:
   void Work();
-  void Run(const Job& job, std::optional<Socket>& socket) const;
+  void Run(const Job& job, std::optional<Session>& stream) const;
 
   const Dial dial_;
   const size_t max_streams_;

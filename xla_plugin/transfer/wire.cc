@@ -1,6 +1,5 @@
 #include "xla_plugin/transfer/wire.h"
 
-#include <algorithm>
 #include <cstring>
 
 namespace pocketpod::transfer {
@@ -25,6 +24,14 @@ Header ReadHeader(std::string_view bytes) {
 
 }  // namespace
 
+std::string WithTags(std::string_view frame, Authenticator& authenticator) {
+  std::string tagged;
+  tagged.reserve(frame.size() + (2 * Authenticator::kTagBytes));
+  authenticator.Append(frame.substr(0, kFrameHeaderBytes), tagged);
+  authenticator.Append(frame.substr(kFrameHeaderBytes), tagged);
+  return tagged;
+}
+
 void FrameParser::Feed(std::string_view bytes) {
   buffer_.erase(0, start_);
   start_ = 0;
@@ -32,22 +39,43 @@ void FrameParser::Feed(std::string_view bytes) {
 }
 
 size_t FrameParser::missing() const {
-  const size_t held = buffer_.size() - start_;
-  if (held < kFrameHeaderBytes) return kFrameHeaderBytes - held;
-  return std::max(held, kFrameHeaderBytes +
-                            ReadHeader(std::string_view(buffer_).substr(start_)).body_bytes) -
-         held;
+  const size_t part = announced_ ? announced_->body_bytes : kFrameHeaderBytes;
+  return part + tag_bytes_ - (buffer_.size() - start_);
 }
 
 std::optional<Frame> FrameParser::Next() {
-  const std::string_view held = std::string_view(buffer_).substr(start_);
-  if (!kMagic.starts_with(held.substr(0, kMagic.size()))) {
+  if (!announced_) announced_ = TakeHeader();
+  if (!announced_) return std::nullopt;
+  const auto [type, body_bytes] = *announced_;
+  const std::optional<std::string_view> body = TakePart(body_bytes);
+  if (!body) return std::nullopt;
+  announced_.reset();
+  return Frame{type, std::string(*body)};
+}
+
+std::optional<std::string_view> FrameParser::TakePart(size_t bytes) {
+  const std::string_view tagged = std::string_view(buffer_).substr(start_, bytes + tag_bytes_);
+  if (tagged.size() < bytes + tag_bytes_) return std::nullopt;
+  if (authenticator_ != nullptr && !authenticator_->Verify(tagged)) {
+    throw Error(Code::kUnauthenticated,
+                "A frame failed authentication, so the connection was closed. Something between "
+                "the two sides has altered, injected, replayed, reordered or dropped one.");
+  }
+  start_ += tagged.size();
+  return tagged.substr(0, bytes);
+}
+
+std::optional<FrameParser::Announced> FrameParser::TakeHeader() {
+  // After the handshake the peer is known to speak the protocol, and only the tag can be wrong.
+  if (authenticator_ == nullptr &&
+      !kMagic.starts_with(std::string_view(buffer_).substr(start_, kMagic.size()))) {
     throw Error(Code::kFailedPrecondition,
                 "The peer does not speak pocketpod's transfer protocol. Both sides must use "
                 "pocketpod.transfer.");
   }
-  if (held.size() < kFrameHeaderBytes) return std::nullopt;
-  const Header header = ReadHeader(held);
+  const std::optional<std::string_view> bytes = TakePart(kFrameHeaderBytes);
+  if (!bytes) return std::nullopt;
+  const Header header = ReadHeader(*bytes);
   if (header.version != kProtocolVersion) {
     throw Error(Code::kFailedPrecondition, "The two sides have the protocol versions ",
                 header.version, " and ", kProtocolVersion, ". Install the same pocketpod on both.");
@@ -56,11 +84,7 @@ std::optional<Frame> FrameParser::Next() {
     throw Error(Code::kResourceExhausted, "A header of ", FormatBytes(header.body_bytes),
                 " is past the limit of ", FormatBytes(static_cast<int64_t>(max_body_bytes_)), ".");
   }
-  if (missing() > 0) return std::nullopt;
-  Frame frame = {static_cast<Type>(header.type),
-                 std::string(held.substr(kFrameHeaderBytes, header.body_bytes))};
-  start_ += kFrameHeaderBytes + header.body_bytes;
-  return frame;
+  return Announced{static_cast<Type>(header.type), header.body_bytes};
 }
 
 Failure Failure::Of(uint64_t id, const Status& status) {

@@ -15,11 +15,12 @@
 #include <vector>
 
 #include "xla_plugin/base/status.h"
+#include "xla_plugin/transfer/crypto.h"
 #include "xla_plugin/transfer/manifest.h"
 
 namespace pocketpod::transfer {
 
-inline constexpr uint16_t kProtocolVersion = 1;
+inline constexpr uint16_t kProtocolVersion = 2;
 inline constexpr size_t kFrameHeaderBytes = 12;
 // For every frame but those of an authenticated control connection.
 inline constexpr size_t kSmallFrameBytes = 8192;
@@ -52,48 +53,68 @@ struct Frame {
   std::string body;
 };
 
+// Returns an encoded frame as it is sent after the handshake: with a tag after its header, and
+// another after its body. The first lets the receiver refuse a false length before it waits.
+std::string WithTags(std::string_view frame, Authenticator& authenticator);
+
 // Cuts a stream of bytes into frames. It holds only what has really arrived, and throws as soon as
-// it has seen a header that is not ours, is of another version, or announces too much.
+// it has seen a wrong tag, or a header that is not ours, is of another version, or announces too
+// much. It is of no use after that.
 class FrameParser {
  public:
-  explicit FrameParser(size_t max_body_bytes) : max_body_bytes_(max_body_bytes) {}
+  // Frames have tags if there is an `authenticator`, which must outlive the parser.
+  FrameParser(size_t max_body_bytes, Authenticator* authenticator)
+      : max_body_bytes_(max_body_bytes),
+        authenticator_(authenticator),
+        tag_bytes_(authenticator != nullptr ? Authenticator::kTagBytes : 0) {}
 
   void Feed(std::string_view bytes);
   std::optional<Frame> Next();
 
-  // How many more bytes to feed, at the least, before there is a next frame.
+  // After Next has given nothing: how many more bytes to feed before it can go on.
   size_t missing() const;
 
  private:
+  struct Announced {
+    Type type;
+    size_t body_bytes;
+  };
+
+  // Takes the next header or body and checks its tag, or gives nothing if it has not all come.
+  std::optional<std::string_view> TakePart(size_t bytes);
+  std::optional<Announced> TakeHeader();
+
   size_t max_body_bytes_;
+  Authenticator* authenticator_;
+  size_t tag_bytes_;
   std::string buffer_;
   size_t start_ = 0;
+  std::optional<Announced> announced_;  // This is set between a header and its body.
 };
-
-using Nonce = std::array<uint64_t, 2>;
 
 // Each message lists its fields in their order on the wire. An `id` is the puller's for one pull.
 
 struct Greeting {
   static constexpr Type kType = Type::kGreeting;
-  Nonce nonce = {};
-  static auto Fields(auto& m) { return std::tie(m.nonce); }
+  Salt salt = {};
+  PublicKey public_key = {};
+  static auto Fields(auto& m) { return std::tie(m.salt, m.public_key); }
 };
 
 struct Hello {
   static constexpr Type kType = Type::kHello;
-  Nonce nonce = {};
-  uint64_t proof = 0;
+  PublicKey public_key = {};
   uint8_t is_stream = 0;
-  static auto Fields(auto& m) { return std::tie(m.nonce, m.proof, m.is_stream); }
+  Key proof = {};
+  static auto Fields(auto& m) { return std::tie(m.public_key, m.is_stream, m.proof); }
 };
 
 struct Welcome {
   static constexpr Type kType = Type::kWelcome;
-  uint64_t proof = 0;
   // Names the server's socket for processes of its own machine, or is zero.
   uint64_t local_socket = 0;
-  static auto Fields(auto& m) { return std::tie(m.proof, m.local_socket); }
+  Key proof = {};
+  static auto Fields(auto& m) { return std::tie(m.local_socket, m.proof); }
 };
 
 struct Failure {
@@ -168,8 +189,6 @@ inline auto Fields(auto& m) {
     return std::tie(m.dtype, m.item_bytes, m.dims, m.tile_dims, m.tiles);
   } else if constexpr (std::same_as<Message, Manifest>) {
     return std::tie(m.names, m.containers, m.specs, m.leaves);
-  } else if constexpr (std::same_as<Message, Nonce>) {
-    return std::tie(m[0], m[1]);
   } else {
     return Message::Fields(m);
   }
@@ -178,9 +197,13 @@ inline auto Fields(auto& m) {
 template <typename T>
 concept List = requires(T list) { list.resize(0); };
 
+// These are sent as they lie in memory.
+template <typename T>
+concept Plain = std::integral<T> || std::same_as<T, std::array<uint8_t, sizeof(T)>>;
+
 template <typename T>
 void Put(std::string& out, const T& value) {
-  if constexpr (std::integral<T>) {
+  if constexpr (Plain<T>) {
     out.append(reinterpret_cast<const char*>(&value), sizeof(T));
   } else if constexpr (List<T>) {
     Put(out, static_cast<uint32_t>(value.size()));
@@ -199,7 +222,7 @@ std::string_view Take(std::string_view& in, size_t bytes);
 
 template <typename T>
 void Get(std::string_view& in, T& value) {
-  if constexpr (std::integral<T>) {
+  if constexpr (Plain<T>) {
     Take(in, sizeof(T)).copy(reinterpret_cast<char*>(&value), sizeof(T));
   } else if constexpr (List<T>) {
     // Nothing is allocated on the word of a count, only for bytes that are there.
@@ -221,7 +244,7 @@ void WriteHeader(Type type, std::string& frame);
 
 }  // namespace internal
 
-// A whole frame.
+// Returns a whole frame, without tags.
 template <typename Message>
 std::string Encode(const Message& message) {
   std::string frame(kFrameHeaderBytes, '\0');

@@ -5,7 +5,6 @@
 #include <random>
 
 #include "xla_plugin/base/testing.h"
-#include "xla_plugin/transfer/handshake.h"
 #include "xla_plugin/transfer/selection.h"
 #include "xla_plugin/transfer/testing.h"
 
@@ -15,19 +14,19 @@ namespace {
 using namespace std::string_literals;
 
 std::optional<Frame> Parse(std::string_view bytes) {
-  FrameParser parser(kSmallFrameBytes);
+  FrameParser parser(kSmallFrameBytes, nullptr);
   parser.Feed(bytes);
   return parser.Next();
 }
 
 TEST(WireTest, AFrameIsAsDocumented) {
   EXPECT_EQ(Encode(Failure{258, 3, "no"}),
-            "ppod\1\0\4\0\17\0\0\0"s + "\2\1\0\0\0\0\0\0"s + "\3" + "\2\0\0\0no"s);
+            "ppod\2\0\4\0\17\0\0\0"s + "\2\1\0\0\0\0\0\0"s + "\3" + "\2\0\0\0no"s);
 }
 
 TEST(WireTest, FramesArriveAByteAtATime) {
   const std::string bytes = Encode(PullRequest{1, 2, 3, OneLeaf({4, 6}, {2, 6})}) + Encode(Done{9});
-  FrameParser parser(kSmallFrameBytes);
+  FrameParser parser(kSmallFrameBytes, nullptr);
   std::vector<Frame> frames;
   for (const char& byte : bytes) {
     parser.Feed({&byte, 1});
@@ -41,8 +40,8 @@ TEST(WireTest, FramesArriveAByteAtATime) {
 
 TEST(WireTest, AHeaderIsRefusedBeforeItsBodyComes) {
   EXPECT_ERROR(Parse("GE"), Code::kFailedPrecondition, "does not speak");
-  EXPECT_ERROR(Parse("ppod\7\0\1\0\0\0\0\0"s), Code::kFailedPrecondition, "versions 7 and 1");
-  EXPECT_ERROR(Parse("ppod\1\0\5\0\0\0\0\100"s), Code::kResourceExhausted,
+  EXPECT_ERROR(Parse("ppod\7\0\1\0\0\0\0\0"s), Code::kFailedPrecondition, "versions 7 and 2");
+  EXPECT_ERROR(Parse("ppod\2\0\5\0\0\0\0\100"s), Code::kResourceExhausted,
                "1.0 GiB is past the limit of 8.0 KiB");
 }
 
@@ -51,12 +50,21 @@ TEST(WireTest, APeersFailureIsAlwaysAPrintableError) {
   EXPECT_TRUE(IsError(status, Code::kUnknown, "\\x1b[2J\\xff"));
 }
 
-// The vectors of SipHash's reference implementation, for the key and the message 0, 1, 2, ...
-TEST(WireTest, SigningIsSipHash) {
-  const Key key = {0x0706050403020100, 0x0f0e0d0c0b0a0908};
-  EXPECT_EQ(Sign(key, ""), 0x726fdb47dd0e0e31);
-  EXPECT_EQ(Sign(key, "\0\1\2\3\4\5\6\7"s), 0x93f5f5799a932462);
-  EXPECT_EQ(Sign(key, "\0\1\2\3\4\5\6\7\10\11\12\13\14\15\16"s), 0xa129ca6149be45e5);
+TEST(WireTest, FramesWithTagsArriveAByteAtATime) {
+  Authenticator sender(Key{1});
+  Authenticator receiver(Key{1});
+  std::string bytes = WithTags(Encode(Data{}), sender);
+  bytes += WithTags(Encode(Done{9}), sender);
+  FrameParser parser(kSmallFrameBytes, &receiver);
+  std::vector<Frame> frames;
+  for (size_t at = 0; at < bytes.size(); ++at) {
+    EXPECT_LE(parser.missing(), bytes.size() - at);
+    parser.Feed({&bytes[at], 1});
+    if (auto frame = parser.Next()) frames.push_back(*frame);
+  }
+  ASSERT_EQ(frames.size(), 2);
+  EXPECT_EQ(frames[0].type, Type::kData);
+  EXPECT_EQ(Decode<Done>(frames[1]).id, 9);
 }
 
 // Takes damaged requests as far as a server would. The sanitizers judge what is touched.
@@ -80,7 +88,7 @@ TEST(WireTest, Fuzz) {
       if (kind > 2) bytes[at] = extremes[random() % extremes.size()];
     }
     const Status status = Catch([&] {
-      FrameParser parser(kSmallFrameBytes);
+      FrameParser parser(kSmallFrameBytes, nullptr);
       for (std::string_view rest = bytes; !rest.empty();) {
         parser.Feed(internal::Take(rest, 1 + (random() % rest.size())));
         while (const std::optional<Frame> frame = parser.Next()) {

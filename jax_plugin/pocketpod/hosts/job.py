@@ -1,10 +1,8 @@
 """A job that this process has joined."""
 
 import dataclasses
-import hashlib
 import importlib.metadata
 import resource
-import secrets
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
@@ -12,10 +10,9 @@ from pocketpod import _native, config, topology
 from pocketpod.compat import xla
 from pocketpod.compat.coordination import Coordination
 from pocketpod.engine.connections import Connections
-from pocketpod.hosts import roster, sharing
+from pocketpod.hosts import job_key, roster, sharing
 from pocketpod.hosts.line import LINE
 from pocketpod.hosts.watch import Watch
-from pocketpod.transfer import addresses
 
 
 class Job:
@@ -45,9 +42,9 @@ class Job:
         ]
         self.connections = Connections()
 
-        self.id = hashlib.sha256(f"id {entries[0].secret}".encode()).hexdigest()[:16]
-        key = addresses.key_of(entries[0].secret)
-        self._native = _native.Job(store.index, store.count, self.ip, key)
+        key = job_key.agree(exchange, store.index, store.count)
+        self.id = job_key.derive(key, b"id").hex()[:16]
+        self._native = _native.Job(store.index, store.count, self.ip, list(key))
         self._native.connect(exchange(self._native.address))
         self.turns = _native.Turns(self._native, LINE.ticket.fatal_turn if LINE.ticket else 0)
         self._watch.start(self._native, self.turns)
@@ -77,6 +74,7 @@ class Job:
     ) -> list[roster.Entry]:
         software = (
             f"pocketpod {importlib.metadata.version('pocketpod')}, jaxlib {xla.JAXLIB_VERSION}"
+            f", transfer protocol {_native.TRANSFER_PROTOCOL_VERSION}"
         )
         own = roster.Entry(
             self.pod.title,
@@ -84,7 +82,7 @@ class Job:
             software,
             cpu_devices,
             *roster.route_to(self.store.address),
-            secret=secrets.token_hex(16),
+            secret=job_key.source(self.store.count),
         )
         entries = [roster.Entry(**fields) for fields in exchange(dataclasses.asdict(own))]
         roster.check_agreement(entries)

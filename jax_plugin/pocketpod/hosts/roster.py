@@ -51,20 +51,27 @@ class Entry:
     """Its own, on the way to the coordinator."""
     coordinator_ip: str
     secret: str
+    """Where its secret comes from, and never the secret itself: others can read the store."""
 
 
 def check_agreement(entries: Sequence[Entry]) -> None:
     for field, what, advice in (
+        ("software", "versions", "Install the same on each."),
         ("pod", "topology", "Give each the same POCKETPOD_TOPOLOGY and POCKETPOD_SLICES."),
         ("mode", "mode", "Give each the same POCKETPOD_MODE."),
-        ("software", "versions", "Install the same on each."),
+        ("secret", "secret", "Set POCKETPOD_TRANSFER_SECRET for all of them, or for none."),
     ):
-        camps = collections.defaultdict(list)
-        for host, entry in enumerate(entries):
-            camps[getattr(entry, field)].append(host)
-        if len(camps) > 1:
-            claims = "; ".join(f"{value} on {sharing.named(camps[value])}" for value in camps)
-            raise config.SettingError(f"The hosts disagree on the {what}: {claims}. {advice}")
+        check_same([getattr(entry, field) for entry in entries], what, advice)
+
+
+def check_same(values: Sequence[str], what: str, advice: str) -> None:
+    """Raises a SettingError that lists each host's value, unless all are equal."""
+    camps = collections.defaultdict(list)
+    for host, value in enumerate(values):
+        camps[value].append(host)
+    if len(camps) > 1:
+        claims = "; ".join(f"{value} on {sharing.named(camps[value])}" for value in camps)
+        raise config.SettingError(f"The hosts disagree on the {what}: {claims}. {advice}")
 
 
 def route_to(coordinator: str) -> tuple[str, str]:

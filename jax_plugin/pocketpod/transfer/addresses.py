@@ -3,11 +3,9 @@
 import contextlib
 import dataclasses
 import fcntl
-import hashlib
 import ipaddress
 import re
 import socket
-import struct
 from pathlib import Path
 from typing import Self
 
@@ -74,16 +72,3 @@ def reachable_host(bound: str) -> str:
             if int(scope, 16) == 0:
                 return str(ipaddress.IPv6Address(int(digits, 16)))
     return LOOPBACK
-
-
-def key_of(secret: str | bytes) -> tuple[int, int]:
-    """Whitespace around it, which a file or a shell easily adds, does not count."""
-    if not isinstance(secret, str | bytes):
-        raise TypeError(f"A secret is a string, not a {type(secret).__name__}.")
-    stripped = (
-        secret.encode(errors="surrogateescape") if isinstance(secret, str) else secret
-    ).strip()
-    if not stripped:
-        raise ValueError("The secret is empty. Leave it out to get a random one.")
-    first, second = struct.unpack_from("<QQ", hashlib.sha256(stripped).digest())
-    return first, second

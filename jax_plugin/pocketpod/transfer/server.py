@@ -4,7 +4,6 @@ import atexit
 import dataclasses
 import functools
 import os
-import secrets
 import threading
 import time
 import weakref
@@ -16,11 +15,11 @@ import jax
 from pocketpod import _native
 from pocketpod.errors import error
 from pocketpod.transfer import addresses, arguments, receiving, sending
+from pocketpod.transfer import secret as secrets
 from pocketpod.transfer.addresses import Address
 from pocketpod.transfer.arguments import Timeout
 from pocketpod.transfer.receiving import WAIT_SECONDS
 
-SECRET_VARIABLE = "POCKETPOD_TRANSFER_SECRET"
 _CHUNK_BYTES = range(1 << 16, 32 << 20)
 
 
@@ -48,7 +47,8 @@ def start_transfer_server(
         use_raw_buffers: has no effect. Donating an offered array is always safe.
         transport: "auto" takes a faster way to processes of this machine, and "tcp" never does.
         secret: what a peer must know to pull, and what `connect` shows. The default is
-            `POCKETPOD_TRANSFER_SECRET`, or else a random one that `address()` carries.
+            `POCKETPOD_TRANSFER_SECRET`, or else a random one that `address()` carries. Stretching
+            one that you chose takes about 0.1 s, here and at the first pull from each server.
     """
     if isinstance(client, str) or not hasattr(client, "platform"):
         raise TypeError(
@@ -60,7 +60,7 @@ def start_transfer_server(
     if max_num_parallel_copies < 1 or transfer_size < 1:
         raise ValueError("max_num_parallel_copies and transfer_size must be positive.")
     if secret is None:
-        secret = os.environ.get(SECRET_VARIABLE, "").strip() or None
+        secret = secrets.from_environment()
     settings = _Settings(
         local=way == "auto",
         streams=min(max_num_parallel_copies, max(2, len(os.sched_getaffinity(0)))),
@@ -81,19 +81,22 @@ class _Target:
     name: str
     hosts: tuple[str, ...]
     port: int
-    key: tuple[int, int] = dataclasses.field(repr=False)
+    secret: _native.Secret
 
 
 class TransferServer:
     """Made by `start_transfer_server`. It closes at the end of a `with`, or when it is dropped."""
 
     def __init__(self, address: Address, secret: str | bytes | None, settings: _Settings) -> None:
-        carried = address.secret or (secrets.token_hex(16) if secret is None else "")
-        self._key = addresses.key_of(carried or secret or "")
+        carried = address.secret or (secrets.draw() if secret is None else "")
+        self._secrets = weakref.WeakValueDictionary[bytes, _native.Secret]()
+        self._secret = self._shared_secret(carried or secret or "")
         host = address.resolve()[0]
         try:
-            self._server = _native.Server(host, address.port, self._key, settings.local)
+            self._server = _native.Server(host, address.port, self._secret, settings.local)
         except jax.errors.JaxRuntimeError as cause:
+            if not str(cause).startswith("UNAVAILABLE"):
+                raise
             reason = str(cause).rpartition(": ")[2]
             raise error("UNAVAILABLE", f"Cannot listen on {address}: {reason}") from None
         self._address = Address(addresses.reachable_host(host), self._server.port, carried)
@@ -144,9 +147,9 @@ class TransferServer:
         self._check_open()
         parsed = Address.parse(address)
         given = parsed.secret or secret
-        key = self._key if given is None else addresses.key_of(given)
+        shown = self._secret if given is None else self._shared_secret(given)
         return TransferConnection(
-            self, _Target(str(parsed), (*parsed.resolve(),), parsed.port, key)
+            self, _Target(str(parsed), (*parsed.resolve(),), parsed.port, shown)
         )
 
     def close(self) -> None:
@@ -177,6 +180,10 @@ class TransferServer:
                 "FAILED_PRECONDITION", "A forked process must start a transfer server of its own."
             )
 
+    def _shared_secret(self, secret: str | bytes) -> _native.Secret:
+        """Returns one object for equal secrets, so that their users share peers and keys."""
+        return self._secrets.setdefault(secrets.normalize(secret), secrets.to_native(secret))
+
     def _peer(self, target: _Target) -> _native.Peer:
         """Needs the lock. All connections to one server share a peer."""
         peer = self._peers.get(target)
@@ -184,7 +191,7 @@ class TransferServer:
             for other, known in list(self._peers.items()):
                 if known.is_idle and not known.link:
                     self._peers.pop(other, None)
-            arguments = (*dataclasses.astuple(target), *dataclasses.astuple(self._settings))
+            arguments = (*vars(target).values(), *dataclasses.astuple(self._settings))
             peer = self._peers[target] = _native.Peer(*arguments)
         self._check_open()
         return peer

@@ -1,0 +1,67 @@
+"""How the hosts of a job come by the key that authenticates their connections.
+
+Anybody who reaches the coordinator can read its store, so the key never lies there in the open.
+"""
+
+import contextlib
+import hashlib
+import secrets
+
+import jax
+
+from pocketpod import _native
+from pocketpod.hosts import roster
+from pocketpod.transfer import secret
+
+_KEY_BYTES = 32
+_SALT_BYTES = 16
+
+
+def source(count: int) -> str:
+    """Says where this host's secret comes from, which must be the same for all `count` hosts."""
+    return secret.VARIABLE if secret.from_environment() else "none"
+
+
+def agree(exchange: roster.Exchange, index: int, count: int) -> bytes:
+    """Returns the same key on every host, or raises SettingError on every host.
+
+    `pocketpod run` has handed its hosts a key. Others get one from host 0, and mix in
+    POCKETPOD_TRANSFER_SECRET, which keeps out even those who can write to the store.
+    """
+    key = _distribute(exchange, index)
+    if given := secret.from_environment():
+        salt = derive(key, b"salt")[:_SALT_BYTES]
+        key = derive(key, secret.to_native(given).key_for(salt))
+    # This digest depends on the sealed key too, so a reader cannot test guesses against it.
+    digests = exchange(derive(key, b"check").hex())
+    names = {digest: f"secret {i}" for i, digest in enumerate(dict.fromkeys(digests), 1)}
+    roster.check_same(
+        [names[digest] for digest in digests],
+        "secret",
+        f"Give each the same {secret.VARIABLE}. If they have, then another "
+        "program is writing to the coordinator's store.",
+    )
+    return key
+
+
+def derive(key: bytes, message: bytes) -> bytes:
+    """Returns a value that depends on both, and gives neither away."""
+    return hashlib.blake2b(message, key=key, digest_size=_KEY_BYTES).digest()
+
+
+def _distribute(exchange: roster.Exchange, index: int) -> bytes:
+    """Has host 0 draw a key and seal it to each host's public key, and returns that key.
+
+    A host whose box or public key was damaged keeps a key of its own, so that all hosts find out.
+    """
+    pair, key = _native.KeyPair(), secrets.token_bytes(_KEY_BYTES)
+    public_keys = exchange(pair.public_key.hex())
+    boxes = [""] * len(public_keys)
+    if index == 0:
+        for host, theirs in enumerate(public_keys):
+            with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+                boxes[host] = pair.seal(key, bytes.fromhex(theirs)).hex()
+    box = exchange(boxes if index == 0 else None)[0][index]
+    with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
+        key = pair.unseal(bytes.fromhex(box))
+    return key

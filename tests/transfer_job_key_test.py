@@ -1,0 +1,82 @@
+"""The key of a job's connections reaches all of its hosts, and nobody else."""
+
+import concurrent.futures
+import json
+import threading
+import types
+from unittest import mock
+
+import pytest
+
+from pocketpod import config
+from pocketpod.hosts import job_key, roster
+from pocketpod.transfer import secret
+from tests import transfer_reference as reference
+
+
+def agree(typed_secrets, rewrite=lambda _, value: value):
+    """Returns each host's key or error, and the store, for hosts that another launcher started."""
+    stored, own, count = {}, threading.local(), len(typed_secrets)
+
+    def host(index):
+        own.secret = typed_secrets[index]
+        store = types.SimpleNamespace(
+            index=index,
+            count=count,
+            put=lambda name, value: stored.update({name: rewrite(name, value)}),
+            folder=lambda _: stored.copy(),
+        )
+        try:
+            return job_key.agree(roster.Exchange(store, lambda *_: None), index, count)
+        except config.SettingError as error:
+            return str(error)
+
+    with (
+        mock.patch.object(secret, "from_environment", side_effect=lambda: own.secret),
+        concurrent.futures.ThreadPoolExecutor(count) as threads,
+    ):
+        return list(threads.map(host, range(count))), json.dumps(stored)
+
+
+def test_hosts_get_a_fresh_key_that_is_not_in_the_store():
+    keys, stored = agree([None] * 3)
+    assert keys == [keys[0]] * 3
+    assert len(keys[0]) == 32
+    assert keys[0].hex() not in stored
+    assert agree([None] * 3)[0] != keys
+
+
+def test_a_typed_secret_is_stretched_into_the_key():
+    drawn = bytes(range(32))
+    with mock.patch.object(job_key.secrets, "token_bytes", return_value=drawn):
+        keys, stored = agree(["word"] * 2)
+    stretched = reference.server_key("word", reference.keyed_hash(drawn, b"salt")[:16])
+    assert keys == [reference.keyed_hash(drawn, stretched)] * 2
+    assert not any(hidden.hex() in stored for hidden in (drawn, stretched, keys[0]))
+
+
+@pytest.mark.parametrize("other", [None, "random_" + "1" * 32])
+def test_all_are_told_of_a_host_with_another_secret_or_none(other):
+    usual = "random_" + "0" * 32
+    for error in agree([usual, other, usual])[0]:
+        assert (
+            "secret 1 on hosts 0 and 2; secret 2 on host 1. Give each the same POCKETPOD_T" in error
+        )
+
+
+@pytest.mark.parametrize("public_key", ["09" + "00" * 31, "00" * 32, "0011", "no hex"])
+def test_all_are_told_if_a_public_key_is_replaced_in_the_store(public_key):
+    def rewrite(name, value):
+        return json.dumps(public_key) if name == "pocketpod/0/1" else value
+
+    for error in agree([None] * 2, rewrite)[0]:
+        assert "writing to the coordinator's store" in error
+
+
+def test_the_store_says_only_whether_a_host_has_a_typed_secret(monkeypatch):
+    entries = []
+    for value in ("word", " "):
+        monkeypatch.setenv("POCKETPOD_TRANSFER_SECRET", value)
+        entries.append(roster.Entry("pod", "mode", "software", 1, "ip", "ip", job_key.source(2)))
+    with pytest.raises(config.SettingError, match="POCKETPOD_TRANSFER_SECRET on host 0; none on "):
+        roster.check_agreement(entries)
