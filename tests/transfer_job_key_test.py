@@ -11,6 +11,7 @@ import pytest
 from pocketpod import config
 from pocketpod.hosts import job_key, roster
 from pocketpod.transfer import secret
+from tests import jobs
 from tests import transfer_reference as reference
 
 
@@ -80,3 +81,38 @@ def test_the_store_says_only_whether_a_host_has_a_typed_secret(monkeypatch):
         entries.append(roster.Entry("pod", "mode", "software", 1, "ip", "ip", job_key.source(2)))
     with pytest.raises(config.SettingError, match="POCKETPOD_TRANSFER_SECRET on host 0; none on "):
         roster.check_agreement(entries)
+
+
+def test_pocketpod_run_hands_over_a_key_that_no_other_process_can_find(tmp_path):
+    spy = """\
+import os, sys
+assert not os.path.exists(f"/proc/self/fd/{int(sys.orig_argv[4])}"), "The pipe is still open."
+from unittest import mock
+from pocketpod import _native
+made = mock.patch.object(_native, "Job", wraps=_native.Job).start()
+"""
+    code = """
+        import pathlib
+        from pocketpod.compat import coordination
+        from pocketpod.hosts.line import LINE
+
+        key = bytes(made.call_args.args[3]).hex()
+        assert key == LINE.ticket.key
+        stored = str(coordination.current().folder("pocketpod"))
+        assert "jaxlib" in stored
+        seen = [stored, repr(LINE.ticket), str(os.environ)] + [
+            pathlib.Path(f"/proc/{pid}/{name}").read_text()
+            for pid in (os.getpid(), os.getppid())
+            for name in ("cmdline", "environ")
+        ]
+        assert not any(key in text for text in seen)
+        if os.fork() == 0:
+            os._exit(LINE.ticket is not None)
+        assert os.wait()[1] == 0
+        print(key, x.sum())
+    """
+    result = jobs.run(jobs.script(tmp_path, code, spy + jobs.PRELUDE))
+    assert result.returncode == 0, result.stderr
+    (first,), (second,) = (jobs.lines_of(host, result.stdout) for host in (0, 1))
+    assert first == second
+    assert first.endswith(" 2016.0")

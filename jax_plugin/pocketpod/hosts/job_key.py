@@ -11,6 +11,7 @@ import jax
 
 from pocketpod import _native
 from pocketpod.hosts import roster
+from pocketpod.hosts.line import LINE
 from pocketpod.transfer import secret
 
 _KEY_BYTES = 32
@@ -19,6 +20,8 @@ _SALT_BYTES = 16
 
 def source(count: int) -> str:
     """Says where this host's secret comes from, which must be the same for all `count` hosts."""
+    if _from_launcher(count):
+        return "that of pocketpod run"
     return secret.VARIABLE if secret.from_environment() else "none"
 
 
@@ -28,6 +31,8 @@ def agree(exchange: roster.Exchange, index: int, count: int) -> bytes:
     `pocketpod run` has handed its hosts a key. Others get one from host 0, and mix in
     POCKETPOD_TRANSFER_SECRET, which keeps out even those who can write to the store.
     """
+    if key := _from_launcher(count):
+        return key
     key = _distribute(exchange, index)
     if given := secret.from_environment():
         salt = derive(key, b"salt")[:_SALT_BYTES]
@@ -47,6 +52,11 @@ def agree(exchange: roster.Exchange, index: int, count: int) -> bytes:
 def derive(key: bytes, message: bytes) -> bytes:
     """Returns a value that depends on both, and gives neither away."""
     return hashlib.blake2b(message, key=key, digest_size=_KEY_BYTES).digest()
+
+
+def _from_launcher(count: int) -> bytes | None:
+    """Returns the launcher's key, unless there is none or it has not started all of the hosts."""
+    return bytes.fromhex(LINE.ticket.key) if LINE.ticket and LINE.ticket.count == count else None
 
 
 def _distribute(exchange: roster.Exchange, index: int) -> bytes:

@@ -76,23 +76,34 @@ def decode(line: bytes) -> Message:
 
 @dataclasses.dataclass(frozen=True)
 class Ticket:
-    """What the launcher tells a host. As a variable, the host's children would inherit it."""
+    """What the launcher tells a host, through a pipe.
+
+    Other users could read it in an argument, and the host's children would inherit a variable.
+    """
 
     index: int
     count: int
     coordinator: str
+    key: str = dataclasses.field(repr=False)
+    """The job's key, in hex."""
     fatal_turn: int
     """The program, of those that span hosts, at which to die. Zero for none."""
     messages: int
     stacks: int
     """These two are file descriptors."""
 
-    def encode(self) -> str:
-        return json.dumps(dataclasses.astuple(self))
+    def to_pipe(self) -> int:
+        """Returns the reading end of a new pipe that holds this, for the caller to close."""
+        reading_end, writing_end = os.pipe()
+        with open(writing_end, "w") as pipe:
+            json.dump(dataclasses.astuple(self), pipe)
+        return reading_end
 
     @classmethod
-    def decode(cls, text: str) -> Self:
-        return cls(*json.loads(text))
+    def from_pipe(cls, descriptor: int) -> Self:
+        """Reads what `to_pipe` wrote, and closes the descriptor."""
+        with open(descriptor) as pipe:
+            return cls(*json.load(pipe))
 
 
 class Line:

@@ -1,6 +1,7 @@
 """One run of a job, from the start of its hosts to the end of the last."""
 
 import dataclasses
+import secrets
 import select
 import signal
 import socket
@@ -50,6 +51,7 @@ class Attempt:
         self._options = options
         self._kill = kill
         self._interruptions = interruptions
+        self._key = secrets.token_hex(32)
         self._children: list[Child] = []
         self._reported: frozenset[int] = frozenset()
 
@@ -75,6 +77,7 @@ class Attempt:
             index=index,
             count=self._options.hosts,
             coordinator=coordinator,
+            key=self._key,
             fatal_turn=self._kill.turn if self._kill and self._kill.host == index else 0,
         )
         self._children.append(child)

@@ -26,6 +26,7 @@ class Child:
         index: int,
         count: int,
         coordinator: str,
+        key: str,
         fatal_turn: int,
     ) -> None:
         self.index = index
@@ -35,15 +36,16 @@ class Child:
         self.broken: line.Broken | None = None
         self._messages, self._stacks = output.Pipe(), output.Pipe()
         ends = (self._messages.writing_end, self._stacks.writing_end)
-        ticket = line.Ticket(index, count, coordinator, fatal_turn, *ends)
+        ticket = line.Ticket(index, count, coordinator, key, fatal_turn, *ends).to_pipe()
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-m", host.__name__, ticket.encode(), *program],
+            [sys.executable, "-u", "-m", host.__name__, str(ticket), *program],
             env=environment,
             stdin=None if index == 0 else subprocess.DEVNULL,
             stdout=self.relay.pipes[output.STDOUT].writing_end,
             stderr=self.relay.pipes[output.STDERR].writing_end,
-            pass_fds=ends,
+            pass_fds=(ticket, *ends),
         )
+        os.close(ticket)
         for pipe in self._pipes():
             os.close(pipe.writing_end)
 

@@ -21,8 +21,8 @@ _MAX_SUMMARY_LENGTH = 4000
 
 
 def main() -> None:
-    _, encoded, kind, *sys.argv = sys.argv
-    ticket = Ticket.decode(encoded)
+    _, descriptor, kind, *sys.argv = sys.argv
+    ticket = Ticket.from_pipe(int(descriptor))
     family.die_with_parent()
     LINE.open(ticket)
     faulthandler.enable()
