@@ -2,7 +2,10 @@
 
 #include <cstring>
 #include <span>
+#include <utility>
 #include <vector>
+
+#include "xla_plugin/runtime/large_copy.h"
 
 namespace pocketpod {
 namespace {
@@ -82,6 +85,11 @@ void Copy(const StridedArray& array, const Shape& shape, std::byte* out, const S
     CopyRuns<2>(array.data, runs, out);
   } else if (runs.bytes == 4) {
     CopyRuns<4>(array.data, runs, out);
+  } else if (std::cmp_greater_equal(runs.bytes, kLargeCopyBytes)) {
+    ForEachRun(array.data, out, runs.loops, [&](const std::byte* from, std::byte* to) {
+      LargeCopy(to, from, runs.bytes);
+      return true;
+    });
   } else {
     CopyRuns<0>(array.data, runs, out);
   }
