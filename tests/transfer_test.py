@@ -175,6 +175,25 @@ def test_a_replica_arrives_once(server):
     assert np.asarray(got.addressable_shards[7].data).all()
 
 
+def test_a_loop_of_large_pulls_reuses_only_what_was_dropped_and_frees_it_on_closing():
+    values = np.arange(9 << 20, dtype=np.int32).repeat(2)
+    offered = [jax.device_put(values + i) for i in range(2)]
+    with transfer.start_transfer_server(jax.devices()[0].client) as server:
+
+        def pull(i):
+            return send(server, offered[i], structs_like(values))
+
+        for i in range(3):
+            pull(i % 2).delete()
+        first, second = pull(1), pull(0)
+        assert np.array_equal(first, values + 1)
+        assert np.array_equal(second, values)
+        for _ in range(4):
+            pull(0).delete()
+        while_open = resident_bytes()
+    assert while_open - resident_bytes() > values.nbytes / 2
+
+
 @pytest.mark.parametrize("end", ["pulled", "expired", "cancelled"])
 def test_an_offers_memory_is_freed_at_its_end(server, end):
     values, uuid = np.ones(96 << 20, np.uint8), next(uuids)

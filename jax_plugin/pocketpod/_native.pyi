@@ -141,6 +141,12 @@ MARK_BYTES: int
 
 class Allocator: ...
 
+class BlockRecycler:
+    """See xla_plugin/runtime/block_recycler.h."""
+
+    def __init__(self, allocator: Allocator, /) -> None: ...
+    def close(self) -> None: ...
+
 class LeafSpec:
     """A Spec of xla_plugin/transfer/manifest.h. For an array on the pod, `slot_of_device` has the
     id of one device for each of `tiles`."""
@@ -176,7 +182,7 @@ class Outgoing:
 class Incoming:
     """The memory that one pull fills."""
 
-    def __init__(self, tree: Tree, allocator: Allocator, /) -> None: ...
+    def __init__(self, tree: Tree, memory: BlockRecycler, /) -> None: ...
     def adopt(self, put: Callable[..., Any], plans: list[Any], /) -> list[Any]:
         """For each leaf an array on the pod that gets ready with the pull, or None.
 

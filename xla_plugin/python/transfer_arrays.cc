@@ -67,7 +67,7 @@ void Outgoing::Copy(size_t leaf, size_t slot, const py::array& values) {
   offer_->Provide(leaf, slot, {block.get(), tile.strides(), block});
 }
 
-Incoming::Incoming(std::shared_ptr<const Tree> tree, Allocator& allocator)
+Incoming::Incoming(std::shared_ptr<const Tree> tree, BlockRecycler& memory)
     : tree_(std::move(tree)), promise_(ready_.get(), [ready = ready_](Event* /*same*/) {
         if (!ready->is_set()) ready->Set({Code::kCancelled, "The pull was never started."});
       }) {
@@ -77,7 +77,7 @@ Incoming::Incoming(std::shared_ptr<const Tree> tree, Allocator& allocator)
     // One block for all tiles of a leaf, since it is the large blocks that get huge pages.
     constexpr size_t kAlignment = Allocator::kAlignment;
     const size_t pitch = (tile.bytes() + kAlignment - 1) / kAlignment * kAlignment;
-    const Block all = allocator.Allocate(pitch * count);
+    const Block all = memory.Allocate(pitch * count);
     first_windows_.push_back(windows_.size());
     for (size_t slot = 0; slot < count; ++slot) {
       const Block block(all, all.get() + (slot * pitch));

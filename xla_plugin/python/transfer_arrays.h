@@ -15,6 +15,7 @@
 
 #include "xla_plugin/python/python_program.h"
 #include "xla_plugin/runtime/allocator.h"
+#include "xla_plugin/runtime/block_recycler.h"
 #include "xla_plugin/runtime/event.h"
 #include "xla_plugin/runtime/shape.h"
 #include "xla_plugin/runtime/storage.h"
@@ -62,7 +63,7 @@ class Outgoing {
 // A pull's side: memory for each tile, which becomes ready all at once.
 class Incoming {
  public:
-  Incoming(std::shared_ptr<const Tree> tree, Allocator& allocator);
+  Incoming(std::shared_ptr<const Tree> tree, BlockRecycler& memory);
 
   // Once.
   transfer::Pull ToPull(uint64_t uuid, std::optional<transfer::Duration> timeout);

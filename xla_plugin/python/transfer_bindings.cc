@@ -94,6 +94,9 @@ void AddTransferClasses(py::module_& module) {
   module.attr("TRANSFER_PROTOCOL_VERSION") = transfer::kProtocolVersion;
   module.attr("MARK_BYTES") = Adoption::kMarkBytes;
   py::class_<Allocator, std::shared_ptr<Allocator>>(module, "Allocator").def(py::init());
+  py::class_<BlockRecycler, std::shared_ptr<BlockRecycler>>(module, "BlockRecycler")
+      .def(py::init(&MakeClosable<BlockRecycler, const std::shared_ptr<Allocator>&>))
+      .def("close", Close<BlockRecycler>);
   py::class_<LeafSpec, std::shared_ptr<LeafSpec>>(module, "LeafSpec").def(py::init(&MakeLeafSpec));
   py::class_<Tree, std::shared_ptr<Tree>>(module, "Tree")
       .def(py::init<std::string, std::string, decltype(Tree::specs), decltype(Tree::leaves)>());
@@ -103,7 +106,7 @@ void AddTransferClasses(py::module_& module) {
       .def("copy", &Outgoing::Copy)
       .def("fail", &Outgoing::Fail);
   py::class_<Incoming>(module, "Incoming")
-      .def(py::init<std::shared_ptr<Tree>, Allocator&>())
+      .def(py::init<std::shared_ptr<Tree>, BlockRecycler&>())
       .def("adopt", &Incoming::Adopt)
       .def("wait", &Incoming::Wait)
       .def("tile", &Incoming::Tile);

@@ -38,11 +38,15 @@ class _Plan:
     finished: Sequence[tuple[int, Callable[[Any], Any]]]
 
 
-def pull(structs: Any, start: Callable[[_native.Incoming], Callable[[], None]]) -> Any:
+def pull(
+    structs: Any,
+    memory: _native.BlockRecycler,
+    start: Callable[[_native.Incoming], Callable[[], None]],
+) -> Any:
     """`start` asks for the arrays, and gives a way to take that back."""
     _, outline = trees.flatten(structs, _key)
     plan = _plan(structs, outline)
-    incoming = _native.Incoming(plan.tree, trees.ALLOCATOR)
+    incoming = _native.Incoming(plan.tree, memory)
     # What may fail on this side comes first, or the offer would be used up for nothing.
     with jax.transfer_guard_host_to_device("allow"):
         results = incoming.adopt(arrays.put, plan.adoptions)

@@ -14,7 +14,7 @@ import jax
 
 from pocketpod import _native
 from pocketpod.errors import error
-from pocketpod.transfer import addresses, arguments, receiving, sending
+from pocketpod.transfer import addresses, arguments, receiving, sending, trees
 from pocketpod.transfer import secret as secrets
 from pocketpod.transfer.addresses import Address
 from pocketpod.transfer.arguments import Timeout
@@ -101,6 +101,7 @@ class TransferServer:
             raise error("UNAVAILABLE", f"Cannot listen on {address}: {reason}") from None
         self._address = Address(addresses.reachable_host(host), self._server.port, carried)
         self._settings = settings
+        self._memory = _native.BlockRecycler(trees.ALLOCATOR)
         self._pid = os.getpid()
         self._lock = threading.RLock()  # A signal handler may close the server in mid-pull.
         self._peers: dict[_Target, _native.Peer] = {}
@@ -158,7 +159,7 @@ class TransferServer:
             return
         with self._lock:
             self._is_closed = True
-            closables = [self._server, *self._peers.values()]
+            closables = [self._server, *self._peers.values(), self._memory]
             self._peers.clear()
         for closable in closables:
             closable.close()  # type: ignore[attr-defined]
@@ -221,7 +222,7 @@ class TransferConnection:
                 peer = server._peer(self._target)
                 return functools.partial(peer.cancel, peer.pull(number, incoming, seconds))
 
-        return receiving.pull(xs, start)
+        return receiving.pull(xs, server._memory, start)
 
     @property
     def transport(self) -> str | None:
