@@ -12,6 +12,7 @@ def plugin_test(name, deps, **kwargs):
         name = name,
         size = "small",
         timeout = "moderate",  # ThreadSanitizer on a busy machine needs over a minute.
+        tags = ["asan"],
         # Optimizing googletest's macros costs far more than running them.
         copts = _COPTS + ["-O0", "-U_FORTIFY_SOURCE"],
         deps = deps + ["//xla_plugin/base:testing", "@googletest//:gtest_main"],

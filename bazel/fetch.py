@@ -139,7 +139,7 @@ def interpreter() -> str:
         include = (
             conda(f"python {version}.* *_cp*", dependencies=False) / f"include/python{version}"
         )
-    return f"{sys.executable}\n{include}"
+    return f"{sys.executable}\n{include}\n{sys.implementation.cache_tag}"
 
 
 def bazel_command() -> list[str]:

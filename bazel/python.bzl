@@ -1,6 +1,6 @@
 """Python programs and tests, run with pocketpod importable as if it were installed."""
 
-load("@python//:defs.bzl", "PYTHON")
+load("@python//:defs.bzl", "CACHE_TAG", "PYTHON")
 load("@rules_shell//shell:sh_binary.bzl", "sh_binary")
 load("@rules_shell//shell:sh_test.bzl", "sh_test")
 
@@ -24,11 +24,11 @@ def python_binary(name, command, data = [], **kwargs):
         **kwargs
     )
 
-def pytest_test(name, srcs, data = [], **kwargs):
+def pytest_test(name, srcs, data = [], args = [], **kwargs):
     sh_test(
         name = name,
         srcs = ["//bazel:python.sh"],
-        args = ["$(rootpath %s)" % _PREFIX, "-m", "pytest"] + ["$(rootpath %s)" % s for s in srcs],
+        args = ["$(rootpath %s)" % _PREFIX, "-m", "pytest"] + ["$(rootpath %s)" % s for s in srcs] + args,
         data = srcs + data + _RUNTIME + ["//:pyproject.toml"],
         **kwargs
     )
@@ -42,4 +42,14 @@ def python_genrule(name, script, srcs, outs, **kwargs):
         cmd = "'%s' $(execpath %s) $(SRCS) $(OUTS)" % (PYTHON, script),
         tools = [script],
         **kwargs
+    )
+
+def python_bytecode(name, srcs):
+    """The `__pycache__` files of `srcs`, which spare each process that a test starts a compile."""
+    places = [source.rpartition("/") for source in srcs]
+    python_genrule(
+        name = name,
+        srcs = srcs,
+        outs = ["%s/__pycache__/%s.%s.pyc" % (folder, file.removesuffix(".py"), CACHE_TAG) for folder, _, file in places],
+        script = "//bazel:compile_bytecode.py",
     )

@@ -61,10 +61,10 @@ conda_environment = repository_rule(
 )
 
 def _python_headers_impl(ctx):
-    executable, include = _fetch(ctx, "interpreter").splitlines()
+    executable, include, cache_tag = _fetch(ctx, "interpreter").splitlines()
     ctx.symlink(include, "include")
     ctx.symlink(Label("//bazel/external:python.BUILD"), "BUILD.bazel")
-    ctx.file("defs.bzl", "PYTHON = %r\n" % executable)
+    ctx.file("defs.bzl", "PYTHON = %r\nCACHE_TAG = %r\n" % (executable, cache_tag))
 
 python_headers = repository_rule(
     _python_headers_impl,
