@@ -1,5 +1,7 @@
 #include "xla_plugin/runtime/large_copy.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
@@ -25,6 +27,11 @@ constexpr size_t kMaxThreads = 8;
 void LargeCopy(std::byte* to, const std::byte* from, size_t bytes) {
   // The chunks end where the destination's huge pages do, so no two threads fault the same one in.
   const size_t skew = reinterpret_cast<uintptr_t>(to) % kChunkBytes;
+  // Not every caller's memory has asked for huge pages. Only those that are written whole get them.
+  const size_t head = (kChunkBytes - skew) % kChunkBytes;
+  if (bytes >= head + kChunkBytes) {
+    madvise(to + head, (bytes - head) / kChunkBytes * kChunkBytes, MADV_HUGEPAGE);
+  }
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     while (true) {
