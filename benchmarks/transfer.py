@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from absl import app, flags
 
 from benchmarks import measuring, transfer_hosts
 from benchmarks.results import Row, print_table
-from benchmarks.transfer_hosts import Load, Way
+from benchmarks.transfer_hosts import Load, Reading, Way
 
 _ROUNDS = flags.DEFINE_integer("rounds", 15, "How often each case is timed.", lower_bound=1)
 _SHRINK = flags.DEFINE_integer("shrink", 1, "For a trial: divides all sizes.", lower_bound=1)
@@ -37,14 +38,14 @@ class Pair:
         futures = [process.submit(function, self._way, *own) for process, own in pairs]
         return [future.result() for future in futures]
 
-    def one_way(self, load: Load) -> measuring.Round:
+    def one_way(self, load: Load, reading: Reading = Reading.NONE) -> measuring.Round:
         """From the moment that one side offers and the other pulls, until the arrays are ready."""
         self._both(transfer_hosts.call, ["prepare", load, True], ["prepare", load, False])
         sender, receiver = self._processes
 
         def once() -> float:
             sent = sender.submit(transfer_hosts.call, self._way, "send")
-            received = receiver.submit(transfer_hosts.time_receiving, self._way)
+            received = receiver.submit(transfer_hosts.time_receiving, self._way, reading)
             concurrent.futures.wait([sent, received], return_when="FIRST_EXCEPTION")
             sent.result(0)
             return received.result()
@@ -84,6 +85,12 @@ def speeds() -> Iterator[Row]:
         )
         yield from rows("256 MB", "ms", times, {LOCAL: 4, TCP: 2})
         yield Row("256 MB: a memory copy", "ms", times[-1], times[2])
+        for case, reading in (
+            ("256 MB, read before it is dropped", Reading.UNTIMED),
+            ("256 MB, with the time to read it", Reading.TIMED),
+        ):
+            one_way = functools.partial(Pair.one_way, load=large, reading=reading)
+            yield from rows(case, "ms", np.multiply(medians(one_way), 1e3), {LOCAL: 4, TCP: 2})
         times = np.multiply(medians(lambda pair: pair.one_way(many)), 1e3)
         yield from rows("10,000 x 1 KB", "ms", times, {LOCAL: 2.5, TCP: 2.5})
         times = np.multiply(medians(lambda pair: pair.round_trips(1 + 300 // _SHRINK.value)), 1e6)

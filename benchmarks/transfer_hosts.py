@@ -4,6 +4,7 @@ Each end lives in a process of its own, which calls these functions on its one `
 """
 
 import dataclasses
+import enum
 import functools
 import socket
 import time
@@ -29,6 +30,17 @@ class Load:
     arrays: int
     elements: int
     """Of four bytes each."""
+
+
+class Reading(enum.Enum):
+    """Whether the puller reads each array with NumPy before it drops it, and whether that counts.
+
+    To read is to copy on a pod's devices, and to look at the same memory on the cpu backend.
+    """
+
+    NONE = enum.auto()
+    UNTIMED = enum.auto()
+    TIMED = enum.auto()
 
 
 class JaxEnd:
@@ -111,12 +123,15 @@ def call(way: Way, method: str, *arguments: object) -> Any:
     return getattr(end(way), method)(*arguments)
 
 
-def time_receiving(way: Way) -> float:
+def time_receiving(way: Way, reading: Reading) -> float:
     start = time.perf_counter()
     arrays = end(way).receive()
-    seconds = time.perf_counter() - start
-    assert np.from_dlpack(arrays[-1])[-1] == 1
-    return seconds
+    ready = time.perf_counter()
+    if reading is Reading.NONE:
+        assert np.from_dlpack(arrays[-1])[-1] == 1
+    else:
+        assert all(np.asarray(array)[-1] == 1 for array in arrays)
+    return (time.perf_counter() if reading is Reading.TIMED else ready) - start
 
 
 def time_exchanging(way: Way, count: int, sends_first: bool) -> float:

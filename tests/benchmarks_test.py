@@ -19,7 +19,7 @@ from tests import support
         ("benchmarks.report --rounds=1 --programs=2 --calls=2 --pod=v5e-4", 4),
         ("benchmarks.sharding_groups --rounds=1 --members=100", 2),
         ("benchmarks.stress --scale=0 --cases transfers", 3),
-        ("benchmarks.transfer --rounds=1 --shrink=1000", 9),
+        ("benchmarks.transfer --rounds=1 --shrink=1000", 13),
     ],
 )
 def test_benchmarks_print_every_case(arguments, rows):
