@@ -18,6 +18,7 @@ from tests import jobs, support
 from tests.support import mesh_on
 
 ROWS, ROOM = 6, 40
+XY = ("x", "y")
 # The devices of each group are given by their places in a 2x4 mesh.
 PATTERNS = {
     "y": ("y", None, [[0, 1, 2, 3], [4, 5, 6, 7]]),
@@ -181,8 +182,58 @@ def test_a_gradient_fails_even_if_its_forward_pass_is_never_run():
     (operand, output), plan = data(), sound_plan()
     plan[3][5, 2] = 0
     gradient = jax.jit(jax.grad(lambda x: exchange(mesh_on(), "y")(x, output, *plan).sum()))
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"ragged_test.py:\d+, as JAX transposes"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"ragged_test.py:\d+: .*recv_sizes"):
         gradient(operand).block_until_ready()
+
+
+@pytest.mark.parametrize("mode", ["spmd", "fold"])
+def test_it_is_checked_in_a_shard_map_that_leaves_an_axis_to_the_compiler(mode):
+    def body(*arrays):
+        return lax.ragged_all_to_all(*(each[0] for each in arrays), axis_name="y")[None]
+
+    arrays, plan = data(4), [each[:4] for each in sound_plan()]
+    specs = {"in_specs": P("y"), "out_specs": P("y"), "axis_names": {"y"}}
+    with support.in_mode(mode):
+        mapped = jax.jit(jax.shard_map(body, mesh=mesh_on(), **specs))
+        expected = by_numpy(*arrays, plan, [[0, 1, 2, 3]])
+        np.testing.assert_array_equal(mapped(*arrays, *plan), expected)
+        plan[3][2, 1] = 0
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"to device 2 .* expects 0"):
+            mapped(*arrays, *plan).block_until_ready()
+
+
+def test_under_vmap_no_row_lands_in_the_next_element():
+    def body(*arrays):
+        one = functools.partial(lax.ragged_all_to_all, axis_name="y")
+        return jax.vmap(one)(*(each[0] for each in arrays))[None]
+
+    mapped = jax.jit(jax.shard_map(body, mesh=mesh_on(), in_specs=P(XY), out_specs=P(XY)))
+    arrays = [np.stack([each, each], 1) for each in (*data(), *sound_plan())]
+    expected = by_numpy(*data(), sound_plan(), PATTERNS["y"][2])
+    np.testing.assert_array_equal(mapped(*arrays), np.stack([expected] * 2, 1))
+    arrays[4][5, 0, 2] = ROOM + 9
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"py:\d+: element 0 .* out of bounds"):
+        mapped(*arrays).block_until_ready()
+
+
+@pytest.mark.parametrize(("pattern", "argument"), [("index groups", 0), ("y", 1)])
+def test_a_gradient_that_an_older_jax_gets_wrong_is_right_or_refused(pattern, argument):
+    """The exchange is linear, so the gradient of its sum counts the copies of each row."""
+    (axis, index_groups, groups), arrays = PATTERNS[pattern], data(row=())
+    count = len(groups[0])
+    plan = [each[:, :count].copy() for each in sound_plan()]
+    for group in groups:
+        plan[2][group] = np.maximum(np.arange(count) - 1, 0)[:, None]
+        plan[1][group[0]] = plan[3][group, 0] = 0
+    mapped = exchange(mesh_on(), axis, index_groups)
+    gradient = jax.jit(jax.grad(lambda *arrays: mapped(*arrays, *plan).sum(), argument))
+    if jax.__version_info__ < (0, 12, 1):
+        with pytest.raises(RuntimeError, match=r"on a TPU too\. Upgrade JAX"):
+            gradient(*arrays).block_until_ready()
+    else:
+        expected = np.isin(arrays[0], by_numpy(*arrays, plan, groups))
+        expected = by_numpy(*arrays, plan, groups) == -1 if argument else expected
+        np.testing.assert_array_equal(gradient(*arrays), expected)
 
 
 def test_of_two_exchanges_the_one_that_is_wrong_is_named():

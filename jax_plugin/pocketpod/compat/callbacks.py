@@ -67,7 +67,8 @@ def emit_call(index: int, vectors: Sequence[Any] = ()) -> ir.Operation:
     number: ir.Attribute = ir.IntegerAttr.get(ir.IntegerType.get_unsigned(64), index)
     attributes = {
         "call_target_name": ir.StringAttr.get(_TARGET),
-        "has_side_effect": ir.BoolAttr.get(True),
+        # A call with results is kept for their sake, and a partly manual shard_map allows no other.
+        "has_side_effect": ir.BoolAttr.get(not vectors),
         "api_version": mlir.i32_attr(4),
         "backend_config": ir.DictAttr.get({"index": number}),
     }

@@ -34,4 +34,5 @@ def require(subject: str, faults: Mapping[str, jax.Array], **facts: jax.Array) -
         report = lax.composite(lambda numbers, **_: numbers, name=COMPOSITE)
         return jnp.asarray(report(numbers, **attributes)[0] >= 0)
 
-    return jnp.asarray(lax.cond(found.any(), fail, lambda: True))
+    is_wrong = found.any()
+    return jnp.asarray(lax.cond(is_wrong, fail, lambda: ~is_wrong))

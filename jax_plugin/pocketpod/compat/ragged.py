@@ -10,9 +10,9 @@ from jax import lax
 from jax._src import config
 from jax._src.interpreters import mlir
 
-from pocketpod.compat import checks, stand_ins
+from pocketpod.compat import ragged_checks, stand_ins
 
-PRIMITIVE = "ragged_all_to_all"
+PRIMITIVE = ragged_checks.PRIMITIVE
 _ATTRIBUTES = ("api_version", "backend_config", "call_target_name")
 
 
@@ -61,7 +61,7 @@ def _exchange(
     slices_per_device = len(plan) // len(operands)
     senders = order // slices_per_device
     ends = lax.cummax(jnp.where(sizes > 0, starts + sizes, 0))
-    is_right = _require_sound(
+    is_right = ragged_checks.require_sound(
         len(operand),
         len(output),
         sender=senders,
@@ -83,30 +83,3 @@ def _exchange(
     is_sent = is_right & (starts[which] <= rows) & (rows < ends[which])
     sent = operands.at[senders[which], sources[which] + rows - starts[which]].get(mode="clip")
     return jnp.where(jnp.expand_dims(is_sent, range(1, output.ndim)), sent, output)
-
-
-def _require_sound(operand_rows: int, output_rows: int, **slices: jax.Array) -> jax.Array:
-    """Checks the slices that this device receives, which are in the order of their starts."""
-    source, size, start = slices["source"], slices["size"], slices["start"]
-    has_rows = size > 0
-    sends = "device {sender} of its group sends {size} rows to device {receiver}"
-    faults = {
-        f"{sends}. A size cannot be negative.": size < 0,
-        f"{sends} (send_sizes[{{i}}]), which expects {{expected}} (recv_sizes[{{j}}]). Make "
-        "recv_sizes with lax.all_to_all(send_sizes, axis_name, 0, 0, tiled=True).": (
-            size != slices["expected"]
-        ),
-        f"{sends} from row {{source}} on (input_offsets[{{i}}]), which is out of bounds: the "
-        f"operand has {operand_rows} rows.": (
-            has_rows & ((source < 0) | (size > operand_rows - source))
-        ),
-        f"{sends} for row {{start}} on (output_offsets[{{i}}]), which is out of bounds: the "
-        f"output has {output_rows} rows. Give it more, or cap the sizes.": (
-            has_rows & ((start < 0) | (size > output_rows - start))
-        ),
-        f"{sends} for row {{start}} on (output_offsets[{{i}}]), where another slice fills the rows "
-        "up to {filled}. On a TPU the two would overwrite each other.": (
-            has_rows & (start < slices["filled"])
-        ),
-    }
-    return checks.require(PRIMITIVE, faults, **slices)

@@ -31,8 +31,6 @@ def lower(module: ir.Module, first_index: int) -> list[Check]:
             attributes = ir.DictAttr(op.attributes["composite_attributes"])
             subject, texts = (ir.StringAttr(attributes[k]).value for k in ("subject", "messages"))
             heading = subject + locations.source_of([site])
-            if "transpose(" in str(site.location):
-                heading += ", as JAX transposes it for the gradient"
             numbers: Any = op.results[0].type
             result = jax.ShapeDtypeStruct(numbers.shape, f"int{numbers.element_type.width}")
             with ir.InsertionPoint(op), op.location:
