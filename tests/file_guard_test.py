@@ -68,6 +68,9 @@ CHANGES = {
     "replace": replace_with_new,
     "remove": lambda: Path(OLD).unlink(missing_ok=True),
     "remove by dir_fd": lambda: through_a_descriptor(lambda d: os.unlink("weights.npy", dir_fd=d)),
+    "open by dir_fd": lambda: through_a_descriptor(
+        lambda d: os.open("weights.npy", os.O_TRUNC, dir_fd=d)
+    ),
     "rmtree": lambda: shutil.rmtree("run/step_1/", ignore_errors=True),
     "rename the folder": lambda: os.rename("run/step_1", "trash"),
     "move": lambda: shutil.move(OLD, "trash"),
@@ -129,7 +132,7 @@ def test_appending_locks_devices_and_caches_stay_allowed(start, monkeypatch):
     with open("log", "a") as log:
         log.write(", and more")
     assert Path("log").read_text() == "real log, and more"
-    for name in ("lock", os.devnull, *cached):
+    for name in ("lock", "lock", os.devnull, *cached):
         Path(name).write_text("new")
     for name in cached:
         os.remove(name)
@@ -174,6 +177,12 @@ def test_the_command_guards_from_the_first_line_on_and_in_child_processes(tmp_pa
     [
         ("import jax", {"POCKETPOD_MODE": "dry"}),
         ("import pocketpod; pocketpod.configure(mode='dry')", {"JAX_PLATFORMS": None}),
+        pytest.param(
+            "import os, sys, pocketpod; pocketpod.configure(mode='dry'); "
+            "os.execl(sys.executable, sys.executable, '-c', 'import jax; open(\"old\", \"w\")')",
+            {},
+            id="and what they start",
+        ),
     ],
 )
 def test_so_do_the_other_ways_to_start_a_dry_run(tmp_path, code, variables):

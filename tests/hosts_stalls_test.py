@@ -73,8 +73,16 @@ def test_a_host_that_is_stopped_in_the_middle_of_a_program_is_named(tmp_path):
     assert "Host 1 has been stopped" in result.stderr
 
 
-def test_so_is_one_that_never_comes_to_a_collective(tmp_path):
-    result = run(tmp_path, SPINNING + "    step(1.0).block_until_ready()", "--timeout", "3")
+def test_so_is_one_that_never_comes_to_a_collective_although_a_loader_is_busy(tmp_path):
+    code = """
+    import threading
+    def load():
+        while True:
+            sum(range(10**5)), time.sleep(0.005)
+    threading.Thread(target=load, daemon=True).start()
+    step(1.0).block_until_ready()
+    """
+    result = run(tmp_path, SPINNING + code, "--timeout", "3")
     assert result.returncode == 124
     assert "host 0 waits for host 1 in jit_step" in result.stderr
     assert result.stderr.endswith("gave up on host 1, at --timeout 3\n")

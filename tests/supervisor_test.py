@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -45,6 +46,18 @@ def test_a_signal_arrives_once_whether_it_is_for_the_process_or_its_group(tmp_pa
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMIN):
             send(launcher.pid, number)
             assert int(launcher.stdout.readline()) == number
+        assert rest_of(launcher) == ("", 0)
+
+
+@pytest.mark.parametrize("pattern", [b"job.py", b"pocketpod", b"python"])
+def test_so_does_one_that_is_sent_by_name_as_with_pkill(tmp_path, pattern):
+    with running(tmp_path) as launcher:
+        launcher.stdout.readline()
+        children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
+        processes = [launcher.pid, *map(int, children)]
+        for process in [p for p in processes if pattern in Path(f"/proc/{p}/cmdline").read_bytes()]:
+            os.kill(process, signal.SIGRTMIN)
+        assert int(launcher.stdout.readline()) == signal.SIGRTMIN
         assert rest_of(launcher) == ("", 0)
 
 

@@ -1,4 +1,4 @@
-"""Parts the plugin, the engine and JAX again when the process ends, in whichever way it does."""
+"""Finishes the report and shuts the plugin down, in whichever way the process ends."""
 
 import atexit
 import functools
@@ -21,15 +21,16 @@ _POLL_MILLISECONDS = 50
 
 def prepare(plugin: _native.Plugin, recorder: Recorder, membership: Membership) -> None:
     """Registers what is to happen at an ordinary exit, at `os._exit` and at an exec."""
-    # Other exit handlers may still use JAX, and most run after ours. Their arguments are dropped
-    # only when all have run.
+    # Other exit handlers may still use JAX, and most run after ours. Python drops the handlers'
+    # arguments only when all have run, so `_Shutdown.__del__` comes last.
     atexit.register(_Shutdown.begin, _Shutdown(plugin, recorder))
 
     def exit_now(original: Callable[[int], NoReturn], status: int) -> NoReturn:
         try:
-            substitute = recorder.finish(None)
-            if status % 256 == 0:
-                status = substitute
+            if status % 256:
+                recorder.finish(SystemExit(status))
+            else:
+                status = recorder.finish(None)
                 membership.leave_before_abrupt_exit()
         finally:
             original(status)

@@ -6,6 +6,8 @@ is early enough: `np.save` truncates its file before it reads the array.
 
 import contextlib
 import errno
+import fcntl
+import functools
 import os
 import re
 import stat
@@ -22,6 +24,7 @@ VARIABLE = "_POCKETPOD_DRY_SINCE"
 """Holds the start of a guarded run in nanoseconds, so that its child processes are guarded too."""
 
 _CLOCK_REALTIME_COARSE = 5  # Linux stamps files with this clock, which lags by up to a tick.
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _CACHE_FOLDERS = frozenset(("__pycache__", ".hypothesis"))
 _JAX_CACHE_ENTRY = re.compile(r".*-[0-9a-f]{64}-(cache|atime)|\.lockfile")
 
@@ -33,6 +36,7 @@ class _Guard:
     def __init__(self) -> None:
         self.since: int | None = None
         """When the guarded run started, or None while there is none."""
+        self.is_inherited = False
         self.thread = threading.local()
         self._is_hooked = False
         # A file's time stamps do not always tell, so the run's own doings are remembered.
@@ -49,7 +53,7 @@ class _Guard:
             "os.remove": self._delete,
             "shutil.rmtree": self._delete,
             "os.rename": self._rename,
-            # It would take a refused rename for a reason to copy.
+            # shutil.move would copy the file if only its rename were refused.
             "shutil.move": lambda old, _new: self._spare("move", _entry(old, None)),
             **dict.fromkeys(("os.chmod", "os.chown", "os.link", "os.utime"), self._touch),
         }
@@ -59,9 +63,10 @@ class _Guard:
                 handlers[event](*arguments)
 
         sys.addaudithook(hook)
+        os.open = _with_whole_paths(os.open)
 
     def _open(self, path: _Path, _mode: object, flags: int) -> None:
-        if isinstance(path, int) or not flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC):
+        if isinstance(path, int) or not flags & _WRITING:
             return
         file = _resolved(path)
         if not os.path.lexists(file):
@@ -78,8 +83,10 @@ class _Guard:
 
     def _overwrite(self, file: str) -> None:
         # An empty file, such as a lock, has nothing to lose.
-        if self._is_guarded(file) and os.path.getsize(file) and not _is_our_output(file):
-            raise _refusal("overwrite", file)
+        if self._is_guarded(file):
+            if os.path.getsize(file) and not _is_our_output(file):
+                raise _refusal("overwrite", file)
+            self._is_old[file] = False
 
     def _delete(self, path: _Path, folder: int | None) -> None:
         self._spare("delete", _entry(path, folder))
@@ -119,6 +126,9 @@ _guard = _Guard()
 
 def follow(settings: config.Settings) -> None:
     """Starts or stops guarding, as `settings` ask, in this process and those that it starts."""
+    names_mode = settings.mode != "auto" or config.SETTINGS["mode"].variable in os.environ
+    if _guard.is_inherited and not (names_mode or settings.dry_overwrite):
+        return  # It is still a part of the dry run, although `configure` has not told it so.
     if settings.mode != "dry" or settings.dry_overwrite:
         _guard.since = None
         os.environ.pop(VARIABLE, None)
@@ -132,6 +142,7 @@ def follow(settings: config.Settings) -> None:
 
 def inherit() -> None:
     """Starts guarding a process that a guarded one has started."""
+    _guard.is_inherited = True
     _guard.start(int(os.environ[VARIABLE]))
 
 
@@ -143,6 +154,21 @@ def lifted() -> Iterator[None]:
         yield
     finally:
         _guard.thread.is_lifted = before
+
+
+def _with_whole_paths(os_open: Callable[..., int]) -> Callable[..., int]:
+    """Wraps `os.open`, whose audit event does not say which folder a path is relative to."""
+
+    @functools.wraps(os_open)
+    def opened(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
+        if dir_fd is None or not flags & _WRITING:
+            return os_open(path, flags, mode, dir_fd=dir_fd)
+        sys.audit("open", _entry(path, dir_fd), None, flags)
+        with lifted():
+            return os_open(path, flags, mode, dir_fd=dir_fd)
+
+    os.supports_dir_fd.add(opened)
+    return opened
 
 
 def _resolved(path: _Path) -> str:
@@ -158,8 +184,11 @@ def _entry(path: _Path, folder: int | None) -> str:
 
 
 def _is_our_output(file: str) -> bool:
-    """Whether standard output or standard error goes there, so that /dev/stdout can be opened."""
-    return file in (_resolved(1), _resolved(2))
+    """Whether a shell has emptied the file for our output, so that /dev/stdout can be opened."""
+    return any(
+        file == _resolved(descriptor) and not fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
+        for descriptor in (1, 2)
+    )
 
 
 def _is_cached(file: Path) -> bool:
@@ -168,7 +197,7 @@ def _is_cached(file: Path) -> bool:
     users = Path(
         os.path.realpath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     )
-    here = Path(os.path.realpath(os.curdir))
+    here = Path(os.path.realpath("/proc/self/cwd"))
     return any(
         folder.name in _CACHE_FOLDERS or folder == users or os.path.exists(folder / "CACHEDIR.TAG")
         for folder in file.parents

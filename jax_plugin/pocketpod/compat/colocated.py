@@ -131,8 +131,8 @@ def _hand_over(plugin: _native.Plugin, x: Any, target: Any, may_alias: bool) -> 
 
     pieces = _pieces(plugin, source)
     # A script may fill its NumPy array again, and that must not show on the pod.
-    mutable = uploads.addresses_of_numpy() if _platform(target) == PLATFORM else ()
-    pieces = [p.copy() if not may_alias or p.ctypes.data in mutable else p for p in pieces]
+    if not may_alias or (_platform(target) == PLATFORM and any(map(uploads.is_numpys, pieces))):
+        pieces = [piece.copy() for piece in pieces]
     if not pieces:
         moved = ArrayImpl(aval, sharding, [], committed=True)
     elif _platform(target) == "cpu" or dtype.kind == "T":

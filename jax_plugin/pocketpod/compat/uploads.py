@@ -40,7 +40,9 @@ def hooks() -> list[Hook]:
         **kwargs: object,
     ) -> object:
         if xs and isinstance(xs[0], np.ndarray) and not is_ours(devices[0].client):
-            _lent.update((id(x), x) for x in xs if isinstance(x, np.ndarray))
+            _lent.update(
+                (id(owner), owner) for owner in map(_owner, xs) if isinstance(owner, np.ndarray)
+            )
         if not xs or not _is_large(xs[0]):  # The pieces of one array all have one size.
             return original(aval, sharding, xs, devices, *rest, **kwargs)
         return _as_batch(xs, lambda: original(aval, sharding, xs, devices, *rest, **kwargs))
@@ -51,10 +53,16 @@ def hooks() -> list[Hook]:
     ]
 
 
-def addresses_of_numpy() -> set[int]:
-    """Returns where the NumPy arrays lie that the cpu backend may be reading in place."""
+def is_numpys(values: np.ndarray[Any, Any]) -> bool:
+    """Whether `values` may lie in a NumPy array that the cpu backend reads in place."""
     alive = (reference() for reference in _lent.valuerefs())
-    return {x.ctypes.data for x in alive if x is not None}
+    return any(owner is not None and np.may_share_memory(values, owner) for owner in alive)
+
+
+def _owner(view: Any) -> Any:
+    while isinstance(getattr(view, "base", None), np.ndarray):
+        view = view.base
+    return view
 
 
 def _is_large(value: object) -> bool:

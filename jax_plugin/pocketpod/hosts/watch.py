@@ -19,7 +19,11 @@ _PERIOD_SECONDS = 0.2
 # For the error to come out of the script's next read, with a traceback.
 _GRACE_SECONDS = 2.0
 # An idle host still takes about 1% of a core, for its heartbeats and its report.
-_IDLE_CPU_SHARE, _BURST_CPU_SECONDS = 0.025, 0.05
+_IDLE_CPU_SHARE = 0.025
+# A host that exceeds this share by so many CPU seconds is at work.
+_BURST_CPU_SECONDS = 0.05
+# Linux numbers a thread's clock by its id. Unlike pthread_getcpuclockid, that is safe at its end.
+_THREAD_CPU_CLOCK = 6
 
 
 class _Idleness:
@@ -30,16 +34,30 @@ class _Idleness:
 
     def __init__(self) -> None:
         self._turn = 0
-        self._since = self._checked = self._cpu = self._excess = 0.0
+        self._since = self._checked = self._cpu = 0.0
+        self._excess = 0.0
+        """The CPU seconds that it has lately taken beyond an idle host's share."""
 
     def seconds(self, turn: int) -> float:
-        now, cpu = time.monotonic(), time.process_time()
+        now, cpu = time.monotonic(), time.process_time() - _background_cpu_seconds()
         allowed = _IDLE_CPU_SHARE * (now - self._checked)
         self._excess = max(0.0, self._excess + cpu - self._cpu - allowed)
         self._checked, self._cpu = now, cpu
         if turn != self._turn or self._excess > _BURST_CPU_SECONDS:
             self._turn, self._since, self._excess = turn, now, 0.0
         return now - self._since
+
+
+def _background_cpu_seconds() -> float:
+    """Returns the CPU time of the threads that Python has started, such as a data loader's."""
+    seconds = 0.0
+    for thread in threading.enumerate():
+        # Threads of XLA's that have run a callback are listed too, and they do a program's work.
+        is_pythons = type(thread).__name__ not in ("_MainThread", "_DummyThread")
+        if is_pythons and thread.native_id:
+            with contextlib.suppress(OSError):  # It has just ended.
+                seconds += time.clock_gettime(~thread.native_id << 3 | _THREAD_CPU_CLOCK)
+    return seconds
 
 
 class Watch:

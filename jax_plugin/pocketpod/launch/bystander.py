@@ -5,7 +5,6 @@ It runs without the rest of the package, and with every signal blocked.
 
 import os
 import signal
-import sys
 
 # A sender that signals processes one by one may not have reached this one yet.
 _PATIENCE_SECONDS = 0.05
@@ -17,7 +16,7 @@ def main() -> None:
     # The parent has been killed, and has left its temporary folder behind.
     import shutil
 
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    shutil.rmtree(os.environ["SCRATCH"], ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def run(
     if request.is_quiet and not request.fail_on and not settings.report:
         become_python()
     with tempfile.TemporaryDirectory(prefix="pocketpod-") as parts:
-        code = supervisor.run(lambda: become_python(parts), Path(parts))
+        code = supervisor.run(lambda: become_python(parts), program, Path(parts))
         report, folder = files.merge_parts(Path(parts), document.empty(settings, request.command))
     if code < 0:
         report["error"] = report["error"] or f"died of signal {-code} ({signal.strsignal(-code)})"

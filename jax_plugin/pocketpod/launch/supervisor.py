@@ -2,37 +2,36 @@
 
 The two share a process group, and so a terminal. A signal for the group, such as Ctrl-C, reaches
 the child by itself, and one for this process alone is passed on. So the child gets each once.
+A third process, the bystander, tells the two kinds apart: it gets only those of the first.
 """
 
 import contextlib
+import fcntl
 import os
 import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from pocketpod.launch import bystander, family
+from pocketpod.launch import family
 
 _JOB_CONTROL = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
-def run(become_child: Callable[[], NoReturn], scratch: Path) -> int:
+def run(become_child: Callable[[], NoReturn], arguments: Sequence[str], scratch: Path) -> int:
     """Returns the child's exit code, or minus the signal that it died of. Leaves signals blocked.
 
-    If this process is killed, the child is too, and the folder `scratch` is removed.
+    `arguments` are those that the child's Python is going to have. If this process is killed, the
+    child is too, and the folder `scratch` is removed.
     """
     parent, signals = os.getpid(), signal.valid_signals()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     # If SIGCHLD is ignored, children leave no exit code.
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    command = [sys.executable, "-I", "-S", bystander.__file__, str(scratch)]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        command, 0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
-    ) as witness:
+    with _start_bystander(arguments, scratch) as bystander:
         if (child := os.fork()) == 0:
             try:
                 family.die_with_parent()
@@ -46,17 +45,35 @@ def run(become_child: Callable[[], NoReturn], scratch: Path) -> int:
         _let_go_of_input_and_output()
         while (code := _poll(child)) is None:
             number = signal.sigwait(signals)
-            if number != signal.SIGCHLD and not _has_reached(child, number, witness):
+            if number != signal.SIGCHLD and not _has_reached(child, number, bystander):
                 os.kill(child, number)
-        witness.kill()
+        bystander.kill()
     return code
+
+
+def _start_bystander(arguments: Sequence[str], scratch: Path) -> "subprocess.Popen[bytes]":
+    """Its command line resembles the child's, so that `pkill -f` hits both or neither."""
+    with Path(__file__).with_name("bystander.py").open("rb") as file:
+        code = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", f"/proc/self/fd/{code}", *arguments],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[code],
+            env={**os.environ, "SCRATCH": str(scratch)},
+        )
+    finally:
+        os.close(code)
 
 
 def _let_go_of_input_and_output() -> None:
     """Lets the other end of a pipe notice when the child closes its own."""
     with open(os.devnull, "r+b") as nothing:
-        for descriptor in (0, 1):
-            os.dup2(nothing.fileno(), descriptor)
+        for stream in filter(None, (sys.__stdin__, sys.__stdout__)):
+            os.dup2(nothing.fileno(), stream.fileno())
 
 
 def _poll(child: int) -> int | None:
@@ -71,10 +88,10 @@ def _poll(child: int) -> int | None:
     return None
 
 
-def _has_reached(child: int, number: int, witness: "subprocess.Popen[bytes]") -> bool:
+def _has_reached(child: int, number: int, bystander: "subprocess.Popen[bytes]") -> bool:
     """Whether the signal that this process has just taken was sent to the child as well."""
-    assert witness.stdin
-    assert witness.stdout
+    assert bystander.stdin
+    assert bystander.stdout
     with contextlib.suppress(BrokenPipeError):
-        witness.stdin.write(bytes([number]))
-    return witness.stdout.read(1) == b"1" and os.getpgid(child) == os.getpgrp()
+        bystander.stdin.write(bytes([number]))
+    return bystander.stdout.read(1) == b"1" and os.getpgid(child) == os.getpgrp()

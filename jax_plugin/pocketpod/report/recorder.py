@@ -36,7 +36,9 @@ if TYPE_CHECKING:
 
 # A process that is killed has no last word, so it passes on its record every so often.
 _TICK_SECONDS = 0.1
+# A write is followed by a pause that is so many times as long, which bounds its cost at 2%.
 _PAUSE_FOR_EACH_SECOND_OF_WORK = 50
+_LONGEST_WRITE_SECONDS = 30
 
 
 @dataclasses.dataclass
@@ -164,15 +166,18 @@ class Recorder:
         """
         if not (self.is_on and (self._has_started or self._request or error)):
             return 0
+        # A watchdog's os._exit must get through while another thread hangs in a write.
+        if not self._lock.acquire(timeout=_LONGEST_WRITE_SECONDS):
+            return 1
         try:
-            live = self._live_findings()
-            with self._lock:
-                return self._finish(self._report(live), error)
+            return self._finish(self._report(self._live_findings()), error)
         except config.SettingError:
             return 0  # The script has been told of it.
         except Exception:
             _say(f"the report has failed.\n{traceback.format_exc()}")
             return 1  # Or --fail-on would let the run pass.
+        finally:
+            self._lock.release()
 
     def _finish(self, report: Document, error: BaseException | None) -> int:
         self._has_ended.set()
