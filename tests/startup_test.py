@@ -117,3 +117,11 @@ def test_configure_after_first_use_is_refused_unless_nothing_changes():
     with pytest.raises(RuntimeError, match="too late"):
         pocketpod.configure("v5e:4x4")
     assert jax.device_count() == 8
+
+
+def test_the_functions_of_os_that_pocketpod_wraps_can_still_be_sent_to_a_worker():
+    code = """
+        import os, pickle, jax
+        print([pickle.loads(pickle.dumps(f)) is f for f in (os._exit, os.execv)], os._exit.__name__)
+    """
+    assert output_of(code) == "[True, True] _exit"

@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from pocketpod import _native
 from pocketpod.compat import coordination, effects
@@ -39,14 +39,23 @@ def prepare(plugin: _native.Plugin, recorder: Recorder, membership: Membership) 
         recorder.flush()
         return original(*args, **kwargs)
 
-    wrappers: dict[str, Any] = {"_exit": exit_now, "execv": execute, "execve": execute}
-    for name, wrapper in wrappers.items():
-        original = getattr(os, name)
-        wrapped = functools.update_wrapper(functools.partial(wrapper, original), original)
-        for module in (os, posix):
-            setattr(module, name, wrapped)
-        if original in os.supports_fd:
-            os.supports_fd.add(wrapped)
+    _wrap("_exit", exit_now)
+    _wrap("execv", execute)
+    _wrap("execve", execute)
+
+
+def _wrap(name: str, wrapper: Callable[..., object]) -> None:
+    """Makes `os.name(...)` call `wrapper(original, ...)`. The function can still be pickled."""
+    original = getattr(os, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: object, **kwargs: object) -> object:
+        return wrapper(original, *args, **kwargs)
+
+    for module in (os, posix):
+        setattr(module, name, wrapped)
+    if original in os.supports_fd:
+        os.supports_fd.add(wrapped)
 
 
 class _Shutdown:
@@ -63,7 +72,7 @@ class _Shutdown:
     def begin(self) -> None:
         """Runs before JAX's exit handlers, which would wait without end for a stuck callback."""
         if os.getpid() != self._pid:
-            return None
+            return
         error = getattr(sys, "last_value", None)
         if code := self._recorder.finish(error):
             _native.exit_with_in_place_of_zero(code)
@@ -72,7 +81,8 @@ class _Shutdown:
         try:
             while not _native.await_callbacks(_POLL_MILLISECONDS):
                 if self._is_overdue():
-                    return effects.abandon()
+                    effects.abandon()
+                    break
         except KeyboardInterrupt:
             self._deadline = time.monotonic()
             effects.abandon()

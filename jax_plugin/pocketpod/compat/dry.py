@@ -95,11 +95,8 @@ def hooks(
     ) -> object:
         # The plugin sees only the pieces, which may be small.
         if (most := limit()) is not None and xs:
-            size, is_to_pod = (
-                math.prod(aval.shape) * aval.dtype.itemsize,
-                is_ours(devices[0].client),
-            )
-            is_large = size > _native.MAX_SMALL_BYTES
+            size = math.prod(aval.shape) * aval.dtype.itemsize
+            is_large, is_to_pod = size > _native.MAX_SMALL_BYTES, is_ours(devices[0].client)
             if is_to_pod and size > most and isinstance(xs[0], np.ndarray):
                 xs = [_uncomputed(xs[0].shape, aval.dtype, is_large)] * len(xs)
             elif is_large:

@@ -1,12 +1,11 @@
 """A job that this process has joined."""
 
 import dataclasses
-import importlib.metadata
 import resource
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from pocketpod import _native, config, topology
+from pocketpod import _native, config, topology, version
 from pocketpod.compat import xla
 from pocketpod.compat.coordination import Coordination
 from pocketpod.engine.connections import Connections
@@ -73,7 +72,7 @@ class Job:
         self, exchange: roster.Exchange, settings: config.Settings, cpu_devices: int
     ) -> list[roster.Entry]:
         software = (
-            f"pocketpod {importlib.metadata.version('pocketpod')}, jaxlib {xla.JAXLIB_VERSION}"
+            f"pocketpod {version.release()}, jaxlib {xla.JAXLIB_VERSION}"
             f", transfer protocol {_native.TRANSFER_PROTOCOL_VERSION}"
         )
         own = roster.Entry(
