@@ -17,7 +17,7 @@
 
 namespace pocketpod::transfer {
 
-// For tests: passes connections on to a port of loopback, and flips one bit on the way.
+// This test helper passes connections on to a port of loopback, and flips one bit on the way.
 class Relay {
  public:
   struct Flip {

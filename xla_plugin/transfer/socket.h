@@ -77,7 +77,7 @@ class Socket {
   int fd() const { return descriptor_.fd(); }
   bool is_local() const { return is_local_; }
   uint16_t port() const;
-  // Of a local socket: the effective user of the other end, when that connected or listened.
+  // Returns the effective user that a local socket's other end had when it connected or listened.
   uid_t peer_user() const;
 
   // Nothing if no connection is waiting.

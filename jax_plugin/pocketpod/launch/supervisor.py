@@ -52,7 +52,7 @@ def run(become_child: Callable[[], NoReturn], arguments: Sequence[str], scratch:
 
 
 def _start_bystander(arguments: Sequence[str], scratch: Path) -> "subprocess.Popen[bytes]":
-    """Its command line resembles the child's, so that `pkill -f` hits both or neither."""
+    """Starts the bystander with the child's arguments, so that `pkill -f` hits both or neither."""
     with Path(__file__).with_name("bystander.py").open("rb") as file:
         code = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
     try:
