@@ -54,6 +54,9 @@ class Catalog:
     def findings(self) -> list[Finding]:
         return [finding for entry in self._entries for finding in entry.findings]
 
+    def findings_of(self, number: int) -> Sequence[Finding]:
+        return self._entries[number].findings
+
     def programs(self, calls: Sequence[int]) -> list[Document]:
         return [entry.data | {"calls": count} for entry, count in self._with(calls)]
 

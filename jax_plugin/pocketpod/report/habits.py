@@ -38,17 +38,21 @@ class Habits:
         self._histories: dict[tuple[str, str], _History] = {}
         self._reads: dict[str, Finding] = {}
 
-    def note_compile(self, request: Compile) -> None:
+    def note_compile(self, request: Compile) -> list[Finding]:
+        """Returns the finding that begins with this compile, if one does."""
         key = request.function, request.defined_at
-        if key in self._histories:
-            self._histories[key].add(request)
-        elif is_users(request):
+        if history := self._histories.get(key):
+            history.add(request)
+            return [_recompiles(history)] if history.compiles == _MANY_COMPILES else []
+        if is_users(request):
             self._histories[key] = _History(request)
+        return []
 
-    def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> None:
+    def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> list[Finding]:
+        """Returns the read's finding, unless its line has one already."""
         source = sources.innermost([*xla.user_frames()])
         if source in self._reads:
-            return
+            return []
         what = f"{array_type(dtypes.name(x.dtype), x.shape)} ({_native.format_bytes(x.nbytes)})"
         remedy = (
             "A jitted function closes over it; pass it as an argument."
@@ -64,6 +68,7 @@ class Habits:
             x.nbytes,
             source,
         )
+        return [self._reads[source]]
 
     def findings(self) -> list[Finding]:
         repeated = (each for each in self._histories.values() if each.compiles >= _MANY_COMPILES)

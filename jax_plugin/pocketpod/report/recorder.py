@@ -72,6 +72,7 @@ class Recorder:
         self._has_ended = threading.Event()
         self._left_out: list[str] = []
         self._published: Document = {}
+        self._published_codes: set[str] = set()
         self._changes = 0
         # A script that replaces itself through exec leaves a part for each of its lives.
         self._part_name = str(time.time_ns()) + secrets.token_hex(4)
@@ -112,8 +113,7 @@ class Recorder:
         finally:
             self._compiles.pop(request.program, None)
         with self._lock:
-            self._habits.note_compile(request)
-            self._publish_news(self._habits.findings())
+            self._publish_news(self._habits.note_compile(request))
 
     def add(self, key: str, described: Described, serialized_pod: str) -> int:
         """Returns the program's entry in the journal. Those with one `key` are one program."""
@@ -135,13 +135,12 @@ class Recorder:
                 self._publish(self._report([]), with_page=False)
             return -1
         with self._lock:
-            self._publish_news(self._catalog.findings())
+            self._publish_news(self._catalog.findings_of(entry))
         return entry
 
     def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> None:
         with self._lock:
-            self._habits.note_spanning_read(x, hosts, is_constant=is_constant)
-            self._publish_news(self._habits.findings())
+            self._publish_news(self._habits.note_spanning_read(x, hosts, is_constant=is_constant))
 
     def note_shortage(self, message: str) -> None:
         self._shortage = message
@@ -189,7 +188,9 @@ class Recorder:
         return ending.conclude(report, self._folder(), request, _say)
 
     def _keep_publishing(self) -> None:
-        paces = _Pace(with_page=False, least_pause=0), _Pace(with_page=True, least_pause=1)
+        paces = [_Pace(with_page=False, least_pause=0)] if self._parts() else []
+        if self._folder() and not LINE.ticket:
+            paces.append(_Pace(with_page=True, least_pause=1))
         while not self._has_ended.wait(_TICK_SECONDS):
             for pace in paces:
                 with self._lock:
@@ -207,8 +208,7 @@ class Recorder:
         self._changes += 1
         if not self._parts() or self._has_ended.is_set():
             return
-        known = {each["code"] for each in self._published.get("findings", ())}
-        if any(each.code not in known for each in found):
+        if any(each.code not in self._published_codes for each in found):
             self._publish(self._report([]), with_page=False)
 
     def _publish(self, report: Document, *, with_page: bool) -> bool:
@@ -218,6 +218,7 @@ class Recorder:
             if parts and report != self._published:
                 files.write_part(report, parts, self._part_name, folder=folder and str(folder))
             self._published = report
+            self._published_codes = {each["code"] for each in report["findings"]}
             if with_page and folder and not LINE.ticket:
                 files.contribute(report, folder, job.id) if job else files.write(report, folder)
         except OSError as error:
