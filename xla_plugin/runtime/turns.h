@@ -30,7 +30,7 @@ class Turn {
     // Whether the program has callbacks. It then ends within Program::Run, and may fail on some of
     // its hosts alone.
     bool calls_back = false;
-    // The launch's.
+    // These two are the launch's own events.
     std::shared_ptr<Event> placed = nullptr;
     std::shared_ptr<Event> ready = nullptr;
   };
@@ -44,7 +44,7 @@ class Turn {
   Turn(std::shared_ptr<Hosts> hosts, std::shared_ptr<State> state, std::shared_ptr<Event> previous)
       : hosts_(std::move(hosts)), state_(std::move(state)), previous_(std::move(previous)) {}
 
-  // As in Launch, for when the launch's `inputs` have settled.
+  // Returns the next event that the launch must wait for once its `inputs` have settled, or null.
   std::shared_ptr<Event> NextDependency(const Status& inputs);
 
   bool is_meeting() const { return meeting_ != nullptr; }

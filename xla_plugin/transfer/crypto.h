@@ -20,7 +20,7 @@ std::string_view AsBytes(const std::array<uint8_t, size>& array) {
   return {reinterpret_cast<const char*>(array.data()), size};
 }
 
-// These come from the system's generator. The number is never zero.
+// Both functions draw from the system's random generator. RandomNumber never returns zero.
 uint64_t RandomNumber();
 Salt RandomSalt();
 

@@ -197,7 +197,7 @@ inline auto Fields(auto& m) {
 template <typename T>
 concept List = requires(T list) { list.resize(0); };
 
-// These are sent as they lie in memory.
+// A plain value is sent as it lies in memory.
 template <typename T>
 concept Plain = std::integral<T> || std::same_as<T, std::array<uint8_t, sizeof(T)>>;
 
