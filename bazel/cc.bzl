@@ -4,8 +4,8 @@ load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 _COPTS = ["-Wall", "-Wextra", "-fvisibility=hidden"]
 
-def plugin_library(name, **kwargs):
-    cc_library(name = name, copts = _COPTS, **kwargs)
+def plugin_library(name, copts = [], **kwargs):
+    cc_library(name = name, copts = _COPTS + copts, **kwargs)
 
 def plugin_test(name, deps, **kwargs):
     cc_test(

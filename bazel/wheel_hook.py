@@ -12,9 +12,11 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
+_FILE_GUARD = "pocketpod/file_guard/libpocketpod_file_guard.so"
 # What //jax_plugin:generated builds, and the name of each file once installed.
 GENERATED = {
     "pocketpod/_native.so": "pocketpod/_native" + sysconfig.get_config_var("EXT_SUFFIX"),
+    _FILE_GUARD: _FILE_GUARD,
     "pocketpod/xla_protos.binpb": "pocketpod/xla_protos.binpb",
 }
 

@@ -5,13 +5,17 @@ import os
 import pickle
 import re
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from pocketpod import config, file_guard
+from pocketpod.file_guard import policy
 from tests import jobs, support
 
 OLD = "run/step_1/weights.npy"
@@ -58,6 +62,8 @@ def truncate_after_appending():
 CHANGES = {
     "np.save": lambda: np.save(OLD, np.zeros(3)),
     "pickle": lambda: Path(OLD).write_bytes(pickle.dumps(0)),
+    "h5py": lambda: h5py.File(OLD, "w"),
+    "safetensors": lambda: safetensors.numpy.save_file({"w": np.zeros(3)}, OLD),
     "in place": lambda: np.memmap(OLD, mode="r+"),
     "bytes": lambda: os.open(os.fsencode(OLD), os.O_WRONLY),
     "append and truncate": lambda: os.open(OLD, os.O_WRONLY | os.O_APPEND | os.O_TRUNC),
@@ -97,13 +103,60 @@ def test_a_link_is_kept_and_so_is_what_is_new_in_a_folder_that_cannot_go(start):
     assert (contents(), os.readlink("run/latest")) == (before, "step_1")
 
 
-def test_a_file_system_without_birth_times_is_guarded_too(start, monkeypatch):
-    monkeypatch.setattr(file_guard._native, "birth_time_ns", lambda _: 0)
+COMMANDS = [
+    f"echo 0 > {OLD}",
+    f"cp /bin/sh {OLD}",
+    f"echo 0 | tee {OLD}",
+    f"sed -i s/real/fake/ {OLD}",
+    f"truncate --size 0 {OLD}",
+    f"touch new; mv new {OLD}",
+    "mv run/step_1 trash",
+    "rm -rf run/step_1",
+    "find . -name '*.npy' -delete",
+]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_other_programs_are_refused_too(start, command):
     start()
-    with open(OLD, "a") as file:
-        file.write("more")
+    result = subprocess.run(command, shell=True, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert re.search(f"dry run .* --dry-overwrite .*/{re.escape(OLD)}", result.stderr)
+    assert Path(OLD).read_text() == f"real {OLD}"
+
+
+def test_other_programs_may_do_all_that_to_new_files_and_get_no_libstdcxx(start):
+    shutil.rmtree("run")
+    make("log")
+    start()
+    for command in COMMANDS:
+        make(OLD)
+        subprocess.run(command, shell=True, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run("umask 27; echo more | tee -a log /dev/null > made", shell=True, check=True)
+    assert (Path("log").read_text(), os.stat("made").st_mode & 0o777) == ("real logmore\n", 0o640)
+    libraries = subprocess.check_output(["cat", "/proc/self/maps"], text=True)
+    assert "libpocketpod_file_guard" in libraries
+    assert "libstdc++" not in libraries
+
+
+def test_programs_are_guarded_from_an_installation_with_a_space_in_its_path(start, monkeypatch):
+    os.mkdir("My Projects")
+    copy = shutil.copy(policy.LIBRARY, os.path.abspath("My Projects"))
+    before = dict(os.environ)
+    with monkeypatch.context() as patch:
+        patch.setattr(policy, "LIBRARY", Path(copy))
+        start()
+        assert subprocess.run(["rm", OLD], stderr=subprocess.DEVNULL).returncode == 1
+        start(dry_overwrite=True)
+    assert os.environ == before
+
+
+def test_a_new_name_for_an_old_file_does_not_free_it(start):
+    start()
+    Path("best.npy").unlink(missing_ok=True)
+    os.link(OLD, "best.npy")
     with pytest.raises(PermissionError):
-        os.remove(OLD)
+        np.save("best.npy", np.zeros(3))
 
 
 def test_the_runs_own_files_are_its_to_change_whoever_made_them(start):
@@ -166,10 +219,78 @@ def test_the_command_guards_from_the_first_line_on_and_in_child_processes(tmp_pa
         open("old", "w")
     """
     result = run(tmp_path, code, "--mode", "dry")
-    assert (result.stdout, result.stderr.count("PermissionError")) == ("removed\n", 2)
+    assert (result.stdout, result.stderr.count("PermissionError: ")) == ("removed\n", 2)
     assert (tmp_path / "old").read_text() == "real"
     assert run(tmp_path, code, "--mode", "dry", "--dry-overwrite").returncode == 0
     assert (tmp_path / "old").read_text() == ""
+
+
+def test_each_function_of_libc_works_on_a_new_file_and_fails_on_an_old_one(tmp_path):
+    code = """
+        import ctypes, os
+        libc = ctypes.CDLL(None, use_errno=True)
+        HERE, FLAGS, ZERO = -100, os.O_WRONLY | os.O_TRUNC, ctypes.c_long(0)
+        libc.tmpfile.restype = ctypes.c_void_p
+        def fresh():
+            open("fresh", "w").close()
+            return b"fresh"
+        for names, arguments in {
+            "open open64 __open_2 __open64_2": lambda f: (f, FLAGS),
+            "openat openat64 __openat_2 __openat64_2": lambda f: (HERE, f, FLAGS),
+            "creat creat64": lambda f: (f, 0o600),
+            "fopen fopen64": lambda f: (f, b"wb"),
+            "freopen freopen64": lambda f: (f, b"w+", ctypes.c_void_p(libc.tmpfile())),
+            "truncate truncate64": lambda f: (f, ZERO),
+            "ftruncate ftruncate64": lambda f: (os.open(f, os.O_WRONLY | os.O_APPEND), ZERO),
+            "unlink remove": lambda f: (f,),
+            "unlinkat": lambda f: (HERE, f, 0),
+            "rename": lambda f: (f, b"trash"),
+            "renameat renameat2": lambda f: (HERE, fresh(), HERE, f, 0),
+        }.items():
+            for name in names.split():
+                with open("new", "w") as new:
+                    new.write("draft")
+                libc[name](*arguments(b"new"))
+                assert not os.path.exists("new") or not os.path.getsize("new"), name
+                libc[name](*arguments(b"old"))
+                assert (ctypes.get_errno(), open("old").read()) == (1, "real"), name
+                print(name)
+    """
+    (tmp_path / "old").write_text("real")
+    result = run(tmp_path, code, "--mode", "dry")
+    assert result.returncode == 0, result.stderr
+    assert len(result.stdout.split()) == result.stderr.count("A dry run does not") == 24
+
+
+def test_a_dry_run_spares_what_native_libraries_have_stored(tmp_path):
+    code = """
+        import contextlib, os, sqlite3, h5py, numpy as np, safetensors.numpy, tensorstore as ts
+        values = np.full(4, 0 if "POCKETPOD_MODE" in os.environ else 7)
+        def hdf5(name):
+            with h5py.File(name, "w") as file:
+                file["w"] = values
+        def zarr(name):
+            spec = {"driver": "zarr", "kvstore": f"file://{os.path.abspath(name)}"}
+            opening = ts.open(spec, create=True, open=True, shape=[4], dtype=ts.int64)
+            opening.result().write(values).result()
+        def sqlite(name):
+            with contextlib.closing(sqlite3.connect(name)) as database:
+                database.execute(f"pragma user_version = {values[0]}")
+        def tensors(name):
+            safetensors.numpy.save_file({"w": values}, name)
+        for save in (hdf5, zarr, sqlite, tensors):
+            for _ in range(2):
+                save(f"{save.__name__}-{values[0]}")
+            try:
+                save(f"{save.__name__}-7")
+            except Exception:
+                print(save.__name__)
+    """
+    assert run(tmp_path, code).stdout == ""
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    result = run(tmp_path, code, "--mode", "dry")
+    assert result.stdout.split() == ["hdf5", "zarr", "sqlite", "tensors"], result.stderr
+    assert {path: path.read_bytes() for path in before} == before
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ TOP_TO_BOTTOM = [
     "engine",
     "analysis",
     "compat",
-    "_native config dtypes errors file_guard hlo topology tpu_options version",
+    "file_guard",
+    "_native config dtypes errors hlo import_hooks topology tpu_options version",
 ]
 DEPTH = {name: depth for depth, names in enumerate(TOP_TO_BOTTOM) for name in names.split()}
 

@@ -11,5 +11,8 @@ cc_library(
         "-Wl,--exclude-libs,libsodium.a",
         "-pthread",
     ],
-    visibility = ["@pocketpod//xla_plugin/transfer:__pkg__"],
+    visibility = [
+        "@pocketpod//xla_plugin/file_guard:__pkg__",
+        "@pocketpod//xla_plugin/transfer:__pkg__",
+    ],
 )

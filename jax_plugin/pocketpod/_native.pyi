@@ -95,9 +95,6 @@ def call_as_single_process(function: Callable[[], object], /) -> object:
 def await_callbacks(timeout_ms: int, /) -> bool:
     """Returns whether this thread's programs with callbacks have ended within that time."""
 
-def birth_time_ns(path: bytes, /) -> int:
-    """Returns when a file was made, or 0 if that is not known. It does not follow a link."""
-
 def upload_as_batch(steady: Sequence[NDArray[Any]], upload: Callable[[], object], /) -> object:
     """`upload()`, with the promise that `steady` do not change before it returns."""
 

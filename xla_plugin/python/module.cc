@@ -1,11 +1,9 @@
 // One library with two entry points: PJRT's GetPjrtApi and the Python module pocketpod._native.
 // _native.pyi documents the module.
 
-#include <fcntl.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <sys/stat.h>
 
 #include <chrono>
 #include <map>
@@ -63,16 +61,6 @@ bool AwaitCallbacks(int timeout_ms) {
   if (end->is_set()) return true;
   Interpreter::WithoutGil([&] { end->WaitFor(std::chrono::milliseconds(timeout_ms)); });
   return end->is_set();
-}
-
-// Returns 0 where the file system keeps no such time. Python has no call for this on Linux.
-int64_t BirthTimeNs(const std::string& path) {
-  struct statx facts = {};
-  if (statx(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW, STATX_BTIME, &facts) != 0 ||
-      (facts.stx_mask & STATX_BTIME) == 0) {
-    return 0;
-  }
-  return (facts.stx_btime.tv_sec * 1'000'000'000) + facts.stx_btime.tv_nsec;
 }
 
 HostView Borrow(const Plugin& plugin, uintptr_t address, const std::string& element_type,
@@ -154,7 +142,6 @@ PYBIND11_MODULE(_native, module) {
     return function();
   });
   module.def("await_callbacks", AwaitCallbacks);
-  module.def("birth_time_ns", BirthTimeNs);
   module.def("upload_as_batch", UploadAsBatch);
   module.def("describe_topology", DescribeTopology);
   module.def("deserialize_topology",

@@ -1,0 +1,63 @@
+"""Keeps a dry run from overwriting, moving or deleting the files that were there before it.
+
+A change has to be refused before it has any effect: `np.save` truncates its file before it reads
+the array. One policy decides, in `xla_plugin/file_guard/`. Python's own calls reach it through an
+audit hook. Native code reaches it in the processes that start from now on, which preload it.
+"""
+
+import os
+import time
+
+from pocketpod import config
+from pocketpod.file_guard import audit, libraries, policy
+from pocketpod.file_guard.policy import lifted
+
+__all__ = ["follow", "inherit", "lifted"]
+
+_SINCE = "_POCKETPOD_DRY_SINCE"
+"""Holds the start of a guarded run in nanoseconds, so that its child processes are guarded too."""
+
+_CLOCK_REALTIME_COARSE = 5  # Linux stamps files with this clock, which lags by up to a tick.
+_LONGEST_TICK_NS = 100_000_000
+_is_inherited = False
+
+
+def follow(settings: config.Settings) -> None:
+    """Starts or stops guarding, as `settings` ask, in this process and those that it starts."""
+    names_mode = settings.mode != "auto" or config.SETTINGS["mode"].variable in os.environ
+    if _is_inherited and not (names_mode or settings.dry_overwrite):
+        return  # It is still a part of the dry run, although `configure` has not told it so.
+    if settings.mode != "dry" or settings.dry_overwrite:
+        if os.environ.pop(_SINCE, None):
+            policy.guard_since(0)
+            _set_preloading(False)
+        return
+    since = int(os.environ.setdefault(_SINCE, str(time.time_ns())))
+    while 0 <= since - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < _LONGEST_TICK_NS:
+        time.sleep(0.001)  # From then on, every new file has a later time stamp.
+    _start()
+
+
+def inherit() -> None:
+    """Starts guarding a process that a guarded one has started."""
+    global _is_inherited
+    _is_inherited = True
+    _start()
+
+
+def _start() -> None:
+    policy.guard_since(int(os.environ[_SINCE]))
+    audit.install()
+    libraries.install()
+    _set_preloading(True)
+
+
+def _set_preloading(is_on: bool) -> None:
+    entries = {"LD_PRELOAD": str(policy.LIBRARY)}
+    if " " in str(policy.LIBRARY):  # LD_PRELOAD is split at spaces, and the search path is not.
+        entries = {"LD_PRELOAD": policy.LIBRARY.name, "LD_LIBRARY_PATH": str(policy.LIBRARY.parent)}
+    for variable, ours in entries.items():
+        kept = [each for each in os.environ.pop(variable, "").split(":") if each not in ("", ours)]
+        # Ours comes last, since a sanitizer's runtime has to come first.
+        if value := ":".join([*kept, ours] if is_on else kept):
+            os.environ[variable] = value

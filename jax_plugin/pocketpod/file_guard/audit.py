@@ -1,0 +1,63 @@
+"""Checks each change that Python makes to a file, and raises an error that names its cause."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from pocketpod.file_guard import policy
+from pocketpod.file_guard.policy import File
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+
+
+@functools.cache  # An audit hook cannot be removed, so there is only ever one.
+def install() -> None:
+    handlers: dict[str, Callable[..., None]] = {
+        "open": _open,
+        "os.truncate": lambda file, _length: policy.check_open(file, os.O_WRONLY),
+        "os.remove": functools.partial(policy.check_removal, "delete"),
+        "shutil.rmtree": functools.partial(policy.check_removal, "delete"),
+        "os.rename": _rename,
+        # shutil.move would copy the file if only its rename were refused.
+        "shutil.move": lambda old, _new: policy.check_removal("move", old),
+        **dict.fromkeys(("os.chmod", "os.chown", "os.link", "os.utime"), _touch),
+    }
+
+    def hook(event: str, arguments: tuple[object, ...]) -> None:
+        if event in handlers:
+            handlers[event](*arguments)
+
+    sys.addaudithook(hook)
+    os.open = _with_folders(os.open)
+
+
+def _open(file: File, _mode: object, flags: int) -> None:
+    if flags & _WRITING and not isinstance(file, int):
+        policy.check_open(file, flags)
+
+
+def _touch(file: File, *_: object) -> None:
+    """Like appending, this is allowed, and the policy notes the file's age before it is hidden."""
+    policy.check_open(file, os.O_WRONLY | os.O_APPEND)
+
+
+def _rename(old: File, new: File, old_folder: int, new_folder: int) -> None:
+    policy.check_removal("replace", new, new_folder)
+    policy.check_removal("move", old, old_folder)
+
+
+def _with_folders(os_open: Callable[..., int]) -> Callable[..., int]:
+    """Wraps `os.open`, whose audit event does not say which folder a path is relative to."""
+
+    @functools.wraps(os_open)
+    def opened(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
+        if dir_fd is None or not flags & _WRITING:
+            return os_open(path, flags, mode, dir_fd=dir_fd)
+        policy.check_open(path, flags, dir_fd)
+        with policy.lifted():
+            return os_open(path, flags, mode, dir_fd=dir_fd)
+
+    os.supports_dir_fd.add(opened)
+    return opened
