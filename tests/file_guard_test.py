@@ -6,6 +6,7 @@ import pickle
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -151,12 +152,14 @@ def test_programs_are_guarded_from_an_installation_with_a_space_in_its_path(star
     assert os.environ == before
 
 
-def test_a_new_name_for_an_old_file_does_not_free_it(start):
+def test_a_hard_link_to_an_old_file_can_be_deleted_but_not_written_to(start):
     start()
     Path("best.npy").unlink(missing_ok=True)
     os.link(OLD, "best.npy")
     with pytest.raises(PermissionError):
         np.save("best.npy", np.zeros(3))
+    subprocess.run(f"ln {OLD} another && rm best.npy another", shell=True, check=True)
+    assert contents() == {OLD: f"real {OLD}".encode()}
 
 
 def test_the_runs_own_files_are_its_to_change_whoever_made_them(start):
@@ -179,13 +182,17 @@ def test_the_runs_own_files_are_its_to_change_whoever_made_them(start):
 def test_appending_locks_devices_and_caches_stay_allowed(start, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("home"))
     cached = ["home/a/b", "__pycache__/a.pyc", "tagged/a/b", f"run/jit_f-{'0' * 64}-atime"]
+    cached += ["data.lmdb/lock.mdb", ".git/index"]
     make("log", "tagged/CACHEDIR.TAG", *cached)
     Path("lock").touch()
     start()
     with open("log", "a") as log:
         log.write(", and more")
     assert Path("log").read_text() == "real log, and more"
-    for name in ("lock", "lock", os.devnull, *cached):
+    subprocess.run(
+        "echo 1 > lock; sh -c 'echo 2 > lock'; cd home/a; echo > b", shell=True, check=True
+    )
+    for name in ("lock", os.devnull, *cached):
         Path(name).write_text("new")
     for name in cached:
         os.remove(name)
@@ -194,8 +201,9 @@ def test_appending_locks_devices_and_caches_stay_allowed(start, monkeypatch):
 def test_a_project_that_lies_in_a_cache_is_no_cache(start, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.parent))
     start()
+    monkeypatch.chdir("/")
     with pytest.raises(PermissionError):
-        os.remove(OLD)
+        os.remove(tmp_path / OLD)
 
 
 def test_the_setting_allows_it(start):
@@ -223,6 +231,46 @@ def test_the_command_guards_from_the_first_line_on_and_in_child_processes(tmp_pa
     assert (tmp_path / "old").read_text() == "real"
     assert run(tmp_path, code, "--mode", "dry", "--dry-overwrite").returncode == 0
     assert (tmp_path / "old").read_text() == ""
+
+
+def test_files_of_a_container_image_stay_old_when_they_are_touched(tmp_path):
+    """Any change copies a file up from overlayfs's lower layer, and the copy is newly born."""
+    for folder in ("lower", "upper", "work", "merged"):
+        (tmp_path / folder).mkdir()
+    mount = "mount -t overlay overlay -o lowerdir=lower,upperdir=upper,workdir=work merged"
+    mounted = ("unshare", "--map-root-user", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh")
+    if subprocess.run([*mounted, "true"], cwd=tmp_path, capture_output=True).returncode:
+        pytest.skip("This user may not mount an overlay.")
+    touches = ["chmod 600 0", "touch -c 1", "echo -n >> 2", "ln 3 link", "chown $(id -u) 4"]
+    for name in range(len(touches)):
+        (tmp_path / "lower" / str(name)).write_text("real")
+    code = f"""
+        import os
+        os.chdir("merged")
+        for name, touch in enumerate({touches}):
+            assert os.system(touch) == 0
+            os.system(f"rm {{name}}; echo 0 > {{name}}; echo 0 > link; cat {{name}}")
+            os.system("rm link")
+    """
+    script = jobs.script(tmp_path, code, "")
+    command = ("-m", "pocketpod", "run", "--quiet", "--mode", "dry", script)
+    result = support.python(*command, command=(*mounted, sys.executable), cwd=tmp_path)
+    assert result.stdout == "real" * len(touches), result.stderr
+
+
+def test_a_dry_run_replaces_xlas_dumps_and_cleans_up_at_exit_without_a_word(tmp_path):
+    code = """
+        import os, tempfile
+        os.environ["XLA_FLAGS"] = "--xla_dump_to=dump"
+        import jax
+        draft = tempfile.NamedTemporaryFile(dir=".")
+        same = jax.jit(lambda x: x + 1)
+        same(1.0).block_until_ready()
+    """
+    for _ in range(2):
+        (notice,) = run(tmp_path, code, "--mode", "dry").stderr.splitlines()
+        assert "DRY RUN" in notice
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["dump", "job.py"]
 
 
 def test_each_function_of_libc_works_on_a_new_file_and_fails_on_an_old_one(tmp_path):

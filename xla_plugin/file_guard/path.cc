@@ -1,29 +1,34 @@
 #include "xla_plugin/file_guard/path.h"
 
 #include <fcntl.h>
-#include <unistd.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 namespace pocketpod::file_guard {
 
-Path::Path(int folder, const char* name, bool follows_link) {
-  if (Resolve(folder, name, follows_link ? 0 : O_NOFOLLOW)) return;
-  const char* const slash = std::strrchr(name, '/');
-  const char* const last = slash == nullptr ? name : slash + 1;
-  std::snprintf(text_.data(), text_.size(), "%.*s.", static_cast<int>(last - name), name);
-  if (last[0] == '\0' || !Resolve(folder, c_str(), 0) || !Push(last)) text_[0] = '\0';
-}
+// This opens nothing, so it also works in a process that has run out of descriptors.
+Path::Path(int folder, const char* name, Link link) {
+  std::array<char, PATH_MAX> whole = {};
+  int length = 0;
+  if (name == nullptr) {
+    length = std::snprintf(whole.data(), whole.size(), "/proc/self/fd/%d", folder);
+  } else if (name[0] == '/') {
+    length = std::snprintf(whole.data(), whole.size(), "/.%s", name);
+  } else if (folder == AT_FDCWD) {
+    length = std::snprintf(whole.data(), whole.size(), "./%s", name);
+  } else {
+    length = std::snprintf(whole.data(), whole.size(), "/proc/self/fd/%d/%s", folder, name);
+  }
+  if (length >= PATH_MAX || (name != nullptr && name[0] == '\0')) return;
 
-bool Path::Resolve(int folder, const char* name, int flags) {
-  const int file = openat(folder, name, O_PATH | O_CLOEXEC | flags);
-  if (file < 0) return false;
-  const ssize_t length = readlink(DescriptorName(file).c_str(), text_.data(), text_.size() - 1);
-  close(file);
-  // A pipe, a socket and the like have a name that is no path.
-  text_[length > 0 && text_[0] == '/' ? length : 0] = '\0';
-  return true;
+  char* const slash = std::strrchr(whole.data(), '/');
+  const char* const last = slash + 1;
+  const bool names_folder = last[0] == '\0' || !std::strcmp(last, ".") || !std::strcmp(last, "..");
+  if ((link == kFollowLink || names_folder) && realpath(whole.data(), text_.data())) return;
+  *slash = '\0';
+  if (names_folder || !realpath(whole.data(), text_.data()) || !Push(last)) text_[0] = '\0';
 }
 
 const char* Path::basename() const { return empty() ? c_str() : std::strrchr(c_str(), '/') + 1; }
@@ -45,10 +50,6 @@ bool Path::Push(const char* name) {
 
 void Path::Pop() {
   if (!empty()) *std::strrchr(text_.data(), '/') = '\0';
-}
-
-DescriptorName::DescriptorName(int descriptor) {
-  std::snprintf(text_.data(), text_.size(), "/proc/self/fd/%d", descriptor);
 }
 
 }  // namespace pocketpod::file_guard

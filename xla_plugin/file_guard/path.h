@@ -3,16 +3,17 @@
 
 #include <array>
 #include <climits>
-#include <cstddef>
 
 namespace pocketpod::file_guard {
 
-// An absolute path without links in its folders, or an empty one that stands for no file. It needs
-// no heap, since an allocator or a signal handler may open a file too.
+// An absolute path without links in its folders, or an empty one that stands for no file.
 class Path {
  public:
-  // `folder` and `name` are as for openat. The file need not exist, but its folder must.
-  Path(int folder, const char* name, bool follows_link);
+  enum Link : bool { kKeepLink, kFollowLink };
+
+  // `folder` and `name` are as for openat, and a null name stands for the open file `folder`
+  // itself. The file need not exist, but its folder must.
+  Path(int folder, const char* name, Link link);
 
   const char* c_str() const { return text_.data(); }
   bool empty() const { return text_[0] == '\0'; }
@@ -27,20 +28,7 @@ class Path {
   void Pop();
 
  private:
-  // Returns false if there is no such file.
-  bool Resolve(int folder, const char* name, int flags);
-
   std::array<char, PATH_MAX> text_ = {};
-};
-
-// The name under which /proc shows an open file.
-class DescriptorName {
- public:
-  explicit DescriptorName(int descriptor);
-  const char* c_str() const { return text_.data(); }
-
- private:
-  std::array<char, 32> text_ = {};
 };
 
 }  // namespace pocketpod::file_guard

@@ -1,5 +1,6 @@
 // Decides which changes to files a dry run may make: none that loses a file from before the run.
-// Python's audit hook and the wrappers of libc's functions both ask here.
+// Python's audit hook and the wrappers of libc's functions both ask here, just before each change.
+// The policy takes it that a change which it allows is then made.
 
 #ifndef XLA_PLUGIN_FILE_GUARD_POLICY_H_
 #define XLA_PLUGIN_FILE_GUARD_POLICY_H_
@@ -17,12 +18,14 @@ struct Refusal {
   std::array<char, PATH_MAX> file;
 };
 
-// Python calls these through ctypes. Each `folder` and `name` are as for openat.
+// Python calls these through ctypes. Each `folder` and `name` are as for a Path.
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Guards the files that were made until that time of CLOCK_REALTIME. Zero stops the guard.
-void PocketpodGuardSince(int64_t nanoseconds);
+// Guards the files that were made until `start`, as a part of the run with that `id` if it is still
+// there. Returns the id to give to child processes. See Run::Join.
+int PocketpodStartGuard(int64_t start, int id);
+void PocketpodStopGuard();
 
 // Says whether the calling thread may change any file, and returns whether it could before.
 bool PocketpodLiftGuard(bool is_lifted);
@@ -30,9 +33,14 @@ bool PocketpodLiftGuard(bool is_lifted);
 // Returns true, and fills `refusal`, if opening the file with these flags could lose its bytes.
 bool PocketpodRefusesOpen(int folder, const char* name, int flags, Refusal* refusal);
 
-// The same for taking away a file, a link, or a folder with all that it holds. The message gives
-// `verb` as what was tried.
+// Does the same for taking away a file, a link, or a folder with all that it holds. The message
+// gives `verb` as what was tried.
 bool PocketpodRefusesRemoval(int folder, const char* name, const char* verb, Refusal* refusal);
+
+// These two note a file's age before a change that is always allowed but may hide it: a chmod or
+// the like, and the making of a hard link.
+void PocketpodNoteAge(int folder, const char* name);
+void PocketpodNoteLink(int old_folder, const char* old_name, int new_folder, const char* new_name);
 }
 #pragma GCC visibility pop
 

@@ -5,6 +5,7 @@
 
 #include <fcntl.h>
 #include <gtest/gtest.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -36,11 +37,12 @@ class PolicyTest : public testing::Test {
     std::ofstream("step_1/weights") << "real";
     const int64_t start = Now(CLOCK_REALTIME);
     while (Now(CLOCK_REALTIME_COARSE) <= start) std::this_thread::yield();
-    PocketpodGuardSince(start);
+    start_ = start;
+    id_ = PocketpodStartGuard(start, -1);
   }
   ~PolicyTest() override {
     file_system = nullptr;
-    PocketpodGuardSince(0);
+    PocketpodStopGuard();
     fs::current_path(testing::TempDir());
     fs::remove_all(folder_);
   }
@@ -59,6 +61,8 @@ class PolicyTest : public testing::Test {
 
   const fs::path folder_ = fs::canonical(testing::TempDir()) / std::to_string(getpid());
   const std::string weights_ = folder_ / "step_1/weights";
+  int64_t start_ = 0;
+  int id_ = -1;
 };
 
 TEST_F(PolicyTest, EverySpellingOfAPathNamesTheSameFile) {
@@ -80,14 +84,31 @@ TEST_F(PolicyTest, WhatIsNoFileIsLeftToTheSystem) {
   }
 }
 
-TEST_F(PolicyTest, WithoutBirthTimesAFileStaysOldWhenItIsAppendedTo) {
+TEST_F(PolicyTest, WithoutBirthTimesAFileStaysOldWhenAnotherProcessAppendsToIt) {
   file_system = [](struct statx& facts) { facts.stx_mask &= ~STATX_BTIME; };
-  EXPECT_EQ(Open(weights_, O_WRONLY | O_APPEND), "");
-  std::ofstream(weights_, std::ios::app) << ", and more";
+  const auto append = [&] {
+    PocketpodStopGuard();
+    const bool has_joined = PocketpodStartGuard(start_, id_) == id_;
+    const bool is_allowed = Open(weights_, O_WRONLY | O_APPEND).empty();
+    std::ofstream(weights_, std::ios::app) << ", and more";
+    _exit(has_joined && is_allowed ? 0 : 1);
+  };
+  EXPECT_EXIT(append(), testing::ExitedWithCode(0), "");
   EXPECT_EQ(Remove(weights_), weights_);
-  // That is not forgotten over more new files than the guard can remember.
-  for (int i = 0; i < 300'000; ++i) ASSERT_EQ(Open(std::to_string(i)), "");
-  EXPECT_EQ(Remove(weights_), weights_);
+  EXPECT_EQ(Open(weights_), weights_);
+}
+
+TEST_F(PolicyTest, AnotherRunsIdIsNotJoined) {
+  EXPECT_NE(PocketpodStartGuard(start_ + 1, id_), id_);
+}
+
+TEST_F(PolicyTest, TheGuardNeedsNoDescriptor) {
+  const auto remove = [&] {
+    const rlimit none = {0, 0};
+    setrlimit(RLIMIT_NOFILE, &none);
+    _exit(Remove(weights_) == weights_ && !Remove("step_1").empty() ? 0 : 1);
+  };
+  EXPECT_EXIT(remove(), testing::ExitedWithCode(0), "");
 }
 
 TEST_F(PolicyTest, AFileStaysNewOnAServerWhoseClockIsLate) {

@@ -1,16 +1,18 @@
-// Under LD_PRELOAD, these take the place of libc's functions that can lose a file. So the guard also
-// holds in native libraries, such as HDF5 and TensorStore, and in programs that a script starts.
+// Under LD_PRELOAD, these take the place of libc's functions that can lose a file. So the guard
+// also holds in native libraries, such as HDF5 and TensorStore, and in programs that a script
+// starts.
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 
-#include "xla_plugin/file_guard/path.h"
 #include "xla_plugin/file_guard/policy.h"
 
 namespace pocketpod::file_guard {
@@ -19,8 +21,10 @@ namespace {
 // A program is guarded if the process that started it was. See pocketpod/file_guard/__init__.py.
 [[gnu::constructor]] void Inherit() {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): libc has no other way to read a variable.
-  if (const char* const since = std::getenv("_POCKETPOD_DRY_SINCE")) {
-    PocketpodGuardSince(std::strtoll(since, nullptr, 10));
+  if (const char* const run = std::getenv("_POCKETPOD_DRY_RUN")) {
+    char* id = nullptr;
+    const int64_t start = std::strtoll(run, &id, 10);
+    PocketpodStartGuard(start, static_cast<int>(std::strtol(id, nullptr, 10)));
   }
 }
 
@@ -57,10 +61,11 @@ int FlagsOf(const char* mode) {
 }  // namespace
 
 // Gives the function that would have been called without this library.
-#define NEXT(name)                                                                         \
-  [] {                                                                                     \
-    static const auto next = reinterpret_cast<decltype(&::name)>(dlsym(RTLD_NEXT, #name)); \
-    return next;                                                                           \
+#define NEXT(name)                                           \
+  [] {                                                       \
+    static std::atomic<void*> next = nullptr;                \
+    if (next == nullptr) next = dlsym(RTLD_NEXT, #name);     \
+    return reinterpret_cast<decltype(&::name)>(next.load()); \
   }()
 
 // Exports `function` under one of libc's names. Several of those mean the same on 64-bit Linux.
@@ -99,7 +104,8 @@ EXPORT(PocketpodFopen, fopen);
 EXPORT(PocketpodFopen, fopen64);
 
 FILE* PocketpodFreopen(const char* name, const char* mode, FILE* stream) {
-  return MayOpen(AT_FDCWD, name, FlagsOf(mode)) ? NEXT(freopen)(name, mode, stream) : nullptr;
+  const int folder = name == nullptr ? fileno(stream) : AT_FDCWD;
+  return MayOpen(folder, name, FlagsOf(mode)) ? NEXT(freopen)(name, mode, stream) : nullptr;
 }
 EXPORT(PocketpodFreopen, freopen);
 EXPORT(PocketpodFreopen, freopen64);
@@ -111,15 +117,14 @@ EXPORT(PocketpodTruncate, truncate);
 EXPORT(PocketpodTruncate, truncate64);
 
 int PocketpodFtruncate(int file, off_t length) {
-  const DescriptorName name(file);
-  return MayOpen(AT_FDCWD, name.c_str(), O_WRONLY) ? NEXT(ftruncate)(file, length) : -1;
+  return MayOpen(file, nullptr, O_WRONLY) ? NEXT(ftruncate)(file, length) : -1;
 }
 EXPORT(PocketpodFtruncate, ftruncate);
 EXPORT(PocketpodFtruncate, ftruncate64);
 
 int PocketpodUnlinkAt(int folder, const char* name, int flags) {
-  const bool is_empty_or_fails = (flags & AT_REMOVEDIR) != 0;
-  if (!is_empty_or_fails && !MayRemove(folder, name, "delete")) return -1;
+  const bool is_rmdir = (flags & AT_REMOVEDIR) != 0;  // That only works on an empty folder.
+  if (!is_rmdir && !MayRemove(folder, name, "delete")) return -1;
   return NEXT(unlinkat)(folder, name, flags);
 }
 EXPORT(PocketpodUnlinkAt, unlinkat);
@@ -151,6 +156,42 @@ int PocketpodRename(const char* old_name, const char* new_name) {
   return PocketpodRenameAt2(AT_FDCWD, old_name, AT_FDCWD, new_name, 0);
 }
 EXPORT(PocketpodRename, rename);
+
+int PocketpodLinkAt(int old_folder, const char* old_name, int new_folder, const char* new_name,
+                    int flags) {
+  PocketpodNoteLink(old_folder, old_name, new_folder, new_name);
+  return NEXT(linkat)(old_folder, old_name, new_folder, new_name, flags);
+}
+EXPORT(PocketpodLinkAt, linkat);
+
+int PocketpodLink(const char* old_name, const char* new_name) {
+  return PocketpodLinkAt(AT_FDCWD, old_name, AT_FDCWD, new_name, 0);
+}
+EXPORT(PocketpodLink, link);
+
+int PocketpodChmodAt(int folder, const char* name, mode_t mode, int flags) {
+  PocketpodNoteAge(folder, name);
+  return NEXT(fchmodat)(folder, name, mode, flags);
+}
+EXPORT(PocketpodChmodAt, fchmodat);
+
+int PocketpodChmod(const char* name, mode_t mode) {
+  PocketpodNoteAge(AT_FDCWD, name);
+  return NEXT(chmod)(name, mode);
+}
+EXPORT(PocketpodChmod, chmod);
+
+int PocketpodChownAt(int folder, const char* name, uid_t owner, gid_t group, int flags) {
+  PocketpodNoteAge(folder, name);
+  return NEXT(fchownat)(folder, name, owner, group, flags);
+}
+EXPORT(PocketpodChownAt, fchownat);
+
+int PocketpodUtimensAt(int folder, const char* name, const timespec* times, int flags) {
+  PocketpodNoteAge(folder, name);
+  return NEXT(utimensat)(folder, name, times, flags);
+}
+EXPORT(PocketpodUtimensAt, utimensat);
 }
 #pragma GCC visibility pop
 

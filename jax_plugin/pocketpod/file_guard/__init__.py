@@ -14,11 +14,10 @@ from pocketpod.file_guard.policy import lifted
 
 __all__ = ["follow", "inherit", "lifted"]
 
-_SINCE = "_POCKETPOD_DRY_SINCE"
-"""Holds the start of a guarded run in nanoseconds, so that its child processes are guarded too."""
+_VARIABLE = "_POCKETPOD_DRY_RUN"
+"""Holds a guarded run's start in nanoseconds and its id, by which its child processes join it."""
 
 _CLOCK_REALTIME_COARSE = 5  # Linux stamps files with this clock, which lags by up to a tick.
-_LONGEST_TICK_NS = 100_000_000
 _is_inherited = False
 
 
@@ -28,36 +27,48 @@ def follow(settings: config.Settings) -> None:
     if _is_inherited and not (names_mode or settings.dry_overwrite):
         return  # It is still a part of the dry run, although `configure` has not told it so.
     if settings.mode != "dry" or settings.dry_overwrite:
-        if os.environ.pop(_SINCE, None):
-            policy.guard_since(0)
+        if os.environ.pop(_VARIABLE, None):
+            policy.stop()
             _set_preloading(False)
-        return
-    since = int(os.environ.setdefault(_SINCE, str(time.time_ns())))
-    while 0 <= since - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) < _LONGEST_TICK_NS:
-        time.sleep(0.001)  # From then on, every new file has a later time stamp.
-    _start()
+    elif _VARIABLE in os.environ:
+        _join()
+    else:
+        start = time.time_ns()
+        while time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) <= start:
+            time.sleep(0.001)  # From then on, every new file has a later time stamp.
+        _start(start)
 
 
 def inherit() -> None:
     """Starts guarding a process that a guarded one has started."""
     global _is_inherited
     _is_inherited = True
-    _start()
+    _join()
 
 
-def _start() -> None:
-    policy.guard_since(int(os.environ[_SINCE]))
+def _join() -> None:
+    _start(*map(int, os.environ[_VARIABLE].split()))
+
+
+def _start(start: int, run_id: int = -1) -> None:
+    os.environ[_VARIABLE] = f"{start} {policy.start(start, run_id)}"
     audit.install()
     libraries.install()
     _set_preloading(True)
 
 
 def _set_preloading(is_on: bool) -> None:
-    entries = {"LD_PRELOAD": str(policy.LIBRARY)}
+    entries = {
+        "LD_PRELOAD": str(policy.LIBRARY),
+        # A program that was built with AddressSanitizer would refuse any other preloaded library.
+        "ASAN_OPTIONS": "verify_asan_link_order=0",
+    }
     if " " in str(policy.LIBRARY):  # LD_PRELOAD is split at spaces, and the search path is not.
-        entries = {"LD_PRELOAD": policy.LIBRARY.name, "LD_LIBRARY_PATH": str(policy.LIBRARY.parent)}
+        entries |= {
+            "LD_PRELOAD": policy.LIBRARY.name,
+            "LD_LIBRARY_PATH": str(policy.LIBRARY.parent),
+        }
     for variable, ours in entries.items():
         kept = [each for each in os.environ.pop(variable, "").split(":") if each not in ("", ours)]
-        # Ours comes last, since a sanitizer's runtime has to come first.
         if value := ":".join([*kept, ours] if is_on else kept):
             os.environ[variable] = value

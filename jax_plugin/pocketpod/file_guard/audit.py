@@ -22,12 +22,18 @@ def install() -> None:
         "os.rename": _rename,
         # shutil.move would copy the file if only its rename were refused.
         "shutil.move": lambda old, _new: policy.check_removal("move", old),
-        **dict.fromkeys(("os.chmod", "os.chown", "os.link", "os.utime"), _touch),
+        "os.link": policy.note_link,
+        **dict.fromkeys(("os.chmod", "os.chown", "os.utime"), _touch),
     }
+    is_finalizing = sys.is_finalizing
 
     def hook(event: str, arguments: tuple[object, ...]) -> None:
         if event in handlers:
-            handlers[event](*arguments)
+            try:
+                handlers[event](*arguments)
+            except (AttributeError, TypeError):
+                if not is_finalizing():  # At the very end, Python sets all modules' names to None.
+                    raise
 
     sys.addaudithook(hook)
     os.open = _with_folders(os.open)
@@ -38,9 +44,8 @@ def _open(file: File, _mode: object, flags: int) -> None:
         policy.check_open(file, flags)
 
 
-def _touch(file: File, *_: object) -> None:
-    """Like appending, this is allowed, and the policy notes the file's age before it is hidden."""
-    policy.check_open(file, os.O_WRONLY | os.O_APPEND)
+def _touch(file: File, *arguments: Any) -> None:
+    policy.note_age(file, folder=arguments[-1])
 
 
 def _rename(old: File, new: File, old_folder: int, new_folder: int) -> None:

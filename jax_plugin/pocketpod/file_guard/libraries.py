@@ -37,7 +37,7 @@ def _guard_safetensors(safetensors: ModuleType) -> None:
 
     @functools.wraps(original)
     def checked(tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-        policy.check_removal("replace", filename)
+        policy.check_open(filename, os.O_WRONLY)
         return original(tensor_dict, filename, *args, **kwargs)
 
     # Its module for each framework imports the function by name.

@@ -21,9 +21,13 @@ class _Refusal(ctypes.Structure):
     _fields_ = (("reason", ctypes.c_char * 256), ("file", ctypes.c_char * 4096))
 
 
-def guard_since(nanoseconds: int) -> None:
-    """Guards the files that were made until that time. Zero stops the guard."""
-    _library().PocketpodGuardSince(ctypes.c_int64(nanoseconds))
+def start(nanoseconds: int, run_id: int = -1) -> int:
+    """Guards the files that were made until that time. Returns the id of the run that it joined."""
+    return int(_library().PocketpodStartGuard(ctypes.c_int64(nanoseconds), run_id))
+
+
+def stop() -> None:
+    _library().PocketpodStopGuard()
 
 
 @contextlib.contextmanager
@@ -46,19 +50,34 @@ def check_removal(verb: str, file: File, folder: int | None = None) -> None:
     _check(_library().PocketpodRefusesRemoval, file, folder, verb.encode())
 
 
+def note_age(file: File, folder: int | None = None) -> None:
+    """Call this before a change that is always allowed, but may make an old file look new."""
+    _library().PocketpodNoteAge(*_place(file, folder))
+
+
+def note_link(old: File, new: File, old_folder: int, new_folder: int) -> None:
+    """Call this before making a hard link, which may give an old file a new name."""
+    _library().PocketpodNoteLink(*_place(old, old_folder), *_place(new, new_folder))
+
+
 def _check(refuses: Callable[..., bool], file: File, folder: int | None, how: int | bytes) -> None:
-    name = os.fsencode(f"/proc/self/fd/{file}" if isinstance(file, int) else file)
     refusal = _Refusal()
-    if refuses(
-        _AT_FDCWD if folder is None or folder < 0 else folder, name, how, ctypes.byref(refusal)
-    ):
+    if refuses(*_place(file, folder), how, ctypes.byref(refusal)):
         raise PermissionError(errno.EPERM, refusal.reason.decode(), os.fsdecode(refusal.file))
+
+
+def _place(file: File, folder: int | None) -> tuple[int, bytes | None]:
+    if isinstance(file, int):
+        return file, None
+    return _AT_FDCWD if folder is None or folder < 0 else folder, os.fsencode(file)
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """Where the library is preloaded, this is that same copy, with the same state."""
-    library = ctypes.CDLL(str(LIBRARY))
+    """Returns the preloaded library if there is one, since its state is the one that counts."""
+    library = ctypes.CDLL(None)
+    if not hasattr(library, "PocketpodStartGuard"):
+        library = ctypes.CDLL(str(LIBRARY))
     for name in ("PocketpodLiftGuard", "PocketpodRefusesOpen", "PocketpodRefusesRemoval"):
         getattr(library, name).restype = ctypes.c_bool
     return library
