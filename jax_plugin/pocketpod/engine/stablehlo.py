@@ -7,12 +7,14 @@ from jax.extend.mlir import ir
 from pocketpod.compat import xla
 
 _PORTS = ("arg_attrs", "res_attrs")
+_CUSTOM_CALL = "stablehlo.custom_call"
+_ADVANCE = ir.WalkResult.ADVANCE
 
 
 def name_of(op: ir.Operation) -> str:
     """For a custom call, its target's."""
     name: str = op.name
-    if name == "stablehlo.custom_call":
+    if name == _CUSTOM_CALL:
         return ir.StringAttr(op.attributes["call_target_name"]).value
     return name
 
@@ -21,9 +23,11 @@ def names_in(module: ir.Module) -> frozenset[str]:
     """Returns the `name_of` each op in the module."""
     names = set()
 
+    # Every compile pays for this walk, so the usual op takes no further call.
     def visit(op: ir.Operation) -> ir.WalkResult:
-        names.add(name_of(op))
-        return ir.WalkResult.ADVANCE
+        name = op.name
+        names.add(name_of(op) if name == _CUSTOM_CALL else name)
+        return _ADVANCE
 
     module.operation.walk(visit)
     return frozenset(names)
@@ -36,7 +40,7 @@ def find(parent: ir.Operation, names: Collection[str]) -> list[ir.Operation]:
     def visit(op: ir.Operation) -> ir.WalkResult:
         if name_of(op) in names:
             found.append(op)
-        return ir.WalkResult.ADVANCE
+        return _ADVANCE
 
     parent.walk(visit)
     return found
