@@ -206,6 +206,12 @@ def test_a_project_that_lies_in_a_cache_is_no_cache(start, monkeypatch, tmp_path
         os.remove(tmp_path / OLD)
 
 
+def test_os_open_can_still_be_sent_to_a_worker(start):
+    start()
+    assert pickle.loads(pickle.dumps(os.open)) is os.open
+    assert os.open in os.supports_dir_fd
+
+
 def test_the_setting_allows_it(start):
     start(dry_overwrite=True)
     shutil.rmtree("run")

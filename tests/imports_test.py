@@ -17,7 +17,7 @@ TOP_TO_BOTTOM = [
     "analysis",
     "compat",
     "file_guard",
-    "_native config dtypes errors hlo import_hooks topology tpu_options version",
+    "_native config dtypes errors hlo import_hooks os_hooks topology tpu_options version",
 ]
 DEPTH = {name: depth for depth, names in enumerate(TOP_TO_BOTTOM) for name in names.split()}
 

@@ -1,16 +1,14 @@
 """Finishes the report and shuts the plugin down, in whichever way the process ends."""
 
 import atexit
-import functools
 import os
-import posix
 import signal
 import sys
 import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from pocketpod import _native
+from pocketpod import _native, os_hooks
 from pocketpod.compat import coordination, effects
 from pocketpod.hosts.membership import Membership
 from pocketpod.report.recorder import Recorder
@@ -39,23 +37,9 @@ def prepare(plugin: _native.Plugin, recorder: Recorder, membership: Membership) 
         recorder.flush()
         return original(*args, **kwargs)
 
-    _wrap("_exit", exit_now)
-    _wrap("execv", execute)
-    _wrap("execve", execute)
-
-
-def _wrap(name: str, wrapper: Callable[..., object]) -> None:
-    """Makes `os.name(...)` call `wrapper(original, ...)`. The function can still be pickled."""
-    original = getattr(os, name)
-
-    @functools.wraps(original)
-    def wrapped(*args: object, **kwargs: object) -> object:
-        return wrapper(original, *args, **kwargs)
-
-    for module in (os, posix):
-        setattr(module, name, wrapped)
-    if original in os.supports_fd:
-        os.supports_fd.add(wrapped)
+    os_hooks.wrap("_exit", exit_now)
+    os_hooks.wrap("execv", execute)
+    os_hooks.wrap("execve", execute)
 
 
 class _Shutdown:

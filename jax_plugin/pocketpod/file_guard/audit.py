@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from pocketpod import os_hooks
 from pocketpod.file_guard import policy
 from pocketpod.file_guard.policy import File
 
@@ -36,7 +37,7 @@ def install() -> None:
                     raise
 
     sys.addaudithook(hook)
-    os.open = _with_folders(os.open)
+    os_hooks.wrap("open", _open_in_folder)
 
 
 def _open(file: File, _mode: object, flags: int) -> None:
@@ -53,16 +54,17 @@ def _rename(old: File, new: File, old_folder: int, new_folder: int) -> None:
     policy.check_removal("move", old, old_folder)
 
 
-def _with_folders(os_open: Callable[..., int]) -> Callable[..., int]:
+def _open_in_folder(
+    original: Callable[..., int],
+    path: Any,
+    flags: int,
+    mode: int = 0o777,
+    *,
+    dir_fd: int | None = None,
+) -> int:
     """Wraps `os.open`, whose audit event does not say which folder a path is relative to."""
-
-    @functools.wraps(os_open)
-    def opened(path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-        if dir_fd is None or not flags & _WRITING:
-            return os_open(path, flags, mode, dir_fd=dir_fd)
-        policy.check_open(path, flags, dir_fd)
-        with policy.lifted():
-            return os_open(path, flags, mode, dir_fd=dir_fd)
-
-    os.supports_dir_fd.add(opened)
-    return opened
+    if dir_fd is None or not flags & _WRITING:
+        return original(path, flags, mode, dir_fd=dir_fd)
+    policy.check_open(path, flags, dir_fd)
+    with policy.lifted():
+        return original(path, flags, mode, dir_fd=dir_fd)
