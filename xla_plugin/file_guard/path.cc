@@ -10,6 +10,7 @@ namespace pocketpod::file_guard {
 
 // This opens nothing, so it also works in a process that has run out of descriptors.
 Path::Path(int folder, const char* name, Link link) {
+  // Each form starts with a folder, so there is one left when the last component is cut off.
   std::array<char, PATH_MAX> whole = {};
   int length = 0;
   if (name == nullptr) {

@@ -66,7 +66,7 @@ bool IsOurOutput(const Facts& facts) {
   });
 }
 
-// An empty file, such as a lock, has nothing to lose.
+// Returns whether overwriting the file must be refused. An empty one has nothing to lose.
 bool HasGuardedBytes(const Run& run, const Path& path, const Facts& facts) {
   // A name that the run has made may be a hard link to an old file.
   const bool is_ours = facts.stx_nlink == 1 && run.new_names.Contains(path.c_str());
@@ -134,10 +134,8 @@ bool PocketpodRefusesOpen(int folder, const char* name, int flags, Refusal* refu
   if (facts.stx_mode != 0 && !S_ISREG(facts.stx_mode)) return false;
   const bool is_exclusive = (flags & (O_CREAT | O_EXCL)) == (O_CREAT | O_EXCL);
   const bool keeps_bytes = is_exclusive || (flags & (O_APPEND | O_TRUNC)) == O_APPEND;
-  if (!keeps_bytes && HasGuardedBytes(*run, path, facts))
-    return Refuse("overwrite", path, *refusal);
-  NoteAge(*run, path, facts);
-  return false;
+  const bool is_guarded = NoteAge(*run, path, facts);
+  return is_guarded && !keeps_bytes && Refuse("overwrite", path, *refusal);
 }
 
 bool PocketpodRefusesRemoval(int folder, const char* name, const char* verb, Refusal* refusal) {

@@ -33,13 +33,15 @@ bool PocketpodLiftGuard(bool is_lifted);
 // Returns true, and fills `refusal`, if opening the file with these flags could lose its bytes.
 bool PocketpodRefusesOpen(int folder, const char* name, int flags, Refusal* refusal);
 
-// Does the same for taking away a file, a link, or a folder with all that it holds. The message
-// gives `verb` as what was tried.
+// Returns true, and fills `refusal`, if taking away this file, link or whole folder would lose an
+// old file. The message gives `verb` as what was tried.
 bool PocketpodRefusesRemoval(int folder, const char* name, const char* verb, Refusal* refusal);
 
-// These two note a file's age before a change that is always allowed but may hide it: a chmod or
-// the like, and the making of a hard link.
+// Notes that a file is old, before a chmod or a like change that could make it look new.
 void PocketpodNoteAge(int folder, const char* name);
+
+// Notes that a hard link is about to be made. The run may delete the link, but may not write to an
+// old file through it.
 void PocketpodNoteLink(int old_folder, const char* old_name, int new_folder, const char* new_name);
 }
 #pragma GCC visibility pop

@@ -1,5 +1,5 @@
-// tests/file_guard_test.py has the rules as a user meets them. These are about unusual file systems
-// and paths.
+// tests/file_guard_test.py has the rules as a user meets them. The tests here are about unusual
+// file systems and paths.
 
 #include "xla_plugin/file_guard/policy.h"
 
@@ -35,10 +35,9 @@ class PolicyTest : public testing::Test {
     fs::create_directories(folder_ / "step_1");
     fs::current_path(folder_);
     std::ofstream("step_1/weights") << "real";
-    const int64_t start = Now(CLOCK_REALTIME);
-    while (Now(CLOCK_REALTIME_COARSE) <= start) std::this_thread::yield();
-    start_ = start;
-    id_ = PocketpodStartGuard(start, -1);
+    start_ = Now(CLOCK_REALTIME);
+    while (Now(CLOCK_REALTIME_COARSE) <= start_) std::this_thread::yield();
+    id_ = PocketpodStartGuard(start_, -1);
   }
   ~PolicyTest() override {
     file_system = nullptr;
@@ -47,7 +46,8 @@ class PolicyTest : public testing::Test {
     fs::remove_all(folder_);
   }
 
-  // These return the file that is refused, or nothing.
+  // Open and Remove return the path that the policy refuses, or an empty string if it allows the
+  // call.
   static std::string Open(const std::string& name, int flags = O_WRONLY | O_TRUNC) {
     Refusal refusal = {};
     PocketpodRefusesOpen(AT_FDCWD, name.c_str(), flags, &refusal);

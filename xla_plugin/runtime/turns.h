@@ -30,7 +30,7 @@ class Turn {
     // Whether the program has callbacks. It then ends within Program::Run, and may fail on some of
     // its hosts alone.
     bool calls_back = false;
-    // These two are the launch's own events.
+    // `placed` is set when the engine has the launch, and `ready` when its program has ended.
     std::shared_ptr<Event> placed = nullptr;
     std::shared_ptr<Event> ready = nullptr;
   };

@@ -40,7 +40,7 @@ def _guard_safetensors(safetensors: ModuleType) -> None:
         policy.check_open(filename, os.O_WRONLY)
         return original(tensor_dict, filename, *args, **kwargs)
 
-    # Its module for each framework imports the function by name.
+    # safetensors has a module for each framework, and those import the function by name.
     for name, module in [*sys.modules.items()]:
         if name.partition(".")[0] == "safetensors" and hasattr(module, "serialize_file"):
             vars(module)["serialize_file"] = checked

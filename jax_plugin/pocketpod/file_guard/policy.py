@@ -21,7 +21,7 @@ class _Refusal(ctypes.Structure):
     _fields_ = (("reason", ctypes.c_char * 256), ("file", ctypes.c_char * 4096))
 
 
-def start(nanoseconds: int, run_id: int = -1) -> int:
+def start(nanoseconds: int, run_id: int) -> int:
     """Guards the files that were made until that time. Returns the id of the run that it joined."""
     return int(_library().PocketpodStartGuard(ctypes.c_int64(nanoseconds), run_id))
 
