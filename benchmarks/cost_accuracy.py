@@ -17,8 +17,8 @@ from jax.sharding import PartitionSpec as P
 
 import pocketpod
 from benchmarks.models import PROGRAMS
-from pocketpod.analysis.collectives import Collective
 from pocketpod.analysis.text import format_seconds
+from pocketpod.analysis.timing.collectives import Collective
 from pocketpod.report.display import Analysis
 
 _DATA = Path(__file__).parents[1] / "tests" / "data"

@@ -13,7 +13,8 @@ import pocketpod
 from benchmarks import measuring, transformer
 from benchmarks.results import Row, print_table
 from pocketpod.compat import xla
-from pocketpod.engine import groups, source
+from pocketpod.compiler import program
+from pocketpod.compiler.passes import lower_sharding_groups
 
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "How often each case is timed.", lower_bound=1)
 _MEMBERS = flags.DEFINE_integer("members", 100_000, "In the largest module.", lower_bound=20)
@@ -31,14 +32,14 @@ def chain(members: int) -> str:
 def lowering(members: int, context: ir.Context) -> measuring.Round:
     text = chain(members)
     return lambda: measuring.timed(
-        functools.partial(groups.lower, ir.Module.parse(text, context), 8)
+        functools.partial(lower_sharding_groups.lower, ir.Module.parse(text, context), 8)
     )
 
 
 def measure() -> Iterator[Row]:
     module: Any = transformer.Workload(jax.devices(), "fsdp_tp").lower().compiler_ir()
     code = xla.serialize_module(module)
-    readers = (functools.partial(source.read, code, 8), functools.partial(xla.parse_module, code))
+    readers = (functools.partial(program.read, code, 8), functools.partial(xla.parse_module, code))
     sides: list[measuring.Round] = [functools.partial(measuring.timed, read) for read in readers]
     ours, parsing = np.multiply(measuring.medians(sides, 20 * _ROUNDS.value), 1e3)
     yield Row("Reading the step, which has no groups, against parsing it", "ms", ours, parsing, 1.1)

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pocketpod.compat import xla
-from pocketpod.engine import serialization
+from pocketpod.compiler import serialization
 from tests.support import in_mode, matrix, mesh_on, output_of, shard
 
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from pocketpod.engine.fold import plan
+from pocketpod.executors.fold import plan
 from tests import support
 from tests.parallel_models import MODELS, XY, pick
 

@@ -16,7 +16,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from pocketpod.engine.fold import plan
+from pocketpod.executors.fold import plan
 from tests.support import assert_same_shards, in_mode, shard
 
 SHAPES = [(8,), (3,), (2, 4), (4, 2), (3, 2), (2, 1, 2), (2, 2, 2)]

@@ -13,8 +13,8 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 from pocketpod.compat import xla
-from pocketpod.engine import partition
-from pocketpod.engine.fold import plan
+from pocketpod.compiler import partitioning
+from pocketpod.executors.fold import plan
 from tests.support import assert_folds_like_cpu, matrix, mesh_on, shard
 
 pytestmark = pytest.mark.usefixtures("folding")
@@ -26,7 +26,7 @@ RING = [(i, (i + 1) % 4) for i in range(4)]
 @pytest.fixture(autouse=True)
 def stays_global(monkeypatch):
     """Folding the partitioned program would give the right values too, but slowly."""
-    monkeypatch.delattr(partition, "as_stablehlo")
+    monkeypatch.delattr(partitioning, "as_stablehlo")
 
 
 def check(body, values=None, *, specs=(P(*XY), P(*XY)), tolerance=1e-5, **options):

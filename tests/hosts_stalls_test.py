@@ -11,7 +11,7 @@ from tests.jobs import lines_of
 POD = "v5e:1x1 --slices 2 --quiet"
 # On a busy machine the hosts start so far apart that a short limit would take that for a stall.
 ONCE_STARTED = """
-    from pocketpod.hosts.line import Stage
+    from pocketpod.hosts.control_channel import Stage
     from pocketpod.launch import stalls
     find = stalls.find
     has_started = lambda hosts: all(host.stage == Stage.DEVICES for host in hosts)
@@ -101,7 +101,7 @@ def test_hosts_that_work_for_longer_than_the_timeout_are_left_alone(tmp_path):
 
 def test_without_a_launcher_the_waiting_host_speaks_up_itself(tmp_path):
     joining = (
-        "from pocketpod.hosts import line; line.NOTICE_SECONDS = 1\n"
+        "from pocketpod.hosts import control_channel as c; c.NOTICE_SECONDS = 1\n"
         "import jax, sys; jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]))\n"
     )
     code = SPINNING + "    print(file=sys.stderr, flush=True); step(1.0).block_until_ready()"
@@ -143,7 +143,7 @@ LATE = {
 )
 def test_a_host_that_is_late_is_pointed_out_and_waited_for(tmp_path, where, notice, delay):
     code = f"def nap():\n    time.sleep({delay} * host)\n{textwrap.dedent(LATE[where])}"
-    sooner = f"\n    from pocketpod.hosts import line; line.NOTICE_SECONDS = {notice}"
+    sooner = f"\n    from pocketpod.hosts import control_channel as c; c.NOTICE_SECONDS = {notice}"
     result = run(tmp_path, code, launcher=sooner + ONCE_STARTED if notice < 30 else " pass")
     assert result.returncode == 0, result.stderr
     assert lines_of(0, result.stdout) == lines_of(1, result.stdout) == ["2016.0"]

@@ -48,14 +48,14 @@ def test_a_process_takes_several_hosts_and_may_call_initialize(tmp_path):
 def test_connecting_prints_nothing_and_loses_nothing_that_the_script_prints(tmp_path):
     code = """
         import ctypes, threading
-        from pocketpod.engine import chatter
+        from pocketpod.executors import gloo_logging
         count = lambda: [print(i) or time.sleep(0.004) for i in range(200)]
         counter = threading.Thread(target=count)
         counter.start()
         x.sum().block_until_ready()
         counter.join()
         for text in (b"from C", b"7"):
-            with chatter.dropped():
+            with gloo_logging.dropped():
                 ctypes.CDLL(None).puts(text)
         ctypes.CDLL(None).puts(b"after")
     """

@@ -14,10 +14,13 @@ TOP_TO_BOTTOM = [
     "hosts",
     "sharding transfer",
     "engine",
+    "executors",
+    "compiler",
+    "tpu",
     "analysis",
     "compat",
     "file_guard",
-    "_native config dtypes errors hlo import_hooks os_hooks topology tpu_options version",
+    "_native config dtypes errors hlo import_hooks os_hooks topology version",
 ]
 DEPTH = {name: depth for depth, names in enumerate(TOP_TO_BOTTOM) for name in names.split()}
 

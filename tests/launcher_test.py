@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from pocketpod import cli
-from pocketpod.hosts.line import Stage
+from pocketpod.hosts.control_channel import Stage
 from pocketpod.launch import stalls
 from pocketpod.launch.stalls import Progress, Wait
 from tests import jobs, support

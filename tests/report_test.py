@@ -337,7 +337,7 @@ def test_a_host_that_dies_leaves_a_report_that_names_it(tmp_path):
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_a_long_compile_shows_progress_only_on_a_terminal(tmp_path, is_terminal):
     code = """
-        from pocketpod.engine import spmd
+        from pocketpod.executors import spmd
         from pocketpod.report import progress
         progress._PATIENCE_SECONDS, prepare = 0, spmd.prepare
         spmd.prepare = lambda *args: time.sleep(0.5) or prepare(*args)

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import pocketpod
 from pocketpod import hlo
-from pocketpod.engine import groups
+from pocketpod.compiler.passes import lower_sharding_groups
 from tests.support import in_mode, matrix, mesh_on, shard
 
 XY = ("x", "y")
@@ -101,7 +101,7 @@ def test_the_compiler_gets_the_same_module_whatever_the_ids(form):
         with partitioner_for(form):
             module = jax.jit(program).lower(matrix()).compiler_ir()
         before = str(module)
-        assert groups.lower(module, 1) == []
+        assert lower_sharding_groups.lower(module, 1) == []
         return before, str(module)
 
     (dense, expected), (sparse, renumbered) = lowered(0, 1), lowered(2**40, 5)

@@ -94,7 +94,7 @@ made = mock.patch.object(_native, "Job", wraps=_native.Job).start()
     code = """
         import pathlib
         from pocketpod.compat import coordination
-        from pocketpod.hosts.line import LINE
+        from pocketpod.hosts.control_channel import LINE
 
         key = bytes(made.call_args.args[3]).hex()
         assert key == LINE.ticket.key

@@ -5,9 +5,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from pocketpod.compiler.groups.reader import Groups
 from pocketpod.engine import Engine
 from pocketpod.engine.engine import Program
-from pocketpod.engine.groups.reader import Groups
 
 class HostView:
     """Read-only bytes of an array, which stay valid for as long as this object lives."""

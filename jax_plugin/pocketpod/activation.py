@@ -25,8 +25,9 @@ from pocketpod.compat import (
 )
 from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.compat.thread_guard import ThreadGuard
+from pocketpod.compiler import serialization
 from pocketpod.config import Settings
-from pocketpod.engine import Engine, serialization
+from pocketpod.engine import Engine
 from pocketpod.hosts.membership import Membership
 from pocketpod.report.recorder import Recorder
 

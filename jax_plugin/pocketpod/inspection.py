@@ -24,7 +24,7 @@ def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Tra
     """
     from pocketpod import _native, topology
     from pocketpod.analysis import summary
-    from pocketpod.analysis.program import Program
+    from pocketpod.analysis.context import Program
     from pocketpod.compat import stages, xla
     from pocketpod.report.display import Analysis
 

@@ -124,11 +124,11 @@ def settings() -> config.Settings:
 
 def _activate() -> None:
     """Loads the plugin and hooks JAX, once. JAX would only log an error, so we keep it."""
-    from pocketpod import tpu_options
     from pocketpod.compat import registry
+    from pocketpod.tpu import flags
 
     with _state.lock:
-        tpu_options.drop_from_xla_flags()  # Each time, since a script may set them after imports.
+        flags.drop_from_xla_flags()  # Each time, since a script may set them after imports.
         if _state.has_tried:
             return
         _state.has_tried = True

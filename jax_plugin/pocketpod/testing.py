@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, TypeAlias, overload
 
 from pocketpod import config, plugin
 from pocketpod._native import format_bytes
-from pocketpod.analysis.collectives import KINDS
 from pocketpod.analysis.findings import parse_codes
+from pocketpod.analysis.timing.collectives import KINDS
 from pocketpod.inspection import analyze
 from pocketpod.report import document, terminal
 from pocketpod.report.display import Analysis

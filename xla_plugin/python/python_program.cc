@@ -35,7 +35,7 @@ class EngineRun : public Completion {
   Ref token_;
 };
 
-// A pocketpod.engine.runner.Runner. Every method needs the GIL.
+// A pocketpod.executors.runner.Runner. Every method needs the GIL.
 class Runner {
  public:
   Runner(Interpreter& python, Engine& engine, py::handle runner)

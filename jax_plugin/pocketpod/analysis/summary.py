@@ -5,14 +5,15 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from pocketpod.analysis import collectives, findings, work
-from pocketpod.analysis.collectives import Collective
+from pocketpod.analysis import findings
+from pocketpod.analysis.context import Program
 from pocketpod.analysis.findings import Finding, space, traffic
-from pocketpod.analysis.memory import Memory
-from pocketpod.analysis.network import Route
-from pocketpod.analysis.program import Program
+from pocketpod.analysis.memory.usage import Memory
 from pocketpod.analysis.scopes import Scope
 from pocketpod.analysis.speeds import SPEEDS
+from pocketpod.analysis.timing import collectives, work
+from pocketpod.analysis.timing.collectives import Collective
+from pocketpod.analysis.timing.network import Route
 
 
 class Range(NamedTuple):

@@ -17,7 +17,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir as public_mlir
 
-from pocketpod.compat import pallas, ragged, stand_ins, xla
+from pocketpod.compat import emulation, pallas, ragged, xla
 from pocketpod.compat.callbacks import HostCallback
 from pocketpod.compat.hooks import Hook, wrap
 from pocketpod.config import PLATFORM
@@ -49,7 +49,7 @@ class _Rules(collections.ChainMap[core.Primitive, mlir.LoweringRuleEntry]):
         usual = mlir._lowerings[primitive]
         entry = dataclasses.replace(usual, rule=functools.partial(override, usual.rule))
         stands_in = primitive.name in (*pallas.PRIMITIVES, ragged.PRIMITIVE)
-        return stand_ins.out_of_line(entry) if stands_in else entry
+        return emulation.out_of_line(entry) if stands_in else entry
 
 
 def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
@@ -114,7 +114,7 @@ def _has_kernels(exported: Any) -> bool:
     module = xla.parse_module(exported.mlir_module_serialized)
     calls: list[Any] = ir.get_ops_of_type(module, stablehlo.CustomCallOp)
     targets = {call.call_target_name.value for call in calls}
-    return stand_ins.MOSAIC_KERNEL in targets or any(map(xla.is_lapack, targets))
+    return emulation.MOSAIC_KERNEL in targets or any(map(xla.is_lapack, targets))
 
 
 def _emit_python_callback(

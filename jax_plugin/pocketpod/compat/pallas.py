@@ -18,7 +18,7 @@ from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo as stablehlo
 
 from pocketpod import hlo
-from pocketpod.compat import stand_ins
+from pocketpod.compat import emulation
 from pocketpod.compat.callbacks import WaitingCallback
 from pocketpod.compat.hooks import install, wrap
 
@@ -47,7 +47,7 @@ def interpret(rule: Callable[..., Any], ctx: Context, *args: Any, **params: Any)
             "it in a shard_map over all axes of the mesh."
         )
     elif refusal := _refusal(name, equations, params):
-        results = stand_ins.placeholders(ctx)
+        results = emulation.placeholders(ctx)
     else:
         try:
             results, waits = _interpret_unasked(rule, ctx, args, params, name, equations, axes)
@@ -57,7 +57,7 @@ def interpret(rule: Callable[..., Any], ctx: Context, *args: Any, **params: Any)
     if waits:
         callbacks[first:] = [WaitingCallback(each, name) for each in callbacks[first:]]
     if axes is not None or waits:
-        stand_ins.mark(ctx, _custom_call(ctx, name, args, params), waits=waits, refusal=refusal)
+        emulation.mark(ctx, _custom_call(ctx, name, args, params), waits=waits, refusal=refusal)
     return results
 
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax._src import config
 from jax._src.interpreters import mlir
 
-from pocketpod.compat import ragged_checks, stand_ins
+from pocketpod.compat import emulation, ragged_checks
 
 PRIMITIVE = ragged_checks.PRIMITIVE
 _ATTRIBUTES = ("api_version", "backend_config", "call_target_name")
@@ -21,7 +21,7 @@ def lower(
 ) -> Any:
     (result,) = rule(ctx, *args, **params)
     op = result.owner
-    stand_ins.mark(ctx, {name: op.attributes[name] for name in _ATTRIBUTES})
+    emulation.mark(ctx, {name: op.attributes[name] for name in _ATTRIBUTES})
     op.erase()
     with config._check_vma(False):
         return mlir.lower_fun(functools.partial(_exchange, **params), False)(ctx, *args)

@@ -6,20 +6,21 @@ import hashlib
 from collections.abc import Callable
 from typing import Protocol
 
-from pocketpod.compat import stand_ins
+from pocketpod.compat import emulation
 from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.compat.thread_guard import ThreadGuard
+from pocketpod.compiler import partitioning, serialization
+from pocketpod.compiler.description import Description
+from pocketpod.compiler.program import Pod, Source
+from pocketpod.compiler.serialization import Compiled
 from pocketpod.config import Settings
-from pocketpod.engine import partition, serialization, spanning, spmd
-from pocketpod.engine.description import Description
-from pocketpod.engine.devices import Devices
-from pocketpod.engine.dry_reads import DryReads
-from pocketpod.engine.reuse import RecentPrograms
-from pocketpod.engine.runner import Executor, Prepared
-from pocketpod.engine.serialization import Compiled
-from pocketpod.engine.shortage import Shortage, explain
-from pocketpod.engine.source import Pod, Source
+from pocketpod.engine.cache import RecentPrograms
+from pocketpod.engine.out_of_memory import Shortage, explain
 from pocketpod.errors import error
+from pocketpod.executors import placement, spmd
+from pocketpod.executors.devices import Devices
+from pocketpod.executors.dry.reads import DryReads
+from pocketpod.executors.runner import Executor, Prepared
 
 FOLD_ABOVE_DEVICES = 16
 """Under `auto`, programs on more are folded. Up to here, running the partitioned code is cheap."""
@@ -50,7 +51,7 @@ class Engine:
         callbacks: CallbackTable,
         thread_guard: ThreadGuard,
         settings: Callable[[], Settings],
-        job: Callable[[], spanning.Job | None],
+        job: Callable[[], placement.Job | None],
         recorder: Recorder,
     ) -> None:
         self._recorder = recorder
@@ -77,7 +78,7 @@ class Engine:
 
     def call_site(self) -> str:
         self._thread_guard.check()
-        return spanning.call_site()
+        return placement.call_site()
 
     def explain(self, shortage: Shortage, program: Program | None) -> str:
         message = explain(shortage, program.description if program else None)
@@ -96,7 +97,7 @@ class Engine:
         if source.device_count == 1:
             key = hashlib.sha256(source.code).hexdigest()
         elif self._job():
-            key = described.joint_fingerprint or spanning.joint_fingerprint(source)
+            key = described.joint_fingerprint or placement.joint_fingerprint(source)
         else:
             key = described.fingerprint
         entry = self._recorder.add(key, described, pod.serialized)
@@ -105,7 +106,7 @@ class Engine:
 
     def _describe(self, source: Source) -> Description:
         (device,) = self._devices.first(1)
-        return partition.describe(source, partition.view(source, device), device)
+        return partitioning.describe(source, partitioning.view(source, device), device)
 
     def _detached(self, source: Source, pod: Pod) -> Program:
         return Program(self._describe(source), None, _serializer(source, pod, Compiled))
@@ -113,7 +114,7 @@ class Engine:
     def _attach(self, source: Source, pod: Pod, stored: Compiled) -> Program:
         job = self._job()
         if self._settings().mode != "dry" and (
-            why := stand_ins.refusal_in(source.module, source.op_names)
+            why := emulation.refusal_in(source.module, source.op_names)
         ):
             raise error("UNIMPLEMENTED", f"{source.name} cannot run. {why}")
         hosts = job.hosts_of(source.device_ids) if job else set()
@@ -121,7 +122,7 @@ class Engine:
             settings = self._settings()
             program = self._recent.get(source, settings, lambda: self._prepare(source, stored))
         elif job.index in hosts:
-            program = spanning.prepare(source, self._devices, job, stored.by("spmd"))
+            program = placement.prepare(source, self._devices, job, stored.by("spmd"))
         else:
             return self._detached(source, pod)
         serialize = _serializer(source, pod, program.compiled)
@@ -130,12 +131,12 @@ class Engine:
     def _prepare(self, source: Source, stored: Compiled) -> Prepared:
         mode, count = self._settings().mode, source.device_count
         if mode == "dry":
-            from pocketpod.engine import dry
+            from pocketpod.executors import dry
 
             return dry.prepare(source, self._devices, self._settings().dry_limit)
         obstacle = None
         if mode != "spmd" and count > (1 if mode == "fold" else FOLD_ABOVE_DEVICES):
-            from pocketpod.engine import fold  # Most processes never need it.
+            from pocketpod.executors import fold  # Most processes never need it.
 
             try:
                 return fold.prepare(source, self._devices, stored.by("fold"))

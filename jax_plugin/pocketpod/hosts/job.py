@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager
 from pocketpod import _native, config, topology, version
 from pocketpod.compat import xla
 from pocketpod.compat.coordination import Coordination
-from pocketpod.engine.connections import Connections
+from pocketpod.executors.gloo_connections import Connections
 from pocketpod.hosts import job_key, roster, sharing
-from pocketpod.hosts.line import LINE
-from pocketpod.hosts.watch import Watch
+from pocketpod.hosts.control_channel import LINE
+from pocketpod.hosts.watchdog import Watch
 
 
 class Job:

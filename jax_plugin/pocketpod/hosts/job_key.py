@@ -11,7 +11,7 @@ import jax
 
 from pocketpod import _native
 from pocketpod.hosts import roster
-from pocketpod.hosts.line import LINE
+from pocketpod.hosts.control_channel import LINE
 from pocketpod.transfer import secret
 
 _KEY_BYTES = 32

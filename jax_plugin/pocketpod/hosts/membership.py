@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from pocketpod import _native, config, topology
 from pocketpod.compat import coordination
 from pocketpod.compat.distributed import Place
-from pocketpod.hosts.line import LINE, Finished, Reached, Stage
+from pocketpod.hosts.control_channel import LINE, Finished, Reached, Stage
 
 if TYPE_CHECKING:
     from pocketpod.hosts.job import Job
@@ -82,7 +82,7 @@ class Membership:
             return True
         if os.getpid() != self._pid:
             return False  # A forked child is no member.
-        from pocketpod.hosts.watch import end_in_failure
+        from pocketpod.hosts.watchdog import end_in_failure
 
         if LINE.has_failed and not self._is_refused:
             end_in_failure()

@@ -8,9 +8,9 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 
-from pocketpod.hosts.line import NOTICE_SECONDS
+from pocketpod.hosts.control_channel import NOTICE_SECONDS
 from pocketpod.hosts.sharing import named
-from pocketpod.launch import family, output, stalls
+from pocketpod.launch import output, process_tree, stalls
 from pocketpod.launch.child import Child
 from pocketpod.launch.options import Kill, Options
 
@@ -37,10 +37,10 @@ class Interruptions:
     def __init__(self, lifeline: int) -> None:
         self.lifeline = lifeline
         self._signal: int | None = None
-        for number in family.STOP_SIGNALS:
+        for number in process_tree.STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda received, _: setattr(self, "_signal", received))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, family.STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, process_tree.STOP_SIGNALS)
 
     def signal(self) -> int | None:
         return signal.SIGKILL if _readable([self.lifeline], 0) else self._signal
@@ -167,7 +167,7 @@ class Attempt:
             child.kill()
         for child in sorted(self._children, key=lambda child: child not in culprits):
             child.close()
-        family.end_descendants()
+        process_tree.end_descendants()
 
 
 def _is_done(child: Child) -> bool:

@@ -9,8 +9,8 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 
-from pocketpod.hosts import line
-from pocketpod.launch import family, host, output, stacks
+from pocketpod.hosts import control_channel
+from pocketpod.launch import host, output, process_tree, stacks
 from pocketpod.launch.stalls import Progress, Wait
 
 _STACK_SECONDS = 2.0
@@ -32,11 +32,11 @@ class Child:
         self.index = index
         self.relay = output.Relay(index, count)
         self.progress = Progress()
-        self.failure: line.Failed | None = None
-        self.broken: line.Broken | None = None
+        self.failure: control_channel.Failed | None = None
+        self.broken: control_channel.Broken | None = None
         self._messages, self._stacks = output.Pipe(), output.Pipe()
         ends = (self._messages.writing_end, self._stacks.writing_end)
-        ticket = line.Ticket(index, count, coordinator, key, fatal_turn, *ends).to_pipe()
+        ticket = control_channel.Ticket(index, count, coordinator, key, fatal_turn, *ends).to_pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-u", "-m", host.__name__, str(ticket), *program],
             env=environment,
@@ -62,16 +62,16 @@ class Child:
         has_ended = self._process.poll() is not None  # First, so that its last words are heard.
         for message in self._messages.lines():
             with contextlib.suppress(ValueError):  # It died in the middle of one.
-                self._hear(line.decode(message))
+                self._hear(control_channel.decode(message))
         if has_ended:
             self.progress = Progress(self.progress.stage, is_finished=True)
-        elif not family.is_stopped(self._process.pid):
+        elif not process_tree.is_stopped(self._process.pid):
             self.progress.stopped_since = None
         elif self.progress.stopped_since is None:
             self.progress.stopped_since = time.monotonic()
 
     def await_end_if_dying(self) -> None:
-        if self.code is None and family.is_exiting(self._process.pid):
+        if self.code is None and process_tree.is_exiting(self._process.pid):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_SECONDS)
             self.catch_up()
@@ -104,19 +104,19 @@ class Child:
     def _pipes(self) -> list[output.Pipe]:
         return [self._messages, self._stacks, *self.relay.pipes.values()]
 
-    def _hear(self, message: line.Message) -> None:
+    def _hear(self, message: control_channel.Message) -> None:
         progress, now = self.progress, time.monotonic()
         match message:
-            case line.Reached(stage) if stage > progress.stage:
-                progress.stage, progress.stage_since = line.Stage(stage), now
-            case line.Waiting(hosts, what, seconds):
+            case control_channel.Reached(stage) if stage > progress.stage:
+                progress.stage, progress.stage_since = control_channel.Stage(stage), now
+            case control_channel.Waiting(hosts, what, seconds):
                 wait = Wait(frozenset(hosts), what, now - seconds) if hosts else None
-                progress.wait = wait if type(message) is line.Waiting else None
-                progress.hold = wait if type(message) is line.Holding else None
-                progress.program = wait if type(message) is line.Running else None
-            case line.Failed():
+                progress.wait = wait if type(message) is control_channel.Waiting else None
+                progress.hold = wait if type(message) is control_channel.Holding else None
+                progress.program = wait if type(message) is control_channel.Running else None
+            case control_channel.Failed():
                 self.failure = message
-            case line.Broken():
+            case control_channel.Broken():
                 self.broken = message
-            case line.Finished():
+            case control_channel.Finished():
                 progress.is_finished = True

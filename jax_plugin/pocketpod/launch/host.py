@@ -12,8 +12,8 @@ import sys
 import traceback
 from types import TracebackType
 
-from pocketpod.hosts.line import LINE, Failed, Ticket
-from pocketpod.launch import family
+from pocketpod.hosts.control_channel import LINE, Failed, Ticket
+from pocketpod.launch import process_tree
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
 """Makes a host write its stack. Scripts have their own uses for the better known ones."""
@@ -23,7 +23,7 @@ _MAX_SUMMARY_LENGTH = 4000
 def main() -> None:
     _, descriptor, kind, *sys.argv = sys.argv
     ticket = Ticket.from_pipe(int(descriptor))
-    family.die_with_parent()
+    process_tree.die_with_parent()
     LINE.open(ticket)
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, ticket.stacks)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pocketpod import config
-from pocketpod.launch import family, output
+from pocketpod.launch import output, process_tree
 from pocketpod.launch.attempt import Attempt, Interruptions, Outcome
 from pocketpod.launch.options import Options
 from pocketpod.report import document, ending, files
@@ -34,7 +34,7 @@ def run(
             output.say(outcome.text)
         return outcome.code or code
 
-    family.supervise(work)
+    process_tree.supervise(work)
 
 
 def _attempts(

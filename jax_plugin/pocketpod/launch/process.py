@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from pocketpod import config
 from pocketpod.analysis.text import printable
-from pocketpod.launch import family, output, supervisor
+from pocketpod.launch import output, process_tree, supervisor
 from pocketpod.report import document, ending, files
 from pocketpod.report.request import Request
 
@@ -54,7 +54,7 @@ def run(
     else:
         report |= {"outcome": "finished", "error": None}
     verdict = ending.conclude(report, folder or settings.report, request, _say)
-    family.exit_as(code or verdict)
+    process_tree.exit_as(code or verdict)
 
 
 def _say(text: str) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from pocketpod.hosts.line import Stage
+from pocketpod.hosts.control_channel import Stage
 from pocketpod.hosts.sharing import named
 
 _STAGES = {

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from pocketpod.launch import family
+from pocketpod.launch import process_tree
 
 _JOB_CONTROL = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
@@ -34,7 +34,7 @@ def run(become_child: Callable[[], NoReturn], arguments: Sequence[str], scratch:
     with _start_bystander(arguments, scratch) as bystander:
         if (child := os.fork()) == 0:
             try:
-                family.die_with_parent()
+                process_tree.die_with_parent()
                 if os.getppid() == parent:
                     signal.signal(signal.SIGCHLD, on_child)
                     signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 import pocketpod
-from pocketpod.hosts.line import LINE
+from pocketpod.hosts.control_channel import LINE
 from pocketpod.pytest_plugin import SHARED_PATH
 
 # What selects tests, spreads them, asks the user or writes a file is the first pytest's to do.

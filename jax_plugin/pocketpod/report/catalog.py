@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from pocketpod.analysis import summary
+from pocketpod.analysis.context import Program
 from pocketpod.analysis.findings import Finding
-from pocketpod.analysis.network import Array
-from pocketpod.analysis.program import Program
+from pocketpod.analysis.timing.network import Array
 from pocketpod.report.document import Document
 from pocketpod.topology import Topology
 

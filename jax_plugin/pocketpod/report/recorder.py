@@ -20,13 +20,13 @@ import jax
 
 from pocketpod import _native, config, topology
 from pocketpod.analysis import findings
+from pocketpod.analysis.context import Described, Program
 from pocketpod.analysis.findings import Finding, space
-from pocketpod.analysis.program import Described, Program
 from pocketpod.analysis.text import printable
 from pocketpod.compat import registry
 from pocketpod.compat.observation import Compile
-from pocketpod.hosts.line import LINE
-from pocketpod.report import document, ending, files, habits, progress
+from pocketpod.hosts.control_channel import LINE
+from pocketpod.report import document, ending, files, progress, runtime_findings
 from pocketpod.report.catalog import Catalog
 from pocketpod.report.document import Document
 from pocketpod.report.request import Request
@@ -65,7 +65,7 @@ class Recorder:
         is_for_us = self._inherited and (self._inherited.pid == self._pid or LINE.ticket)
         self._request = self._inherited if is_for_us else None
         self._lock = threading.RLock()
-        self._catalog, self._habits = Catalog(), habits.Habits()
+        self._catalog, self._habits = Catalog(), runtime_findings.Habits()
         self._compiles: dict[str, Compile] = {}
         self._shortage: str | None = None
         self._has_started = False
@@ -126,7 +126,7 @@ class Recorder:
         try:
             program = Program(described, pod, self._settings().limit_on(pod), called_at)
             with self._lock:
-                is_users = request is None or habits.is_users(request)
+                is_users = request is None or runtime_findings.is_users(request)
                 entry = self._catalog.add(key, program, is_users=is_users)
         except Exception as error:  # The script can go on without it.
             _say(f"the report leaves out {described.name}, whose analysis failed: {error!r}")
@@ -262,7 +262,9 @@ class Recorder:
             return []
         pod = self._pod()
         return [
-            *habits.replicated_arrays(self._settings().limit_on(pod) or pod.hbm_bytes_per_device)
+            *runtime_findings.replicated_arrays(
+                self._settings().limit_on(pod) or pod.hbm_bytes_per_device
+            )
         ]
 
     def _pod(self) -> topology.Topology:

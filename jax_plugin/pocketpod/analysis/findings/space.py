@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from pocketpod._native import format_bytes
-from pocketpod.analysis import liveness, memory
+from pocketpod.analysis.context import Program
 from pocketpod.analysis.findings import NOTABLE_SHARE, Finding
-from pocketpod.analysis.memory import Port
-from pocketpod.analysis.program import Program
+from pocketpod.analysis.memory import liveness, usage
+from pocketpod.analysis.memory.usage import Port
 from pocketpod.analysis.text import array_type
 
 _TIGHT = 0.1
@@ -77,16 +77,16 @@ def _replicated_arrays(program: Program) -> Iterator[Finding]:
 
 def _missed_donations(program: Program) -> Iterator[Finding]:
     parameters, results = program.described.parameters, program.described.results
-    donations, temporaries = memory.donations_of(program.view), program.memory.temp_bytes
+    donations, temporaries = usage.donations_of(program.view), program.memory.temp_bytes
     notable, tries = NOTABLE_SHARE * program.hbm_bytes, 0
     for name, leaves in _arguments(parameters).items():
         more = _pairs(leaves, parameters, results, donations)
         shared = sum(parameters[i].shape.bytes_on_chip for i in more.values())
         if shared <= notable or (tries := tries + 1) > _MOST_DONATIONS_TRIED:
             continue
-        usage = liveness.usage(program.entry.block, donations | more, memory.on_host(parameters))
-        if (saved := shared + temporaries - usage.bytes) > notable:
-            donations, temporaries = donations | more, usage.bytes
+        peak = liveness.usage(program.entry.block, donations | more, usage.on_host(parameters))
+        if (saved := shared + temporaries - peak.bytes) > notable:
+            donations, temporaries = donations | more, peak.bytes
             yield Finding(
                 "not-donated",
                 f"Donating the argument {name} of {program.described.name} would save about "

@@ -5,14 +5,14 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from pocketpod._native import format_bytes
-from pocketpod.analysis import collectives
-from pocketpod.analysis.collectives import Placed
+from pocketpod.analysis.context import Program
 from pocketpod.analysis.findings import NOTABLE_SHARE, Finding
 from pocketpod.analysis.fusion import PRODUCTS
 from pocketpod.analysis.graph import Op, Value
-from pocketpod.analysis.program import Program
 from pocketpod.analysis.scopes import Scope
 from pocketpod.analysis.text import array_type, format_seconds
+from pocketpod.analysis.timing import collectives
+from pocketpod.analysis.timing.collectives import Placed
 
 _FEWEST_UNROLLED_LAYERS = 3
 _LARGE_BYTES = 32 << 20

@@ -1,0 +1,94 @@
+"""What the analysis is given, and what its parts share."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from pocketpod import hlo
+from pocketpod.analysis import graph, scopes, sources
+from pocketpod.analysis.graph import Op, Value
+from pocketpod.analysis.memory.usage import Memory, Port
+from pocketpod.analysis.scalars import Scalars
+from pocketpod.analysis.scopes import Scope
+from pocketpod.topology import Topology
+
+_MOST_OPS_LOOKED_AT = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Mesh:
+    names: tuple[str, ...]
+    sizes: tuple[int, ...]
+    positions: tuple[int, ...] = ()
+    """Of its devices among the program's, in row-major order. Empty if that is their own order."""
+
+
+class Note(Protocol):
+    """A warning about a sharding group."""
+
+    @property
+    def message(self) -> str: ...
+    @property
+    def file(self) -> str: ...
+    @property
+    def line(self) -> int: ...
+
+
+class Described(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def device_ids(self) -> Sequence[int]: ...
+    @property
+    def parameters(self) -> Sequence[Port]: ...
+    @property
+    def results(self) -> Sequence[Port]: ...
+    @property
+    def device_memory(self) -> Memory: ...
+    @property
+    def meshes(self) -> Sequence[Mesh]: ...
+    @property
+    def notes(self) -> Sequence[Note]: ...
+    def view(self) -> hlo.Message: ...
+
+
+class Program:
+    def __init__(
+        self, described: Described, pod: Topology, limit_bytes: int | None, called_at: str
+    ) -> None:
+        self.described, self.pod = described, pod
+        self.device_ids = described.device_ids or [pod.sites[0].id]
+        self.memory = dataclasses.replace(described.device_memory, limit_bytes=limit_bytes)
+        self.hbm_bytes = limit_bytes or pod.hbm_bytes_per_device
+        """What sizes are held against, also where nothing enforces it."""
+        self.view = described.view()
+        self.scalars = Scalars(len(self.device_ids))
+        self.entry = scopes.unfold(graph.read(self.view), self.scalars)
+        self._called_at = called_at
+
+    @functools.cached_property
+    def line(self) -> str:
+        """One that stands for the whole program."""
+        lines = (self.own_line(op) for op in self.entry.block.ops)
+        return self._called_at or next(filter(None, lines), "")
+
+    def own_line(self, op: Op) -> str:
+        return sources.line_of(op.instruction, self.view)
+
+    def line_near(self, value: Value, scope: Scope) -> str:
+        """Where `value` is made, or else where it is first used.
+
+        What a scan slices out for one layer has the scan's line, which says less than the use's.
+        """
+        vague = self.own_line(scope.loop) if scope.loop else ""
+        lines = (self.own_line(op) for op in _neighbours(value, scope))
+        return next((line for line in lines if line not in ("", vague)), vague or self.line)
+
+
+def _neighbours(value: Value, scope: Scope) -> Iterator[Op]:
+    ops = [value.op] if value.op else [*filter(None, scope.users[value])]
+    for op in ops:
+        yield op
+        if len(ops) < _MOST_OPS_LOOKED_AT:
+            ops += (user for result in op.results for user in scope.users[result] if user)

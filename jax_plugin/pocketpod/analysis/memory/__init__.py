@@ -1,0 +1,1 @@
+"""Estimates the memory that a program takes on each chip. docs/memory.md has the method."""

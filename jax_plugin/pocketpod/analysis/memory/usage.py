@@ -1,0 +1,148 @@
+"""Estimates the memory that a program takes on each chip. docs/memory.md has the method."""
+
+import dataclasses
+import heapq
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+from pocketpod import hlo
+from pocketpod.analysis import graph, sources
+from pocketpod.analysis.memory import liveness
+
+_LISTED = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """An array, as one device holds it."""
+
+    bytes: int
+    kind: str
+    """"argument", "output", "temporary", or "array" for one that is no program's."""
+    dtype: str
+    shape: tuple[int, ...]
+    """The whole array's. For a temporary, that of the device's own part."""
+    sharding: str = ""
+    name: str = ""
+    source: str = ""
+    padding_bytes: int = 0
+    """How much of `bytes` only fills up tiles."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Each device's, in bytes with a TPU's padding. `temp_bytes` is an estimate."""
+
+    argument_bytes: int
+    output_bytes: int
+    alias_bytes: int
+    """What the outputs share with donated arguments."""
+    temp_bytes: int
+    largest: tuple[Buffer, ...] = ()
+    """Of those that are there when the program holds the most."""
+    limit_bytes: int | None = None
+    padding_bytes: int = 0
+    most_padded: Buffer | None = None
+    """These two are for that moment too."""
+    profile: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    """What it holds from its first step to its last, with one trip of each loop."""
+
+    @property
+    def total_bytes(self) -> int:
+        return self.argument_bytes + self.output_bytes - self.alias_bytes + self.temp_bytes
+
+
+class Port(Protocol):
+    """A parameter or a result."""
+
+    @property
+    def shape(self) -> hlo.Shape: ...
+    @property
+    def whole(self) -> tuple[int, ...]: ...
+    @property
+    def memory_kind(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+
+
+def estimate(
+    view: hlo.Message, parameters: Sequence[Port], results: Sequence[Port], devices: int
+) -> tuple[Memory, Memory]:
+    """What the partitioned `view` takes in HBM, and in its host's memory."""
+    entry = graph.read(view)
+    donations = donations_of(view)
+    usage = liveness.usage(entry, donations, on_host(parameters))
+    donated = [parameters[i] for i in donations.values()]
+
+    def buffers() -> Iterator[tuple[hlo.Shape, str, Port | None, graph.Value]]:
+        for port, value in zip(parameters, entry.parameters, strict=True):
+            yield port.shape, "argument", port, value
+        for i, (port, value) in enumerate(zip(results, entry.results, strict=True)):
+            if i not in donations:
+                yield port.shape, "output", port, value
+        for value in usage.temporaries:
+            yield value.shape, "temporary", None, value
+
+    def described(shape: hlo.Shape, kind: str, port: Port | None, value: graph.Value) -> Buffer:
+        return Buffer(
+            shape.bytes_on_chip,
+            kind,
+            shape.element_type,
+            port.whole if port else shape.dims,
+            sharding=describe_sharding(port.whole, shape.dims, devices) if port else "",
+            name=port.name if port else value.instruction.metadata.op_name,
+            source=sources.line_of(value.instruction, view),
+            padding_bytes=_padding(shape),
+        )
+
+    in_hbm = [each for each in buffers() if each[2] is None or each[2].memory_kind == "device"]
+    largest = heapq.nlargest(_LISTED, in_hbm, key=lambda each: each[0].bytes_on_chip)
+    listed = tuple(described(*each) for each in largest if each[0].bytes)
+    padded = max(in_hbm, key=lambda each: _padding(each[0]), default=None)
+    arguments, outputs, aliased = map(_bytes_in_hbm, (parameters, results, donated))
+    hbm = Memory(
+        arguments,
+        outputs,
+        aliased,
+        usage.bytes,
+        listed,
+        padding_bytes=sum(_padding(shape) for shape, *_ in in_hbm),
+        most_padded=described(*padded) if padded and _padding(padded[0]) else None,
+        profile=tuple(arguments + outputs - aliased + each for each in usage.profile or (0,)),
+    )
+    arguments, outputs, aliased = map(_bytes_on_host, (parameters, results, donated))
+    return hbm, Memory(arguments, outputs, aliased, usage.host_bytes)
+
+
+def donations_of(view: hlo.Message) -> dict[int, int]:
+    """The parameter whose place each result takes."""
+    return {
+        (alias.output_shape_index or [0])[0]: alias.parameter_number
+        for alias in view.input_output_alias.entries
+    }
+
+
+def on_host(ports: Sequence[Port]) -> set[int]:
+    return {i for i, port in enumerate(ports) if port.memory_kind != "device"}
+
+
+def describe_sharding(whole: Sequence[int], piece: Sequence[int], devices: int) -> str:
+    cuts = [-(-length // part) if part else 1 for length, part in zip(whole, piece, strict=True)]
+    if devices == 1:
+        return "on one device"
+    if math.prod(cuts) == 1:
+        return f"replicated on all {devices} devices"
+    return f"split {'x'.join(map(str, cuts))} over {devices} devices"
+
+
+def _padding(shape: hlo.Shape) -> int:
+    return shape.bytes_on_chip - shape.bytes
+
+
+def _bytes_in_hbm(ports: Iterable[Port]) -> int:
+    return sum(port.shape.bytes_on_chip for port in ports if port.memory_kind == "device")
+
+
+def _bytes_on_host(ports: Iterable[Port]) -> int:
+    return sum(port.shape.bytes for port in ports if port.memory_kind != "device")

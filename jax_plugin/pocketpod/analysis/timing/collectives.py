@@ -1,0 +1,248 @@
+"""What a program sends between its devices."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from pocketpod import hlo
+from pocketpod.analysis.context import Mesh, Program
+from pocketpod.analysis.graph import Op, Value
+from pocketpod.analysis.scopes import Scope
+from pocketpod.analysis.timing.network import Array, Network, Route
+
+KINDS = (
+    "all-gather",
+    "all-reduce",
+    "all-to-all",
+    "collective-broadcast",
+    "collective-permute",
+    "ragged-all-to-all",
+    "reduce-scatter",
+)
+_REARRANGEMENTS = frozenset(("bitcast", "convert", "pad", "reshape", "transpose"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    kind: str
+    bytes: int
+    """One execution's payload on one device: an all-gather's result, and the others' operands."""
+    count: int
+    """Executions in one call of the program."""
+    is_count_known: bool
+    """If not, it is in a loop of unknown length, which counts as one trip."""
+    dtype: str
+    shape: tuple[int, ...]
+    """These two are those of the payload, or of its largest array."""
+    group_size: int
+    group: tuple[int, ...] = dataclasses.field(repr=False)
+    """The device ids of one of its groups."""
+    axes: tuple[str, ...]
+    """Those of the mesh along which a group's devices differ."""
+    crosses_slices: bool
+    seconds: float
+    """An estimate, for one execution."""
+    source: str
+
+    @property
+    def total_bytes(self) -> int:
+        return self.bytes * self.count
+
+    @property
+    def total_seconds(self) -> float:
+        return self.seconds * self.count
+
+
+@dataclasses.dataclass(frozen=True)
+class Placed:
+    """A collective, with where it is in the program and where its bytes go."""
+
+    collective: Collective
+    op: Op
+    scope: Scope
+    route: Route
+    passes: int
+    """How often one execution takes the route."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pattern:
+    route: Route
+    group: tuple[int, ...]
+    axes: tuple[str, ...]
+    crosses_slices: bool
+
+
+def find(program: Program) -> list[Placed]:
+    ops = [
+        (op, outcome, scope)
+        for scope in program.entry.walk()
+        if scope.count
+        for outcome, op in _with_sums_joined(scope, program.view).items()
+    ]
+    if not ops:
+        return []
+    finder = _Finder(program)
+    return [placed for op, outcome, scope in ops for placed in finder.read(op, outcome, scope)]
+
+
+def _with_sums_joined(scope: Scope, view: hlo.Message) -> dict[Value, Op]:
+    """A block's collectives by their results.
+
+    Where all-reduces are only added up, a TPU's compiler adds first and all-reduces once.
+    """
+    found: dict[Value, Op] = {}
+    for op in scope.block.ops:
+        if op.kind in KINDS:
+            found[op.results[0]] = op
+        elif op.kind == "add" and all(x in found and scope.users[x] == [op] for x in op.operands):
+            first, second = (found[x] for x in op.operands)
+            groups = (hlo.replica_groups(each.instruction) for each in (first, second))
+            if _is_sum(first, view) and _is_sum(second, view) and operator.eq(*groups):
+                for x in set(op.operands):
+                    del found[x]
+                found[op.results[0]] = first
+    return found
+
+
+def _is_sum(op: Op, view: hlo.Message) -> bool:
+    if op.kind != "all-reduce" or len(op.results) != 1:
+        return False
+    combiner = next(c for c in view.computations if c.id in op.instruction.called_computation_ids)
+    return {each.opcode for each in combiner.instructions} == {"add", "parameter"}
+
+
+def slice_taken(value: Value, scope: Scope, through: frozenset[str] = frozenset()) -> Op | None:
+    """The dynamic slice that is all that becomes of `value`, if there is one."""
+    while len(users := scope.users[value]) == 1 and (op := users[0]) and op.operands[0] is value:
+        if op.kind == "dynamic-slice":
+            return op
+        if op.kind not in _REARRANGEMENTS and op.kind not in through:
+            break
+        value = op.results[0]
+    return None
+
+
+def part_numbers(cut: Op, program: Program) -> Array | None:
+    """For each device, a number for the part that it takes. None if that depends on data."""
+    offsets = []
+    for value in cut.operands[1:]:
+        if (known := program.scalars.of(value)) is None:
+            return None
+        offsets.append(np.broadcast_to(known[:, 0], len(program.device_ids)))
+    return np.unique(offsets, axis=1, return_inverse=True)[1].ravel() if offsets else None
+
+
+class _Finder:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._network = Network(program.pod, program.device_ids)
+        self._patterns: dict[object, _Pattern] = {}
+
+    def read(self, op: Op, outcome: Value, scope: Scope) -> Iterator[Placed]:
+        arrays = op.results if op.kind == "all-gather" else op.operands
+        shapes = [value.shape for value in arrays[: 1 if op.kind == "ragged-all-to-all" else None]]
+        for kind, groups, pieces in self._stages(op, outcome, scope, shapes):
+            if not (groups != groups[:, :1]).any():
+                continue
+            pattern = self._pattern(kind, groups)
+            payload, passes = sum(each.bytes for each in pieces), 1 + (kind == "all-reduce")
+            largest = max(pieces, key=lambda each: each.bytes)
+            collective = Collective(
+                kind,
+                payload,
+                scope.count,
+                scope.is_count_known,
+                largest.element_type,
+                largest.dims,
+                len(pattern.group),
+                pattern.group,
+                pattern.axes,
+                pattern.crosses_slices,
+                passes * pattern.route.seconds(payload),
+                self._program.line_near(op.results[0], scope),
+            )
+            yield Placed(collective, op, scope, pattern.route, passes)
+
+    def _stages(
+        self, op: Op, outcome: Value, scope: Scope, shapes: list[hlo.Shape]
+    ) -> list[tuple[str, Array, list[hlo.Shape]]]:
+        """XLA:CPU writes a reduce-scatter as an all-reduce of which each device takes a slice.
+
+        Devices that take the same slice still have to all-reduce that.
+        """
+        groups = self._groups(op)
+        is_one_sum = op.kind == "all-reduce" and len(op.results) == 1
+        cut = slice_taken(outcome, scope) if is_one_sum else None
+        parts = part_numbers(cut, self._program) if cut else None
+        if cut and parts is not None:
+            by_part = np.take_along_axis(groups, np.argsort(parts[groups], kind="stable"), axis=1)
+            count = len(np.unique(parts[groups[0]]))
+            if count > 1 and groups.shape[1] % count == 0:
+                grid = by_part.reshape(len(groups), count, -1)
+                piece = hlo.Shape(shapes[0].element_type, cut.results[0].shape.dims, ())
+                return [
+                    ("reduce-scatter", grid.transpose(0, 2, 1).reshape(-1, count), shapes),
+                    ("all-reduce", grid.reshape(-1, grid.shape[2]), [piece]),
+                ]
+        return [(op.kind, groups, shapes)]
+
+    def _groups(self, op: Op) -> Array:
+        """For a permute, its pairs. A smaller group repeats its first device."""
+        if op.kind == "collective-permute":
+            pairs = [(pair.source, pair.target) for pair in op.instruction.source_target_pairs]
+            return np.array(pairs, int).reshape(-1, 2)
+        groups = hlo.replica_groups(op.instruction) or [[*range(len(self._program.device_ids))]]
+        size = max(map(len, groups))
+        return np.array([group + group[:1] * (size - len(group)) for group in groups])
+
+    def _pattern(self, kind: str, groups: Array) -> _Pattern:
+        network = self._network
+        route = (
+            network.permute
+            if kind == "collective-permute"
+            else network.exchange
+            if kind.endswith("all-to-all")
+            else network.gather
+        )
+        key = route, groups.shape, groups.tobytes()
+        if key not in self._patterns:
+            members = _longest_chain(groups) if kind == "collective-permute" else _largest(groups)
+            self._patterns[key] = _Pattern(
+                route(groups),
+                tuple(self._program.device_ids[each] for each in members),
+                _axes(groups, self._program.described.meshes),
+                network.crosses_slices(groups),
+            )
+        return self._patterns[key]
+
+
+def _largest(groups: Array) -> list[int]:
+    return max(([*dict.fromkeys(group)] for group in groups.tolist()), key=len)
+
+
+def _longest_chain(pairs: Array) -> list[int]:
+    """Of devices that each send to the next."""
+    following = dict(pairs.tolist())
+    targets = set(following.values())
+    longest: list[int] = []
+    for device in sorted(following, key=targets.__contains__):
+        chain = [device]
+        while chain[-1] in following:
+            chain.append(following.pop(chain[-1]))
+        longest = max(longest, [*dict.fromkeys(chain)], key=len)
+    return longest
+
+
+def _axes(groups: Array, meshes: Sequence[Mesh]) -> tuple[str, ...]:
+    """Of a program's meshes, the one whose axes fit the groups most closely names them."""
+    fits = []
+    for mesh in meshes:
+        places = np.argsort(mesh.positions)[groups] if mesh.positions else groups
+        digits = np.unravel_index(places, mesh.sizes)
+        varying = [i for i, digit in enumerate(digits) if (digit != digit[:, :1]).any()]
+        fits.append((math.prod(mesh.sizes[i] for i in varying), [mesh.names[i] for i in varying]))
+    return tuple(min(fits, key=lambda fit: fit[0])[1]) if fits else ()

@@ -1,0 +1,1 @@
+"""Turns the module that JAX hands over into what is analysed and run. See `pipeline`."""

@@ -1,0 +1,132 @@
+"""Finds the sharding that a program gives a value in so many words."""
+
+import dataclasses
+import re
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
+
+from pocketpod.compat import xla
+from pocketpod.compiler import locations
+from pocketpod.compiler.groups import forms
+from pocketpod.compiler.meshes import Meshes
+from pocketpod.compiler.stablehlo import shardings_of
+
+OPEN = -1
+"""For a dimension that is left to the compiler."""
+_SHARDINGS = ("sdy.sharding", "mhlo.sharding")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pin:
+    cuts: Sequence[int]
+    """For each dimension OPEN, or a number that is the same for all that are cut the same way."""
+    sharding: str
+    location: ir.Location
+
+    def __str__(self) -> str:
+        if line := locations.line_of(self.location):
+            return f"{self.sharding} at {line[0]}:{line[1]}"
+        name = re.fullmatch(r'loc\("(.*)"\)', str(self.location))
+        return f"{self.sharding} for `{name[1]}`" if name else self.sharding
+
+
+class Pins:
+    """Those of one module."""
+
+    def __init__(self, module: ir.Module, devices: int) -> None:
+        self._meshes = Meshes(module, devices)
+        self._devices = devices
+        self._numbers: dict[Hashable, int] = {}
+        self._read: dict[tuple[ir.Attribute, int], tuple[list[int], str]] = {}
+        self.by_value: dict[Any, Pin] = {}
+
+    def note_arguments(self, main: ir.Operation) -> None:
+        for argument, port in zip(_body(main).arguments, _ports(main, "arg_attrs"), strict=False):
+            self._note_port(argument, port, argument.location)
+
+    def note_results(self, main: ir.Operation) -> list[Any]:
+        """Gives them."""
+        operations = _body(main).operations
+        returned = operations[len(operations) - 1].operands
+        for value, port in zip(returned, _ports(main, "res_attrs"), strict=False):
+            name = port["jax.result_info"].value if "jax.result_info" in port else "result"
+            self._note_port(value, port, ir.Location.name(name))
+        return list(returned)
+
+    def note_shard_map(self, op: ir.Operation) -> None:
+        for result, sharding in zip(op.results, shardings_of(op, "out_shardings"), strict=True):
+            self._note(result, sharding, op.location)
+
+    def note_constraint(self, op: ir.Operation) -> bool:
+        """False if it pins nothing, and so is a mere copy."""
+        is_older = op.name == "stablehlo.custom_call"
+        sharding = op.attributes["mhlo.sharding" if is_older else "sharding"]
+        if is_older and "backend_config" in op.attributes:
+            open_dims = re.findall(r"\d+", str(op.attributes["backend_config"]))
+        else:
+            open_dims = []
+        return self._note(op.result, sharding, op.location, [*map(int, open_dims)])
+
+    def _note_port(self, value: Any, port: Any, location: ir.Location) -> None:
+        for name in _SHARDINGS:
+            if name in port:
+                self._note(value, port[name], location)
+
+    def _note(
+        self, value: Any, sharding: Any, location: ir.Location, open_dims: Sequence[int] = ()
+    ) -> bool:
+        if not isinstance(value.type, ir.RankedTensorType):
+            return False
+        key = sharding, value.type.rank
+        if key not in self._read:
+            is_older = isinstance(sharding, ir.StringAttr)
+            self._read[key] = self._read_older(*key) if is_older else self._read_shardy(sharding)
+        cuts, text = self._read[key]
+        cuts = [OPEN if dim in open_dims else cut for dim, cut in enumerate(cuts)]
+        is_pin = any(cut != OPEN for cut in cuts)
+        if is_pin:
+            self.by_value.setdefault(value, Pin(cuts, text, location))
+        return is_pin
+
+    def _number(self, tiles: Any) -> int:
+        """`tiles` has each device's place along a dimension."""
+        key = np.asarray(tiles, np.int32).tobytes()
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _read_shardy(self, attribute: Any) -> tuple[list[int], str]:
+        sharding = sdy.TensorShardingAttr(attribute)
+        mesh = self._meshes.mesh(sharding.mesh_or_ref)
+        cuts, names = [], []
+        for dimension in map(sdy.DimensionShardingAttr, sharding.dimension_shardings):
+            axes = tuple(sdy.AxisRefAttr(axis).name for axis in dimension.axes)
+            if dimension.is_closed and not mesh.is_one_device:
+                groups = self._meshes.along(mesh, [*map(mesh.axis, dimension.axes)])
+                cuts.append(self._number(groups.position))
+                names.append(repr(axes if len(axes) > 1 else axes[0] if axes else None))
+            else:
+                cuts.append(OPEN)
+                names.append("UNCONSTRAINED")
+        return cuts, f"P({', '.join(names)})"
+
+    def _read_older(self, attribute: ir.Attribute, rank: int) -> tuple[list[int], str]:
+        sharding = forms.older_sharding(attribute)
+        if sharding.type == sharding.REPLICATED:
+            return [self._number([0] * self._devices)] * rank, "replicated"
+        grid = xla.tile_assignment(sharding.SerializeToString())
+        if grid is None:
+            return [], ""
+        places = np.unravel_index(np.argsort(grid, axis=None), grid.shape)
+        return [*map(self._number, places[:rank])], f"cut into {grid.shape[:rank]} tiles"
+
+
+def _body(function: ir.Operation) -> Any:
+    return function.regions[0].blocks[0]
+
+
+def _ports(function: ir.Operation, name: str) -> list[Any]:
+    attributes = function.attributes
+    return [*map(ir.DictAttr, ir.ArrayAttr(attributes[name]))] if name in attributes else []

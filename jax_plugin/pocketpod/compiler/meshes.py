@@ -1,0 +1,96 @@
+"""Reads meshes and replica groups, in each of the forms that a module may have them."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy, stablehlo
+
+from pocketpod import hlo
+from pocketpod.compiler.replica_classes import Groups, Indices, indices
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """A mesh axis or a part of one, as a digit of a device's place in the flattened mesh."""
+
+    size: int
+    stride: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mesh:
+    axes: dict[str, Axis]
+    devices: Indices
+    """In row-major order."""
+
+    @property
+    def is_one_device(self) -> bool:
+        """Whether it names a single device to run on. A mesh with nothing in it does not."""
+        return not self.axes and len(self.devices) == 1
+
+    def axis(self, reference: Any) -> Axis:
+        """The one that an AxisRefAttr names."""
+        is_sdy = sdy.AxisRefAttr.isinstance(reference)
+        dialect: Any = sdy if is_sdy else stablehlo
+        reference = dialect.AxisRefAttr(reference)
+        whole = self.axes[reference.name]
+        if reference.sub_axis_info is None:
+            return whole
+        part = dialect.SubAxisInfoAttr(reference.sub_axis_info)
+        return Axis(part.size, whole.stride * whole.size // (part.pre_size * part.size))
+
+    def groups(self, axes: Iterable[Axis]) -> Groups:
+        """Devices that differ only along `axes`, of which the first is the major one."""
+        return Groups(hlo.groups_along(self.devices, ((axis.size, axis.stride) for axis in axes)))
+
+
+class Meshes:
+    """Those of one module."""
+
+    def __init__(self, module: ir.Module, devices: int) -> None:
+        self._symbols = ir.SymbolTable(module.operation)
+        self._devices = devices
+        self._groups: dict[object, Groups] = {}
+
+    def mesh(self, attribute: Any) -> Mesh:
+        if isinstance(attribute, ir.FlatSymbolRefAttr):
+            attribute = self._symbols[attribute.value].attributes["mesh"]
+        dialect: Any = sdy if sdy.MeshAttr.isinstance(attribute) else stablehlo
+        mesh = dialect.MeshAttr(attribute)
+        listed = [dialect.MeshAxisAttr(axis) for axis in mesh.axes]
+        sizes = [axis.size for axis in listed]
+        axes = {a.name: Axis(a.size, math.prod(sizes[i + 1 :])) for i, a in enumerate(listed)}
+        ids: Any = [] if mesh.device_ids is None else np.array(mesh.device_ids)
+        return Mesh(axes, indices(ids if len(ids) else np.arange(self._devices)))
+
+    def along(self, mesh: Mesh, axes: Sequence[Axis]) -> Groups:
+        key = (mesh.devices.tobytes(), tuple(axes))
+        if key not in self._groups:
+            self._groups[key] = mesh.groups(axes)
+        return self._groups[key]
+
+    def replica_groups(self, op: ir.Operation) -> Groups:
+        """Those of a collective, in a program that has one replica."""
+        attributes, everyone = op.attributes, np.arange(self._devices)
+        if "channel_handle" not in attributes:
+            return Groups(everyone[:, None])
+        if op.name != "stablehlo.all_to_all" and "use_global_device_ids" not in attributes:
+            return Groups([everyone])
+        listed = attributes["replica_groups"]
+        if listed not in self._groups:
+            if isinstance(listed, ir.DenseElementsAttr):
+                self._groups[listed] = Groups(dense(listed) if len(listed) else [everyone])
+            else:
+                by_axes: Any = stablehlo.ReplicaGroupMeshAxesAttr(listed)
+                mesh = self.mesh(by_axes.mesh)
+                self._groups[listed] = self.along(mesh, list(map(mesh.axis, by_axes.axes)))
+        return self._groups[listed]
+
+
+def dense(attribute: Any) -> Any:
+    """The values of a DenseElementsAttr, as a NumPy array."""
+    return np.array(attribute).reshape(attribute.type.shape)

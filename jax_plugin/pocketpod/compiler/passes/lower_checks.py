@@ -1,0 +1,80 @@
+"""Turns the checks that `pocketpod.compat.checks` lowered into callbacks that raise."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+from jax.extend.mlir import ir
+
+from pocketpod.compat import callbacks, checks, emulation
+from pocketpod.compiler import locations, stablehlo
+
+
+class CheckFailedError(Exception):
+    """A check has found a mistake in the user's program. The message is whole without a trace."""
+
+
+class Check(callbacks.HostCallback):
+    """A callback that the engine makes from the module alone, so it needs no saving."""
+
+
+def lower(module: ir.Module, first_index: int) -> list[Check]:
+    """Changes `module` in place, and returns its new callbacks, which count from `first_index`."""
+    if not _checks_in(module.operation):
+        return []
+    made: list[Check] = []
+    with module.context:
+        for op, site in _with_sites(module):
+            attributes = ir.DictAttr(op.attributes["composite_attributes"])
+            subject, texts = (ir.StringAttr(attributes[k]).value for k in ("subject", "messages"))
+            heading = subject + locations.source_of([site])
+            numbers: Any = op.results[0].type
+            result = jax.ShapeDtypeStruct(numbers.shape, f"int{numbers.element_type.width}")
+            with ir.InsertionPoint(op), op.location:
+                call = callbacks.emit_call(first_index + len(made), [*op.operands])
+            op.results[0].replace_all_uses_with(call.results[0])
+            op.erase()
+            fail = functools.partial(_fail, heading, *json.loads(texts))
+            made.append(Check(fail, [result], has_token=False))
+    return made
+
+
+def are_among(functions: Sequence[object]) -> bool:
+    return any(isinstance(each, Check) for each in functions)
+
+
+def _checks_in(parent: ir.Operation) -> list[ir.Operation]:
+    composites = stablehlo.find(parent, ["stablehlo.composite"])
+    return [
+        op for op in composites if ir.StringAttr(op.attributes["name"]).value == checks.COMPOSITE
+    ]
+
+
+def _with_sites(module: ir.Module) -> list[tuple[ir.Operation, ir.Operation]]:
+    """Returns each check with the op that has the user's line.
+
+    JAX calls one stand-in from all lines that have the same op, so each call gets a copy of it.
+    """
+    symbols = ir.SymbolTable(module.operation)
+    sites: dict[ir.Operation, ir.Operation] = {}
+    has_checks = functools.cache(lambda function: bool(_checks_in(function)))
+    originals: dict[ir.Operation, None] = {}
+    for call in stablehlo.find(module.operation, ["func.call"]):
+        callee = symbols[ir.FlatSymbolRefAttr(call.attributes["callee"]).value].operation
+        if emulation.ATTRIBUTE in callee.attributes and has_checks(callee):
+            copy = callee.clone(ir.InsertionPoint(callee)).operation
+            call.attributes["callee"] = ir.FlatSymbolRefAttr.get(symbols.insert(copy).value)
+            sites.update(dict.fromkeys(_checks_in(copy), call))
+            originals[callee] = None
+    for callee in originals:
+        symbols.erase(callee)
+    return [(op, sites.get(op, op)) for op in _checks_in(module.operation)]
+
+
+def _fail(heading: str, messages: Sequence[str], names: Sequence[str], numbers: Any) -> NoReturn:
+    kind, *facts = np.asarray(numbers).tolist()
+    details = messages[kind].format(**dict(zip(names, facts, strict=True)))
+    raise CheckFailedError(f"{heading}: {details}")

@@ -1,0 +1,63 @@
+"""Rewrites a module's sharding groups as the plugin decides."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy, stablehlo
+
+from pocketpod import _native
+from pocketpod.compiler import locations
+from pocketpod.compiler.groups import forms, reader
+from pocketpod.errors import ShardingGroupWarning, error
+
+_EMPTY_MESH = "pocketpod_empty_mesh"
+
+
+@dataclasses.dataclass(frozen=True)
+class Note:
+    message: str
+    file: str
+    line: int
+
+    def warn(self) -> None:
+        warnings.warn_explicit(self.message, ShardingGroupWarning, self.file, self.line)
+
+
+def lower(module: ir.Module, devices: int) -> list[Note]:
+    """Changes `module` in place, or raises for a group that the compiler would refuse."""
+    with module.context, ir.Location.unknown():
+        groups = reader.read(module, devices)
+        try:
+            numbers, copied, messages = _native.lower_groups(groups)
+        except ValueError as cause:
+            raise error("INVALID_ARGUMENT", str(cause)) from None
+        for member, number in zip(groups.members, numbers, strict=True):
+            forms.set_group(member.op, number)
+        if any(groups.members[i].is_region_argument for i in copied):
+            with ir.InsertionPoint.at_block_begin(module.body):
+                sdy.mesh(_EMPTY_MESH, sdy.MeshAttr.get([]))
+        for i in copied:
+            member = groups.members[i]
+            (_take_copy if member.is_region_argument else _give_copy)(member.op)
+        lines = (locations.line_of(groups.members[i].op.location) for _, i in messages)
+        return [
+            Note(message, *(line or ("<unknown>", 0)))
+            for (message, _), line in zip(messages, lines, strict=True)
+        ]
+
+
+def _give_copy(member: Any) -> None:
+    operations = member.parent.regions[0].blocks[0].operations
+    returning = operations[len(operations) - 1]
+    with ir.InsertionPoint(returning), member.location:
+        returning.operands[0] = stablehlo.optimization_barrier([member.result])
+
+
+def _take_copy(member: Any) -> None:
+    value = member.operands[0]
+    dimensions = [sdy.DimensionShardingAttr.get([], is_closed=False)] * value.type.rank
+    sharding = sdy.TensorShardingAttr.get(ir.FlatSymbolRefAttr.get(_EMPTY_MESH), dimensions)
+    with ir.InsertionPoint(member), member.location:
+        member.operands[0] = sdy.sharding_constraint(value, sharding)

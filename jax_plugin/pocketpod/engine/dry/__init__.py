@@ -1,5 +1,0 @@
-"""The dry executor: of a program, it runs only what is small. See docs/dry-mode.md."""
-
-from pocketpod.engine.dry.executor import prepare
-
-__all__ = ["prepare"]

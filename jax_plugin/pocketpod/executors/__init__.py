@@ -1,0 +1,1 @@
+"""The ways to run a program: spmd, fold and dry. See `interface` and `select`."""

@@ -1,0 +1,5 @@
+"""The dry executor: of a program, it runs only what is small. See docs/dry-mode.md."""
+
+from pocketpod.executors.dry.executor import prepare
+
+__all__ = ["prepare"]

@@ -1,0 +1,219 @@
+"""Runs the small part of a program, folded. An array that is not computed is None here."""
+
+import dataclasses
+import enum
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy.typing as npt
+from jax.extend.mlir import ir
+
+from pocketpod.compat import xla
+from pocketpod.compiler.description import Port
+from pocketpod.compiler.program import Source
+from pocketpod.compiler.serialization import Compiled
+from pocketpod.errors import error
+from pocketpod.executors import runner
+from pocketpod.executors.devices import Devices
+from pocketpod.executors.dry import pruning
+from pocketpod.executors.dry.flow import Flow
+from pocketpod.executors.fold.errors import Unfoldable
+from pocketpod.executors.fold.program import Built, Program, Stack, stacks_among
+from pocketpod.executors.fold.tiling import Placement
+
+_TINY_BYTES = 1 << 20
+_MAX_CHAIN = 32
+_MAX_KEPT_VARIANTS = 16
+
+
+def prepare(source: Source, devices: Devices, limit: int) -> runner.Prepared:
+    """Compiles nothing yet, since what is to run depends on which arguments have been computed."""
+    try:
+        program = Program(source, devices)
+    except Unfoldable as cause:
+        raise _refusal(source.name, cause) from None
+    parameters = [
+        dataclasses.replace(port, skipped=_bytes(port) > limit)
+        for port in program.description.parameters
+    ]
+    described = dataclasses.replace(
+        program.description, parameters=parameters, may_block=True, is_dry=True
+    )
+    parts = _Parts(program, limit)
+    executor = runner.Executor(_idle(described.results), program.import_array, parts.adapt)
+    return runner.Prepared(described, executor, Compiled)
+
+
+class _Deferred:
+    """A result that is computed when it is first needed.
+
+    A large model has hundreds of weights that are small each, and many GB together. They come from
+    a PRNG key or from nothing, and a dry run rarely looks at them.
+    """
+
+    def __init__(self, compute: Callable[[], jax.Array], chain: int) -> None:
+        self._lock = threading.Lock()
+        self._compute: Callable[[], jax.Array] | None = compute
+        self._array: Any = None
+        self.chain = chain
+        """How many would have to be computed in a row to get this one."""
+
+    def get(self) -> Any:
+        with self._lock:
+            if self._compute is not None:
+                self._array, self._compute, self.chain = self._compute(), None, 0
+            return self._array
+
+
+class _State(enum.Enum):
+    """An argument's."""
+
+    UNCOMPUTED = enum.auto()
+    TINY = enum.auto()
+    DEFERRED = enum.auto()
+    STORED = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    unknown: tuple[int, ...]
+    """Parameters."""
+    has_work: bool
+    now: tuple[int, ...]
+    later: tuple[int, ...] = ()
+    """Results, like those to compute `now`."""
+    needed_later: Sequence[int] = ()
+
+
+class _Parts:
+    def __init__(self, program: Program, limit: int) -> None:
+        self._program, self._limit = program, limit
+        self._flow = functools.partial(Flow, limit=limit)
+        self._plan = functools.lru_cache(_MAX_KEPT_VARIANTS)(self._make_plan)
+        self._part = functools.lru_cache(_MAX_KEPT_VARIANTS)(self._build_part)
+
+    def adapt(self, arguments: Sequence[Any]) -> tuple[runner.Runner, list[jax.Array]]:
+        described = self._program.description
+        plan = self._plan(tuple(map(_state, arguments, described.parameters)))
+        ports, results = list(described.results), self._deferred(plan, arguments)
+        if not plan.has_work:
+            return dataclasses.replace(_idle(ports), take_results=lambda _: results), []
+
+        part = self._part(plan.unknown, plan.now, stacks_among(arguments), True)
+        inner = part.loaded.runner
+        for i, port in zip(part.results, inner.results, strict=True):
+            ports[i] = port
+
+        def take_results(run: object) -> list[Any]:
+            for i, array in zip(part.results, inner.take_results(run), strict=True):
+                results[i] = array
+            return results
+
+        whole = dataclasses.replace(
+            inner, take_results=take_results, is_ready=lambda _: False, read=_read, results=ports
+        )
+        return whole, [_array(arguments[i]) for i in part.parameters]
+
+    def _deferred(self, plan: _Plan, arguments: Sequence[Any]) -> list[Any]:
+        kept = {i: arguments[i] for i in plan.needed_later}
+        chain = 1 + max((getattr(each, "chain", 0) for each in kept.values()), default=0)
+
+        def compute(result: int) -> jax.Array:
+            part = self._part(plan.unknown, (result,), (), False)
+            steps = part.loaded.runner
+            run = steps.start([_array(kept[i]) for i in part.parameters], False)
+            return steps.take_results(run)[0].block_until_ready()
+
+        results: list[Any] = [None] * len(self._program.description.results)
+        for i in plan.later:
+            results[i] = _Deferred(functools.partial(compute, i), chain)
+        return results
+
+    def _make_plan(self, states: tuple[_State, ...]) -> _Plan:
+        unknown = tuple(i for i, state in enumerate(states) if state is _State.UNCOMPUTED)
+        module, ports = self._program.reparse().module, self._program.description.results
+        with module.context, ir.Location.unknown():
+            flow = self._flow(module, unknown=unknown)
+            computable = tuple(i for i in flow.computable() if _bytes(ports[i]) <= self._limit)
+            later = tuple(i for i in computable if _bytes(ports[i]) > _TINY_BYTES)
+            if later and self._program.is_plain(module):
+                now = tuple(sorted({*computable} - {*later}))
+                needed_now = flow.parameters_in(flow.needed(now, with_effects=True))
+                needed_later = flow.parameters_in(flow.needed(later, with_effects=False))
+                # Putting work off saves memory only if its inputs take next to none.
+                is_light = all(states[i] is not _State.STORED for i in needed_later)
+                if is_light and all(states[i] is _State.TINY for i in needed_now):
+                    return _Plan(unknown, bool(now), now, later, needed_later)
+            return _Plan(unknown, bool(flow.needed(computable, with_effects=True)), computable)
+
+    def _build_part(
+        self,
+        unknown: tuple[int, ...],
+        results: tuple[int, ...],
+        stacks: tuple[Placement | None, ...],
+        with_effects: bool,
+    ) -> Built:
+        def narrow(module: ir.Module) -> tuple[list[int], list[int]]:
+            flow = self._flow(module, unknown=unknown)
+            kept = sorted({*results} & {*flow.computable()})
+            needed = flow.needed(kept, with_effects=with_effects)
+            parameters = flow.parameters_in(needed)
+            pruning.prune(flow.main, needed, kept)
+            return parameters, kept
+
+        try:
+            return self._program.build(stacks, narrow)
+        except Unfoldable as cause:
+            raise _refusal(self._program.description.name, cause) from None
+
+
+def _state(argument: Any, port: Port) -> _State:
+    if argument is None:
+        return _State.UNCOMPUTED
+    if isinstance(argument, _Deferred) and 0 < argument.chain < _MAX_CHAIN:
+        return _State.DEFERRED
+    is_tiny = _bytes(port) <= _TINY_BYTES and not isinstance(argument, Stack)
+    return _State.TINY if is_tiny else _State.STORED
+
+
+def _array(argument: Any) -> Any:
+    if isinstance(argument, _Deferred):
+        return argument.get()
+    return argument.array if isinstance(argument, Stack) else argument
+
+
+def _read(array: Any, piece: int) -> tuple[npt.NDArray[Any], bool]:
+    return xla.read(_array(array), piece)
+
+
+def _idle(results: Sequence[Port]) -> runner.Runner:
+    """One that has nothing to run."""
+
+    def nothing(*_: object) -> Any:
+        return None
+
+    return runner.Runner(
+        start=nothing,
+        take_token=nothing,
+        take_results=nothing,
+        is_ready=lambda _: True,
+        wait=nothing,
+        read=_read,
+        results=results,
+        devices=1,
+        is_brief=True,
+    )
+
+
+def _bytes(port: Port) -> int:
+    return math.prod(port.whole) * -(-port.shape.bits // 8)
+
+
+def _refusal(name: str, cause: Unfoldable) -> Exception:
+    return error(
+        "UNIMPLEMENTED", f"Dry mode cannot run the small part of {name} because of {cause}."
+    )

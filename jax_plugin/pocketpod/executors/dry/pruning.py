@@ -1,0 +1,98 @@
+"""Takes all that is not needed out of a module.
+
+Uses come after definitions, so going backwards nothing is erased while it is in use.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
+
+from pocketpod.compiler.stablehlo import shardings_of
+from pocketpod.executors.dry import flow
+from pocketpod.executors.dry.flow import Node
+
+
+def prune(main: ir.Operation, needed: set[Node], results: Sequence[int]) -> None:
+    """Leaves `main` with those of its parameters that are `needed`, and with these results."""
+    body = main.regions[0].blocks[0]
+    parameters = _among(body.arguments, needed)
+    _prune_block(body, needed, parameters, results)
+    inputs = [argument.type for argument in body.arguments]
+    outputs = [value.type for value in _terminator(body).operands]
+    main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, outputs))
+    for name, kept in (("arg_attrs", parameters), ("res_attrs", results)):
+        if name in main.attributes:
+            listed = ir.ArrayAttr(main.attributes[name])
+            main.attributes[name] = ir.ArrayAttr.get([listed[i] for i in kept])
+
+
+def _prune_block(
+    block: ir.Block, needed: set[Node], arguments: Sequence[int], results: Sequence[int]
+) -> None:
+    *ops, terminator = [view.operation for view in block.operations]
+    _replace(terminator, results, [])
+    for op in reversed(ops):
+        if op not in needed:
+            _erase(op)
+        elif op.name in (flow.WHILE, flow.SHARD_MAP, flow.BARRIER, *flow.BRANCHES):
+            _narrow(op, needed)
+    for i in sorted({*range(len(block.arguments))} - {*arguments}, reverse=True):
+        block.erase_argument(i)
+
+
+def _erase(op: ir.Operation) -> None:
+    for token in filter(flow.is_token, op.results):
+        earlier = list(filter(flow.is_token, flow.inputs_of(op)))
+        later = ir.Operation.create(
+            "stablehlo.after_all", [token.type], earlier, ip=ir.InsertionPoint(op)
+        )
+        token.replace_all_uses_with(earlier[0] if len(earlier) == 1 else later.result)
+    op.erase()
+
+
+def _narrow(op: ir.Operation, needed: set[Node]) -> None:
+    """For an op whose results, or whose state, need not be kept all or none."""
+    blocks = [region.blocks[0] for region in op.regions]
+    operands = results = _among(op.results, needed)
+    if op.name == flow.WHILE:
+        _prune_block(blocks[0], needed, results, [0])
+        _prune_block(blocks[1], needed, results, results)
+    elif op.name == flow.SHARD_MAP:
+        operands = _among(blocks[0].arguments, needed)
+        _prune_block(blocks[0], needed, operands, results)
+        for name, kept in (("in_shardings", operands), ("out_shardings", results)):
+            listed = shardings_of(op, name)
+            op.attributes[name] = sdy.TensorShardingPerValueAttr.get([listed[i] for i in kept])
+    elif op.name in flow.BRANCHES:
+        operands = [0]
+        for block in blocks:
+            _prune_block(block, needed, [], results)
+    _replace(op, operands, results)
+
+
+def _replace(op: ir.Operation, operands: Sequence[int], results: Sequence[int]) -> None:
+    attributes = (op.attributes[i] for i in range(len(op.attributes)))
+    narrower = ir.Operation.create(
+        op.name,
+        [op.results[i].type for i in results],
+        [op.operands[i] for i in operands],
+        {each.name: each.attr for each in attributes if each.name != "sdy.sharding"},
+        regions=len(op.regions),
+        loc=op.location,
+        ip=ir.InsertionPoint(op),
+    )
+    for old, new in zip(op.regions, narrower.regions, strict=True):
+        old.blocks[0].append_to(new)
+    for i, result in zip(results, narrower.results, strict=True):
+        op.results[i].replace_all_uses_with(result)
+    op.erase()
+
+
+def _among(values: Any, needed: set[Node]) -> list[int]:
+    return [i for i, value in enumerate(values) if value in needed]
+
+
+def _terminator(block: ir.Block) -> Any:
+    return block.operations[len(block.operations) - 1]

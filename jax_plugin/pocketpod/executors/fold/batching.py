@@ -1,0 +1,165 @@
+"""Runs an op for all slots at once, by giving it one more dimension in front."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from pocketpod.compiler.replica_classes import Slots
+from pocketpod.executors.fold import convolutions, dots, ops
+from pocketpod.executors.fold.graph import Node
+from pocketpod.executors.fold.ops import Value
+from pocketpod.executors.fold.per_device import Spread
+
+Rule = Callable[[Node, Sequence[Spread], Slots], list[Spread]]
+
+_ELEMENTWISE = """
+    abs add and atan2 bitcast_convert cbrt ceil compare complex convert cosine count_leading_zeros
+    divide exponential exponential_minus_one floor imag is_finite log log_plus_one logistic maximum
+    minimum multiply negate not or popcnt power real reduce_precision remainder reshape
+    round_nearest_afz round_nearest_even rsqrt shift_left shift_right_arithmetic
+    shift_right_logical sign sine sqrt subtract tan tanh xor
+"""
+# Attributes that list dimensions, with what goes in front of them for the new one.
+_DIMENSIONS: dict[str, tuple[str, list[int]]] = {
+    "broadcast_in_dim": ("broadcast_dimensions", [0]),
+    "reduce": ("dimensions", []),
+    "reverse": ("dimensions", []),
+    "transpose": ("permutation", [0]),
+}
+_PADDINGS = ("edge_padding_low", "edge_padding_high", "interior_padding")
+
+
+def applies_to(node: Node) -> bool:
+    if node.kind not in _RULES or node.captured or node.has_effects:
+        return False
+    if node.kind == convolutions.KIND:
+        return convolutions.shares_kernel(node)
+    return all(var.slots.count == 1 for var in node.operands[_arrays(node) :])
+
+
+def apply(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread]:
+    return _RULES[node.kind](node, operands, slots)
+
+
+def _arrays(node: Node) -> int:
+    """How many of its operands get the new dimension. The others must stay scalars."""
+    return len(node.operands) // 2 if node.kind in ("pad", "reduce") else len(node.operands)
+
+
+def _widen(
+    node: Node, operands: Sequence[Value], slots: Slots, **attributes: ir.Attribute
+) -> list[Spread]:
+    op = ops.clone(node.op, operands)
+    for name, attribute in attributes.items():
+        op.attributes[name] = attribute
+    for result, var in zip(op.results, node.results, strict=True):
+        result.set_type(ops.tensor([slots.count, *var.dims], var.element))
+    return [Spread(result, slots.of) for result in op.results]
+
+
+def _plain(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread]:
+    def prefixed(name: str, first: Sequence[int], shift: int = 0) -> ir.Attribute:
+        listed: Any = node.op.attributes[name]
+        return ops.numbers([*first, *(value + shift for value in listed)])
+
+    attributes: dict[str, ir.Attribute] = {}
+    if node.kind in _DIMENSIONS:
+        name, first = _DIMENSIONS[node.kind]
+        attributes[name] = prefixed(name, first, shift=1)
+    elif node.kind in ("concatenate", "sort"):
+        axis = ir.IntegerAttr(node.op.attributes["dimension"]).value
+        attributes["dimension"] = ops.number(axis % len(node.results[0].dims) + 1)
+    elif node.kind == "pad":
+        attributes = {name: prefixed(name, [0]) for name in _PADDINGS}
+    elif node.kind == "slice":
+        whole = {"start_indices": 0, "limit_indices": slots.count, "strides": 1}
+        attributes = {name: prefixed(name, [value]) for name, value in whole.items()}
+    count = _arrays(node)
+    values = [x.store(slots) if i < count else x.at(0) for i, x in enumerate(operands)]
+    if node.kind in ("clamp", "select"):  # Some of their operands may be scalars.
+        values = [ops.leading(value, [slots.count, *node.results[0].dims]) for value in values]
+    return _widen(node, values, slots, **attributes)
+
+
+def _barrier(node: Node, operands: Sequence[Spread], _: Slots) -> list[Spread]:
+    arrays = [operand.array for operand in operands]
+    op = ir.Operation.create(node.op.name, [array.type for array in arrays], arrays)
+    return [Spread(array, x.rows) for array, x in zip(op.results, operands, strict=True)]
+
+
+def _start_vectors(starts: Sequence[Spread], rows: Any, slots: Slots) -> Value:
+    """For each slot, its row and then its start indices."""
+    columns = [ops.constant(rows), *(start.store(slots) for start in starts)]
+    return ops.concatenate([ops.reshape(_as_index(c), [slots.count, 1]) for c in columns], axis=1)
+
+
+def _as_index(start: Value) -> Value:
+    if start.type.element_type == ir.IntegerType.get_unsigned(64):  # It must not turn negative.
+        highest = ops.convert(ops.constant(2**62, np.int64), start.type.element_type)
+        start = ops.elementwise("minimum", start, ops.broadcast(highest, ops.dims_of(start)))
+    return ops.convert(start, ops.integer(64))
+
+
+def _dynamic_slice(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread]:
+    (array, *starts), sizes = operands, node.results[0].dims
+    stack, rows = array.as_stack(len(slots.of))
+    if any(var.slots.count > 1 for var in node.operands[1:]):
+        vectors = _start_vectors(starts, rows[slots.first], slots)
+        return [Spread(ops.gather(stack, vectors, sizes), slots.of)]
+    dims = [ops.dims_of(stack)[0], *sizes]
+    result = ops.tensor(dims, node.results[0].element)
+    at = _same_starts(starts)
+    sliced = ops.create("dynamic_slice", result, [stack, *at], slice_sizes=ops.numbers(dims))
+    return [Spread(sliced, rows)]
+
+
+def _same_starts(starts: Sequence[Spread]) -> list[Value]:
+    values = [start.at(0) for start in starts]
+    return [ops.zeros([], values[0].type.element_type) if values else ops.constant(0), *values]
+
+
+def _dynamic_update_slice(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread]:
+    array, update, *starts = operands
+    stack, updates = array.store(slots), update.store(slots)
+    if all(var.slots.count == 1 for var in node.operands[2:]):
+        at = _same_starts(starts)
+        return [Spread(ops.create(node.kind, stack.type, [stack, updates, *at]), slots.of)]
+
+    # Where the op moves an update that sticks out, a scatter would drop it.
+    vectors = _start_vectors(starts, np.arange(slots.count), slots)
+    last = ops.constant([slots.count, *np.subtract(array.dims, update.dims)], np.int64)
+    vectors = ops.elementwise("minimum", vectors, ops.broadcast(last, ops.dims_of(vectors), [1]))
+    vectors = ops.elementwise("maximum", vectors, ops.zeros(ops.dims_of(vectors), ops.integer(64)))
+    rank = len(array.dims)
+    layout = stablehlo.ScatterDimensionNumbers.get(
+        update_window_dims=list(range(1, rank + 1)),
+        inserted_window_dims=[0],
+        input_batching_dims=[],
+        scatter_indices_batching_dims=[],
+        scattered_dims_to_operand_dims=list(range(rank + 1)),
+        index_vector_dim=1,
+    )
+    (scattered,) = ops.with_regions(
+        "scatter",
+        [stack.type],
+        [stack, vectors, updates],
+        [ops.tensor([], node.results[0].element)] * 2,
+        [lambda _, new: [new]],
+        scatter_dimension_numbers=layout,
+        unique_indices=ir.BoolAttr.get(True),
+    )
+    return [Spread(scattered, slots.of)]
+
+
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys((*_ELEMENTWISE.split(), *_DIMENSIONS), _plain),
+    **dict.fromkeys(("clamp", "concatenate", "pad", "select", "slice", "sort"), _plain),
+    **dict.fromkeys(dots.KINDS, dots.batched),
+    convolutions.KIND: convolutions.batched,
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _dynamic_update_slice,
+    "optimization_barrier": _barrier,
+}

@@ -1,0 +1,69 @@
+"""Turns a small convolution on each device into one large one, as `dots` does for products."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from pocketpod.compiler.replica_classes import Indices, Slots
+from pocketpod.executors.fold import ops, reductions
+from pocketpod.executors.fold.graph import Node
+from pocketpod.executors.fold.ops import Value
+from pocketpod.executors.fold.per_device import Spread
+
+KIND = "convolution"
+
+
+def shares_kernel(node: Node) -> bool:
+    return node.operands[1].slots.count == 1 and _count(node, "batch_group_count") == 1
+
+
+def batched(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread]:
+    """For one that shares its kernel. The slots join the batch."""
+    layout, dims = _layout(node), node.results[0].dims
+    images = _joined(operands[0].store(slots), layout.input_batch_dimension)
+    axis = layout.output_batch_dimension
+    wide = [length * slots.count if i == axis else length for i, length in enumerate(dims)]
+    result = _convolve(node, images, operands[1].at(0), ops.tensor(wide, node.results[0].element))
+    split = ops.reshape(result, [*dims[:axis], slots.count, *dims[axis:]])
+    order = [axis, *(i for i in range(len(dims) + 1) if i != axis)]
+    return [Spread(ops.transpose(split, order), slots.of)]
+
+
+def can_sum(node: Node, devices: Indices) -> bool:
+    counts = (_count(node, name) for name in ("batch_group_count", "feature_group_count"))
+    return len(devices) == 1 and set(counts) == {1}
+
+
+def summed(node: Node, operands: Sequence[Spread], devices: Indices) -> Value:
+    """A row with the sum over one group of `devices`, which join the features."""
+    layout, result = _layout(node), node.results[0]
+    images = _joined(operands[0].at(devices[0]), layout.input_feature_dimension)
+    kernel = _joined(operands[1].at(devices[0]), layout.kernel_input_feature_dimension)
+    total = _convolve(
+        node, images, kernel, ops.tensor(result.dims, reductions.accumulator(result.element))
+    )
+    return ops.reshape(total, [1, *result.dims])
+
+
+def _layout(node: Node) -> Any:
+    return stablehlo.ConvDimensionNumbers(node.op.attributes["dimension_numbers"])
+
+
+def _count(node: Node, name: str) -> int:
+    return int(ir.IntegerAttr(node.op.attributes[name]).value)
+
+
+def _joined(stack: Value, axis: int) -> Value:
+    """The rows of `stack`, one after another along `axis`."""
+    count, *dims = ops.dims_of(stack)
+    moved = ops.transpose(stack, [*range(1, axis + 1), 0, *range(axis + 1, len(dims) + 1)])
+    dims[axis] *= count
+    return ops.reshape(moved, dims)
+
+
+def _convolve(node: Node, images: Value, kernel: Value, result: ir.Type) -> Value:
+    value = ops.clone(node.op, [images, kernel]).result
+    value.set_type(result)
+    return value

@@ -1,0 +1,126 @@
+"""Runs ops for one slot after another, in a `while` loop."""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from pocketpod.compiler.replica_classes import Indices, indices
+from pocketpod.executors.fold import ops, reductions
+from pocketpod.executors.fold.graph import Node, Var
+from pocketpod.executors.fold.ops import Value
+from pocketpod.executors.fold.per_device import Spread
+from pocketpod.executors.fold.plan import Loop
+
+
+def run_once(node: Node, piece: Callable[[Var], Value]) -> list[Value]:
+    """The node's own op, on one device's pieces."""
+    leaves = map(piece, node.operands)
+    operands = [ops.unflatten(operand.type, leaves) for operand in node.op.operands]
+    captured = {
+        value: ops.unflatten(value.type, map(piece, variables))
+        for value, variables in node.captured.items()
+    }
+    return list(ops.flatten(ops.clone(node.op, operands, captured).results))
+
+
+def run(loop: Loop, values: Mapping[Var, Spread], active: Spread | None) -> dict[Var, Spread]:
+    """The loop's exports and sums. Slots that are not `active` are left out."""
+    slots = loop.slots
+    arrays = [var for var in loop.exports if not var.is_token]
+    sums = [(node, _terms(node, loop)) for node in loop.sums]
+    chains = _token_chains(loop)
+    roots = list(dict.fromkeys(chains.values()))
+    order, count = _active_slots(loop, active)
+
+    def body(step: Value, *state: Value) -> list[Value]:
+        slot = step if order is None else ops.row(order, step)
+        stacks, totals = state[: len(arrays)], state[len(arrays) : len(arrays) + len(sums)]
+        tokens = dict(zip(roots, state[len(arrays) + len(sums) :], strict=True))
+        local: dict[Var, Value] = {}
+
+        @functools.cache
+        def look_up(table: bytes) -> Value:
+            rows = np.frombuffer(table, np.int32)
+            if not rows.any():
+                return ops.constant(0)
+            is_identity = np.array_equal(rows, np.arange(slots.count))
+            return slot if is_identity else ops.row(ops.constant(rows), slot)
+
+        def row(by_device: Indices) -> Value:
+            return look_up(by_device[slots.first].tobytes())
+
+        def piece(var: Var) -> Value:
+            if var.is_token:
+                return tokens[chains[var]]
+            if var not in local:
+                array, rows = values[var].array, values[var].rows
+                local[var] = array if rows is None else ops.row(array, row(indices(rows)))
+            return local[var]
+
+        for node in loop.nodes:
+            for var, value in zip(node.results, run_once(node, piece), strict=True):
+                if var.is_token:
+                    tokens[chains[var]] = value
+                else:
+                    local[var] = value
+
+        after = [ops.elementwise("add", step, ops.constant(1))]
+        for var, stack in zip(arrays, stacks, strict=True):
+            after.append(ops.with_row(stack, row(var.slots.of), local[var]))
+        for (node, terms), total in zip(sums, totals, strict=True):
+            index = row(terms.results.of)
+            term = ops.convert(local[node.operands[0]], total.type.element_type)
+            after.append(
+                ops.with_row(total, index, ops.elementwise("add", ops.row(total, index), term))
+            )
+        return [*after, *tokens.values()]
+
+    state = [ops.constant(0)]
+    state += [ops.zeros([var.slots.count, *var.dims], var.element) for var in arrays]
+    for node, terms in sums:
+        var = node.results[0]
+        state.append(
+            ops.zeros([terms.results.count, *var.dims], reductions.accumulator(var.element))
+        )
+    state += [values[root].array if root in values else ops.token() for root in roots]
+    final = iter(ops.while_loop(lambda step, *_: ops.compare(step, "LT", count), body, state)[1:])
+
+    results = {var: Spread.stack(next(final), var.slots.of) for var in arrays}
+    for node, terms in sums:
+        results[node.results[0]] = terms.finish(next(final), node.results[0].element)
+    tokens = dict(zip(roots, final, strict=True))
+    return results | {var: Spread(tokens[chains[var]]) for var in loop.exports if var.is_token}
+
+
+def _terms(node: Node, loop: Loop) -> reductions.Terms:
+    assert isinstance(node.exchange, reductions.Reduce)
+    return reductions.terms(node.exchange.groups, loop.slots)
+
+
+def _token_chains(loop: Loop) -> dict[Var, Var]:
+    """For each token, the first of its chain. The next slot's effects carry the chain on."""
+    chains: dict[Var, Var] = {}
+    for node in loop.nodes:
+        taken = [chains.setdefault(var, var) for var in node.inputs if var.is_token]
+        for i, var in enumerate(var for var in node.results if var.is_token):
+            chains[var] = taken[i] if i < len(taken) else var
+    return chains
+
+
+def _active_slots(loop: Loop, active: Spread | None) -> tuple[Value | None, Value]:
+    """The slots with the active ones first, and how many those are."""
+    count = loop.slots.count
+    if active is None:
+        return None, ops.constant(count)
+    flags = active.at(loop.slots.first)
+    keys = ops.select(flags, ops.constant(np.arange(count)), ops.constant([count] * count))
+    (order,) = ops.with_regions(
+        "sort",
+        [keys.type],
+        [keys],
+        [ops.tensor([], ops.integer(32))] * 2,
+        [lambda a, b: [ops.compare(a, "LT", b)]],
+        dimension=ops.number(0),
+    )
+    return order, ops.reduce(ops.convert(flags, ops.integer(32)), 0, "add", ops.constant(0))

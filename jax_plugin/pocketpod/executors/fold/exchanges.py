@@ -1,0 +1,136 @@
+"""What moves values between devices, as array ops: collectives, and the edges of a shard_map."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from pocketpod.compiler.replica_classes import Groups, Indices, Slots, indices
+from pocketpod.executors.fold import ops
+from pocketpod.executors.fold.ops import Value
+from pocketpod.executors.fold.per_device import Spread
+
+
+class Exchange(abc.ABC):
+    @property
+    def awaited(self) -> Indices | None:
+        """For each device, one that must take part if it does. None if no device waits."""
+        return None
+
+    @abc.abstractmethod
+    def slots(self, operand: Slots) -> Slots:
+        """Those of the result."""
+
+    @abc.abstractmethod
+    def apply(self, operand: Spread, slots: Slots) -> Spread:
+        """The result, for an operand that has these slots."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class InGroups(Exchange):
+    groups: Groups
+
+    @property
+    def awaited(self) -> Indices:
+        return self.groups.leader
+
+    def slots(self, operand: Slots) -> Slots:
+        return self.groups.distinct(operand)[1]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Gather(InGroups):
+    """Each device gets the pieces of its group, laid out on a grid."""
+
+    grid: Sequence[int]
+
+    def apply(self, operand: Spread, slots: Slots) -> Spread:
+        members, alike = self.groups.distinct(slots)
+        return Spread.stack(untile(operand.at(members), self.grid), alike.of)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Split(Exchange):
+    """Each device cuts its own value into a grid, and keeps one tile."""
+
+    tiles: Indices
+    grid: Sequence[int]
+
+    def slots(self, operand: Slots) -> Slots:
+        return operand | Slots.by(self.tiles)
+
+    def apply(self, operand: Spread, slots: Slots) -> Spread:
+        if math.prod(self.grid) == 1:
+            return operand
+        stack, rows = operand.as_stack(len(self.tiles))
+        tiled = tile(stack, self.grid)
+        count, per_row, *piece = ops.dims_of(tiled)
+        return Spread(ops.reshape(tiled, [count * per_row, *piece]), rows * per_row + self.tiles)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AllToAll(InGroups):
+    split_axis: int
+    concat_axis: int
+
+    def slots(self, operand: Slots) -> Slots:
+        return super().slots(operand) | Slots.by(self.groups.position)
+
+    def apply(self, operand: Spread, slots: Slots) -> Spread:
+        members, alike = self.groups.distinct(slots)
+        count, size, rank = len(members), self.groups.size, len(operand.dims)
+        sent = tile(operand.at(members.ravel()), along(self.split_axis, size, rank))
+        chunk = ops.dims_of(sent)[2:]
+        by_sender = ops.reshape(sent, [count, size, size, *chunk])
+        by_receiver = ops.transpose(by_sender, [0, 2, 1, *range(3, 3 + rank)])
+        received = ops.reshape(by_receiver, [count * size, size, *chunk])
+        joined = untile(received, along(self.concat_axis, size, rank))
+        return Spread.stack(joined, alike.of * size + self.groups.position)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Permute(Exchange):
+    """Only the rows change. The array stays where it is."""
+
+    sources: Indices
+    """Whom each device receives from, or -1 for a device that gets zeros."""
+
+    @property
+    def awaited(self) -> Indices:
+        return indices(np.where(self.sources < 0, np.arange(len(self.sources)), self.sources))
+
+    def slots(self, operand: Slots) -> Slots:
+        return Slots.by(np.append(operand.of, -1)[self.sources])
+
+    def apply(self, operand: Spread, slots: Slots) -> Spread:
+        stack, rows = operand.as_stack(len(self.sources))
+        count = ops.dims_of(stack)[0]
+        if self.sources.min() < 0:
+            nothing = ops.zeros([1, *operand.dims], stack.type.element_type)
+            stack = ops.concatenate([stack, nothing])
+        return Spread.stack(stack, indices(np.append(rows, count)[self.sources]))
+
+
+def along(axis: int, count: int, rank: int) -> list[int]:
+    """The grid that cuts one axis."""
+    return [count if i == axis else 1 for i in range(rank)]
+
+
+def tile(stack: Value, grid: Sequence[int]) -> Value:
+    """From [rows, *whole] to [rows, tiles, *piece]."""
+    count, *whole = ops.dims_of(stack)
+    piece = [length // cuts for length, cuts in zip(whole, grid, strict=True)]
+    cut = ops.reshape(stack, [count, *np.column_stack([grid, piece]).ravel()])
+    end = 1 + 2 * len(grid)
+    ordered = ops.transpose(cut, [0, *range(1, end, 2), *range(2, end, 2)])
+    return ops.reshape(ordered, [count, math.prod(grid), *piece])
+
+
+def untile(tiles: Value, grid: Sequence[int]) -> Value:
+    """The inverse of `tile`."""
+    count, _, *piece = ops.dims_of(tiles)
+    order = 1 + np.arange(2 * len(grid)).reshape(2, -1).T.ravel()
+    cut = ops.transpose(ops.reshape(tiles, [count, *grid, *piece]), [0, *order])
+    return ops.reshape(cut, [count, *np.multiply(grid, piece)])

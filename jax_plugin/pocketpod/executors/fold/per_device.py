@@ -1,0 +1,64 @@
+"""A value as all devices have it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import numpy.typing as npt
+
+from pocketpod.compiler.replica_classes import Indices, Slots
+from pocketpod.executors.fold import ops
+from pocketpod.executors.fold.ops import Value
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spread:
+    """Device `d` holds `array[rows[d]]`. Without rows, every device holds `array` itself."""
+
+    array: Value
+    rows: Indices | None = None
+
+    @classmethod
+    def load(cls, stored: Value, slots: Slots) -> Self:
+        """The inverse of `store`."""
+        return cls(stored, slots.of if slots.count > 1 else None)
+
+    @classmethod
+    def stack(cls, array: Value, rows: Indices) -> Self:
+        """Like the constructor, but it sees when `array` has a single row."""
+        count, *rest = ops.dims_of(array)
+        return cls(ops.reshape(array, rest)) if count == 1 else cls(array, rows)
+
+    @property
+    def dims(self) -> list[int]:
+        """Those of one device's piece."""
+        return ops.dims_of(self.array)[0 if self.rows is None else 1 :]
+
+    def at(self, devices: npt.ArrayLike) -> Value:
+        """The pieces of an array of devices, whose dimensions come first."""
+        lead = np.shape(devices)
+        if self.rows is not None:
+            return ops.take(self.array, np.take(self.rows, np.asarray(devices)))
+        if not lead:
+            return self.array
+        dims = [*lead, *self.dims]
+        return ops.broadcast(self.array, dims, range(len(lead), len(dims)))
+
+    def store(self, slots: Slots) -> Value:
+        """A row for each slot, or if there is one slot, just its piece."""
+        return self.at(slots.first if slots.count > 1 else 0)
+
+    def as_stack(self, devices: int) -> tuple[Value, Indices]:
+        """The array and the rows, also where all devices hold the same."""
+        if self.rows is None:
+            return ops.reshape(self.array, [1, *self.dims]), np.zeros(devices, np.int32)
+        return self.array, self.rows
+
+
+def store_all(spreads: Sequence[Spread], slots: Sequence[Slots]) -> list[Value]:
+    return [spread.store(each) for spread, each in zip(spreads, slots, strict=True)]
+
+
+def load_all(stored: Sequence[Value], slots: Sequence[Slots]) -> list[Spread]:
+    return [Spread.load(value, each) for value, each in zip(stored, slots, strict=True)]

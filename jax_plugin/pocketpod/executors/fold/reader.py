@@ -1,0 +1,252 @@
+"""Reads per-device StableHLO into a graph, with calls, tuples and shard_maps dissolved."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy, stablehlo
+
+from pocketpod.compiler.locations import source_of
+from pocketpod.compiler.meshes import Axis, Mesh, Meshes, dense
+from pocketpod.compiler.replica_classes import Slots, indices
+from pocketpod.compiler.stablehlo import callee_of, name_of, shardings_of
+from pocketpod.executors.fold import ops, survey, tables
+from pocketpod.executors.fold.errors import NoGlobalView, Unfoldable
+from pocketpod.executors.fold.exchanges import AllToAll, Exchange, Gather, Permute, Split, along
+from pocketpod.executors.fold.graph import Block, Node, Var
+from pocketpod.executors.fold.ops import Value
+from pocketpod.executors.fold.reductions import REDUCERS, Reduce
+
+_COLLECTIVES = frozenset(
+    ("all_gather", "all_reduce", "all_to_all", "collective_permute", "reduce_scatter")
+)
+
+
+@dataclasses.dataclass
+class _Scope:
+    """The values that a block can see. Each stands for a Var for every leaf of its type."""
+
+    outer: "_Scope | None"
+    values: dict[Value, Sequence[Var]] = dataclasses.field(default_factory=dict)
+    captured: dict[Value, Sequence[Var]] = dataclasses.field(default_factory=dict)
+
+    def __getitem__(self, value: Value) -> Sequence[Var]:
+        if self.outer is None or value in self.values:
+            return self.values[value]
+        return self.captured.setdefault(value, self.outer[value])
+
+    def leaves(self, values: Iterable[Value]) -> list[Var]:
+        return [var for value in values for var in self[value]]
+
+    def bind(self, values: Iterable[Value], leaves: Iterable[Var]) -> None:
+        rest = iter(leaves)
+        for value in values:
+            self.values[value] = list(itertools.islice(rest, len(ops.leaf_types(value.type))))
+
+
+class Reader:
+    """Reads the parts of one module. `manual` is everywhere the axes that are manual so far."""
+
+    def __init__(self, module: ir.Module, devices: int) -> None:
+        self._symbols = ir.SymbolTable(module.operation)
+        self._meshes = Meshes(module, devices)
+        self._devices = devices
+        self._one_slot = Slots.one(devices)
+        self._shard_maps = 0
+        self.promises: list[tuple[Var, Slots]] = []
+        """Results of shard_maps, with the slots that their `out_specs` promise."""
+
+    def variables(self, values: Iterable[Value]) -> list[Var]:
+        types = (leaf for value in values for leaf in ops.leaf_types(value.type))
+        return [Var(type_, self._one_slot) for type_ in types]
+
+    def read_function(self, function: ir.Operation) -> Block:
+        """One that all devices run."""
+        return self._block(function.regions[0].blocks[0], _Scope(None), [Axis(self._devices, 1)])
+
+    def read_shard_map(self, op: ir.Operation) -> Block:
+        """One in a program of global arrays."""
+        block = Block(self.variables(op.operands), [], [])
+        block.results = self._shard_map(op, block.arguments, block.nodes, [])
+        return block
+
+    def _block(self, block: ir.Block, scope: _Scope, manual: Sequence[Axis]) -> Block:
+        read = Block(self.variables(block.arguments), [], [])
+        read.results = self._inline(block, read.arguments, scope, read.nodes, manual)
+        return read
+
+    def _inline(
+        self,
+        block: ir.Block,
+        arguments: Sequence[Var],
+        scope: _Scope,
+        nodes: list[Node],
+        manual: Sequence[Axis],
+    ) -> list[Var]:
+        """Adds the block's ops to `nodes`, and gives what it returns."""
+        scope.bind(block.arguments, arguments)
+        *body, terminator = (view.operation for view in block.operations)
+        for op in body:
+            scope.bind(op.results, self._op(op, scope, nodes, manual))
+        return scope.leaves(terminator.operands)
+
+    def _op(
+        self, op: ir.Operation, scope: _Scope, nodes: list[Node], manual: Sequence[Axis]
+    ) -> Sequence[Var]:
+        kind, operands = op.name.removeprefix("stablehlo."), scope.leaves(op.operands)
+        if kind == "tuple":
+            return operands
+        if kind == "get_tuple_element":
+            whole: Any = op.operands[0].type
+            before = map(whole.get_type, range(ir.IntegerAttr(op.attributes["index"]).value))
+            return operands[sum(len(ops.leaf_types(type_)) for type_ in before) :]
+        if kind == "sdy.manual_computation":
+            return self._shard_map(op, operands, nodes, manual)
+        if kind in _COLLECTIVES:
+            pairs = zip(operands, op.results, strict=True)
+            return [self._collective(op, kind, var, result.type, nodes) for var, result in pairs]
+        if callee := callee_of(op, self._symbols):
+            inlined: list[Node] = []
+            shard_maps = self._shard_maps
+            body = callee.regions[0].blocks[0]
+            results = self._inline(body, operands, _Scope(None), inlined, manual)
+            # XLA has better code for a composite than its decomposition.
+            is_local = shard_maps == self._shard_maps and not any(n.needs_all for n in inlined)
+            if kind != "composite" or not is_local or any(n.has_effects for n in inlined):
+                nodes += inlined
+                return results
+        nodes.append(self._plain(op, kind, operands, scope, manual))
+        return nodes[-1].results
+
+    def _plain(
+        self,
+        op: ir.Operation,
+        kind: str,
+        operands: list[Var],
+        scope: _Scope,
+        manual: Sequence[Axis],
+    ) -> Node:
+        results = self.variables(op.results)
+        if kind in ("partition_id", "replica_id"):
+            ids = np.arange(self._devices) * (kind == "partition_id")
+            return Node(op, "table", (), results, table=indices(ids), needs_all=True)
+        if (table := tables.evaluate(kind, operands, results)) is not None:
+            return Node(op, "table", (), results, table=table)
+        if survey.is_unknown_exchange(op) or not all(map(_is_array_or_token, results)):
+            raise Unfoldable(name_of(op) + source_of([op]))
+
+        has_effects = survey.has_effects(op)
+        if has_effects and math.prod(axis.size for axis in manual) < self._devices:
+            raise NoGlobalView
+        if has_effects and kind == "custom_call":  # Or XLA would run it once for equal values.
+            op.attributes["has_side_effect"] = ir.BoolAttr.get(True)
+        inner, shard_maps = _Scope(scope), self._shard_maps
+        blocks = [self._block(region.blocks[0], inner, manual) for region in op.regions]
+        nested = [node for block in blocks for node in block.nodes]
+        return Node(
+            op,
+            kind,
+            operands,
+            results,
+            inner.captured,
+            blocks,
+            needs_all=shard_maps != self._shard_maps or any(node.needs_all for node in nested),
+            has_effects=has_effects or any(node.has_effects for node in nested),
+        )
+
+    def _exchange(
+        self, op: ir.Operation, exchange: Exchange, operand: Var, type_: ir.Type, nodes: list[Node]
+    ) -> Var:
+        result = Var(type_, self._one_slot)
+        nodes.append(Node(op, "exchange", [operand], [result], exchange=exchange, needs_all=True))
+        return result
+
+    def _collective(
+        self, op: ir.Operation, kind: str, operand: Var, type_: ir.Type, nodes: list[Node]
+    ) -> Var:
+        def axis(name: str) -> int:
+            return int(ir.IntegerAttr(op.attributes[name]).value)
+
+        if kind == "collective_permute":
+            pairs = dense(op.attributes["source_target_pairs"]).reshape(-1, 2)
+            sources = np.full(self._devices, -1, np.int32)
+            sources[pairs[:, 1]] = pairs[:, 0]
+            return self._exchange(op, Permute(sources), operand, type_, nodes)
+
+        groups, rank = self._meshes.replica_groups(op), len(operand.dims)
+        exchange: Exchange
+        if kind == "all_gather":
+            exchange = Gather(groups, along(axis("all_gather_dim"), groups.size, rank))
+        elif kind == "all_to_all":
+            exchange = AllToAll(groups, axis("split_dimension"), axis("concat_dimension"))
+        else:
+            exchange = Reduce(groups, self._reducer(op, operand))
+        if kind == "reduce_scatter":
+            operand = self._exchange(op, exchange, operand, operand.type, nodes)
+            exchange = Split(groups.position, along(axis("scatter_dimension"), groups.size, rank))
+        return self._exchange(op, exchange, operand, type_, nodes)
+
+    def _reducer(self, op: ir.Operation, operand: Var) -> str:
+        body = self._block(op.regions[0].blocks[0], _Scope(None), [])
+        kind = body.nodes[0].kind if len(body.nodes) == 1 else ""
+        is_complex = isinstance(operand.element, ir.ComplexType)
+        is_known = kind in (("add", "multiply") if is_complex else REDUCERS)
+        if not is_known or body.arguments[0].element != operand.element:
+            raise Unfoldable(f"the reducer of {op.name}{source_of([op])}")
+        return kind
+
+    def _shard_map(
+        self, op: ir.Operation, operands: Sequence[Var], nodes: list[Node], outer: Sequence[Axis]
+    ) -> list[Var]:
+        self._shard_maps += 1
+        ins, outs = (shardings_of(op, name) for name in ("in_shardings", "out_shardings"))
+        mesh = self._mesh_of(op, [*ins, *outs])
+        names = sdy.ManualAxesAttr(op.attributes["manual_axes"])
+        manual = [mesh.axes[names[i]] for i in range(len(names))]
+        body = op.regions[0].blocks[0]
+
+        def among_manual(references: Iterable[Any]) -> list[Axis]:
+            return [axis for axis in map(mesh.axis, references) if axis in manual]
+
+        def cuts(sharding: Any) -> tuple[list[Axis], list[int]]:
+            dimensions = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
+            by_dimension = [among_manual(dimension.axes) for dimension in dimensions]
+            grid = [math.prod(axis.size for axis in axes) for axes in by_dimension]
+            return list(itertools.chain(*by_dimension)), grid
+
+        pieces = []
+        for var, sharding, argument in zip(operands, ins, body.arguments, strict=True):
+            if among_manual(sharding.unreduced_axes):
+                raise NoGlobalView
+            axes, grid = cuts(sharding)
+            split = Split(self._meshes.along(mesh, axes).position, grid)
+            pieces.append(self._exchange(op, split, var, argument.type, nodes) if axes else var)
+
+        returned = self._inline(body, pieces, _Scope(None), nodes, [*outer, *manual])
+        promised = Slots.by(self._meshes.along(mesh, outer).position)
+        wholes = []
+        for var, sharding, result in zip(returned, outs, op.results, strict=True):
+            if partial := among_manual(sharding.unreduced_axes):
+                if "unreduced={" not in str(sharding):  # It waits for another reducer than a sum.
+                    raise NoGlobalView
+                total = Reduce(self._meshes.along(mesh, partial), "add")
+                var = self._exchange(op, total, var, var.type, nodes)
+            axes, grid = cuts(sharding)
+            gather = Gather(self._meshes.along(mesh, axes), grid)
+            wholes.append(self._exchange(op, gather, var, result.type, nodes) if axes else var)
+            self.promises.append((wholes[-1], promised))
+        return wholes
+
+    def _mesh_of(self, op: ir.Operation, shardings: Sequence[Any]) -> Mesh:
+        for sharding in shardings:
+            if (mesh := self._meshes.mesh(sharding.mesh_or_ref)).axes:
+                return mesh
+        raise NoGlobalView  # With no operand and no result, only the partitioner knows its mesh.
+
+
+def _is_array_or_token(var: Var) -> bool:
+    return stablehlo.TokenType.isinstance(var.type) if var.is_token else var.type.has_static_shape

@@ -1,0 +1,99 @@
+"""psum, pmax and their kin."""
+
+import dataclasses
+import functools
+
+import numpy as np
+from jax.extend.mlir import ir
+
+from pocketpod.compiler.replica_classes import Groups, Indices, Slots, indices
+from pocketpod.executors.fold import ops
+from pocketpod.executors.fold.exchanges import InGroups
+from pocketpod.executors.fold.ops import Value
+from pocketpod.executors.fold.per_device import Spread
+
+REDUCERS = frozenset(("add", "and", "maximum", "minimum", "multiply", "or"))
+_ON_BOOLEANS = {"add": "or", "maximum": "or", "minimum": "and", "multiply": "and"}
+
+
+def accumulator(element: ir.Type) -> ir.Type:
+    """The type to reduce in. A thousand bfloat16 additions in a row would lose every digit."""
+    is_narrow = isinstance(element, ir.FloatType) and element.width < 32
+    return ir.F32Type.get() if is_narrow else element
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Terms:
+    """The values that groups reduce, without the groups and the members that repeat others."""
+
+    devices: Indices
+    """A row for each group that is left. Short rows end in -1."""
+    repeats: int
+    """How many members each of these devices stands for."""
+    results: Slots
+    """Which row is each device's result."""
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self.devices.min() >= 0)
+
+    def finish(self, sums: Value, element: ir.Type) -> Spread:
+        """The result, from a sum for each row."""
+        if self.repeats > 1:
+            factor = ops.convert(ops.constant(self.repeats), sums.type.element_type)
+            sums = ops.elementwise("multiply", sums, ops.broadcast(factor, ops.dims_of(sums)))
+        return Spread.stack(ops.convert(sums, element), self.results.of)
+
+
+@functools.lru_cache(maxsize=64)
+def terms(groups: Groups, slots: Slots) -> Terms:
+    members, results = groups.distinct(slots)
+    if members.min() >= 0:
+        found = [np.unique(row, return_index=True, return_counts=True) for row in slots.of[members]]
+        repeats = {int(count) for _, _, counts in found for count in counts}
+        if len(repeats) == 1:
+            kept = [row[np.sort(first)] for row, (_, first, _) in zip(members, found, strict=True)]
+            return Terms(indices(kept), repeats.pop(), results)
+    return Terms(members, 1, results)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reduce(InGroups):
+    reducer: str
+
+    def sums_numbers(self, element: ir.Type) -> bool:
+        return self.reducer == "add" and element != ops.integer(1)
+
+    def apply(self, operand: Spread, slots: Slots) -> Spread:
+        element = operand.array.type.element_type
+        is_boolean = element == ops.integer(1)
+        reducer = _ON_BOOLEANS.get(self.reducer, self.reducer) if is_boolean else self.reducer
+        found = terms(self.groups, slots)
+        if reducer != "add":  # For all others but a product, a repeat changes nothing.
+            devices = self.groups.distinct(slots)[0] if reducer == "multiply" else found.devices
+            found = Terms(devices, 1, found.results)
+
+        values = ops.convert(operand.at(found.devices), accumulator(element))
+        identity = _identity(reducer, values.type.element_type)
+        neutral = ops.broadcast(identity, ops.dims_of(values))
+        if not found.is_full:
+            present = ops.convert(ops.constant(found.devices >= 0), ops.integer(1))
+            values = ops.select(present, values, neutral)
+        if reducer in ("maximum", "minimum") and isinstance(element, ir.FloatType):
+            # XLA:CPU's collective passes over a NaN, where its `reduce` would return it.
+            values = ops.select(ops.compare(values, "EQ", values), values, neutral)
+        return found.finish(ops.reduce(values, 1, reducer, identity), element)
+
+
+def _identity(reducer: str, element: ir.Type) -> Value:
+    if reducer in ("add", "multiply", "or"):
+        return ops.convert(ops.constant(int(reducer == "multiply")), element)
+    if isinstance(element, ir.FloatType):
+        infinity = -np.inf if reducer == "maximum" else np.inf
+        return ops.convert(ops.constant(infinity, np.float32), element)
+    integer = ir.IntegerType(element)
+    if reducer == "and" or (reducer == "minimum" and integer.is_unsigned):
+        return ops.elementwise("not", ops.convert(ops.constant(0), element))
+    lowest = 0 if integer.is_unsigned else -(2 ** (integer.width - 1))
+    bound = lowest if reducer == "maximum" else ~lowest
+    return ops.convert(ops.constant(bound, np.int64), element)

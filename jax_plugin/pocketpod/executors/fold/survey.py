@@ -1,0 +1,115 @@
+"""Looks for what a program of global arrays cannot express, before any work is spent on it."""
+
+from collections.abc import Iterator, Sequence
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
+
+from pocketpod.compat.callbacks import PARTITIONED_TARGET, WaitingCallback, callback_index
+from pocketpod.compiler.locations import source_of
+from pocketpod.compiler.meshes import Meshes
+from pocketpod.compiler.stablehlo import callee_of, name_of, shardings_of
+from pocketpod.executors.fold.errors import NoGlobalView, Unfoldable
+
+# These return their operand, and say only where or how it is to be stored.
+HINTS = frozenset(
+    (
+        "InspectSharding",
+        "LayoutConstraint",
+        "MoveToDevice",
+        "MoveToHost",
+        "Sharding",
+        "annotate_device_placement",
+        "mhlo.copy",
+        "sdy.all_gather",
+        "sdy.all_reduce",
+        "sdy.all_slice",
+        "sdy.all_to_all",
+        "sdy.collective_permute",
+        "sdy.propagation_barrier",
+        "sdy.reduce_scatter",
+        "sdy.replicated_to_unreduced",
+        "sdy.reshard",
+        "sdy.sharded_to_unreduced",
+        "sdy.sharding_constraint",
+        "sdy.sharding_group",
+    )
+)
+_SHARD_MAP = "sdy.manual_computation"
+_NEED_PARTITIONS = ("sdy.", "SPMD", "CustomSPMDPartitioning", PARTITIONED_TARGET)
+_EXCHANGE_ATTRIBUTES = ("channel_handle", "replica_groups", "source_target_pairs")
+
+
+def has_effects(op: ir.Operation) -> bool:
+    """Whether running the op itself twice on the same values differs from running it once."""
+    if op.name != "stablehlo.custom_call":
+        return bool(op.name == "stablehlo.rng")
+    flagged = "has_side_effect" in op.attributes and bool(op.attributes["has_side_effect"])
+    return flagged or callback_index(op) is not None
+
+
+def is_unknown_exchange(op: ir.Operation) -> bool:
+    """For an op that is none of the collectives that fold."""
+    name = name_of(op)
+    is_named_so = name == "ragged_all_to_all" or name.endswith(("-start", "-done", "feed"))
+    return is_named_so or any(attribute in op.attributes for attribute in _EXCHANGE_ATTRIBUTES)
+
+
+def refuse_unfoldable(module: ir.Module, callbacks: Sequence[object]) -> None:
+    for *calls, op in _reach(module, into_shard_maps=True):
+        if op.name != "stablehlo.custom_call":
+            continue
+        if name_of(op) == "CustomSPMDPartitioning":
+            raise Unfoldable(f"custom_partitioning{source_of([*calls, op])}")
+        index = callback_index(op)
+        callback = callbacks[index] if index is not None and index < len(callbacks) else None
+        if isinstance(callback, WaitingCallback):
+            raise Unfoldable(
+                f"the pallas_call {callback.kernel!r}{source_of(calls or [op])}, whose "
+                "devices wait for each other in JAX's TPU interpreter"
+            )
+
+
+def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
+    """Raises NoGlobalView if the ops around them depend on how they are partitioned."""
+    main = ir.SymbolTable(module.operation)["main"].attributes
+    for ports in (main[name] for name in ("arg_attrs", "res_attrs") if name in main):
+        for port in map(ir.DictAttr, ir.ArrayAttr(ports)):
+            if (
+                "sdy.sharding" in port
+                and sdy.TensorShardingAttr(port["sdy.sharding"]).unreduced_axes
+            ):
+                raise NoGlobalView
+
+    meshes, found = Meshes(module, devices), []
+    for *_, op in _reach(module, into_shard_maps=False):
+        name = name_of(op)
+        if name == _SHARD_MAP:
+            found.append(op)
+        elif name in HINTS:
+            continue
+        elif name.startswith(_NEED_PARTITIONS) or is_unknown_exchange(op):
+            raise NoGlobalView
+        elif devices > 1 and op.name == "stablehlo.custom_call" and has_effects(op):
+            # Unless it is pinned to one device, each device runs it.
+            pinned = shardings_of(op, "sdy.sharding") if "sdy.sharding" in op.attributes else ()
+            if not (pinned and meshes.mesh(pinned[0].mesh_or_ref).is_one_device):
+                raise NoGlobalView
+    return found
+
+
+def _reach(module: ir.Module, *, into_shard_maps: bool) -> Iterator[tuple[ir.Operation, ...]]:
+    """Each op that main can reach, once, after the calls that first lead to it."""
+    symbols = ir.SymbolTable(module.operation)
+    seen: set[ir.Operation] = set()
+    pending: list[tuple[tuple[ir.Operation, ...], ir.Operation]] = [((), symbols["main"].operation)]
+    while pending:
+        calls, parent = pending.pop()
+        for view in (v for region in parent.regions for block in region for v in block.operations):
+            op = view.operation
+            yield (*calls, op)
+            if (function := callee_of(op, symbols)) is not None and function not in seen:
+                seen.add(function)
+                pending.append(((*calls, op), function))
+            elif len(op.regions) and (into_shard_maps or op.name != _SHARD_MAP):
+                pending.append((calls, op))

@@ -1,0 +1,66 @@
+"""Works out integers that follow from a device's number, such as `axis_index`.
+
+Otherwise each would count as different on every device, and so would all that depends on it.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
+
+from pocketpod.compiler.meshes import dense
+from pocketpod.compiler.replica_classes import Indices, indices
+from pocketpod.executors.fold.graph import Var
+
+# On operands and results from 0 to 2**31 - 1, these are the same for every wide integer type.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "and": operator.and_,
+    "convert": operator.pos,
+    "divide": operator.floordiv,
+    "multiply": operator.mul,
+    "remainder": operator.mod,
+    "reshape": operator.pos,
+    "shift_right_logical": operator.rshift,
+    "subtract": operator.sub,
+}
+
+
+def evaluate(kind: str, operands: Sequence[Var], results: Sequence[Var]) -> Indices | None:
+    """Each device's result, if there is a way to know."""
+    if not any(var.producer and var.producer.table is not None for var in operands):
+        return None
+    if (kind not in _FUNCTIONS and kind != "dynamic_slice") or results[0].dims not in ([], [1]):
+        return None
+    values = [_known(var) for var in operands]
+    if not _is_wide_integer(results[0]) or any(value is None for value in values):
+        return None
+    known: list[Any] = values
+    if kind == "dynamic_slice":
+        is_constant = operands[0].producer and operands[0].producer.table is None
+        result = np.take(known[0], known[1], mode="clip") if is_constant and known[1:] else None
+    elif kind in ("divide", "remainder") and not np.all(known[1]):
+        result = None
+    else:
+        result = _FUNCTIONS[kind](*known)
+    return indices(result) if result is not None and _is_small(result) else None
+
+
+def _known(var: Var) -> Any:
+    node = var.producer
+    if node is not None and node.table is not None:
+        return node.table.astype(np.int64)
+    if node is None or node.kind != "constant" or len(var.dims) > 1 or not _is_wide_integer(var):
+        return None
+    values = dense(node.op.attributes["value"])
+    return values.astype(np.int64) if values.size and _is_small(values) else None
+
+
+def _is_wide_integer(var: Var) -> bool:
+    return isinstance(var.element, ir.IntegerType) and var.element.width >= 32
+
+
+def _is_small(values: Any) -> bool:
+    return bool(values.min() >= 0 and values.max() < 2**31)

@@ -1,0 +1,57 @@
+"""Where each device's piece of a parameter or a result lies in a folded program's array."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from pocketpod import _native
+from pocketpod.compat import xla
+from pocketpod.compiler.replica_classes import Indices, Slots, indices
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The Python side of a Tiling; see xla_plugin/runtime/tiling.h."""
+
+    grid: tuple[int, ...]
+    key: bytes = dataclasses.field(repr=False)
+    """The bytes of `tiles`."""
+    is_stack: bool = False
+
+    @classmethod
+    def stack(cls, slots: Slots, rank: int) -> Self:
+        """A row for each slot: for replicas that differ."""
+        return cls((slots.count, *[1] * rank), slots.key, is_stack=True)
+
+    @property
+    def tiles(self) -> Indices:
+        return np.frombuffer(self.key, np.int32)
+
+    @functools.cached_property
+    def slots(self) -> Slots:
+        return Slots.by(self.tiles)
+
+    @functools.cached_property
+    def tiling(self) -> _native.Tiling:
+        return _native.Tiling(self.grid, self.tiles.tolist())
+
+    def whole(self, piece: Sequence[int]) -> tuple[int, ...]:
+        dims = (1, *piece) if self.is_stack else piece
+        return tuple(cuts * length for cuts, length in zip(self.grid, dims, strict=True))
+
+
+@functools.lru_cache(maxsize=256)
+def of_sharding(sharding: bytes, rank: int, devices: int) -> Placement:
+    """For a serialized OpSharding."""
+    assignment = xla.tile_assignment(sharding)
+    tiles = np.zeros(devices, np.int32)
+    if assignment is None:
+        return Placement((1,) * rank, tiles.tobytes())
+    grid = assignment.shape[:rank]
+    holders = assignment.reshape(math.prod(grid), -1)
+    tiles[holders] = indices(range(len(holders)))[:, None]
+    return Placement(grid, tiles.tobytes())

@@ -1,0 +1,147 @@
+"""Speaks up when this host waits long for another, and ends it when its job is broken.
+
+Under `pocketpod run` it only tells the launcher, which sees all hosts and does both better.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import NoReturn
+
+from pocketpod import _native
+from pocketpod.hosts import sharing
+from pocketpod.hosts.control_channel import (
+    LINE,
+    NOTICE_SECONDS,
+    Broken,
+    Finished,
+    Holding,
+    Running,
+    Waiting,
+)
+
+_PERIOD_SECONDS = 0.2
+# For the error to come out of the script's next read, with a traceback.
+_GRACE_SECONDS = 2.0
+# An idle host still takes about 1% of a core, for its heartbeats and its report.
+_IDLE_CPU_SHARE = 0.025
+# A host that exceeds this share by so many CPU seconds is at work.
+_BURST_CPU_SECONDS = 0.05
+# Linux numbers a thread's clock by its id. Unlike pthread_getcpuclockid, that is safe at its end.
+_THREAD_CPU_CLOCK = 6
+
+
+class _Idleness:
+    """Tells for how long a program has stood still, by the CPU time that this process takes.
+
+    XLA's collectives do not say when they are waiting, but they sleep while they do.
+    """
+
+    def __init__(self) -> None:
+        self._turn = 0
+        self._since = self._checked = self._cpu = 0.0
+        self._excess = 0.0
+        """The CPU seconds that it has lately taken beyond an idle host's share."""
+
+    def seconds(self, turn: int) -> float:
+        now, cpu = time.monotonic(), time.process_time() - _background_cpu_seconds()
+        allowed = _IDLE_CPU_SHARE * (now - self._checked)
+        self._excess = max(0.0, self._excess + cpu - self._cpu - allowed)
+        self._checked, self._cpu = now, cpu
+        if turn != self._turn or self._excess > _BURST_CPU_SECONDS:
+            self._turn, self._since, self._excess = turn, now, 0.0
+        return now - self._since
+
+
+def _background_cpu_seconds() -> float:
+    """Returns the CPU time of the threads that Python has started, such as a data loader's."""
+    seconds = 0.0
+    for thread in threading.enumerate():
+        # Threads of XLA's that have run a callback are listed too, and they do a program's work.
+        is_pythons = type(thread).__name__ not in ("_MainThread", "_DummyThread")
+        if is_pythons and thread.native_id:
+            with contextlib.suppress(OSError):  # It has just ended.
+                seconds += time.clock_gettime(~thread.native_id << 3 | _THREAD_CPU_CLOCK)
+    return seconds
+
+
+class Watch:
+    def __init__(self, host: int) -> None:
+        self._host = host
+        self._latest = Waiting([])
+        self._stopped = threading.Event()
+        self._holds: dict[int, tuple[list[int], str, float]] = {}
+        self._idleness = _Idleness()
+
+    def start(self, job: _native.Job, turns: _native.Turns) -> None:
+        self._job, self._turns, self._latest = job, turns, Waiting([])
+        self._thread = threading.Thread(target=self._run, name="pocketpod-watch", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def note_start_up(self, missing: list[int], seconds: float) -> None:
+        if LINE.ticket is None:
+            self._note(Waiting(missing, "its first use of a device", seconds))
+
+    @contextlib.contextmanager
+    def holding_up(self, hosts: set[int], what: str) -> Iterator[None]:
+        thread = threading.get_ident()
+        self._holds[thread] = sorted(hosts - {self._host}), what, time.monotonic()
+        try:
+            yield
+        finally:
+            self._holds.pop(thread, None)
+
+    def _current(self) -> Waiting:
+        if holds := self._holds.copy():
+            hosts, what, since = min(holds.values(), key=lambda hold: hold[2])
+            return Holding(hosts, what, time.monotonic() - since)
+        wait, running = self._job.current_wait(), self._turns.running()
+        if wait and wait[2] > _PERIOD_SECONDS:
+            return Waiting(*wait)
+        if running:
+            turn, hosts, what = running
+            return Running(hosts, what, self._idleness.seconds(turn))
+        return Waiting([])
+
+    def _run(self) -> None:
+        while (cause := self._job.failure()) is None:
+            if self._stopped.is_set():
+                return
+            self._note(self._current())
+            self._stopped.wait(_PERIOD_SECONDS)
+        LINE.tell(Broken(cause))
+        self._stopped.wait(None if LINE.ticket else _GRACE_SECONDS)
+        if LINE.ticket is None:
+            print(f"pocketpod: {cause}", file=sys.stderr)
+        end_in_failure()
+
+    def _note(self, wait: Waiting) -> None:
+        before, self._latest = self._latest, wait
+        if LINE.ticket and (wait.hosts or before.hosts):
+            LINE.tell(wait)
+        elif before.seconds < NOTICE_SECONDS <= wait.seconds:
+            verb = "has held up" if isinstance(wait, Holding) else "has waited for"
+            print(
+                f"pocketpod: host {self._host} {verb} {sharing.named(wait.hosts)} for "
+                f"{wait.seconds:.0f} s, in {wait.what}.",
+                file=sys.stderr,
+            )
+
+
+def end_in_failure() -> NoReturn:
+    """Ends without JAX's shutdown, which would wait minutes for hosts that are waiting for us."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    LINE.tell(Finished())
+    # The launcher ends all hosts at once. Going first would only give the others more to report.
+    while LINE.ticket:
+        time.sleep(1)
+    os._exit(1)

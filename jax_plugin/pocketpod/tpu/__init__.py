@@ -1,0 +1,1 @@
+"""How a TPU differs from XLA:CPU."""
