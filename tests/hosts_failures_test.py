@@ -103,8 +103,8 @@ def test_a_host_that_has_exited_is_not_waited_for(tmp_path, wait, what):
 def test_nor_is_one_that_exits_before_it_joins(tmp_path):
     code = """
         import sys
-        from pocketpod.hosts.control_channel import LINE
-        if LINE.ticket.index == 1:
+        from pocketpod.hosts.control_channel import CONTROL_CHANNEL
+        if CONTROL_CHANNEL.worker.index == 1:
             sys.exit()
         import jax
         jax.devices()

@@ -94,20 +94,20 @@ made = mock.patch.object(_native, "Job", wraps=_native.Job).start()
     code = """
         import pathlib
         from pocketpod.compat import coordination
-        from pocketpod.hosts.control_channel import LINE
+        from pocketpod.hosts.control_channel import CONTROL_CHANNEL
 
         key = bytes(made.call_args.args[3]).hex()
-        assert key == LINE.ticket.key
+        assert key == CONTROL_CHANNEL.worker.key
         stored = str(coordination.current().folder("pocketpod"))
         assert "jaxlib" in stored
-        seen = [stored, repr(LINE.ticket), str(os.environ)] + [
+        seen = [stored, repr(CONTROL_CHANNEL.worker), str(os.environ)] + [
             pathlib.Path(f"/proc/{pid}/{name}").read_text()
             for pid in (os.getpid(), os.getppid())
             for name in ("cmdline", "environ")
         ]
         assert not any(key in text for text in seen)
         if os.fork() == 0:
-            os._exit(LINE.ticket is not None)
+            os._exit(CONTROL_CHANNEL.worker is not None)
         assert os.wait()[1] == 0
         print(key, x.sum())
     """

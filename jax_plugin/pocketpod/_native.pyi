@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pocketpod.compiler.groups.reader import Groups
 from pocketpod.engine import Engine
-from pocketpod.engine.engine import Program
+from pocketpod.engine.engine import CompiledProgram
 
 class HostView:
     """Read-only bytes of an array, which stay valid for as long as this object lives."""
@@ -19,7 +19,7 @@ class Tiling:
 
     def __init__(self, grid: Sequence[int], tiles: Sequence[int], /) -> None: ...
 
-class Journal:
+class RunStats:
     """See xla_plugin/runtime/journal.h."""
 
     def open(self) -> None: ...
@@ -27,7 +27,7 @@ class Journal:
         """The fields of its Contents."""
 
 class Plugin:
-    def journal(self) -> Journal: ...
+    def run_stats(self) -> RunStats: ...
     def shutdown(self, timeout_ms: int, cancel: bool, /) -> bool:
         """Refuses new launches. True once the others have ended and Python is let go of."""
 
@@ -39,17 +39,17 @@ class Plugin:
     ) -> HostView:
         """The memory behind an array's `unsafe_buffer_pointer()`, safe from its deletion."""
 
-    def join(self, turns: Turns | None, /) -> None:
+    def join(self, sequencer: LaunchSequencer | None, /) -> None:
         """Clients that are made from now on share their pod with that job's other hosts."""
 
     def view_buffers(self, is_ready: Callable[[], object], /) -> dict[int, HostView]:
         """The row-major shards of the array whose method that is, by device id."""
 
-    def adopt(
+    def redirect_uploads(
         self,
         pieces: Sequence[NDArray[Any]],
         element_type: str,
-        marks: NDArray[Any],
+        markers: NDArray[Any],
         put: Callable[[], Any],
         /,
     ) -> Any:
@@ -66,15 +66,15 @@ class Job:
     def current_wait(self) -> tuple[list[int], str, float] | None:
         """For which hosts, in what, and for how many seconds by now."""
 
-    def leave(self, turns: Turns, timeout_ms: int, /) -> bool:
+    def leave(self, sequencer: LaunchSequencer, timeout_ms: int, /) -> bool:
         """True once this host's programs have ended and all have left, or the job is broken."""
 
     def close(self) -> None: ...
 
-class Turns:
+class LaunchSequencer:
     """See xla_plugin/runtime/turns.h."""
 
-    def __init__(self, job: Job, fatal_turn: int, /) -> None: ...
+    def __init__(self, job: Job, fatal_launch: int, /) -> None: ...
     def running(self) -> tuple[int, list[int], str] | None:
         """The turn, the other hosts and the description of the oldest program that is running."""
 
@@ -86,7 +86,7 @@ def install(
 ) -> Plugin:
     """Gives the plugin its engine, once. `collect` is called after references are dropped."""
 
-def call_as_patient_reader(read: Callable[[Any], object], array: object, /) -> object:
+def call_allowing_async_read(read: Callable[[Any], object], array: object, /) -> object:
     """`read(array)`, which promises not to hold the GIL while it waits for the array."""
 
 def call_as_single_process(function: Callable[[], object], /) -> object:
@@ -112,7 +112,7 @@ def describe_buffers(
     that has values or is not ready, and otherwise says whether the uncomputed array is large.
     """
 
-def program_behind(get_memory_stats: Callable[[], object], /) -> Program | None:
+def program_of_executable(get_memory_stats: Callable[[], object], /) -> CompiledProgram | None:
     """That of the executable whose method that is, if it is one of ours."""
 
 def exit_with_in_place_of_zero(code: int, /) -> None: ...
@@ -134,7 +134,7 @@ def describe_chips() -> list[dict[str, Any]]: ...
 
 # Transfers. These raise jax.errors.JaxRuntimeError.
 
-MARK_BYTES: int
+MARKER_BYTES: int
 
 class Allocator: ...
 
@@ -180,11 +180,11 @@ class Incoming:
     """The memory that one pull fills."""
 
     def __init__(self, tree: Tree, memory: BlockRecycler, /) -> None: ...
-    def adopt(self, put: Callable[..., Any], plans: list[Any], /) -> list[Any]:
+    def redirect_uploads(self, put: Callable[..., Any], plans: list[Any], /) -> list[Any]:
         """For each leaf an array on the pod that gets ready with the pull, or None.
 
-        Each spec has None or a plan: marks, a count of devices, and arguments with which `put`
-        uploads each device's piece from `MARK_BYTES * slot` bytes into the marks.
+        Each spec has None or a plan: markers, a count of devices, and arguments with which `put`
+        uploads each device's piece from `MARKER_BYTES * slot` bytes into the markers.
         """
 
     def wait(self, seconds: float, /) -> bool: ...

@@ -50,7 +50,7 @@ def activate(settings: Callable[[], Settings], reload_settings: Callable[[], Set
     callbacks = CallbackTable()
     membership = Membership(reload_settings)
     thread_guard = ThreadGuard()
-    recorder = Recorder(settings, lambda: membership.job, lambda: plugin.journal())
+    recorder = Recorder(settings, lambda: membership.job, lambda: plugin.run_stats())
     engine = Engine(callbacks, thread_guard, settings, lambda: membership.job, recorder)
     plugin = _native.install(engine, xla.collect_garbage, xla.dialect_versions())
     hooks.install(

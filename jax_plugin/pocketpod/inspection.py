@@ -24,7 +24,7 @@ def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Tra
     """
     from pocketpod import _native, topology
     from pocketpod.analysis import summary
-    from pocketpod.analysis.context import Program
+    from pocketpod.analysis.context import AnalysisContext
     from pocketpod.compat import stages, xla
     from pocketpod.report.display import Analysis
 
@@ -32,10 +32,12 @@ def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Tra
     program = stages.open_up(function)
     if isinstance(program, stages.Request):
         described = engine.describe(program.code, program.options)
-    elif compiled := _native.program_behind(program.get_memory_stats):
+    elif compiled := _native.program_of_executable(program.get_memory_stats):
         described = compiled.description
     else:
         raise RuntimeError("This jaxlib reads memory figures in a new way. Upgrade pocketpod.")
     pod = topology.deserialize(program.devices[0].serialized_pod)
     limit = plugin.settings().limit_on(pod)
-    return Analysis(**vars(summary.analyze(Program(described, pod, limit, xla.user_source()))))
+    return Analysis(
+        **vars(summary.analyze(AnalysisContext(described, pod, limit, xla.user_source())))
+    )

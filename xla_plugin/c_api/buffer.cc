@@ -13,7 +13,7 @@ Buffer& Unwrap(const PJRT_Buffer* handle) { return *handle->buffer; }
 
 void BufferIsDeleted(PJRT_Buffer_IsDeleted_Args& args) {
   const Buffer& buffer = Unwrap(args.buffer);
-  Witness::Show(buffer, buffer.memory().device_id());
+  ScopedBufferCapture::Show(buffer, buffer.memory().device_id());
   args.is_deleted = buffer.is_deleted();
 }
 

@@ -29,7 +29,7 @@ void ExecutableOptimizedProgram(PJRT_Executable_OptimizedProgram_Args& args) {
 
 void ExecutableGetCompiledMemoryStats(PJRT_Executable_GetCompiledMemoryStats_Args& args) {
   const ProgramInfo& info = args.executable->info;
-  ProgramWitness::Show(args.executable->program);
+  ScopedProgramCapture::Show(args.executable->program);
   ZeroFrom(args, args.generated_code_size_in_bytes);
   args.generated_code_size_in_bytes = info.device_memory.code;
   args.argument_size_in_bytes = info.device_memory.arguments;
@@ -122,9 +122,9 @@ void AddExecutableFunctions(PJRT_Api& api, PJRT_Shardings_Extension& shardings) 
 
 }  // namespace pocketpod::c_api
 
-PJRT_Executable::Ports::Ports(const std::vector<pocketpod::Port>& ports,
+PJRT_Executable::Ports::Ports(const std::vector<pocketpod::ArraySpec>& ports,
                               const std::vector<std::string>& shardings) {
-  for (const pocketpod::Port& port : ports) {
+  for (const pocketpod::ArraySpec& port : ports) {
     types.push_back(pocketpod::c_api::ToBufferType(port.shape->type()));
     dims.insert(dims.end(), port.shape->dims().begin(), port.shape->dims().end());
     ranks.push_back(port.shape->dims().size());

@@ -146,7 +146,8 @@ struct PJRT_Layouts_MemoryLayout {
 struct PJRT_Executable {
   // The program's parameters or its results.
   struct Ports {
-    Ports(const std::vector<pocketpod::Port>& ports, const std::vector<std::string>& shardings);
+    Ports(const std::vector<pocketpod::ArraySpec>& ports,
+          const std::vector<std::string>& shardings);
 
     std::vector<PJRT_Buffer_Type> types;
     std::vector<int64_t> dims;

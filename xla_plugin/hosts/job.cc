@@ -44,7 +44,7 @@ void Job::Connect(std::span<const Address> addresses) {
                   .on_end = [this](int host, const Status& cause) { HandleEnd(host, cause); }});
 }
 
-std::shared_ptr<Event> Job::Meet(std::span<const int> peers, Intent intent) {
+std::shared_ptr<Event> Job::Rendezvous(std::span<const int> peers, LaunchSignature intent) {
   Lock lock(mutex_);
   if (Status refusal = Refusal(); !refusal.ok()) return Event::Finished(std::move(refusal));
   const std::string frame =
@@ -64,7 +64,7 @@ void Job::Advance(Lock lock) {
   const std::vector<int> missing = roll_.Missing();
   const auto gone = std::ranges::find_if(
       missing, [this](int host) { return members_[host].shipments.has_value(); });
-  // Breaking the job sets other events, which the caller of Meet cannot have.
+  // Breaking the job sets other events, which the caller of Rendezvous cannot have.
   is_doomed_ = roll_.Disagrees() || gone != missing.end();
   if (roll_.Disagrees()) {
     workers_.Post([this] { ReportDisagreement(); });
@@ -88,18 +88,18 @@ void Job::ReportDisagreement() {
   Break(cause);
 }
 
-void Job::Send(const Shipment& shipment, std::span<const Window> windows) {
+void Job::Send(const CrossHostTransfer& shipment, std::span<const ShardRef> windows) {
   Lock lock(mutex_);
   ThrowIfError(Refusal());
   lock.unlock();
   shipping_.Send(shipment, windows);
 }
 
-std::vector<Window> Job::Receive(const Shipment& shipment) {
+std::vector<ShardRef> Job::Receive(const CrossHostTransfer& shipment) {
   Lock lock(mutex_);
   ThrowIfError(Refusal());
   lock.unlock();
-  std::vector<Window> windows = shipping_.Receive(shipment);
+  std::vector<ShardRef> windows = shipping_.Receive(shipment);
   lock.lock();
   const bool may_not_arrive = members_[shipment.host].shipments.has_value() || !failure_.ok();
   lock.unlock();
@@ -108,7 +108,7 @@ std::vector<Window> Job::Receive(const Shipment& shipment) {
 }
 
 void Job::CheckExpected() {
-  for (const Shipping::Expected& expected : shipping_.expected()) {
+  for (const CrossHostTransferManager::Expected& expected : shipping_.expected()) {
     Lock lock(mutex_);
     const std::optional<uint64_t> sent = members_[expected.host].shipments;
     const Status failure = failure_;
@@ -172,11 +172,12 @@ void Job::HandleEnd(int host, const Status& cause) {
 }
 
 std::optional<Job::Wait> Job::CurrentWait() const {
-  const std::vector<Shipping::Expected> expected = shipping_.expected();
+  const std::vector<CrossHostTransferManager::Expected> expected = shipping_.expected();
   const Lock lock(mutex_);
   if (meeting_) return Wait{roll_.Missing(), roll_.own().description, meeting_since_};
   if (!expected.empty()) {
-    const auto oldest = std::ranges::min_element(expected, {}, &Shipping::Expected::since);
+    const auto oldest =
+        std::ranges::min_element(expected, {}, &CrossHostTransferManager::Expected::since);
     return Wait{{oldest->host}, "a device_put", oldest->since};
   }
   if (!members_[self_].has_left || Staying().empty()) return std::nullopt;

@@ -44,9 +44,9 @@ class Job : public Hosts {
 
   int self() const override { return self_; }
   int count() const override { return static_cast<int>(members_.size()); }
-  std::shared_ptr<Event> Meet(std::span<const int> peers, Intent intent) override;
-  void Send(const Shipment& shipment, std::span<const Window> windows) override;
-  std::vector<Window> Receive(const Shipment& shipment) override;
+  std::shared_ptr<Event> Rendezvous(std::span<const int> peers, LaunchSignature intent) override;
+  void Send(const CrossHostTransfer& shipment, std::span<const ShardRef> windows) override;
+  std::vector<ShardRef> Receive(const CrossHostTransfer& shipment) override;
   void Break(const Status& cause) override;
   Status failure() const override;
 
@@ -85,14 +85,14 @@ class Job : public Hosts {
   std::condition_variable changed_;
   std::vector<Member> members_;
   Status failure_;
-  RollCall roll_;
+  RendezvousTable roll_;
   std::shared_ptr<Event> meeting_;
   transfer::Deadline meeting_since_;
   transfer::Deadline leaving_since_;
   bool is_doomed_ = false;  // The meeting cannot succeed, and a worker is about to say so.
   bool is_closed_ = false;
 
-  Shipping shipping_;
+  CrossHostTransferManager shipping_;
   Links links_;
   const Address address_;
   ThreadPool workers_;  // Last, so that they are joined first.

@@ -30,7 +30,7 @@ class Hosts {
     for (int i = 0; i < count; ++i) {
       jobs_.push_back(std::make_shared<Job>(i, count, "127.0.0.1", transfer::Key{1, 2}));
       addresses.push_back(jobs_.back()->address());
-      pods_.emplace_back(std::make_shared<Turns>(jobs_.back()));
+      pods_.emplace_back(std::make_shared<LaunchSequencer>(jobs_.back()));
     }
     std::vector<std::jthread> connecting;
     connecting.reserve(count);
@@ -43,8 +43,9 @@ class Hosts {
   Job& operator[](int host) { return *jobs_[host]; }
   FakePod& pod(int host) { return pods_[host]; }
 
-  std::shared_ptr<Event> Meet(int host, const std::vector<int>& peers, const std::string& program) {
-    return jobs_[host]->Meet(peers, {program, "jit_" + program});
+  std::shared_ptr<Event> Rendezvous(int host, const std::vector<int>& peers,
+                                    const std::string& program) {
+    return jobs_[host]->Rendezvous(peers, {program, "jit_" + program});
   }
 
  private:
@@ -54,38 +55,39 @@ class Hosts {
 
 TEST(Job, AMeetingWaitsForAllOfItsHostsAndNoOthers) {
   Hosts hosts(4);
-  const auto first = hosts.Meet(0, {1, 2}, "step");
-  const auto second = hosts.Meet(1, {0, 2}, "step");
+  const auto first = hosts.Rendezvous(0, {1, 2}, "step");
+  const auto second = hosts.Rendezvous(1, {0, 2}, "step");
   while (hosts[0].CurrentWait().value_or(Job::Wait()).hosts != std::vector{2})
     first->WaitFor(kMoment);
   EXPECT_FALSE(first->is_set());
-  EXPECT_TRUE(hosts.Meet(2, {0, 1}, "step")->Wait().ok());
+  EXPECT_TRUE(hosts.Rendezvous(2, {0, 1}, "step")->Wait().ok());
   EXPECT_TRUE(first->Wait().ok() && second->Wait().ok());
   EXPECT_FALSE(hosts[0].CurrentWait());
 }
 
 TEST(Job, AHostMayComeWhileAnotherIsStillInAnEarlierMeeting) {
   Hosts hosts(4);
-  const auto early = hosts.Meet(2, {0}, "second");
-  const auto first = hosts.Meet(0, {1}, "first");
-  EXPECT_TRUE(hosts.Meet(1, {0}, "first")->Wait().ok() && first->Wait().ok());
-  EXPECT_TRUE(hosts.Meet(0, {2}, "second")->Wait().ok() && early->Wait().ok());
+  const auto early = hosts.Rendezvous(2, {0}, "second");
+  const auto first = hosts.Rendezvous(0, {1}, "first");
+  EXPECT_TRUE(hosts.Rendezvous(1, {0}, "first")->Wait().ok() && first->Wait().ok());
+  EXPECT_TRUE(hosts.Rendezvous(0, {2}, "second")->Wait().ok() && early->Wait().ok());
 }
 
 TEST(Job, ADisagreementFailsEveryHostForGood) {
   Hosts hosts(4);
-  const std::array meetings = {hosts.Meet(0, {1, 2}, "train"), hosts.Meet(1, {0, 2}, "eval"),
-                               hosts.Meet(2, {0, 1}, "train")};
+  const std::array meetings = {hosts.Rendezvous(0, {1, 2}, "train"),
+                               hosts.Rendezvous(1, {0, 2}, "eval"),
+                               hosts.Rendezvous(2, {0, 1}, "train")};
   for (const auto& meeting : meetings) {
     EXPECT_THAT(meeting->Wait().message,
                 AllOf(HasSubstr("hosts 0, 2: jit_train"), HasSubstr("host 1: jit_eval")));
   }
-  EXPECT_THAT(hosts.Meet(3, {0}, "later")->Wait().message, HasSubstr("host 1: jit_eval"));
+  EXPECT_THAT(hosts.Rendezvous(3, {0}, "later")->Wait().message, HasSubstr("host 1: jit_eval"));
 }
 
 TEST(Job, AHostThatDiesFailsMeetingsAndShipments) {
   Hosts hosts(2);
-  const auto meeting = hosts.Meet(0, {1}, "step");
+  const auto meeting = hosts.Rendezvous(0, {1}, "step");
   Client& client = hosts.pod(0).client;
   const Sharded expected = client.Receive({VectorShape(4)}, 2, client.memory(0));
   hosts[1].Close();
@@ -124,7 +126,7 @@ TEST(Job, HostsThatAllLeaveSeeNoFailure) {
 
 TEST(Job, AProgramStartsOnlyOnceEveryHostHasCalledIt) {
   Hosts hosts(2);
-  const FakeProgram::Spec spec = {.devices = {0, 2, 1, 3}, .joint_fingerprint = "add"};
+  const FakeProgram::Spec spec = {.devices = {0, 2, 1, 3}, .cross_host_fingerprint = "add"};
   const std::array programs = {FakePod::Adder(spec), FakePod::Adder(spec)};
   const Sharded first_input = hosts.pod(0).Shard(1);
   const Sharded first = hosts.pod(0).Call(programs[0], {&first_input});

@@ -11,15 +11,15 @@
 namespace pocketpod::hosts {
 namespace {
 
+using transfer::CancellationCheck;
 using transfer::Channel;
 using transfer::Clock;
-using transfer::Patience;
 using transfer::Socket;
 
 // All hosts are running by the time that they connect, so only a blocked route takes this long.
 constexpr std::chrono::seconds kConnecting(120);
 
-Patience For(transfer::Duration duration, std::string reason) {
+CancellationCheck For(transfer::Duration duration, std::string reason) {
   return [deadline = Clock::now() + duration, reason = std::move(reason)] {
     if (Clock::now() > deadline) throw Error(Code::kDeadlineExceeded, reason);
   };
@@ -38,7 +38,7 @@ Links::Links(const std::string& ip, const transfer::Key& key)
 void Links::Connect(int self, std::span<const transfer::Endpoint> endpoints,
                     const Listener& listener) {
   links_.resize(endpoints.size());
-  const Patience patience = For(
+  const CancellationCheck patience = For(
       kConnecting, "The hosts have not all connected. Each must reach the others on any TCP port.");
   // Each dials those before it, so none waits for one that is waiting for it.
   for (int host = 0; host < self; ++host) {
@@ -74,13 +74,14 @@ void Links::Connect(int self, std::span<const transfer::Endpoint> endpoints,
   }
 }
 
-void Links::AcceptOne(int self, const transfer::ServerKey& own, const Patience& patience) {
+void Links::AcceptOne(int self, const transfer::ServerKey& own, const CancellationCheck& patience) {
   patience();
   listening_.Await(POLLIN, patience);
   std::optional<Socket> socket = listening_.TryAccept();
   if (!socket) return;
   Catch([&] {  // Whoever is not one of ours is dropped.
-    const Patience briefly = For(transfer::Limits().handshake, "The handshake took too long.");
+    const CancellationCheck briefly =
+        For(transfer::Limits().handshake, "The handshake took too long.");
     const auto accepted = std::make_shared<Socket>(*std::move(socket));
     transfer::Session session = transfer::Admit(accepted, own, /*local_socket=*/0, briefly).session;
     int host = 0;

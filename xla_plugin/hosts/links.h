@@ -49,7 +49,8 @@ class Links {
   };
 
   void Add(int host, transfer::Session session);
-  void AcceptOne(int self, const transfer::ServerKey& own, const transfer::Patience& patience);
+  void AcceptOne(int self, const transfer::ServerKey& own,
+                 const transfer::CancellationCheck& patience);
 
   const transfer::Key key_;
   const transfer::Socket listening_;

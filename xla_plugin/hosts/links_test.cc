@@ -25,7 +25,7 @@ TEST(Links, AnAlteredFrameBreaksTheJobOnBothHostsAndSaysWhy) {
     const std::jthread connecting([&] { first.Connect(addresses); });
     second.Connect(addresses);
   }
-  const Status status = first.Meet(std::vector{1}, {"step", "jit_step"})->Wait();
+  const Status status = first.Rendezvous(std::vector{1}, {"step", "jit_step"})->Wait();
   for (const Status& each : {status, second.failure()}) {
     EXPECT_TRUE(IsError(each, Code::kUnauthenticated,
                         "Host 1 has lost host 0. A frame failed authentication"));

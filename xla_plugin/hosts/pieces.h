@@ -11,7 +11,7 @@ namespace pocketpod::hosts {
 
 // Makes `window` a piece of `offer` once its values are ready, or fails the offer with their error.
 void ProvideWhenReady(const std::shared_ptr<transfer::Offer>& offer, size_t leaf, size_t slot,
-                      const Window& window);
+                      const ShardRef& window);
 
 }  // namespace pocketpod::hosts
 

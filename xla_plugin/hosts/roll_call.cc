@@ -6,33 +6,35 @@
 
 namespace pocketpod::hosts {
 
-void RollCall::Hear(int host, Intent intent) { heard_[host].push_back(std::move(intent)); }
+void RendezvousTable::Hear(int host, LaunchSignature intent) {
+  heard_[host].push_back(std::move(intent));
+}
 
-void RollCall::Open(std::span<const int> peers, Intent own) {
+void RendezvousTable::Open(std::span<const int> peers, LaunchSignature own) {
   members_.assign(peers.begin(), peers.end());
   members_.push_back(self_);
   std::ranges::sort(members_);
   heard_[self_] = {std::move(own)};
 }
 
-std::vector<int> RollCall::Missing() const {
+std::vector<int> RendezvousTable::Missing() const {
   std::vector<int> missing = members_;
   std::erase_if(missing, [this](int host) { return !heard_[host].empty(); });
   return missing;
 }
 
-bool RollCall::Disagrees() const {
+bool RendezvousTable::Disagrees() const {
   return std::ranges::any_of(members_, [this](int host) {
     return !heard_[host].empty() && heard_[host].front().fingerprint != own().fingerprint;
   });
 }
 
-Status RollCall::Disagreement() const {
+Status RendezvousTable::Disagreement() const {
   constexpr size_t kShownDigits = 8;
-  std::vector<std::pair<const Intent*, std::vector<int>>> camps;
+  std::vector<std::pair<const LaunchSignature*, std::vector<int>>> camps;
   for (const int host : members_) {
     if (heard_[host].empty()) continue;
-    const Intent& intent = heard_[host].front();
+    const LaunchSignature& intent = heard_[host].front();
     auto camp = std::ranges::find_if(
         camps, [&](const auto& each) { return each.first->fingerprint == intent.fingerprint; });
     if (camp == camps.end()) camp = camps.insert(camp, {&intent, {}});
@@ -55,10 +57,10 @@ Status RollCall::Disagreement() const {
   return {Code::kFailedPrecondition, text};
 }
 
-Status RollCall::Close() {
+Status RendezvousTable::Close() {
   Status first;
   for (const int host : std::exchange(members_, {})) {
-    const Intent& intent = heard_[host].front();
+    const LaunchSignature& intent = heard_[host].front();
     if (first.ok() && !intent.status.ok()) {
       first = {intent.status.code, StrCat("Host ", host, " failed at ", intent.description, ": ",
                                           intent.status.message)};

@@ -11,16 +11,16 @@ namespace pocketpod::hosts {
 
 // Who has come to this host's meeting, and with what in mind. Two hosts' n-th meetings with each
 // other are the same one, whoever else is in them.
-class RollCall {
+class RendezvousTable {
  public:
-  RollCall(int self, int hosts) : self_(self), heard_(hosts) {}
+  RendezvousTable(int self, int hosts) : self_(self), heard_(hosts) {}
 
   // At any time: others may be meetings ahead.
-  void Hear(int host, Intent intent);
+  void Hear(int host, LaunchSignature intent);
 
   // The rest is about the meeting from Open to Close.
-  void Open(std::span<const int> peers, Intent own);
-  const Intent& own() const { return heard_[self_].front(); }
+  void Open(std::span<const int> peers, LaunchSignature own);
+  const LaunchSignature& own() const { return heard_[self_].front(); }
 
   std::vector<int> Missing() const;
   bool Disagrees() const;
@@ -32,7 +32,7 @@ class RollCall {
 
  private:
   int self_;
-  std::vector<std::deque<Intent>> heard_;
+  std::vector<std::deque<LaunchSignature>> heard_;
   std::vector<int> members_;
 };
 

@@ -13,7 +13,7 @@ uint64_t Uuid(int receiver, uint64_t number) {
   return (static_cast<uint64_t>(receiver) << 48) | number;
 }
 
-transfer::Manifest ToManifest(const Shipment& shipment) {
+transfer::Manifest ToManifest(const CrossHostTransfer& shipment) {
   transfer::Manifest manifest;
   manifest.containers = StrCat(shipment.shapes.size(), " arrays from device ",
                                shipment.from_device_id, " to device ", shipment.to_device_id);
@@ -43,20 +43,22 @@ transfer::Secret SecretOf(int sender, const transfer::Key& key) {
 
 }  // namespace
 
-Shipping::Shipping(int self, int hosts, const std::string& ip, const transfer::Key& key)
+CrossHostTransferManager::CrossHostTransferManager(int self, int hosts, const std::string& ip,
+                                                   const transfer::Key& key)
     : self_(self),
       key_(key),
       partners_(hosts),
       server_({.endpoint = {.host = ip}, .secret = SecretOf(self, key)}) {}
 
-void Shipping::SetEndpoints(std::vector<transfer::Endpoint> endpoints) {
+void CrossHostTransferManager::SetEndpoints(std::vector<transfer::Endpoint> endpoints) {
   const std::scoped_lock lock(mutex_);
   for (size_t host = 0; host < partners_.size(); ++host) {
     partners_[host].endpoint = std::move(endpoints.at(host));
   }
 }
 
-void Shipping::Send(const Shipment& shipment, std::span<const Window> windows) {
+void CrossHostTransferManager::Send(const CrossHostTransfer& shipment,
+                                    std::span<const ShardRef> windows) {
   const auto offer = std::make_shared<transfer::Offer>(ToManifest(shipment));
   {
     const std::scoped_lock lock(mutex_);
@@ -67,12 +69,12 @@ void Shipping::Send(const Shipment& shipment, std::span<const Window> windows) {
   for (size_t i = 0; i < windows.size(); ++i) ProvideWhenReady(offer, i, 0, windows[i]);
 }
 
-std::vector<Window> Shipping::Receive(const Shipment& shipment) {
+std::vector<ShardRef> CrossHostTransferManager::Receive(const CrossHostTransfer& shipment) {
   const int host = shipment.host;
   const auto arrived = std::make_shared<Event>();
   transfer::Pull pull;
   pull.wanted = ToManifest(shipment);
-  std::vector<Window> windows;
+  std::vector<ShardRef> windows;
   windows.reserve(shipment.shapes.size());
   for (const Shape& shape : shipment.shapes) {
     const Block block = allocator_->Allocate(shape.bytes());
@@ -114,12 +116,12 @@ std::vector<Window> Shipping::Receive(const Shipment& shipment) {
   return windows;
 }
 
-uint64_t Shipping::sent_to(int host) const {
+uint64_t CrossHostTransferManager::sent_to(int host) const {
   const std::scoped_lock lock(mutex_);
   return partners_[host].sent;
 }
 
-std::vector<Shipping::Expected> Shipping::expected() const {
+std::vector<CrossHostTransferManager::Expected> CrossHostTransferManager::expected() const {
   const std::scoped_lock lock(mutex_);
   std::vector<Expected> all;
   all.reserve(expected_.size());
@@ -127,7 +129,7 @@ std::vector<Shipping::Expected> Shipping::expected() const {
   return all;
 }
 
-void Shipping::Close() {
+void CrossHostTransferManager::Close() {
   for (const Partner& partner : partners_) {
     std::unique_lock lock(mutex_);
     const std::shared_ptr<transfer::Peer> peer = partner.peer;

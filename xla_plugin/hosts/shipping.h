@@ -19,7 +19,7 @@ namespace pocketpod::hosts {
 
 // Moves shipments between hosts: the sender offers each, and the receiver pulls it.
 // All methods are thread-safe.
-class Shipping {
+class CrossHostTransferManager {
  public:
   // A shipment that has not arrived.
   struct Expected {
@@ -30,15 +30,15 @@ class Shipping {
   };
 
   // Listens on `ip`.
-  Shipping(int self, int hosts, const std::string& ip, const transfer::Key& key);
+  CrossHostTransferManager(int self, int hosts, const std::string& ip, const transfer::Key& key);
 
   uint16_t port() const { return server_.port(); }
 
   // Before any shipment. It connects to a host only when it first receives from it.
   void SetEndpoints(std::vector<transfer::Endpoint> endpoints);
 
-  void Send(const Shipment& shipment, std::span<const Window> windows);
-  std::vector<Window> Receive(const Shipment& shipment);
+  void Send(const CrossHostTransfer& shipment, std::span<const ShardRef> windows);
+  std::vector<ShardRef> Receive(const CrossHostTransfer& shipment);
 
   uint64_t sent_to(int host) const;
   std::vector<Expected> expected() const;

@@ -8,9 +8,9 @@
 namespace pocketpod::python {
 
 std::map<int, HostView> ViewBuffers(Runtime& runtime, const py::function& is_ready) {
-  std::map<int, std::pair<Window, Shape>> seen;
+  std::map<int, std::pair<ShardRef, Shape>> seen;
   {
-    const Witness witness([&](const Buffer& buffer, int device_id) {
+    const ScopedBufferCapture witness([&](const Buffer& buffer, int device_id) {
       Catch([&] { seen.try_emplace(device_id, buffer.window(), buffer.shape().WithLayout()); });
     });
     is_ready();
@@ -29,7 +29,7 @@ std::map<int, HostView> ViewBuffers(Runtime& runtime, const py::function& is_rea
 py::object AdoptPieces(Interpreter& python, const std::vector<py::array>& pieces,
                        const std::string& element_type, const py::array& marks,
                        const py::function& put) {
-  std::vector<Window> windows;
+  std::vector<ShardRef> windows;
   for (const py::array& piece : pieces) {
     const Shape shape(ElementType::Named(element_type),
                       {piece.shape(), piece.shape() + piece.ndim()});
@@ -40,7 +40,7 @@ py::object AdoptPieces(Interpreter& python, const std::vector<py::array>& pieces
     const Block block(std::make_shared<Ref>(python, piece, piece.nbytes()), data);
     windows.push_back({Storage::InBlock(block, shape)});
   }
-  const Adoption adoption(static_cast<const std::byte*>(marks.data()), windows);
+  const ScopedUploadRedirect adoption(static_cast<const std::byte*>(marks.data()), windows);
   py::object array = put();
   if (adoption.claims() != windows.size()) {
     throw Error(Code::kInternal, "This jaxlib uploads arrays in a new way. Upgrade pocketpod.");

@@ -19,7 +19,8 @@ namespace pocketpod::python {
 // The row-major values of each buffer that `is_ready` asks, once they are there, by device id.
 std::map<int, HostView> ViewBuffers(Runtime& runtime, const py::function& is_ready);
 
-// Calls `put`, whose uploads from the `marks` of an Adoption become windows onto `pieces`.
+// Calls `put`, whose uploads from the `marks` of an ScopedUploadRedirect become windows onto
+// `pieces`.
 py::object AdoptPieces(Interpreter& python, const std::vector<py::array>& pieces,
                        const std::string& element_type, const py::array& marks,
                        const py::function& put);

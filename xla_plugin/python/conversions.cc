@@ -32,8 +32,8 @@ py::tuple Tuple(const auto& values) { return py::make_tuple(values[0], values[1]
 
 }  // namespace
 
-std::vector<Port> ToPorts(py::handle ports) {
-  std::vector<Port> converted;
+std::vector<ArraySpec> ToArraySpecs(py::handle ports) {
+  std::vector<ArraySpec> converted;
   for (const py::handle port : ports) {
     const py::object shape = port.attr("shape");
     converted.push_back(
@@ -42,7 +42,7 @@ std::vector<Port> ToPorts(py::handle ports) {
              shape.attr("dims").cast<std::vector<int64_t>>(),
              shape.attr("minor_to_major").cast<std::vector<int64_t>>()),
          .memory_kind = MemoryKindNamed(port.attr("memory_kind").cast<std::string>()),
-         .form = port.attr("form").cast<Form>(),
+         .form = port.attr("layout_id").cast<ArrayLayoutId>(),
          .tiling = port.attr("tiling").cast<std::shared_ptr<Tiling>>(),
          .donated = port.attr("donated").cast<bool>(),
          .skipped = port.attr("skipped").cast<bool>(),
@@ -58,13 +58,13 @@ ProgramInfo ToProgramInfo(py::handle description) {
   Read(description, "replicas", info.replicas);
   Read(description, "partitions", info.partitions);
   Read(description, "device_ids", info.device_ids);
-  info.parameters = ToPorts(description.attr("parameters"));
-  info.results = ToPorts(description.attr("results"));
+  info.parameters = ToArraySpecs(description.attr("parameters"));
+  info.results = ToArraySpecs(description.attr("results"));
   Read(description, "may_block", info.may_block);
-  Read(description, "calls_back", info.calls_back);
+  Read(description, "has_callbacks", info.has_callbacks);
   Read(description, "is_dry", info.is_dry);
-  Read(description, "journal_entry", info.journal_entry);
-  Read(description, "joint_fingerprint", info.joint_fingerprint);
+  Read(description, "stats_index", info.stats_index);
+  Read(description, "cross_host_fingerprint", info.cross_host_fingerprint);
   Read(description, "origin", info.origin);
   Read(description, "costs", info.costs);
   info.device_memory = ToMemoryUse(description.attr("device_memory"));

@@ -14,7 +14,7 @@ namespace pocketpod::python {
 
 // From a pocketpod.engine.description.Description.
 ProgramInfo ToProgramInfo(pybind11::handle description);
-std::vector<Port> ToPorts(pybind11::handle ports);
+std::vector<ArraySpec> ToArraySpecs(pybind11::handle ports);
 
 // The arguments of pocketpod.topology.Topology and Chip.
 pybind11::dict ToPython(const Topology& topology);

@@ -6,7 +6,7 @@
 
 namespace pocketpod::python {
 
-EngineArray::EngineArray(std::shared_ptr<const Ref> read, py::object array, Port port,
+EngineArray::EngineArray(std::shared_ptr<const Ref> read, py::object array, ArraySpec port,
                          int64_t bytes, std::weak_ptr<const void> loan)
     : Contents(port.form),
       read_(std::move(read)),

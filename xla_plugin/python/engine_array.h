@@ -16,7 +16,7 @@ class EngineArray : public Contents {
  public:
   // `read` is the Runner's, and `bytes` is how much memory the array takes. An import has that
   // memory on `loan` from the plugin.
-  EngineArray(std::shared_ptr<const Ref> read, py::object array, Port port, int64_t bytes,
+  EngineArray(std::shared_ptr<const Ref> read, py::object array, ArraySpec port, int64_t bytes,
               std::weak_ptr<const void> loan = {});
   ~EngineArray() override;
 
@@ -30,7 +30,7 @@ class EngineArray : public Contents {
 
   std::shared_ptr<const Ref> read_;
   Ref array_;
-  Port port_;
+  ArraySpec port_;
   int64_t bytes_;
   std::weak_ptr<const void> loan_;
   // Views of many tiles need only one call into Python. Holding it would rule out donation.

@@ -43,13 +43,13 @@ py::object CurrentWait(const Job& job) {
   return py::make_tuple(wait->hosts, wait->what, waited.count());
 }
 
-py::object Running(const Turns& turns) {
-  const std::optional<Turns::Running> running = turns.running();
+py::object Running(const LaunchSequencer& turns) {
+  const std::optional<LaunchSequencer::Running> running = turns.running();
   if (!running) return py::none();
   return py::make_tuple(running->turn, running->peers, running->description);
 }
 
-bool Leave(Job& job, const Turns& turns, int timeout_ms) {
+bool Leave(Job& job, const LaunchSequencer& turns, int timeout_ms) {
   const std::chrono::milliseconds timeout(timeout_ms);
   bool has_left = false;
   Interpreter::WithoutGil([&] {
@@ -85,7 +85,7 @@ void AddJobClasses(py::module_& module) {
       .def("current_wait", CurrentWait)
       .def("leave", Leave)
       .def("close", Close<Job>);
-  py::class_<Turns, std::shared_ptr<Turns>>(module, "Turns")
+  py::class_<LaunchSequencer, std::shared_ptr<LaunchSequencer>>(module, "LaunchSequencer")
       .def(py::init<std::shared_ptr<Job>, int64_t>())
       .def("running", Running);
   module.def("point_c_stdout_at", PointStdoutAt);

@@ -35,9 +35,9 @@ std::optional<bool> UncomputedAndLarge(const Storage& storage) {
 
 std::map<int, BufferFacts> DescribeBuffers(const py::function& is_ready) {
   std::map<int, BufferFacts> facts;
-  const Witness witness([&](const Buffer& buffer, int device_id) {
+  const ScopedBufferCapture witness([&](const Buffer& buffer, int device_id) {
     Catch([&] {
-      const Window window = buffer.window();
+      const ShardRef window = buffer.window();
       facts.try_emplace(device_id, reinterpret_cast<uintptr_t>(&buffer),
                         buffer.shape().bytes_on_chip(), window.storage->name(),
                         UncomputedAndLarge(*window.storage));
@@ -48,7 +48,7 @@ std::map<int, BufferFacts> DescribeBuffers(const py::function& is_ready) {
 }
 
 py::object ProgramBehind(const py::function& get_memory_stats) {
-  const ProgramWitness witness;
+  const ScopedProgramCapture witness;
   get_memory_stats();
   if (!witness.latest()) return py::none();
   return py::reinterpret_borrow<py::object>(ObjectOf(*witness.latest()));
@@ -59,7 +59,7 @@ py::object ProgramBehind(const py::function& get_memory_stats) {
 void AddMemoryFunctions(py::module_& module) {
   module.def("lay_out_on_chip", LayOut);
   module.def("describe_buffers", DescribeBuffers);
-  module.def("program_behind", ProgramBehind);
+  module.def("program_of_executable", ProgramBehind);
   module.def("format_bytes", FormatBytes);
   module.def("uncomputed_element", [](bool is_large) {
     return HostView{{{UncomputedElement(is_large), {}}, nullptr}, kLargeElementOffset};

@@ -67,7 +67,7 @@ HostView Borrow(const Plugin& plugin, uintptr_t address, const std::string& elem
                 std::vector<int64_t> dims, std::vector<int64_t> minor_to_major) {
   const Shape shape(ElementType::Named(element_type), std::move(dims), std::move(minor_to_major));
   // NOLINTNEXTLINE(performance-no-int-to-ptr): it is only looked up.
-  const Window window = plugin.runtime.exposed().Find(reinterpret_cast<void*>(address), shape);
+  const ShardRef window = plugin.runtime.exposed().Find(reinterpret_cast<void*>(address), shape);
   if (!window.storage) throw py::buffer_error("The array has been deleted or donated.");
   return {window.Map(), shape.bytes()};
 }
@@ -122,21 +122,23 @@ PYBIND11_MODULE(_native, module) {
       .def("forget_workers", [](const Plugin& plugin) { plugin.runtime.queue().ForgetWorkers(); })
       .def("borrow", Borrow)
       .def(
-          "journal", [](const Plugin& plugin) { return &plugin.runtime.journal(); },
+          "run_stats", [](const Plugin& plugin) { return &plugin.runtime.journal(); },
           py::return_value_policy::reference)
-      .def("join", [](const Plugin& plugin,
-                      std::shared_ptr<Turns> turns) { plugin.runtime.Join(std::move(turns)); })
+      .def("join",
+           [](const Plugin& plugin, std::shared_ptr<LaunchSequencer> turns) {
+             plugin.runtime.Join(std::move(turns));
+           })
       .def("view_buffers",
            [](const Plugin& plugin, const py::function& is_ready) {
              return ViewBuffers(plugin.runtime, is_ready);
            })
-      .def("adopt",
+      .def("redirect_uploads",
            [](const Plugin& plugin, const std::vector<py::array>& pieces,
               const std::string& element_type, const py::array& marks, const py::function& put) {
              return AdoptPieces(plugin.interpreter, pieces, element_type, marks, put);
            });
   module.def("install", Install);
-  module.def("call_as_patient_reader", PythonEngine::CallAsPatientReader);
+  module.def("call_allowing_async_read", PythonEngine::CallAllowingAsyncRead);
   module.def("call_as_single_process", [](const py::function& function) {
     const c_api::ScopedSingleProcess scope;
     return function();

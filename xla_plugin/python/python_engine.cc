@@ -24,7 +24,7 @@ bool PythonEngine::CallerMayWaitLocked() const {
   return !is_patient_reader && (PyGILState_Check() != 0 || engine_.interpreter().IsMainThread());
 }
 
-py::object PythonEngine::CallAsPatientReader(const py::object& read, const py::object& array) {
+py::object PythonEngine::CallAllowingAsyncRead(const py::object& read, const py::object& array) {
   const bool before = std::exchange(is_patient_reader, true);
   PyObject* result = PyObject_CallOneArg(read.ptr(), array.ptr());
   is_patient_reader = before;
@@ -38,19 +38,19 @@ std::string PythonEngine::CallSite() {
   return site;
 }
 
-std::string PythonEngine::Explain(const Shortage& shortage) {
+std::string PythonEngine::Explain(const OutOfMemoryInfo& out_of_memory) {
   std::string message;
   engine_.interpreter().Call([&] {
     py::list arguments;
-    for (const Buffer* buffer : shortage.arguments) {
+    for (const Buffer* buffer : out_of_memory.arguments) {
       arguments.append(reinterpret_cast<uintptr_t>(buffer));
     }
-    const Ledger& ledger = shortage.memory.ledger();
+    const Ledger& ledger = out_of_memory.memory.ledger();
     const py::object program = py::reinterpret_borrow<py::object>(
-        shortage.program != nullptr ? ObjectOf(*shortage.program) : py::handle(Py_None));
-    const py::object described = (*engine_).attr("shortage")(
-        shortage.memory.device_id(), ledger.array_bytes(), ledger.limit().value_or(0),
-        shortage.what, shortage.wanted, arguments);
+        out_of_memory.program != nullptr ? ObjectOf(*out_of_memory.program) : py::handle(Py_None));
+    const py::object described = (*engine_).attr("out_of_memory")(
+        out_of_memory.memory.device_id(), ledger.array_bytes(), ledger.limit().value_or(0),
+        out_of_memory.what, out_of_memory.wanted, arguments);
     message = (*engine_).attr("explain")(described, program).cast<std::string>();
   });
   return message;

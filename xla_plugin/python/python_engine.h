@@ -25,17 +25,17 @@ class PythonEngine : public Engine {
                                              std::string_view compile_options,
                                              const Topology& pod) override;
   std::string CallSite() override;
-  std::string Explain(const Shortage& shortage) override;
+  std::string Explain(const OutOfMemoryInfo& out_of_memory) override;
   void AllowUncomputedRead(bool is_large, Reader reader) override;
   void CheckInterrupt() override { engine_.interpreter().CheckSignals(); }
   void WhileUnlocked(const std::function<void()>& wait) override { Interpreter::WithoutGil(wait); }
 
   // jaxlib keeps the GIL while it waits for an array that it is moving to another backend, and
   // our results need the GIL to become ready. So only callers that are known to let go of it, and
-  // that say so through CallAsPatientReader, get their reads asynchronously. The same goes
+  // that say so through CallAllowingAsyncRead, get their reads asynchronously. The same goes
   // for the main thread without the GIL, since jaxlib's own wait would not notice Ctrl-C.
   bool CallerMayWaitLocked() const override;
-  static py::object CallAsPatientReader(const py::object& read, const py::object& array);
+  static py::object CallAllowingAsyncRead(const py::object& read, const py::object& array);
 
  private:
   std::shared_ptr<const Program> Build(const char* method, std::string_view bytes,

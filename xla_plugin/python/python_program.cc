@@ -19,7 +19,7 @@ namespace {
 using OnInterrupt = Interpreter::OnInterrupt;
 
 // The form of an import that is a stack. No port has it.
-constexpr Form kStack = -3;
+constexpr ArrayLayoutId kStack = -3;
 
 class EngineRun : public Completion {
  public:
@@ -46,10 +46,10 @@ class Runner {
         is_ready_(python, runner.attr("is_ready")),
         wait_(std::make_shared<Ref>(python, runner.attr("wait"))),
         read_(std::make_shared<Ref>(python, runner.attr("read"))),
-        results_(ToPorts(runner.attr("results"))),
+        results_(ToArraySpecs(runner.attr("results"))),
         devices_(runner.attr("devices").cast<int>()),
         is_brief_(runner.attr("is_brief").cast<bool>()) {
-    for (const Port& port : results_) {
+    for (const ArraySpec& port : results_) {
       result_bytes_.push_back(port.tiling ? port.tiling->Whole(*port.shape).bytes()
                                           : port.shape->bytes() * devices_);
     }
@@ -76,7 +76,7 @@ class Runner {
     return started;
   }
 
-  std::unique_ptr<Contents> Wrap(py::object array, const Port& port, int64_t bytes,
+  std::unique_ptr<Contents> Wrap(py::object array, const ArraySpec& port, int64_t bytes,
                                  std::weak_ptr<const void> loan = {}) const {
     if (array.is_none()) {
       return std::make_unique<Uncomputed>(engine_, port.shape->dims().size(),
@@ -104,7 +104,7 @@ class Runner {
   // Runs and arrays need these after their program is gone.
   std::shared_ptr<const Ref> wait_;
   std::shared_ptr<const Ref> read_;
-  std::vector<Port> results_;
+  std::vector<ArraySpec> results_;
   std::vector<int64_t> result_bytes_;
   int devices_;
   bool is_brief_;
@@ -131,7 +131,7 @@ class PythonProgram : public Program {
 
   std::unique_ptr<Contents> Import(int parameter, const HostArrays& host) const override {
     const Runner& runner = this->runner();
-    Port port = info().parameters[parameter];
+    ArraySpec port = info().parameters[parameter];
     if (!host.stacking.empty()) port.form = kStack;
     std::unique_ptr<Contents> contents;
     const auto import_array = [&] {

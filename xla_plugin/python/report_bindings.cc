@@ -27,9 +27,9 @@ void ExitWithInPlaceOfZero(int code) {
 }  // namespace
 
 void AddReportFunctions(pybind11::module_& module) {
-  pybind11::class_<Journal>(module, "Journal")
-      .def("open", &Journal::Open)
-      .def("read", [](const Journal& journal) {
+  pybind11::class_<RunStats>(module, "RunStats")
+      .def("open", &RunStats::Open)
+      .def("read", [](const RunStats& journal) {
         auto [calls, hbm_bytes, calls_per_sample] = journal.Read();
         return std::tuple(std::move(calls), std::move(hbm_bytes), calls_per_sample);
       });

@@ -36,9 +36,9 @@ void Outgoing::Share(const py::list& arrays, const py::function& is_ready) {
   for (size_t leaf = 0; leaf < arrays.size(); ++leaf) {
     const std::unordered_map<int, size_t>& slots = tree_->leaf(leaf).slot_of_device;
     if (slots.empty()) continue;
-    std::vector<Window> windows(slots.size());
+    std::vector<ShardRef> windows(slots.size());
     {
-      const Witness witness([&](const Buffer& buffer, int device_id) {
+      const ScopedBufferCapture witness([&](const Buffer& buffer, int device_id) {
         const auto slot = slots.find(device_id);
         if (slot == slots.end() || windows[slot->second].storage) return;
         Catch([&] { windows[slot->second] = buffer.Share(); });
@@ -92,7 +92,7 @@ transfer::Pull Incoming::ToPull(uint64_t uuid, std::optional<transfer::Duration>
           [ready = std::move(promise_)](const Status& status) { ready->Set(status); }};
 }
 
-std::span<const Window> Incoming::Windows(size_t leaf) const {
+std::span<const ShardRef> Incoming::Windows(size_t leaf) const {
   return std::span(windows_).subspan(first_windows_.at(leaf), tree_->leaf(leaf).spec.tiles.size());
 }
 
@@ -105,11 +105,11 @@ py::list Incoming::Adopt(const py::function& put, const py::list& plans) const {
       continue;
     }
     const auto [marks, devices, arguments] = plan.cast<std::tuple<py::array, size_t, py::tuple>>();
-    const std::span<const Window> windows = Windows(leaf);
+    const std::span<const ShardRef> windows = Windows(leaf);
     if (devices > windows.size()) {
-      for (const Window& window : windows) window.storage->TryShare();
+      for (const ShardRef& window : windows) window.storage->TryShare();
     }
-    const Adoption adoption(static_cast<const std::byte*>(marks.data()), windows);
+    const ScopedUploadRedirect adoption(static_cast<const std::byte*>(marks.data()), windows);
     PyObject* const array = PyObject_Call(put.ptr(), arguments.ptr(), nullptr);
     if (array == nullptr) throw py::error_already_set();
     arrays.append(py::reinterpret_steal<py::object>(array));
@@ -126,7 +126,7 @@ bool Incoming::Wait(transfer::Duration timeout) const {
 }
 
 HostView Incoming::Tile(size_t leaf, size_t slot) const {
-  const std::span<const Window> windows = Windows(leaf);
+  const std::span<const ShardRef> windows = Windows(leaf);
   if (!ready_->is_set() || slot >= windows.size()) {
     throw Error(Code::kFailedPrecondition, "That shard has not arrived.");
   }

@@ -73,13 +73,13 @@ class Incoming {
   HostView Tile(size_t leaf, size_t slot) const;
 
  private:
-  std::span<const Window> Windows(size_t leaf) const;
+  std::span<const ShardRef> Windows(size_t leaf) const;
 
   std::shared_ptr<const Tree> tree_;
   std::shared_ptr<Event> ready_ = std::make_shared<Event>();
   // Fails the arrays when the last copy of it goes, unless their pull has ended by then.
   std::shared_ptr<Event> promise_;
-  std::vector<Window> windows_;
+  std::vector<ShardRef> windows_;
   std::vector<size_t> first_windows_;
   transfer::Destination destination_;
 };

@@ -92,7 +92,7 @@ std::optional<std::string> Link(const Peer& peer) {
 void AddTransferClasses(py::module_& module) {
   AddSecretClasses(module);
   module.attr("TRANSFER_PROTOCOL_VERSION") = transfer::kProtocolVersion;
-  module.attr("MARK_BYTES") = Adoption::kMarkBytes;
+  module.attr("MARKER_BYTES") = ScopedUploadRedirect::kMarkerBytes;
   py::class_<Allocator, std::shared_ptr<Allocator>>(module, "Allocator").def(py::init());
   py::class_<BlockRecycler, std::shared_ptr<BlockRecycler>>(module, "BlockRecycler")
       .def(py::init(&MakeClosable<BlockRecycler, const std::shared_ptr<Allocator>&>))
@@ -107,7 +107,7 @@ void AddTransferClasses(py::module_& module) {
       .def("fail", &Outgoing::Fail);
   py::class_<Incoming>(module, "Incoming")
       .def(py::init<std::shared_ptr<Tree>, BlockRecycler&>())
-      .def("adopt", &Incoming::Adopt)
+      .def("redirect_uploads", &Incoming::Adopt)
       .def("wait", &Incoming::Wait)
       .def("tile", &Incoming::Tile);
   py::class_<Server, std::shared_ptr<Server>>(module, "Server")

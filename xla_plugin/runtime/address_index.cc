@@ -2,7 +2,7 @@
 
 namespace pocketpod {
 
-void AddressIndex::Add(const void* address, const Shape& shape, const Window& window) {
+void AddressIndex::Add(const void* address, const Shape& shape, const ShardRef& window) {
   const std::scoped_lock lock(mutex_);
   if (entries_.size() >= sweep_at_) {
     std::erase_if(entries_, [](const auto& entry) { return entry.second.storage.expired(); });
@@ -11,7 +11,7 @@ void AddressIndex::Add(const void* address, const Shape& shape, const Window& wi
   entries_.insert_or_assign(address, Entry{window.storage, window.piece, shape});
 }
 
-Window AddressIndex::Find(const void* address, const Shape& shape) const {
+ShardRef AddressIndex::Find(const void* address, const Shape& shape) const {
   const std::scoped_lock lock(mutex_);
   const auto entry = entries_.find(address);
   if (entry == entries_.end() || entry->second.shape != shape) return {};

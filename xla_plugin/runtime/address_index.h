@@ -12,11 +12,11 @@ namespace pocketpod {
 // Finds windows again by an address, without keeping them alive.
 class AddressIndex {
  public:
-  void Add(const void* address, const Shape& shape, const Window& window);
+  void Add(const void* address, const Shape& shape, const ShardRef& window);
 
   // The window added last for `address`, if it has this shape and is alive. If not, the result
   // has no storage.
-  Window Find(const void* address, const Shape& shape) const;
+  ShardRef Find(const void* address, const Shape& shape) const;
 
  private:
   struct Entry {

@@ -14,7 +14,7 @@ Status Deleted() { return {Code::kInvalidArgument, "Buffer has been deleted or d
 
 // Calls `read` with the window once it is ready, unless it failed or has no bytes.
 template <typename Read>
-std::shared_ptr<Event> WhenReady(const Window& window, size_t bytes, Read read) {
+std::shared_ptr<Event> WhenReady(const ShardRef& window, size_t bytes, Read read) {
   auto done = std::make_shared<Event>();
   window.storage->ready()->OnSet([window, bytes, read, done](const Status& status) {
     done->Set(status.ok() && bytes > 0 ? Catch([&] { read(window); }) : status);
@@ -23,9 +23,9 @@ std::shared_ptr<Event> WhenReady(const Window& window, size_t bytes, Read read) 
 }
 
 // A window onto new storage, which gets the values of `source` once they are ready.
-Window Duplicate(const Window& source, const Shape& shape, Allocator& allocator) {
+ShardRef Duplicate(const ShardRef& source, const Shape& shape, Allocator& allocator) {
   const Block block = allocator.Allocate(shape.bytes());
-  const auto copied = WhenReady(source, shape.bytes(), [shape, block](const Window& ready) {
+  const auto copied = WhenReady(source, shape.bytes(), [shape, block](const ShardRef& ready) {
     CopyToDense(ready.Map(), shape, block.get());
   });
   return {Storage::InBlock(block, shape, copied)};
@@ -33,13 +33,13 @@ Window Duplicate(const Window& source, const Shape& shape, Allocator& allocator)
 
 }  // namespace
 
-Buffer::Buffer(Memory& memory, std::shared_ptr<const Shape> shape, Window window)
+Buffer::Buffer(Memory& memory, std::shared_ptr<const Shape> shape, ShardRef window)
     : memory_(memory), shape_(std::move(shape)), window_(std::move(window)) {
   const int64_t held = memory_.ledger().Charge(shape_->bytes_on_chip());
   if (memory_.kind() == MemoryKind::kDevice) memory_.runtime().journal().NoteHbm(held);
 }
 
-Window Buffer::window() const {
+ShardRef Buffer::window() const {
   const std::scoped_lock lock(mutex_);
   if (!window_.storage) ThrowIfError(Deleted());
   return window_;
@@ -63,8 +63,8 @@ bool Buffer::is_deleted() const {
   return !window_.storage;
 }
 
-Window Buffer::Share() const {
-  Window source = window();
+ShardRef Buffer::Share() const {
+  ShardRef source = window();
   if (source.storage->TryShare()) return source;
   return Duplicate(source, *shape_, memory_.runtime().allocator());
 }
@@ -79,7 +79,7 @@ std::shared_ptr<Event> Buffer::Read(const Shape& host_shape, std::span<std::byte
     throw Error(Code::kInvalidArgument, shape_->ToString(), " takes ", shape_->bytes(),
                 " bytes, and the destination has ", out.size(), ".");
   }
-  const auto copy = [host_shape, out](const Window& ready) {
+  const auto copy = [host_shape, out](const ShardRef& ready) {
     CopyToDense(ready.Map(), host_shape, out.data());
   };
   return WhenReady(memory_.runtime().MakeSafeToRead(window()), shape_->bytes(), copy);
@@ -92,7 +92,7 @@ std::shared_ptr<Event> Buffer::ReadRaw(int64_t offset, std::span<std::byte> out)
                 " of ", shape_->ToString(), ", which has ", shape_->bytes(), ".");
   }
   Runtime& runtime = memory_.runtime();
-  const auto copy = [shape = shape_, &runtime, offset, out](const Window& ready) {
+  const auto copy = [shape = shape_, &runtime, offset, out](const ShardRef& ready) {
     // Only JAX's transfer server reads raw bytes.
     const View view = Densify(ready.Map(Reader::kTransfer), *shape, runtime.allocator());
     std::memcpy(out.data(), view.data + offset, out.size());
@@ -103,7 +103,7 @@ std::shared_ptr<Event> Buffer::ReadRaw(int64_t offset, std::span<std::byte> out)
 View Buffer::Expose() {
   Runtime& runtime = memory_.runtime();
   while (true) {
-    const Window current = window();
+    const ShardRef current = window();
     ThrowIfError(runtime.AwaitInterruptibly(*current.storage->ready()));
     if (current.storage->form() == kUncomputed) {
       throw Error(Code::kFailedPrecondition,
@@ -114,7 +114,7 @@ View Buffer::Expose() {
       runtime.exposed().Add(view.data, *shape_, current);
       return view;
     }
-    Window own = Duplicate(current, *shape_, runtime.allocator());
+    ShardRef own = Duplicate(current, *shape_, runtime.allocator());
     const std::scoped_lock lock(mutex_);
     if (window_.storage == current.storage) {
       window_ = std::move(own);
@@ -137,7 +137,7 @@ void Buffer::RemoveExternalReference() {
   external_references_.pop_back();
 }
 
-std::shared_ptr<Import> Buffer::JointImport(std::span<Buffer* const> buffers, Form form) {
+std::shared_ptr<Import> Buffer::JointImport(std::span<Buffer* const> buffers, ArrayLayoutId form) {
   std::shared_ptr<Import> joint;
   for (size_t i = 0; i < buffers.size(); ++i) {
     const std::scoped_lock lock(buffers[i]->mutex_);

@@ -20,7 +20,7 @@ namespace pocketpod {
 class Buffer {
  public:
   // Whoever makes one must have seen to it that `memory` has room.
-  Buffer(Memory& memory, std::shared_ptr<const Shape> shape, Window window);
+  Buffer(Memory& memory, std::shared_ptr<const Shape> shape, ShardRef window);
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
   ~Buffer() { Delete(); }
@@ -29,7 +29,7 @@ class Buffer {
   const Shape& shape() const { return *shape_; }
 
   // Throws if the buffer is deleted.
-  Window window() const;
+  ShardRef window() const;
 
   // Set when the values are there, with the error of whatever failed to produce them.
   std::shared_ptr<Event> ready() const;
@@ -39,7 +39,7 @@ class Buffer {
   bool is_deleted() const;
 
   // These share the storage, ready or not. Only an exposed buffer's values are really copied.
-  Window Share() const;
+  ShardRef Share() const;
   std::unique_ptr<Buffer> CopyTo(Memory& memory) const;
 
   // Once the values are ready, writes them to `out` in the layout of `host_shape`.
@@ -58,7 +58,7 @@ class Buffer {
 
   // The import that `buffers`, one for each device, have in common in this order and `form`. If
   // they have none, they leave the ones that they had and get a new one.
-  static std::shared_ptr<Import> JointImport(std::span<Buffer* const> buffers, Form form);
+  static std::shared_ptr<Import> JointImport(std::span<Buffer* const> buffers, ArrayLayoutId form);
 
  private:
   void LeaveImport();  // Needs the lock.
@@ -67,7 +67,7 @@ class Buffer {
   std::shared_ptr<const Shape> shape_;
 
   mutable std::mutex mutex_;
-  Window window_;
+  ShardRef window_;
   std::shared_ptr<Import> import_;
   size_t import_position_ = 0;
   std::vector<View> external_references_;

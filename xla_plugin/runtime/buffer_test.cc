@@ -91,7 +91,7 @@ TEST_F(BufferTest, AnExternalReferenceOutlivesDeletion) {
 // Every second element of six, as a window onto a larger array would see them.
 class EverySecond : public Contents {
  public:
-  EverySecond() : Contents(Form{7}) {}
+  EverySecond() : Contents(ArrayLayoutId{7}) {}
 
  private:
   View Map(int /*piece*/) const override {
@@ -101,7 +101,7 @@ class EverySecond : public Contents {
 };
 
 TEST_F(BufferTest, AStridedWindowIsMadeDenseForRawAccess) {
-  auto storage = std::make_shared<Storage>(Form{7}, Event::Finished(), Event::Finished());
+  auto storage = std::make_shared<Storage>(ArrayLayoutId{7}, Event::Finished(), Event::Finished());
   storage->Place(std::make_unique<EverySecond>());
   Buffer buffer(client.memory(0), std::make_shared<Shape>(VectorShape(3)), {storage});
   Ints tail(2);

@@ -14,7 +14,7 @@ namespace {
 // Below this, looking for a replica costs more than storing it.
 constexpr int64_t kMinSharedUploadBytes = 1024;
 
-std::unique_ptr<Buffer> MakeBuffer(Memory& memory, const Shape& shape, Window window) {
+std::unique_ptr<Buffer> MakeBuffer(Memory& memory, const Shape& shape, ShardRef window) {
   // The pieces of an array come one after another, and can share their shape.
   thread_local std::shared_ptr<const Shape> latest;
   if (!latest || *latest != shape) latest = std::make_shared<Shape>(shape);
@@ -41,7 +41,7 @@ Client::Client(Runtime& runtime, std::shared_ptr<const Topology> topology, const
   }
 }
 
-Turns& Client::turns() const {
+LaunchSequencer& Client::turns() const {
   if (!turns_) throw Error(Code::kFailedPrecondition, "This process has the pod to itself.");
   return *turns_;
 }
@@ -57,7 +57,7 @@ int Client::IndexOfDevice(int id) const {
 std::unique_ptr<Buffer> Client::Upload(const StridedArray& array, const Shape& shape,
                                        Memory& memory) {
   RequireRoom(memory, shape);
-  if (const Window* adopted = Adoption::Claim(array.data)) {
+  if (const ShardRef* adopted = ScopedUploadRedirect::Claim(array.data)) {
     return MakeBuffer(memory, shape, *adopted);
   }
   const bool is_of_large = array.data == UncomputedElement(/*is_large=*/true);
@@ -66,7 +66,7 @@ std::unique_ptr<Buffer> Client::Upload(const StridedArray& array, const Shape& s
   }
   UploadBatch* batch = UploadBatch::Covering(array.data);
   if (batch == nullptr) return MakeBuffer(memory, shape, Store(array, shape));
-  Window& window = batch->WindowOf(array, shape);
+  ShardRef& window = batch->WindowOf(array, shape);
   if (!window.storage || !window.storage->TryShare()) window = Store(array, shape);
   return MakeBuffer(memory, shape, window);
 }
@@ -75,17 +75,17 @@ bool Client::IsTooBigToKeep(const Shape& shape) const {
   return limits_.dry_bytes && shape.bytes() > *limits_.dry_bytes;
 }
 
-Window Client::UncomputedWindow(const Shape& shape, bool is_part_of_large) {
+ShardRef Client::UncomputedWindow(const Shape& shape, bool is_part_of_large) {
   auto storage = std::make_shared<Storage>(kUncomputed, Event::Finished(), Event::Finished());
   storage->Place(std::make_unique<Uncomputed>(runtime_.engine(), shape.dims().size(),
                                               is_part_of_large || shape.bytes() > kMaxSmallBytes));
   return {storage};
 }
 
-Window Client::Store(const StridedArray& array, const Shape& shape) {
+ShardRef Client::Store(const StridedArray& array, const Shape& shape) {
   const bool shareable = shape.bytes() >= kMinSharedUploadBytes;
   // The address is only a hint: its owner may have written to it since.
-  Window window = shareable ? uploads_.Find(array.data, shape) : Window();
+  ShardRef window = shareable ? uploads_.Find(array.data, shape) : ShardRef();
   if (window.storage && Equals(array, window.Map(), shape) && window.storage->TryShare()) {
     return window;
   }
@@ -112,8 +112,9 @@ std::unique_ptr<Buffer> Client::Poisoned(const Status& error, const Shape& shape
 void Client::Send(std::span<const Buffer* const> buffers, int to_device) {
   const auto sites = topology_->sites();
   const int from_device = buffers.front()->memory().device_index();
-  Shipment shipment = {share_.OwnerOf(to_device), sites[from_device].id, sites[to_device].id, {}};
-  std::vector<Window> windows;
+  CrossHostTransfer shipment = {
+      share_.OwnerOf(to_device), sites[from_device].id, sites[to_device].id, {}};
+  std::vector<ShardRef> windows;
   for (const Buffer* buffer : buffers) {
     shipment.shapes.push_back(buffer->shape());
     windows.push_back(buffer->Share());
@@ -124,9 +125,9 @@ void Client::Send(std::span<const Buffer* const> buffers, int to_device) {
 std::vector<std::unique_ptr<Buffer>> Client::Receive(std::vector<Shape> shapes, int from_device,
                                                      Memory& memory) {
   const auto sites = topology_->sites();
-  const Shipment shipment = {share_.OwnerOf(from_device), sites[from_device].id,
-                             sites[memory.device_index()].id, std::move(shapes)};
-  std::vector<Window> windows = turns().hosts().Receive(shipment);
+  const CrossHostTransfer shipment = {share_.OwnerOf(from_device), sites[from_device].id,
+                                      sites[memory.device_index()].id, std::move(shapes)};
+  std::vector<ShardRef> windows = turns().hosts().Receive(shipment);
   std::vector<std::unique_ptr<Buffer>> buffers;
   buffers.reserve(windows.size());
   for (size_t i = 0; i < windows.size(); ++i) {

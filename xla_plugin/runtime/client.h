@@ -37,7 +37,7 @@ class Client {
 
   const Share& share() const { return share_; }
   // Throws if this process has the whole pod.
-  Turns& turns() const;
+  LaunchSequencer& turns() const;
 
   Memory& memory(int device_index, MemoryKind kind = MemoryKind::kDevice) {
     return memories_[Memory::Id(device_index, kind)];
@@ -61,15 +61,15 @@ class Client {
 
  private:
   bool IsTooBigToKeep(const Shape& shape) const;
-  Window UncomputedWindow(const Shape& shape, bool is_part_of_large = false);
+  ShardRef UncomputedWindow(const Shape& shape, bool is_part_of_large = false);
 
   // A copy of `array`, which may be one that an earlier upload made.
-  Window Store(const StridedArray& array, const Shape& shape);
+  ShardRef Store(const StridedArray& array, const Shape& shape);
 
   Runtime& runtime_;
   std::shared_ptr<const Topology> topology_;
   Limits limits_;
-  std::shared_ptr<Turns> turns_;
+  std::shared_ptr<LaunchSequencer> turns_;
   Share share_;
   std::deque<Memory> memories_;
   std::unordered_map<int, int> index_of_id_;

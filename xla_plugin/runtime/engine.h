@@ -24,10 +24,10 @@
 namespace pocketpod {
 
 // A parameter or a result of a program, as each device sees it.
-struct Port {
+struct ArraySpec {
   std::shared_ptr<const Shape> shape;
   MemoryKind memory_kind = MemoryKind::kDevice;
-  Form form = kPluginMemory;
+  ArrayLayoutId form = kPluginMemory;
   // Set if the program is folded, and so has the array whole and not in a piece for each device.
   std::shared_ptr<const Tiling> tiling = nullptr;
   // For a parameter: whether a result takes over its memory.
@@ -57,19 +57,19 @@ struct ProgramInfo {
   int devices() const { return replicas * partitions; }
   // By replica, then by partition. Empty for a program that runs on any one device.
   std::vector<int> device_ids;
-  std::vector<Port> parameters;
-  std::vector<Port> results;
+  std::vector<ArraySpec> parameters;
+  std::vector<ArraySpec> results;
   // Whether the program calls back into its host, or Program::Run may not return before it ends.
   bool may_block = false;
-  bool calls_back = false;
+  bool has_callbacks = false;
   // Whether it takes and returns uncomputed arrays.
   bool is_dry = false;
-  // Under which the Journal counts its calls, unless it is negative.
-  int journal_entry = -1;
+  // Under which the RunStats counts its calls, unless it is negative.
+  int stats_index = -1;
 
   // For a program that spans hosts: what they compare, and where it is defined, as in
   // ", defined at train.py:41".
-  std::string joint_fingerprint;
+  std::string cross_host_fingerprint;
   std::string origin;
 
   std::map<std::string, float> costs;
@@ -161,7 +161,7 @@ class Engine {
   virtual std::string CallSite() = 0;
 
   // A message that says what takes up the memory, and what to do.
-  virtual std::string Explain(const Shortage& shortage) = 0;
+  virtual std::string Explain(const OutOfMemoryInfo& out_of_memory) = 0;
 
   // Zeros are about to be read in place of an uncomputed array. Warns the user, or throws.
   // `is_large` is as in uncomputed.h.

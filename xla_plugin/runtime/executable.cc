@@ -31,7 +31,7 @@ void CheckDonations(const std::string& program, Executable::Arguments buffers,
   }
 }
 
-int64_t BytesInHbm(const Port& port) {
+int64_t BytesInHbm(const ArraySpec& port) {
   return port.memory_kind == MemoryKind::kDevice ? port.shape->bytes_on_chip() : 0;
 }
 
@@ -53,39 +53,39 @@ Executable::Executable(Client& client, std::shared_ptr<const Program> program)
   peers_.assign(peers.begin(), peers.end());
 }
 
-std::optional<Turn::Spec> Executable::PlanTurn() const {
+std::optional<SequencedLaunch::Spec> Executable::PlanTurn() const {
   if (peers_.empty()) return std::nullopt;
   ThrowIfError(client_.turns().hosts().failure());
   const ProgramInfo& info = program_->info();
   const std::string description = info.name + info.origin + client_.runtime().engine().CallSite();
-  return Turn::Spec{.peers = peers_,
-                    .intent = {info.joint_fingerprint, description},
-                    .calls_back = info.calls_back};
+  return SequencedLaunch::Spec{.peers = peers_,
+                               .intent = {info.cross_host_fingerprint, description},
+                               .has_callbacks = info.has_callbacks};
 }
 
 void Executable::CheckRoom(Arguments buffers, const std::vector<Argument>& arguments,
                            std::span<const int> devices) const {
   const ProgramInfo& info = program_->info();
   int64_t wanted = info.device_memory.temporaries;
-  for (const Port& result : info.results) wanted += BytesInHbm(result);
+  for (const ArraySpec& result : info.results) wanted += BytesInHbm(result);
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].donated) wanted -= BytesInHbm(info.parameters[i]);
   }
   for (size_t piece = 0; piece < devices.size(); ++piece) {
     Memory& memory = client_.memory(devices[piece]);
     if (memory.ledger().HasRoom(wanted)) continue;
-    Shortage shortage = {memory, info.name, wanted, program_.get()};
+    OutOfMemoryInfo out_of_memory = {memory, info.name, wanted, program_.get()};
     for (size_t i = piece; i < buffers.size(); i += devices.size()) {
-      shortage.arguments.push_back(buffers[i]);
+      out_of_memory.arguments.push_back(buffers[i]);
     }
-    Refuse(shortage);
+    Refuse(out_of_memory);
   }
   client_.runtime().allocator().machine().Require(info.machine_bytes, info.name);
 }
 
 Argument Executable::Gather(size_t parameter, Arguments buffers, std::span<const int> devices,
                             bool kept) const {
-  const Port& port = program_->info().parameters[parameter];
+  const ArraySpec& port = program_->info().parameters[parameter];
   Argument argument;
   argument.pieces.reserve(buffers.size());
   bool whole = true;
@@ -105,7 +105,7 @@ Argument Executable::Gather(size_t parameter, Arguments buffers, std::span<const
       reject("is on device ", sites[buffer.memory().device_index()].id, ", not on device ",
              sites[devices[i]].id);
     }
-    const Window& window = argument.pieces.emplace_back(buffer.window());
+    const ShardRef& window = argument.pieces.emplace_back(buffer.window());
     whole =
         whole && window.storage == argument.pieces[0].storage && std::cmp_equal(window.piece, i);
   }
@@ -126,15 +126,16 @@ void Executable::Account(std::span<const int> devices, const std::shared_ptr<Eve
   if (temporaries > 0) {
     for (const int index : devices) client_.memory(index).ledger().ChargeUntil(temporaries, end);
   }
-  Journal& journal = client_.runtime().journal();
+  RunStats& journal = client_.runtime().journal();
   if (!journal.is_open()) return;
   for (const int index : devices) {
     journal.NoteHbm(client_.memory(index).ledger().array_bytes() + temporaries);
   }
-  journal.NoteCall(info.journal_entry);
+  journal.NoteCall(info.stats_index);
 }
 
-void Executable::Submit(std::unique_ptr<Launch> launch, std::optional<Turn::Spec>& turn) const {
+void Executable::Submit(std::unique_ptr<Launch> launch,
+                        std::optional<SequencedLaunch::Spec>& turn) const {
   Runtime& runtime = client_.runtime();
   if (turn) {
     turn->placed = launch->placed();
@@ -157,7 +158,7 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
                 " in all on ", count, ".");
   }
   if (count == 0) return {.buffers = {}, .done = Event::Finished()};  // It is all other hosts'.
-  std::optional<Turn::Spec> turn = PlanTurn();
+  std::optional<SequencedLaunch::Spec> turn = PlanTurn();
   Runtime& runtime = client_.runtime();
   std::vector<Argument> gathered;
   gathered.reserve(info.parameters.size());
@@ -188,7 +189,7 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
     for (size_t piece = 0; piece < count; ++piece) {
       results.buffers.push_back(std::make_unique<Buffer>(
           client_.memory(devices[piece], info.results[i].memory_kind), info.results[i].shape,
-          Window{launch->results()[i], static_cast<int>(piece)}));
+          ShardRef{launch->results()[i], static_cast<int>(piece)}));
     }
   }
   Account(devices, results.done);

@@ -48,8 +48,8 @@ class Executable {
   // Charges a call's temporaries until its `end`, and notes it in the journal.
   void Account(std::span<const int> devices, const std::shared_ptr<Event>& end) const;
   // Nothing unless the program spans hosts.
-  std::optional<Turn::Spec> PlanTurn() const;
-  void Submit(std::unique_ptr<Launch> launch, std::optional<Turn::Spec>& turn) const;
+  std::optional<SequencedLaunch::Spec> PlanTurn() const;
+  void Submit(std::unique_ptr<Launch> launch, std::optional<SequencedLaunch::Spec>& turn) const;
 
   Client& client_;
   std::shared_ptr<const Program> program_;

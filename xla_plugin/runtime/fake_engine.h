@@ -28,7 +28,8 @@ class FakeArray : public Contents {
  public:
   using Pieces = std::vector<Ints>;
 
-  explicit FakeArray(std::shared_ptr<Pieces> pieces, std::optional<Form> form = std::nullopt)
+  explicit FakeArray(std::shared_ptr<Pieces> pieces,
+                     std::optional<ArrayLayoutId> form = std::nullopt)
       : Contents(form.value_or(std::ssize(*pieces))), pieces(std::move(pieces)) {}
 
   View Map(int piece) const override {
@@ -49,7 +50,7 @@ class FakeProgram : public Program {
     bool donates = false;
     bool may_block = false;
     // Set if `devices` span hosts.
-    std::string joint_fingerprint = {};
+    std::string cross_host_fingerprint = {};
   };
 
   explicit FakeProgram(const Spec& spec) : Program(Describe(spec)) {}
@@ -90,7 +91,7 @@ class FakeProgram : public Program {
   std::shared_ptr<Event> gate;
   std::function<void()> during_run;
   // If set, results have this form and not their port's.
-  std::optional<Form> surprising_form;
+  std::optional<ArrayLayoutId> surprising_form;
   mutable std::atomic<int> imports = 0;
   mutable std::atomic<int> runs = 0;
 
@@ -106,10 +107,10 @@ class FakeProgram : public Program {
     info.name = "add";
     info.partitions = static_cast<int>(spec.devices.size());
     info.device_ids = spec.devices;
-    info.may_block = info.calls_back = spec.may_block;
-    info.joint_fingerprint = spec.joint_fingerprint;
-    const Port port = {.shape = std::make_shared<Shape>(VectorShape(kLength)),
-                       .form = std::ssize(spec.devices)};
+    info.may_block = info.has_callbacks = spec.may_block;
+    info.cross_host_fingerprint = spec.cross_host_fingerprint;
+    const ArraySpec port = {.shape = std::make_shared<Shape>(VectorShape(kLength)),
+                            .form = std::ssize(spec.devices)};
     info.parameters.assign(spec.parameters, port);
     info.parameters[0].donated = spec.donates;
     info.results = {port};
@@ -133,9 +134,10 @@ class FakeEngine : public Engine {
     return Compile({"mlir", bytes, options}, pod);
   }
   std::string CallSite() override { return ", called here"; }
-  std::string Explain(const Shortage& shortage) override {
+  std::string Explain(const OutOfMemoryInfo& out_of_memory) override {
     if (!explains) throw Error(Code::kCancelled, "no words");
-    return StrCat(shortage.what, " wants ", shortage.wanted, " for ", shortage.arguments.size());
+    return StrCat(out_of_memory.what, " wants ", out_of_memory.wanted, " for ",
+                  out_of_memory.arguments.size());
   }
   void AllowUncomputedRead(bool is_large, Reader reader) override {
     if (is_large) throw Error(Code::kFailedPrecondition, "too large");
@@ -160,7 +162,7 @@ using Sharded = std::vector<std::unique_ptr<Buffer>>;
 class FakePod {
  public:
   FakePod() = default;
-  explicit FakePod(std::shared_ptr<Turns> turns)
+  explicit FakePod(std::shared_ptr<LaunchSequencer> turns)
       : runtime(std::make_shared<FakeEngine>()),
         client(Joined(runtime, std::move(turns)), Pod(), kLimits) {}
   explicit FakePod(const Client::Limits& limits) : client(runtime, Pod(), limits) {}
@@ -217,7 +219,7 @@ class FakePod {
   static std::shared_ptr<Topology> Pod() {
     return std::make_shared<Topology>(ParseTopology("v5e:2x2"));
   }
-  static Runtime& Joined(Runtime& runtime, std::shared_ptr<Turns> turns) {
+  static Runtime& Joined(Runtime& runtime, std::shared_ptr<LaunchSequencer> turns) {
     runtime.Join(std::move(turns));
     return runtime;
   }

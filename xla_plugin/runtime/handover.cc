@@ -6,40 +6,42 @@
 namespace pocketpod {
 namespace {
 
-thread_local Witness* witness = nullptr;
-thread_local ProgramWitness* program_witness = nullptr;
-thread_local Adoption* adoption = nullptr;
+thread_local ScopedBufferCapture* witness = nullptr;
+thread_local ScopedProgramCapture* program_witness = nullptr;
+thread_local ScopedUploadRedirect* adoption = nullptr;
 
 }  // namespace
 
-Witness::Witness(See see) : see_(std::move(see)), outer_(std::exchange(witness, this)) {}
+ScopedBufferCapture::ScopedBufferCapture(See see)
+    : see_(std::move(see)), outer_(std::exchange(witness, this)) {}
 
-Witness::~Witness() { witness = outer_; }
+ScopedBufferCapture::~ScopedBufferCapture() { witness = outer_; }
 
-void Witness::Show(const Buffer& buffer, int device_id) {
+void ScopedBufferCapture::Show(const Buffer& buffer, int device_id) {
   if (witness != nullptr) witness->see_(buffer, device_id);
 }
 
-ProgramWitness::ProgramWitness() : outer_(std::exchange(program_witness, this)) {}
+ScopedProgramCapture::ScopedProgramCapture() : outer_(std::exchange(program_witness, this)) {}
 
-ProgramWitness::~ProgramWitness() { program_witness = outer_; }
+ScopedProgramCapture::~ScopedProgramCapture() { program_witness = outer_; }
 
-void ProgramWitness::Show(const std::shared_ptr<const Program>& program) {
+void ScopedProgramCapture::Show(const std::shared_ptr<const Program>& program) {
   if (program_witness != nullptr) program_witness->latest_ = program;
 }
 
-Adoption::Adoption(const std::byte* first_mark, std::span<const Window> windows)
+ScopedUploadRedirect::ScopedUploadRedirect(const std::byte* first_mark,
+                                           std::span<const ShardRef> windows)
     : first_mark_(first_mark), windows_(windows), outer_(std::exchange(adoption, this)) {}
 
-Adoption::~Adoption() { adoption = outer_; }
+ScopedUploadRedirect::~ScopedUploadRedirect() { adoption = outer_; }
 
-const Window* Adoption::Claim(const std::byte* address) {
+const ShardRef* ScopedUploadRedirect::Claim(const std::byte* address) {
   if (adoption == nullptr) return nullptr;
   const uintptr_t offset =
       reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(adoption->first_mark_);
-  if (offset / kMarkBytes >= adoption->windows_.size()) return nullptr;
+  if (offset / kMarkerBytes >= adoption->windows_.size()) return nullptr;
   ++adoption->claims_;
-  return &adoption->windows_[offset / kMarkBytes];
+  return &adoption->windows_[offset / kMarkerBytes];
 }
 
 }  // namespace pocketpod

@@ -17,58 +17,58 @@ namespace pocketpod {
 
 // While it lives, it is shown each buffer that this thread asks whether it is deleted. jaxlib asks
 // that of all of an array's buffers, to tell whether the array is ready.
-class Witness {
+class ScopedBufferCapture {
  public:
   using See = std::function<void(const Buffer& buffer, int device_id)>;
 
-  explicit Witness(See see);
-  Witness(const Witness&) = delete;
-  Witness& operator=(const Witness&) = delete;
-  ~Witness();
+  explicit ScopedBufferCapture(See see);
+  ScopedBufferCapture(const ScopedBufferCapture&) = delete;
+  ScopedBufferCapture& operator=(const ScopedBufferCapture&) = delete;
+  ~ScopedBufferCapture();
 
   static void Show(const Buffer& buffer, int device_id);
 
  private:
   See see_;
-  Witness* outer_;
+  ScopedBufferCapture* outer_;
 };
 
 // While it lives, it is shown each program that this thread asks for its memory figures.
-class ProgramWitness {
+class ScopedProgramCapture {
  public:
-  ProgramWitness();
-  ProgramWitness(const ProgramWitness&) = delete;
-  ProgramWitness& operator=(const ProgramWitness&) = delete;
-  ~ProgramWitness();
+  ScopedProgramCapture();
+  ScopedProgramCapture(const ScopedProgramCapture&) = delete;
+  ScopedProgramCapture& operator=(const ScopedProgramCapture&) = delete;
+  ~ScopedProgramCapture();
 
   static void Show(const std::shared_ptr<const Program>& program);
   const std::shared_ptr<const Program>& latest() const { return latest_; }
 
  private:
   std::shared_ptr<const Program> latest_;
-  ProgramWitness* outer_;
+  ScopedProgramCapture* outer_;
 };
 
 // While it lives, an upload by this thread from the i-th mark gets the i-th window, ready or not.
 // The marks are addresses from `first_mark` on, which are never read.
-class Adoption {
+class ScopedUploadRedirect {
  public:
-  static constexpr size_t kMarkBytes = 16;
+  static constexpr size_t kMarkerBytes = 16;
 
-  Adoption(const std::byte* first_mark, std::span<const Window> windows);
-  Adoption(const Adoption&) = delete;
-  Adoption& operator=(const Adoption&) = delete;
-  ~Adoption();
+  ScopedUploadRedirect(const std::byte* first_mark, std::span<const ShardRef> windows);
+  ScopedUploadRedirect(const ScopedUploadRedirect&) = delete;
+  ScopedUploadRedirect& operator=(const ScopedUploadRedirect&) = delete;
+  ~ScopedUploadRedirect();
 
   // Null for an ordinary upload.
-  static const Window* Claim(const std::byte* address);
+  static const ShardRef* Claim(const std::byte* address);
   size_t claims() const { return claims_; }
 
  private:
   const std::byte* first_mark_;
-  std::span<const Window> windows_;
+  std::span<const ShardRef> windows_;
   size_t claims_ = 0;
-  Adoption* outer_;
+  ScopedUploadRedirect* outer_;
 };
 
 }  // namespace pocketpod

@@ -17,7 +17,7 @@
 namespace pocketpod {
 
 // What a host is about to do together with others.
-struct Intent {
+struct LaunchSignature {
   // Equal on all of them, or they have parted ways.
   std::string fingerprint;
   // For messages: the program's name and its source lines.
@@ -27,7 +27,7 @@ struct Intent {
 };
 
 // The arrays that one device gives to a device of another host at one time.
-struct Shipment {
+struct CrossHostTransfer {
   int host;  // The one at the other end.
   int from_device_id;
   int to_device_id;
@@ -45,12 +45,12 @@ class Hosts {
   // Gives an event that is set once each of `peers` has come to its next meeting with this host. It
   // has an error unless all intend the same and can do it. A host is in one meeting at a time.
   // This sets no other event, so the caller may hold locks that their callbacks take.
-  virtual std::shared_ptr<Event> Meet(std::span<const int> peers, Intent intent) = 0;
+  virtual std::shared_ptr<Event> Rendezvous(std::span<const int> peers, LaunchSignature intent) = 0;
 
   // Shipments between two hosts pair up in the order of these calls. Neither waits for a program
   // or holds one up, except by being its input.
-  virtual void Send(const Shipment& shipment, std::span<const Window> windows) = 0;
-  virtual std::vector<Window> Receive(const Shipment& shipment) = 0;
+  virtual void Send(const CrossHostTransfer& shipment, std::span<const ShardRef> windows) = 0;
+  virtual std::vector<ShardRef> Receive(const CrossHostTransfer& shipment) = 0;
 
   // Ends the job, on all hosts. Meetings and shipments fail from then on, with the first `cause`.
   virtual void Break(const Status& cause) = 0;

@@ -13,9 +13,9 @@ namespace pocketpod {
 // programs again and again costs one import. The buffers hold it jointly.
 class Import {
  public:
-  explicit Import(Form form) : form_(form) {}
+  explicit Import(ArrayLayoutId form) : form_(form) {}
 
-  Form form() const { return form_; }
+  ArrayLayoutId form() const { return form_; }
 
   std::shared_ptr<const Contents> array() const {
     const std::scoped_lock lock(mutex_);
@@ -36,7 +36,7 @@ class Import {
   }
 
  private:
-  Form form_;
+  ArrayLayoutId form_;
   mutable std::mutex mutex_;
   std::shared_ptr<const Contents> array_;
   bool revoked_ = false;

@@ -5,14 +5,14 @@
 
 namespace pocketpod {
 
-void Journal::NoteHbm(int64_t bytes) {
+void RunStats::NoteHbm(int64_t bytes) {
   if (!is_open()) return;
   int64_t most = pending_bytes_.load();
   while (most < bytes && !pending_bytes_.compare_exchange_weak(most, bytes)) {
   }
 }
 
-void Journal::NoteCall(int entry) {
+void RunStats::NoteCall(int entry) {
   const std::scoped_lock lock(mutex_);
   auto& [calls, samples, calls_per_sample] = contents_;
   if (entry >= 0) {
@@ -30,7 +30,7 @@ void Journal::NoteCall(int entry) {
   samples.back() = std::max(samples.back(), pending_bytes_.exchange(0));
 }
 
-Journal::Contents Journal::Read() const {
+RunStats::Contents RunStats::Read() const {
   const std::scoped_lock lock(mutex_);
   Contents contents = contents_;
   if (const int64_t pending = pending_bytes_; pending > 0) contents.hbm_bytes.push_back(pending);

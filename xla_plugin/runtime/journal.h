@@ -10,12 +10,12 @@ namespace pocketpod {
 
 // How often a run has called each program, and how full HBM got on the way. It notes nothing until
 // it is opened, and its size does not depend on the number of calls.
-class Journal {
+class RunStats {
  public:
   static constexpr int kMaxSamples = 512;
 
   struct Contents {
-    // By ProgramInfo::journal_entry.
+    // By ProgramInfo::stats_index.
     std::vector<int64_t> calls;
     // The most that any device held during each stretch of `calls_per_sample` calls.
     std::vector<int64_t> hbm_bytes;

@@ -13,7 +13,7 @@ namespace {
 using Counts = std::vector<int64_t>;
 
 TEST(JournalTest, EachCallHasTheMostThatWasHeldSinceTheOneBefore) {
-  Journal journal;
+  RunStats journal;
   journal.NoteHbm(1000);
   journal.Open();
   for (const int bytes : {30, 70, 50}) journal.NoteHbm(bytes);
@@ -28,7 +28,7 @@ TEST(JournalTest, EachCallHasTheMostThatWasHeldSinceTheOneBefore) {
 TEST(JournalTest, ALongRunKeepsItsSizeAndItsPeaks) {
   constexpr int kCalls = 100'000;
   constexpr int kPeakAt = 31'337;
-  Journal journal;
+  RunStats journal;
   journal.Open();
   for (int call = 0; call < kCalls; ++call) {
     journal.NoteHbm(call == kPeakAt ? 99 : 5);
@@ -36,14 +36,14 @@ TEST(JournalTest, ALongRunKeepsItsSizeAndItsPeaks) {
   }
   const auto [calls, samples, calls_per_sample] = journal.Read();
   EXPECT_EQ(calls, Counts{kCalls});
-  EXPECT_LE(samples.size(), Journal::kMaxSamples);
+  EXPECT_LE(samples.size(), RunStats::kMaxSamples);
   EXPECT_EQ(std::ssize(samples), (kCalls + calls_per_sample - 1) / calls_per_sample);
   EXPECT_EQ(samples[kPeakAt / calls_per_sample], 99);
   EXPECT_EQ(std::ranges::count(samples, 5), std::ssize(samples) - 1);
 }
 
 TEST(JournalTest, ThreadsLoseNoCall) {
-  Journal journal;
+  RunStats journal;
   journal.Open();
   const auto run = [&](int entry) {
     for (int call = 1; call <= 2000; ++call) {
@@ -61,7 +61,7 @@ TEST(JournalTest, ThreadsLoseNoCall) {
 class JournalOfAPodTest : public testing::Test, public FakePod {};
 
 TEST_F(JournalOfAPodTest, ItsPeakIsTheLedgers) {
-  Journal& journal = client.runtime().journal();
+  RunStats& journal = client.runtime().journal();
   journal.Open();
   const Sharded x = Shard(1);
   const Sharded y = Call(Adder(), {&x});

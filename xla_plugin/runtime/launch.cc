@@ -34,17 +34,17 @@ HostArrays InOnePiece(std::span<const View> pieces, const Shape& shape, const Ti
   return host;
 }
 
-HostArrays ToHost(std::span<const Window> windows, const Port& port, Allocator& allocator) {
+HostArrays ToHost(std::span<const ShardRef> windows, const ArraySpec& port, Allocator& allocator) {
   const Shape shape = port.shape->WithLayout();
   if (shape.bytes() == 0) return {std::vector<View>(port.tiling ? 1 : windows.size()), 0, {}};
   std::vector<View> pieces;
   pieces.reserve(windows.size());
-  for (const Window& window : windows) pieces.push_back(window.Map());
+  for (const ShardRef& window : windows) pieces.push_back(window.Map());
   return port.tiling ? InOnePiece(pieces, shape, *port.tiling, allocator)
                      : PieceByPiece(pieces, shape, allocator);
 }
 
-bool IsUncomputed(const Window& window) { return window.storage->form() == kUncomputed; }
+bool IsUncomputed(const ShardRef& window) { return window.storage->form() == kUncomputed; }
 
 }  // namespace
 
@@ -55,7 +55,7 @@ Launch::Launch(std::shared_ptr<const Program> program, std::vector<Argument> arg
       local_devices_(static_cast<int>(devices)),
       allocator_(allocator) {
   results_.reserve(program_->info().results.size());
-  for (const Port& result : program_->info().results) {
+  for (const ArraySpec& result : program_->info().results) {
     results_.push_back(std::make_shared<Storage>(result.form, placed_, ready_, result.name));
   }
 }
@@ -80,7 +80,7 @@ std::shared_ptr<Event> Launch::NextDependency() {
       }
       argument.whole.reset();
     }
-    for (const Window& piece : argument.pieces) {
+    for (const ShardRef& piece : argument.pieces) {
       if (is_pending(*piece.storage->ready())) return piece.storage->ready();
     }
   }
@@ -91,7 +91,7 @@ std::shared_ptr<Event> Launch::NextDependency() {
 
 std::shared_ptr<const Contents> Launch::Resolve(int parameter) const {
   const Argument& argument = arguments_[parameter];
-  const Port& port = program_->info().parameters[parameter];
+  const ArraySpec& port = program_->info().parameters[parameter];
   if (program_->info().is_dry &&
       (port.skipped || std::ranges::any_of(argument.pieces, IsUncomputed))) {
     return nullptr;

@@ -17,7 +17,7 @@ struct Argument {
   // Set if the value is all of one engine array, in the parameter's form.
   std::shared_ptr<Storage> whole;
   // Otherwise each device's piece, and where to remember their import unless they are donated.
-  std::vector<Window> pieces;
+  std::vector<ShardRef> pieces;
   std::shared_ptr<Import> import;
   bool donated = false;
 };
@@ -30,7 +30,7 @@ class Launch {
          Allocator& allocator);
 
   // For a program that spans hosts.
-  void Await(std::unique_ptr<Turn> turn) { turn_ = std::move(turn); }
+  void Await(std::unique_ptr<SequencedLaunch> turn) { turn_ = std::move(turn); }
   // Makes it fail without running, and with it the same launch of any other hosts.
   void Refuse(Status cause) { input_status_ = std::move(cause); }
   bool spans_hosts() const { return turn_ != nullptr; }
@@ -63,7 +63,7 @@ class Launch {
   std::shared_ptr<const Program> program_;
   std::vector<Argument> arguments_;
   int local_devices_;
-  std::unique_ptr<Turn> turn_;
+  std::unique_ptr<SequencedLaunch> turn_;
   Allocator& allocator_;
   size_t settled_arguments_ = 0;
   Status input_status_;

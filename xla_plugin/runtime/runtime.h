@@ -24,14 +24,14 @@ class Runtime {
   Engine& engine() { return *engine_; }
   Allocator& allocator() { return *allocator_; }
   LaunchQueue& queue() { return queue_; }
-  Journal& journal() { return journal_; }
+  RunStats& journal() { return journal_; }
 
   // Clients that are made from now on share their pod with other hosts, unless `turns` is null.
-  void Join(std::shared_ptr<Turns> turns) {
+  void Join(std::shared_ptr<LaunchSequencer> turns) {
     const std::scoped_lock lock(mutex_);
     turns_.swap(turns);
   }
-  std::shared_ptr<Turns> turns() const {
+  std::shared_ptr<LaunchSequencer> turns() const {
     const std::scoped_lock lock(mutex_);
     return turns_;
   }
@@ -56,7 +56,7 @@ class Runtime {
 
   // Returns `window`, having waited for its values if the caller's own wait for a read of them
   // could keep them from coming.
-  Window MakeSafeToRead(Window window) {
+  ShardRef MakeSafeToRead(ShardRef window) {
     Event& ready = *window.storage->ready();
     if (!ready.is_set() && engine_->CallerMayWaitLocked()) AwaitInterruptibly(ready);
     return window;
@@ -66,9 +66,9 @@ class Runtime {
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Allocator> allocator_ = std::make_shared<Allocator>();
   AddressIndex exposed_;
-  Journal journal_;
+  RunStats journal_;
   mutable std::mutex mutex_;
-  std::shared_ptr<Turns> turns_;
+  std::shared_ptr<LaunchSequencer> turns_;
   LaunchQueue queue_;
 };
 

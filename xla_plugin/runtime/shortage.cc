@@ -5,13 +5,13 @@
 
 namespace pocketpod {
 
-void Refuse(const Shortage& shortage) {
-  Memory& memory = shortage.memory;
-  const int64_t needed = memory.ledger().array_bytes() + shortage.wanted;
-  std::string message = StrCat("With ", shortage.what, ", device ", memory.device_id(),
+void Refuse(const OutOfMemoryInfo& out_of_memory) {
+  Memory& memory = out_of_memory.memory;
+  const int64_t needed = memory.ledger().array_bytes() + out_of_memory.wanted;
+  std::string message = StrCat("With ", out_of_memory.what, ", device ", memory.device_id(),
                                " would hold ", FormatBytes(needed), ", and it has ",
                                FormatBytes(memory.ledger().limit().value_or(0)), ".");
-  Catch([&] { message = memory.runtime().engine().Explain(shortage); });
+  Catch([&] { message = memory.runtime().engine().Explain(out_of_memory); });
   throw Error(Code::kResourceExhausted, message);
 }
 

@@ -15,7 +15,7 @@ namespace pocketpod {
 class Buffer;
 class Program;
 
-struct Shortage {
+struct OutOfMemoryInfo {
   Memory& memory;
   // The program's name, or the array's shape.
   std::string what;
@@ -26,7 +26,7 @@ struct Shortage {
 };
 
 // Throws RESOURCE_EXHAUSTED, in the engine's words if it has any.
-[[noreturn]] void Refuse(const Shortage& shortage);
+[[noreturn]] void Refuse(const OutOfMemoryInfo& out_of_memory);
 
 // Throws unless `memory` has room for one more array.
 void RequireRoom(Memory& memory, const Shape& shape);

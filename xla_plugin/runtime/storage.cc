@@ -29,11 +29,11 @@ bool Storage::TryClaim(Use use) {
   return use_.compare_exchange_strong(before, use) || before == use;
 }
 
-View Window::Map(Reader reader) const {
+View ShardRef::Map(Reader reader) const {
   ThrowIfError(storage->ready()->status());
   storage->contents().CheckRead(reader);
   View view = storage->contents().Map(piece);
-  view.owner = std::make_shared<std::pair<Window, decltype(view.owner)>>(*this, view.owner);
+  view.owner = std::make_shared<std::pair<ShardRef, decltype(view.owner)>>(*this, view.owner);
   return view;
 }
 

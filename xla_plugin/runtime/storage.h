@@ -25,9 +25,9 @@ struct View : StridedArray {
 
 // Names a kind of engine array: the number of pieces, their shape, and where each lies. A program
 // takes an array of its parameter's form as it is. Only the engine knows more about a form.
-using Form = int64_t;
-inline constexpr Form kPluginMemory = -1;
-inline constexpr Form kUncomputed = -2;
+using ArrayLayoutId = int64_t;
+inline constexpr ArrayLayoutId kPluginMemory = -1;
+inline constexpr ArrayLayoutId kUncomputed = -2;
 
 // Who is about to see an array's values.
 enum class Reader : uint8_t { kThisProcess, kTransfer };
@@ -35,10 +35,10 @@ enum class Reader : uint8_t { kThisProcess, kTransfer };
 // Values, in a piece for each device: plugin memory, or an array of the engine's.
 class Contents {
  public:
-  explicit Contents(Form form) : form_(form) {}
+  explicit Contents(ArrayLayoutId form) : form_(form) {}
   virtual ~Contents() = default;
 
-  Form form() const { return form_; }
+  ArrayLayoutId form() const { return form_; }
 
   // Throws if `reader` must not see the values.
   virtual void CheckRead(Reader /*reader*/) const {}
@@ -47,14 +47,14 @@ class Contents {
   virtual View Map(int piece) const = 0;
 
  private:
-  Form form_;
+  ArrayLayoutId form_;
 };
 
 // Immutable values that any number of buffers share, and that may be yet to come.
 class Storage {
  public:
   // For a launch to fill. It calls Place and sets `placed`, and sets `ready` once it has run.
-  Storage(Form form, std::shared_ptr<Event> placed, std::shared_ptr<Event> ready,
+  Storage(ArrayLayoutId form, std::shared_ptr<Event> placed, std::shared_ptr<Event> ready,
           std::shared_ptr<const std::string> name = nullptr)
       : form_(form), placed_(std::move(placed)), ready_(std::move(ready)), name_(std::move(name)) {}
 
@@ -63,7 +63,7 @@ class Storage {
                                           const std::shared_ptr<Event>& ready = Event::Finished());
 
   // Until the contents are placed, the one that they are expected to have.
-  Form form() const { return form_; }
+  ArrayLayoutId form() const { return form_; }
 
   // Such as "result['w'] of jit_init", or nothing.
   std::string name() const { return name_ ? *name_ : ""; }
@@ -88,7 +88,7 @@ class Storage {
 
   bool TryClaim(Use use);
 
-  std::atomic<Form> form_;
+  std::atomic<ArrayLayoutId> form_;
   std::shared_ptr<Event> placed_;
   std::shared_ptr<Event> ready_;
   std::shared_ptr<const std::string> name_;
@@ -98,7 +98,7 @@ class Storage {
 
 // The part of a storage that one buffer sees. A storage that has no window but those of a launch's
 // donated buffers is that launch's to overwrite, so whatever reads a storage holds a window.
-struct Window {
+struct ShardRef {
   std::shared_ptr<Storage> storage;
   int piece = 0;
 

@@ -15,8 +15,8 @@ TransferManager::TransferManager(Memory& memory, const std::vector<Shape>& shape
     Slot& slot = slots_.emplace_back();
     slot.shape = std::make_shared<Shape>(shape);
     slot.block = memory.runtime().allocator().Allocate(shape.bytes());
-    slot.buffer = std::make_unique<Buffer>(memory, slot.shape,
-                                           Window{Storage::InBlock(slot.block, shape, slot.ready)});
+    slot.buffer = std::make_unique<Buffer>(
+        memory, slot.shape, ShardRef{Storage::InBlock(slot.block, shape, slot.ready)});
   }
 }
 

@@ -4,25 +4,25 @@
 
 namespace pocketpod {
 
-std::shared_ptr<Event> Turn::NextDependency(const Status& inputs) {
+std::shared_ptr<Event> SequencedLaunch::NextDependency(const Status& inputs) {
   if (!previous_->is_set()) return previous_;
   if (!meeting_) {
-    Intent intent = state_->spec.intent;
+    LaunchSignature intent = state_->spec.intent;
     intent.status = inputs;
-    meeting_ = hosts_->Meet(state_->spec.peers, std::move(intent));
+    meeting_ = hosts_->Rendezvous(state_->spec.peers, std::move(intent));
   }
   return meeting_->is_set() ? nullptr : meeting_;
 }
 
-void Turn::Play(const std::function<void()>& run) {
+void SequencedLaunch::Play(const std::function<void()>& run) {
   const Spec& spec = state_->spec;
   state_->has_started = true;
   const Status status = Catch(run);
-  if (spec.calls_back) {
+  if (spec.has_callbacks) {
     // Where a callback raised, the program went on with zeros, and these have reached every host.
-    const Intent end = {"the end of " + spec.intent.fingerprint,
-                        "the end of " + spec.intent.description, status};
-    const Status all = hosts_->Meet(spec.peers, end)->Wait();
+    const LaunchSignature end = {"the end of " + spec.intent.fingerprint,
+                                 "the end of " + spec.intent.description, status};
+    const Status all = hosts_->Rendezvous(spec.peers, end)->Wait();
     return ThrowIfError(status.ok() ? all : status);
   }
   // Any other failure leaves the hosts' collectives out of step for good.
@@ -36,29 +36,30 @@ void Turn::Play(const std::function<void()>& run) {
   spec.ready->OnSet(check);
 }
 
-std::unique_ptr<Turn> Turns::Take(Turn::Spec spec, const std::function<void(Event&)>& await) {
+std::unique_ptr<SequencedLaunch> LaunchSequencer::Take(SequencedLaunch::Spec spec,
+                                                       const std::function<void(Event&)>& await) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Event> placed = std::exchange(last_placed_, spec.placed);
   const std::shared_ptr<Event> ready = std::exchange(last_ready_, spec.ready);
   while (!recent_.empty() && recent_.front()->spec.ready->is_set()) recent_.pop_front();
-  auto state = std::make_shared<Turn::State>();
+  auto state = std::make_shared<SequencedLaunch::State>();
   state->spec = std::move(spec);
   recent_.push_back(state);
-  const bool is_fatal = ++taken_ == fatal_turn_;
+  const bool is_fatal = ++taken_ == fatal_launch_;
   lock.unlock();
   if (is_fatal) {
     await(*ready);  // So that it is certain what the job had done by then.
     std::raise(SIGKILL);
   }
-  return std::make_unique<Turn>(hosts_, std::move(state), placed);
+  return std::make_unique<SequencedLaunch>(hosts_, std::move(state), placed);
 }
 
-std::shared_ptr<Event> Turns::last_ready() const {
+std::shared_ptr<Event> LaunchSequencer::last_ready() const {
   const std::scoped_lock lock(mutex_);
   return last_ready_;
 }
 
-std::optional<Turns::Running> Turns::running() const {
+std::optional<LaunchSequencer::Running> LaunchSequencer::running() const {
   const std::scoped_lock lock(mutex_);
   int64_t turn = taken_ - std::ssize(recent_);
   for (const auto& state : recent_) {

@@ -22,14 +22,14 @@
 namespace pocketpod {
 
 // One launch's place in that order.
-class Turn {
+class SequencedLaunch {
  public:
   struct Spec {
     std::vector<int> peers;
-    Intent intent;
+    LaunchSignature intent;
     // Whether the program has callbacks. It then ends within Program::Run, and may fail on some of
     // its hosts alone.
-    bool calls_back = false;
+    bool has_callbacks = false;
     // `placed` is set when the engine has the launch, and `ready` when its program has ended.
     std::shared_ptr<Event> placed = nullptr;
     std::shared_ptr<Event> ready = nullptr;
@@ -41,7 +41,8 @@ class Turn {
     std::atomic<bool> has_started = false;
   };
 
-  Turn(std::shared_ptr<Hosts> hosts, std::shared_ptr<State> state, std::shared_ptr<Event> previous)
+  SequencedLaunch(std::shared_ptr<Hosts> hosts, std::shared_ptr<State> state,
+                  std::shared_ptr<Event> previous)
       : hosts_(std::move(hosts)), state_(std::move(state)), previous_(std::move(previous)) {}
 
   // Returns the next event that the launch must wait for once its `inputs` have settled, or null.
@@ -61,16 +62,17 @@ class Turn {
   std::shared_ptr<Event> meeting_;
 };
 
-class Turns {
+class LaunchSequencer {
  public:
-  // For rehearsing a failure, the process is killed in place of the `fatal_turn`, counted from 1.
-  explicit Turns(std::shared_ptr<Hosts> hosts, int64_t fatal_turn = 0)
-      : hosts_(std::move(hosts)), fatal_turn_(fatal_turn) {}
+  // For rehearsing a failure, the process is killed in place of the `fatal_launch`, counted from 1.
+  explicit LaunchSequencer(std::shared_ptr<Hosts> hosts, int64_t fatal_launch = 0)
+      : hosts_(std::move(hosts)), fatal_launch_(fatal_launch) {}
 
   Hosts& hosts() const { return *hosts_; }
 
   // The launch must then be submitted, or fail. `await` waits for an event on the calling thread.
-  std::unique_ptr<Turn> Take(Turn::Spec spec, const std::function<void(Event&)>& await);
+  std::unique_ptr<SequencedLaunch> Take(SequencedLaunch::Spec spec,
+                                        const std::function<void(Event&)>& await);
 
   // Set when the latest turn's program has ended.
   std::shared_ptr<Event> last_ready() const;
@@ -86,11 +88,11 @@ class Turns {
 
  private:
   const std::shared_ptr<Hosts> hosts_;
-  const int64_t fatal_turn_;
+  const int64_t fatal_launch_;
   mutable std::mutex mutex_;
   int64_t taken_ = 0;
   // These are the latest turns, from the oldest that had not ended when the last was taken.
-  std::deque<std::shared_ptr<const Turn::State>> recent_;
+  std::deque<std::shared_ptr<const SequencedLaunch::State>> recent_;
   std::shared_ptr<Event> last_placed_ = Event::Finished();
   std::shared_ptr<Event> last_ready_ = Event::Finished();
 };

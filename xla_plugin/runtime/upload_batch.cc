@@ -31,7 +31,7 @@ UploadBatch* UploadBatch::Covering(const std::byte* address) {
   return covered ? innermost : nullptr;
 }
 
-Window& UploadBatch::WindowOf(const StridedArray& array, const Shape& shape) {
+ShardRef& UploadBatch::WindowOf(const StridedArray& array, const Shape& shape) {
   std::vector<Upload>& uploads = uploads_[array.data];
   for (Upload& upload : uploads) {
     if (upload.shape == shape && upload.strides == array.strides) return upload.window;

@@ -29,13 +29,13 @@ class UploadBatch {
   static UploadBatch* Covering(const std::byte* address);
 
   // The window of an earlier upload of `array`, without storage if there was none.
-  Window& WindowOf(const StridedArray& array, const Shape& shape);
+  ShardRef& WindowOf(const StridedArray& array, const Shape& shape);
 
  private:
   struct Upload {
     Strides strides;
     Shape shape;
-    Window window;
+    ShardRef window;
   };
 
   UploadBatch* outer_;

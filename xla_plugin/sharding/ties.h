@@ -1,4 +1,5 @@
-// Turns "these dimensions are to be sharded alike" into groups, whose members have one shape.
+// LaunchSequencer "these dimensions are to be sharded alike" into groups, whose members have one
+// shape.
 
 #ifndef XLA_PLUGIN_SHARDING_TIES_H_
 #define XLA_PLUGIN_SHARDING_TIES_H_

@@ -46,7 +46,7 @@ class Channel {
 
   Session session_;  // The lock guards its outgoing half, so frames leave in their tags' order.
   Side side_;
-  Bell bell_;
+  WakeupFd bell_;
   FrameParser parser_;
   std::array<char, size_t{1} << 16> incoming_ = {};
 

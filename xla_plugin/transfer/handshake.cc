@@ -54,7 +54,7 @@ void CheckUser(const Socket& socket) {
 }  // namespace
 
 Handshake Admit(std::shared_ptr<const Socket> socket, const ServerKey& own, uint64_t local_socket,
-                const Patience& patience) {
+                const CancellationCheck& patience) {
   try {
     CheckUser(*socket);
     const KeyPair pair;
@@ -81,7 +81,7 @@ void TurnAway(const Socket& socket, const Status& error) {
 }
 
 Handshake Introduce(Socket socket, const std::function<Key(const Salt&)>& key_for, bool is_stream,
-                    const Patience& patience) {
+                    const CancellationCheck& patience) {
   CheckUser(socket);
   const KeyPair pair;
   const auto greeting = Decode<Greeting>(ReadFrame(socket, nullptr, patience));

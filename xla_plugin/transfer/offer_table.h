@@ -53,7 +53,7 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
   // Ends what is past its deadline. It must be called again at the time that it gives, and
   // whenever `bell` rings.
   Deadline Expire();
-  const Bell& bell() const { return bell_; }
+  const WakeupFd& bell() const { return bell_; }
 
   // Drops all offers, and takes no more.
   void Close();
@@ -97,7 +97,7 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
   void WakeBy(Deadline deadline);
 
   const Limits limits_;
-  const Bell bell_;
+  const WakeupFd bell_;
 
   std::mutex mutex_;
   std::condition_variable changed_;  // A pull or an offer has gone.

@@ -99,12 +99,12 @@ void Peer::Run() {
   }
 }
 
-Handshake Peer::Route::Open(bool is_stream, const Patience& patience) const {
+Handshake Peer::Route::Open(bool is_stream, const CancellationCheck& patience) const {
   const auto known = [this](const Salt& /*salt*/) { return key; };
   return Introduce(Socket::Dial(endpoint, patience), known, is_stream, patience);
 }
 
-Handshake Peer::ConnectByTcp(Route& route, const Patience& while_wanted) const {
+Handshake Peer::ConnectByTcp(Route& route, const CancellationCheck& while_wanted) const {
   std::optional<Socket> socket;
   Status dialed;
   for (const Endpoint& endpoint : options_.endpoints) {
@@ -131,7 +131,7 @@ Handshake Peer::ConnectByTcp(Route& route, const Patience& while_wanted) const {
   return route.Open(/*is_stream=*/false, while_wanted);
 }
 
-Session Peer::Connect(Route& route, const Patience& while_wanted) const {
+Session Peer::Connect(Route& route, const CancellationCheck& while_wanted) const {
   Handshake first = ConnectByTcp(route, while_wanted);
   if (options_.local && first.local_socket != 0) {
     Catch([&] {  // Only a process of the same machine, network namespace and user gets through.
@@ -147,7 +147,7 @@ void Peer::Converse(std::optional<StreamPool>& streams) {
   Route route;
   std::shared_ptr<Channel> channel;
   bool is_unwanted = false;
-  const Patience while_wanted = [&] {
+  const CancellationCheck while_wanted = [&] {
     KeepTime();
     is_unwanted = pulls_.empty();
     if (is_unwanted) throw Error(Code::kCancelled, "No pull is left.");
@@ -159,7 +159,7 @@ void Peer::Converse(std::optional<StreamPool>& streams) {
   if (is_unwanted) return;  // A pull that has come since gets an attempt of its own.
   ThrowIfError(attempt);
 
-  const auto dial = [route](const Patience& patience) {
+  const auto dial = [route](const CancellationCheck& patience) {
     return route.Open(/*is_stream=*/true, patience).session;
   };
   streams.emplace(dial, options_.streams);

@@ -65,14 +65,14 @@ class Peer {
     Endpoint endpoint;
     Key key = {};
 
-    Handshake Open(bool is_stream, const Patience& patience) const;
+    Handshake Open(bool is_stream, const CancellationCheck& patience) const;
   };
 
   void Run();
   // Throws when the connection fails or ends, and returns if it is not needed after all.
   void Converse(std::optional<StreamPool>& streams);
-  Session Connect(Route& route, const Patience& while_wanted) const;
-  Handshake ConnectByTcp(Route& route, const Patience& while_wanted) const;
+  Session Connect(Route& route, const CancellationCheck& while_wanted) const;
+  Handshake ConnectByTcp(Route& route, const CancellationCheck& while_wanted) const;
 
   void Handle(const Frame& frame, Channel& channel, StreamPool& streams);
   void Fetch(const std::shared_ptr<OpenPull>& open, uint64_t ticket, StreamPool& streams);

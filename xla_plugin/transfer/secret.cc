@@ -10,7 +10,7 @@ namespace pocketpod::transfer {
 
 class Secret::StretchedKeys {
  public:
-  Key Get(std::string_view password, const Salt& salt, const Patience& patience) {
+  Key Get(std::string_view password, const Salt& salt, const CancellationCheck& patience) {
     std::unique_lock lock(mutex_);
     while (!changed_.wait_for(lock, kPause, [&] { return !is_busy_ || keys_.contains(salt); })) {
       lock.unlock();
@@ -54,7 +54,7 @@ Secret Secret::For(std::string_view purpose, const Key& key) {
   return Random(std::string(AsBytes(KeyedHash(AsBytes(key), purpose))));
 }
 
-Key Secret::KeyFor(const Salt& salt, const Patience& patience) const {
+Key Secret::KeyFor(const Salt& salt, const CancellationCheck& patience) const {
   return stretched_ ? stretched_->Get(bytes_, salt, patience) : KeyedHash(AsBytes(salt), bytes_);
 }
 

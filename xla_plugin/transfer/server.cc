@@ -83,7 +83,7 @@ void Server::Accept(const Socket& listener, std::list<Connection>& connections) 
 }
 
 void Server::Converse(const std::shared_ptr<const Socket>& socket) {
-  const Patience briefly = [deadline = Clock::now() + options_.limits.handshake] {
+  const CancellationCheck briefly = [deadline = Clock::now() + options_.limits.handshake] {
     if (Clock::now() > deadline)
       throw Error(Code::kDeadlineExceeded, "The handshake took too long.");
   };
@@ -113,7 +113,7 @@ void Server::ServeStream(Session& session) {
       if (!claim) throw Revoked();
     });
     if (!asked.ok()) return session.SayWhy(asked);
-    const Patience while_claimed = [&] {
+    const CancellationCheck while_claimed = [&] {
       if (claim->is_revoked) throw Revoked();
     };
     session.Write(Encode(Data{}), while_claimed);

@@ -6,7 +6,8 @@
 
 namespace pocketpod::transfer {
 
-Frame ReadFrame(const Socket& socket, Authenticator* authenticator, const Patience& patience) {
+Frame ReadFrame(const Socket& socket, Authenticator* authenticator,
+                const CancellationCheck& patience) {
   FrameParser parser(kSmallFrameBytes, authenticator);
   while (true) {
     if (std::optional<Frame> frame = parser.Next()) return *std::move(frame);
@@ -17,7 +18,7 @@ Frame ReadFrame(const Socket& socket, Authenticator* authenticator, const Patien
   }
 }
 
-void Session::Write(std::string_view frame, const Patience& patience) {
+void Session::Write(std::string_view frame, const CancellationCheck& patience) {
   socket->Write(WithTags(frame, outgoing), patience);
 }
 

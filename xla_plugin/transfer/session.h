@@ -11,13 +11,14 @@
 namespace pocketpod::transfer {
 
 // Reads one small frame, and not a byte beyond it. Only the handshake has no `authenticator`.
-Frame ReadFrame(const Socket& socket, Authenticator* authenticator, const Patience& patience);
+Frame ReadFrame(const Socket& socket, Authenticator* authenticator,
+                const CancellationCheck& patience);
 
 // A connection whose handshake has succeeded, so that all of its frames carry tags. One thread uses
 // it at a time. A Channel takes over a session that several threads send on.
 struct Session {
-  void Write(std::string_view frame, const Patience& patience);
-  Frame Read(const Patience& patience) { return ReadFrame(*socket, &incoming, patience); }
+  void Write(std::string_view frame, const CancellationCheck& patience);
+  Frame Read(const CancellationCheck& patience) { return ReadFrame(*socket, &incoming, patience); }
 
   // Tells the peer why the connection ends, if that takes no waiting.
   void SayWhy(const Status& error);

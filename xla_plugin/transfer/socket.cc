@@ -83,13 +83,13 @@ Descriptor::~Descriptor() {
   if (fd_ >= 0) close(fd_);
 }
 
-Bell::Bell() : descriptor_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
+WakeupFd::WakeupFd() : descriptor_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
   if (fd() < 0) throw SystemError("Cannot open a file descriptor");
 }
 
-void Bell::Ring() const { eventfd_write(fd(), 1); }
+void WakeupFd::Ring() const { eventfd_write(fd(), 1); }
 
-void Bell::Silence() const {
+void WakeupFd::Silence() const {
   eventfd_t rings = 0;
   eventfd_read(fd(), &rings);
 }
@@ -121,7 +121,7 @@ Socket Socket::Listen(const Endpoint& endpoint) {
   return listener;
 }
 
-Socket Socket::Dial(const Endpoint& endpoint, const Patience& patience) {
+Socket Socket::Dial(const Endpoint& endpoint, const CancellationCheck& patience) {
   const Address address(endpoint);
   Socket dialer(socket(address.storage.ss_family, SOCK_STREAM | kFlags, 0), endpoint.host.empty());
   int error = connect(dialer.fd(), address.get(), address.size) == 0 ? 0 : errno;
@@ -173,14 +173,14 @@ size_t Socket::TryWrite(std::string_view bytes) const {
   throw SystemError("The connection to the peer is lost");
 }
 
-void Socket::Await(int16_t events, const Patience& patience) const {
+void Socket::Await(int16_t events, const CancellationCheck& patience) const {
   pollfd watched = {fd(), events, 0};
   do {
     if (patience) patience();
   } while (poll(&watched, 1, patience ? kPatienceMilliseconds : -1) <= 0);
 }
 
-void Socket::Read(std::span<iovec> parts, const Patience& patience,
+void Socket::Read(std::span<iovec> parts, const CancellationCheck& patience,
                   const std::function<void()>& progress) const {
   for (size_t count = 0;;) {
     for (; !parts.empty() && count >= parts[0].iov_len; parts = parts.subspan(1)) {
@@ -194,7 +194,7 @@ void Socket::Read(std::span<iovec> parts, const Patience& patience,
   }
 }
 
-void Socket::Write(std::string_view bytes, const Patience& patience) const {
+void Socket::Write(std::string_view bytes, const CancellationCheck& patience) const {
   while (!bytes.empty()) {
     bytes.remove_prefix(TryWrite(bytes));
     if (!bytes.empty()) Await(POLLOUT, patience);

@@ -22,7 +22,7 @@ namespace pocketpod::transfer {
 
 // Called every few milliseconds during a wait, and throws to end it. A wait without one ends only
 // when its socket is shut down.
-using Patience = std::function<void()>;
+using CancellationCheck = std::function<void()>;
 
 // For the `errno` that `call` has just left.
 Error SystemError(std::string_view call);
@@ -50,9 +50,9 @@ class Descriptor {
 };
 
 // Ends another thread's `poll`.
-class Bell {
+class WakeupFd {
  public:
-  Bell();
+  WakeupFd();
 
   int fd() const { return descriptor_.fd(); }
   void Ring() const;
@@ -72,7 +72,7 @@ struct Endpoint {
 class Socket {
  public:
   static Socket Listen(const Endpoint& endpoint);
-  static Socket Dial(const Endpoint& endpoint, const Patience& patience);
+  static Socket Dial(const Endpoint& endpoint, const CancellationCheck& patience);
 
   int fd() const { return descriptor_.fd(); }
   bool is_local() const { return is_local_; }
@@ -88,11 +88,11 @@ class Socket {
   size_t TryWrite(std::string_view bytes) const;
 
   // `events` are those of `poll`.
-  void Await(int16_t events, const Patience& patience) const;
+  void Await(int16_t events, const CancellationCheck& patience) const;
   // Calls `progress` whenever something has arrived.
-  void Read(std::span<iovec> parts, const Patience& patience,
+  void Read(std::span<iovec> parts, const CancellationCheck& patience,
             const std::function<void()>& progress = nullptr) const;
-  void Write(std::string_view bytes, const Patience& patience) const;
+  void Write(std::string_view bytes, const CancellationCheck& patience) const;
 
   // Fails all reads and writes, also those that other threads are waiting in.
   void Shutdown() const;

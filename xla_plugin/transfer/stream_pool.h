@@ -25,11 +25,11 @@ class StreamPool {
     Fetch range;
     std::shared_ptr<const Destination> destination;
     // Throws once the bytes are no longer wanted, which it must soon after the pool's end is near.
-    Patience patience;
+    CancellationCheck patience;
     std::function<void()> progress;
     std::function<void(const Status&)> done;
   };
-  using Dial = std::function<Session(const Patience&)>;
+  using Dial = std::function<Session(const CancellationCheck&)>;
 
   // Connections and threads are made only as they are needed.
   StreamPool(Dial dial, size_t max_streams) : dial_(std::move(dial)), max_streams_(max_streams) {}

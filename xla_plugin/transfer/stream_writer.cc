@@ -25,7 +25,7 @@ StreamWriter::StreamWriter(const Socket& socket) : socket_(socket) {
 }
 
 void StreamWriter::Write(const Selection& selection, int64_t offset, int64_t length,
-                         const Patience& patience) {
+                         const CancellationCheck& patience) {
   const auto flush = [&] {
     // Once the last byte is out, the pull may end at any moment, and that must not end the stream.
     if (gathered_.empty()) return;
@@ -46,7 +46,7 @@ void StreamWriter::Write(const Selection& selection, int64_t offset, int64_t len
   flush();
 }
 
-void StreamWriter::Lend(std::string_view& run, const Patience& patience) {
+void StreamWriter::Lend(std::string_view& run, const CancellationCheck& patience) {
   for (ssize_t in_pipe = 0; !run.empty() && into_pipe_.fd() >= 0;) {
     const iovec pages = {const_cast<char*>(run.data()), run.size()};
     if (in_pipe == 0) in_pipe = vmsplice(into_pipe_.fd(), &pages, 1, SPLICE_F_NONBLOCK);

@@ -19,11 +19,12 @@ class StreamWriter {
  public:
   explicit StreamWriter(const Socket& socket);
 
-  void Write(const Selection& selection, int64_t offset, int64_t length, const Patience& patience);
+  void Write(const Selection& selection, int64_t offset, int64_t length,
+             const CancellationCheck& patience);
 
  private:
   // Takes from `run` what it has sent, which is not all if the system forbids lending.
-  void Lend(std::string_view& run, const Patience& patience);
+  void Lend(std::string_view& run, const CancellationCheck& patience);
 
   const Socket& socket_;
   std::string gathered_;

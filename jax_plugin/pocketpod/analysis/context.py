@@ -8,7 +8,7 @@ from typing import Protocol
 from pocketpod import hlo
 from pocketpod.analysis import graph, scopes, sources
 from pocketpod.analysis.graph import Op, Value
-from pocketpod.analysis.memory.usage import Memory, Port
+from pocketpod.analysis.memory.usage import ArraySpec, Memory
 from pocketpod.analysis.scalars import Scalars
 from pocketpod.analysis.scopes import Scope
 from pocketpod.topology import Topology
@@ -41,9 +41,9 @@ class Described(Protocol):
     @property
     def device_ids(self) -> Sequence[int]: ...
     @property
-    def parameters(self) -> Sequence[Port]: ...
+    def parameters(self) -> Sequence[ArraySpec]: ...
     @property
-    def results(self) -> Sequence[Port]: ...
+    def results(self) -> Sequence[ArraySpec]: ...
     @property
     def device_memory(self) -> Memory: ...
     @property
@@ -53,7 +53,7 @@ class Described(Protocol):
     def view(self) -> hlo.Message: ...
 
 
-class Program:
+class AnalysisContext:
     def __init__(
         self, described: Described, pod: Topology, limit_bytes: int | None, called_at: str
     ) -> None:

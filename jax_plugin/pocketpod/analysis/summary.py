@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pocketpod.analysis import findings
-from pocketpod.analysis.context import Program
+from pocketpod.analysis.context import AnalysisContext
 from pocketpod.analysis.findings import Finding, space, traffic
 from pocketpod.analysis.memory.usage import Memory
 from pocketpod.analysis.scopes import Scope
@@ -67,7 +67,7 @@ def routes_of(summary: Summary) -> Mapping[Route, int]:
     return summary._routes
 
 
-def analyze(program: Program) -> Summary:
+def analyze(program: AnalysisContext) -> Summary:
     entry, pod, found = program.entry, program.pod, collectives.find(program)
     waits: dict[Scope, float] = collections.defaultdict(float)
     routes: collections.Counter[Route] = collections.Counter()
@@ -98,7 +98,7 @@ def analyze(program: Program) -> Summary:
     )
 
 
-def _group_warnings(program: Program) -> Iterator[Finding]:
+def _group_warnings(program: AnalysisContext) -> Iterator[Finding]:
     for note in program.described.notes:
         source = f"{note.file}:{note.line}" if note.line else program.line
         yield Finding("sharding-group", note.message, source, subject=note.message)

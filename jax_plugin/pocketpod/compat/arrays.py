@@ -42,12 +42,12 @@ def default_sharding() -> Any:
     return only(pxla.get_default_device())
 
 
-def marks(shape: tuple[int, ...], dtype: Any, slots: Sequence[int]) -> tuple[Any, list[Any]]:
-    """The marks of an Adoption (xla_plugin/runtime/handover.h), and a piece at each slot's."""
-    memory = np.zeros(_native.MARK_BYTES * (max(slots) + 1), np.uint8)
+def markers(shape: tuple[int, ...], dtype: Any, slots: Sequence[int]) -> tuple[Any, list[Any]]:
+    """Returns the markers of a ScopedUploadRedirect, and a shard at the marker of each slot."""
+    memory = np.zeros(_native.MARKER_BYTES * (max(slots) + 1), np.uint8)
     strides = [0] * len(shape)
     return memory, [
-        np.ndarray(shape, dtype, memory, _native.MARK_BYTES * s, strides) for s in slots
+        np.ndarray(shape, dtype, memory, _native.MARKER_BYTES * s, strides) for s in slots
     ]
 
 

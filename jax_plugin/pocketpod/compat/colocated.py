@@ -138,8 +138,10 @@ def _hand_over(plugin: _native.Plugin, x: Any, target: Any, may_alias: bool) -> 
     elif _platform(target) == "cpu" or dtype.kind == "T":
         moved = put(pieces)
     else:
-        marks, marked = arrays.marks(pieces[0].shape, dtype, range(len(pieces)))
-        moved = plugin.adopt(pieces, dtypes.name(dtype), marks, lambda: put(marked))
+        markers, at_markers = arrays.markers(pieces[0].shape, dtype, range(len(pieces)))
+        moved = plugin.redirect_uploads(
+            pieces, dtypes.name(dtype), markers, lambda: put(at_markers)
+        )
     finish = arrays.finisher(x.dtype, target, None)
     return finish(moved) if finish else moved
 

@@ -25,7 +25,7 @@ def hooks(plugin: _native.Plugin) -> list[Hook]:
         return (dlpack.DLDeviceType.kDLCPU, 0) if _is_one_of_ours(self) else original(self)
 
     def read(original: Callable[[Any], object], *args: object) -> object:
-        return _native.call_as_patient_reader(original, *args)
+        return _native.call_allowing_async_read(original, *args)
 
     # Only these reads are asynchronous and can be interrupted; xla_plugin/python/python_engine.h
     # says why. Not every JAX has all of them.

@@ -216,7 +216,9 @@ def compile_identity(
     return _compile_replicated(module, devices)
 
 
-def compile_roll_call(groups: Sequence[Sequence[int]], devices: Sequence[Device]) -> Executable:
+def compile_warmup_all_reduce(
+    groups: Sequence[Sequence[int]], devices: Sequence[Device]
+) -> Executable:
     """A program in which each of these groups adds up its members' numbers."""
     width = max(map(len, groups))
     padded = [[*group, *[-1] * (width - len(group))] for group in groups]

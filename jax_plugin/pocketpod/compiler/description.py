@@ -12,12 +12,12 @@ from pocketpod import _native, hlo
 from pocketpod.analysis.context import Mesh, Note
 from pocketpod.analysis.memory import usage
 from pocketpod.compat import xla
-from pocketpod.compiler.program import Source
+from pocketpod.compiler.program import Program
 from pocketpod.errors import error
 
 
 @dataclasses.dataclass(frozen=True)
-class Port:
+class ArraySpec:
     """A parameter or a result, as each device sees it."""
 
     shape: hlo.Shape
@@ -25,7 +25,7 @@ class Port:
     memory_kind: str
     name: str
     donated: bool = False
-    form: int = -1
+    layout_id: int = -1
     """This and what follows are the executor's to fill in."""
     tiling: _native.Tiling | None = None
     skipped: bool = False
@@ -38,8 +38,8 @@ class Description:
     replicas: int
     partitions: int
     device_ids: Sequence[int]
-    parameters: Sequence[Port]
-    results: Sequence[Port]
+    parameters: Sequence[ArraySpec]
+    results: Sequence[ArraySpec]
     costs: Mapping[str, float]
     device_memory: usage.Memory
     host_memory: usage.Memory
@@ -52,13 +52,13 @@ class Description:
     notes: Sequence[Note]
     other_view: bytes
     """The partitioned view, unless that is the module above."""
-    journal_entry: int = -1
+    stats_index: int = -1
     code_bytes: int = 0
     machine_bytes: int = 0
     may_block: bool = False
     is_dry: bool = False
-    calls_back: bool = False
-    joint_fingerprint: str = ""
+    has_callbacks: bool = False
+    cross_host_fingerprint: str = ""
     origin: str = ""
     """These three are only for a program that spans hosts."""
 
@@ -69,7 +69,7 @@ class Description:
 
 
 def describe(
-    source: Source, module: hlo.Message, view: hlo.Message, costs: Mapping[str, float]
+    source: Program, module: hlo.Message, view: hlo.Message, costs: Mapping[str, float]
 ) -> Description:
     """Describes `source` by `module`, the HloModuleProto that one device runs, and by its view."""
     shapes = module.host_program_shape
@@ -84,11 +84,11 @@ def describe(
     names = _parameter_names(view)
     pieces = itertools.chain.from_iterable(map(hlo.leaves, shapes.parameters))
     parameters = [
-        Port(shape, each.dims, each.memory_kind, names.get(i, f"argument {i}"), i in donated)
+        ArraySpec(shape, each.dims, each.memory_kind, names.get(i, f"argument {i}"), i in donated)
         for i, (shape, each) in enumerate(zip(pieces, inputs, strict=True))
     ]
     results = [
-        Port(shape, each.dims, each.memory_kind, f"{each.name or 'result'} of {source.name}")
+        ArraySpec(shape, each.dims, each.memory_kind, f"{each.name or 'result'} of {source.name}")
         for shape, each in zip(hlo.leaves(shapes.result), outputs, strict=True)
     ]
     device_memory, host_memory = usage.estimate(view, parameters, results, source.device_count)
@@ -117,7 +117,7 @@ def describe(
     )
 
 
-def moved(described: Description, source: Source) -> Description:
+def moved(described: Description, source: Program) -> Description:
     """That of `source`, which differs from the `described` program only in its devices."""
     return dataclasses.replace(
         described,
@@ -128,7 +128,7 @@ def moved(described: Description, source: Source) -> Description:
     )
 
 
-def _meshes(source: Source) -> Iterator[Mesh]:
+def _meshes(source: Program) -> Iterator[Mesh]:
     """Those that have all of its devices."""
     for op in source.module.body.operations:
         if op.operation.name == "sdy.mesh":

@@ -11,15 +11,15 @@ from jax.extend.mlir import ir
 from pocketpod import hlo
 from pocketpod.compat import emulation, partitioner, xla
 from pocketpod.compiler import description, stablehlo
-from pocketpod.compiler.program import Source
+from pocketpod.compiler.program import Program
 
 _LAYOUT = "mhlo.layout_mode"
 _PLACEMENT = "annotate_device_placement"
 
 
-def view(source: Source, device: xla.Device, stored: bytes = b"") -> hlo.Message:
+def view(source: Program, device: xla.Device, stored: bytes = b"") -> hlo.Message:
     """One device's HloModuleProto, unless an earlier compile has `stored` it."""
-    if not stored and source.has_stand_ins:
+    if not stored and source.has_emulated_ops:
         source = dataclasses.replace(source, module=xla.copy_module(source.module))
         emulation.replace(source.module)
     module = hlo.message("HloModuleProto").FromString(stored or partitioned(source, device))
@@ -27,7 +27,7 @@ def view(source: Source, device: xla.Device, stored: bytes = b"") -> hlo.Message
     return module
 
 
-def partitioned(source: Source, device: xla.Device) -> bytes:
+def partitioned(source: Program, device: xla.Device) -> bytes:
     """Like the view, but serialized, and with the code that stands in for a TPU's ops."""
     if _PLACEMENT in source.op_names:
         source.module.operation.walk(_spell_out_move)
@@ -66,14 +66,14 @@ def _spell_out_groups(collective: hlo.Message) -> None:
         collective.collective_device_list.replica_groups.add(replica_ids=group)
 
 
-def describe(source: Source, view: hlo.Message, device: xla.Device) -> description.Description:
+def describe(source: Program, view: hlo.Message, device: xla.Device) -> description.Description:
     return description.describe(source, view, view, costs(source, view, device))
 
 
-def costs(source: Source, view: hlo.Message, device: xla.Device) -> dict[str, float]:
+def costs(source: Program, view: hlo.Message, device: xla.Device) -> dict[str, float]:
     """For `cost_analysis()`. XLA counts -1 for a kernel, where a TPU's has its estimate."""
     counted = xla.hlo_costs(device.client, view.SerializeToString())
-    if not source.has_stand_ins:
+    if not source.has_emulated_ops:
         return counted
     for instruction in (each for block in view.computations for each in block.instructions):
         if instruction.custom_call_target == hlo.KERNEL:

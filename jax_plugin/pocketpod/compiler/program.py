@@ -36,13 +36,13 @@ class Pod:
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class Program:
     name: str
     code: bytes
     module: xla.Module
     op_names: frozenset[str]
     """The names of the module's ops as it came, with each custom call under its target's."""
-    has_stand_ins: bool
+    has_emulated_ops: bool
     callbacks: Sequence[object]
     options: bytes
     replicas: int
@@ -66,7 +66,7 @@ class Source:
             code=code,
             module=module,
             op_names=op_names,
-            has_stand_ins=emulation.are_in(module),
+            has_emulated_ops=emulation.are_in(module),
             callbacks=[*users, *_lower_checks(module, op_names, len(users))],
             options=options,
             replicas=parsed.num_replicas,
@@ -98,15 +98,15 @@ class Source:
             return self
         return dataclasses.replace(self, options=options, assignment=assignment)
 
-    def reparser(self) -> Callable[[], "Source"]:
+    def reparser(self) -> Callable[[], "Program"]:
         """Gives copies with a module of their own, and keeps no MLIR context alive in between."""
         fields = {name: value for name, value in vars(self).items() if name != "module"}
         first_check = len(self.user_callbacks)
 
-        def reparse() -> Source:
+        def reparse() -> Program:
             module, op_names, _ = read(fields["code"], fields["partitions"])
             _lower_checks(module, op_names, first_check)
-            return Source(module=module, **fields)
+            return Program(module=module, **fields)
 
         return reparse
 

@@ -16,7 +16,7 @@ def indices(values: npt.ArrayLike) -> Indices:
 
 
 @dataclasses.dataclass(frozen=True)
-class Slots:
+class ReplicaClasses:
     """A partition of a program's devices: those in one slot are known to hold the same value.
 
     Slots are numbered in the order of their first devices, so equal partitions compare equal.
@@ -52,19 +52,19 @@ class Slots:
     def count(self) -> int:
         return len(self.first)
 
-    def __or__(self, other: "Slots") -> "Slots":
+    def __or__(self, other: "ReplicaClasses") -> "ReplicaClasses":
         """Those of a value that is computed from one of each."""
         if other.count == 1 or self == other:
             return self
         return other if self.count == 1 else _join(self, other)
 
-    def refines(self, other: "Slots") -> bool:
+    def refines(self, other: "ReplicaClasses") -> bool:
         return self | other == self
 
 
 @functools.lru_cache(maxsize=256)
-def _join(a: Slots, b: Slots) -> Slots:
-    return Slots.by(a.of.astype(np.int64) * b.count + b.of)
+def _join(a: ReplicaClasses, b: ReplicaClasses) -> ReplicaClasses:
+    return ReplicaClasses.by(a.of.astype(np.int64) * b.count + b.of)
 
 
 def _number(items: Iterable[Hashable]) -> Indices:
@@ -84,7 +84,7 @@ class Groups:
         """Each device's row."""
         self.position = indices(columns[by_device])
         """Each device's column."""
-        self._distinct: dict[Slots, tuple[Indices, Slots]] = {}
+        self._distinct: dict[ReplicaClasses, tuple[Indices, ReplicaClasses]] = {}
 
     @property
     def size(self) -> int:
@@ -95,10 +95,10 @@ class Groups:
         """The first of each device's group."""
         return indices(self.members[self.group, 0])
 
-    def distinct(self, slots: Slots) -> tuple[Indices, Slots]:
+    def distinct(self, slots: ReplicaClasses) -> tuple[Indices, ReplicaClasses]:
         """One group for each set of groups that hold the same values, and whom each stands for."""
         if slots not in self._distinct:
             held = np.where(self.members >= 0, slots.of[self.members], -1)
-            alike = Slots.by(_number(row.tobytes() for row in held)[self.group])
+            alike = ReplicaClasses.by(_number(row.tobytes() for row in held)[self.group])
             self._distinct[slots] = self.members[self.group[alike.first]], alike
         return self._distinct[slots]

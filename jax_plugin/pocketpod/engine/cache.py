@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 
 from pocketpod.compiler import description
-from pocketpod.compiler.program import Source
+from pocketpod.compiler.program import Program
 from pocketpod.config import Settings
 from pocketpod.executors.runner import Prepared
 
@@ -23,7 +23,7 @@ class RecentPrograms:
         self._lock = threading.Lock()
         self._programs: collections.OrderedDict[object, Prepared] = collections.OrderedDict()
 
-    def get(self, source: Source, settings: Settings, prepare: Callable[[], Prepared]) -> Prepared:
+    def get(self, source: Program, settings: Settings, prepare: Callable[[], Prepared]) -> Prepared:
         if source.device_count > 1 or source.callbacks or len(source.code) > _MAX_CODE_BYTES:
             return prepare()
         key = source.code, source.options_for([0]).SerializeAsString(), settings

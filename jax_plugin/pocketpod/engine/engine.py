@@ -11,11 +11,11 @@ from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.compat.thread_guard import ThreadGuard
 from pocketpod.compiler import partitioning, serialization
 from pocketpod.compiler.description import Description
-from pocketpod.compiler.program import Pod, Source
+from pocketpod.compiler.program import Pod, Program
 from pocketpod.compiler.serialization import Compiled
 from pocketpod.config import Settings
 from pocketpod.engine.cache import RecentPrograms
-from pocketpod.engine.out_of_memory import Shortage, explain
+from pocketpod.engine.out_of_memory import OutOfMemoryInfo, explain
 from pocketpod.errors import error
 from pocketpod.executors import placement, spmd
 from pocketpod.executors.devices import Devices
@@ -27,7 +27,7 @@ FOLD_ABOVE_DEVICES = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
+class CompiledProgram:
     description: Description
     executor: Executor | None
     """None if none of the devices is this process's, as in a pod that is not attached."""
@@ -38,12 +38,12 @@ class Recorder(Protocol):
     @property
     def is_on(self) -> bool: ...
     def add(self, key: str, described: Description, serialized_pod: str) -> int: ...
-    def note_shortage(self, message: str) -> None: ...
+    def note_out_of_memory(self, message: str) -> None: ...
 
 
 class Engine:
     pod = Pod
-    shortage = Shortage
+    out_of_memory = OutOfMemoryInfo
     """How the plugin builds arguments of these types."""
 
     def __init__(
@@ -63,33 +63,33 @@ class Engine:
         self._recent = RecentPrograms()
         self.dry_reads = DryReads(settings)
 
-    def compile(self, code: bytes, options: bytes, pod: Pod) -> Program:
-        source = Source.parse(code, options, pod, self._callbacks)
+    def compile(self, code: bytes, options: bytes, pod: Pod) -> CompiledProgram:
+        source = Program.parse(code, options, pod, self._callbacks)
         return self._recorded(self._attach(source, pod, Compiled()), source, pod)
 
-    def compile_only(self, code: bytes, options: bytes, pod: Pod) -> Program:
-        source = Source.parse(code, options, pod, self._callbacks)
+    def compile_only(self, code: bytes, options: bytes, pod: Pod) -> CompiledProgram:
+        source = Program.parse(code, options, pod, self._callbacks)
         return self._recorded(self._detached(source, pod), source, pod)
 
-    def deserialize(self, serialized: bytes, options: bytes, pod: Pod) -> Program:
+    def deserialize(self, serialized: bytes, options: bytes, pod: Pod) -> CompiledProgram:
         stored = serialization.load(serialized, pod.name)
-        source = Source.parse(stored.code, stored.options, pod, self._callbacks).moved_by(options)
+        source = Program.parse(stored.code, stored.options, pod, self._callbacks).moved_by(options)
         return self._recorded(self._attach(source, pod, stored.compiled), source, pod)
 
     def call_site(self) -> str:
         self._thread_guard.check()
         return placement.call_site()
 
-    def explain(self, shortage: Shortage, program: Program | None) -> str:
-        message = explain(shortage, program.description if program else None)
-        self._recorder.note_shortage(message)
+    def explain(self, info: OutOfMemoryInfo, program: CompiledProgram | None) -> str:
+        message = explain(info, program.description if program else None)
+        self._recorder.note_out_of_memory(message)
         return message
 
     def describe(self, code: bytes, options: bytes) -> Description:
         """For `pocketpod.analyze`. `options` name the devices."""
-        return self._describe(Source.parse(code, options, Pod("", [0]), self._callbacks))
+        return self._describe(Program.parse(code, options, Pod("", [0]), self._callbacks))
 
-    def _recorded(self, program: Program, source: Source, pod: Pod) -> Program:
+    def _recorded(self, program: CompiledProgram, source: Program, pod: Pod) -> CompiledProgram:
         if not self._recorder.is_on:
             return program
         described = program.description
@@ -97,21 +97,21 @@ class Engine:
         if source.device_count == 1:
             key = hashlib.sha256(source.code).hexdigest()
         elif self._job():
-            key = described.joint_fingerprint or placement.joint_fingerprint(source)
+            key = described.cross_host_fingerprint or placement.cross_host_fingerprint(source)
         else:
             key = described.fingerprint
         entry = self._recorder.add(key, described, pod.serialized)
-        described = dataclasses.replace(described, journal_entry=entry)
+        described = dataclasses.replace(described, stats_index=entry)
         return dataclasses.replace(program, description=described)
 
-    def _describe(self, source: Source) -> Description:
+    def _describe(self, source: Program) -> Description:
         (device,) = self._devices.first(1)
         return partitioning.describe(source, partitioning.view(source, device), device)
 
-    def _detached(self, source: Source, pod: Pod) -> Program:
-        return Program(self._describe(source), None, _serializer(source, pod, Compiled))
+    def _detached(self, source: Program, pod: Pod) -> CompiledProgram:
+        return CompiledProgram(self._describe(source), None, _serializer(source, pod, Compiled))
 
-    def _attach(self, source: Source, pod: Pod, stored: Compiled) -> Program:
+    def _attach(self, source: Program, pod: Pod, stored: Compiled) -> CompiledProgram:
         job = self._job()
         if self._settings().mode != "dry" and (
             why := emulation.refusal_in(source.module, source.op_names)
@@ -126,9 +126,9 @@ class Engine:
         else:
             return self._detached(source, pod)
         serialize = _serializer(source, pod, program.compiled)
-        return Program(program.description, program.executor, serialize)
+        return CompiledProgram(program.description, program.executor, serialize)
 
-    def _prepare(self, source: Source, stored: Compiled) -> Prepared:
+    def _prepare(self, source: Program, stored: Compiled) -> Prepared:
         mode, count = self._settings().mode, source.device_count
         if mode == "dry":
             from pocketpod.executors import dry
@@ -147,7 +147,7 @@ class Engine:
         return spmd.prepare(source, self._devices, stored.by("spmd"))
 
 
-def _refusal(source: Source, obstacle: str | None) -> Exception:
+def _refusal(source: Program, obstacle: str | None) -> Exception:
     name, count, limit = source.name, source.device_count, spmd.MAX_DEVICES
     if obstacle is None:
         return error(
@@ -164,7 +164,7 @@ def _refusal(source: Source, obstacle: str | None) -> Exception:
     return error("UNIMPLEMENTED", f"{name} cannot be folded because of {obstacle}. {advice}")
 
 
-def _serializer(source: Source, pod: Pod, compiled: Callable[[], Compiled]) -> Callable[[], bytes]:
+def _serializer(source: Program, pod: Pod, compiled: Callable[[], Compiled]) -> Callable[[], bytes]:
     """Keeps only the source's bytes: its parsed module holds on to an MLIR context."""
     if source.user_callbacks:
         return functools.partial(serialization.refuse_callbacks, source.name)

@@ -19,7 +19,7 @@ _LISTED = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Shortage:
+class OutOfMemoryInfo:
     """See xla_plugin/runtime/shortage.h."""
 
     device_id: int
@@ -31,40 +31,39 @@ class Shortage:
     """The identities of their buffers on that device."""
 
 
-def explain(shortage: Shortage, program: Description | None) -> str:
-    size, there = _native.format_bytes, shortage.array_bytes
-    needed, limit = size(there + shortage.wanted_bytes), size(shortage.limit_bytes)
+def explain(info: OutOfMemoryInfo, program: Description | None) -> str:
+    size, there = _native.format_bytes, info.array_bytes
+    needed, limit = size(there + info.wanted_bytes), size(info.limit_bytes)
     if needed == limit:
-        needed, limit = f"{there + shortage.wanted_bytes:,} B", f"{shortage.limit_bytes:,} B"
-    device = f"device {shortage.device_id}, which has {limit} of HBM"
+        needed, limit = (
+            f"{there + info.wanted_bytes:,} B",
+            f"{info.limit_bytes:,} B",
+        )
+    device = f"device {info.device_id}, which has {limit} of HBM"
     if program is None:
         source = xla.user_source()
-        dtype, _, dims = shortage.what.rstrip("]").partition("[")
+        dtype, _, dims = info.what.rstrip("]").partition("[")
         shape = tuple(int(length) for length in dims.split(",") if length)
         new = [
-            usage.Buffer(
-                shortage.wanted_bytes, "new", dtype, shape, "this device's part", "", source
-            )
+            usage.Buffer(info.wanted_bytes, "new", dtype, shape, "this device's part", "", source)
         ]
         names: dict[int, str] = {}
         head = (
-            f"There is no room for {shortage.what} on {device}. It takes "
-            f"{size(shortage.wanted_bytes)}, and would bring the arrays there to {needed}."
+            f"There is no room for {info.what} on {device}. It takes "
+            f"{size(info.wanted_bytes)}, and would bring the arrays there to {needed}."
         )
         ways = "Shard these, delete those that are no longer needed"
     else:
         use = program.device_memory
         new = [buffer for buffer in use.largest if buffer.kind != "argument"]
-        names = {
-            at: port.name for at, port in zip(shortage.arguments, program.parameters, strict=True)
-        }
+        names = {at: port.name for at, port in zip(info.arguments, program.parameters, strict=True)}
         head = (
             f"{program.name} needs about {needed} on {device}: {size(there)} of arrays that are "
-            f"there already, {size(shortage.wanted_bytes - use.temp_bytes)} more for its outputs, "
+            f"there already, {size(info.wanted_bytes - use.temp_bytes)} more for its outputs, "
             f"and an estimated {size(use.temp_bytes)} of temporaries."
         )
         ways = ", ".join(_ways_out(use, there))
-    buffers = [*new, *_largest_arrays(shortage.device_id, names)]
+    buffers = [*new, *_largest_arrays(info.device_id, names)]
     largest = heapq.nlargest(_LISTED, buffers, key=lambda buffer: buffer.bytes)
     return (
         f"{head} The largest:\n{table([*map(vars, largest)])}\n"

@@ -16,7 +16,7 @@ class Devices:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._clients: dict[int, tuple[xla.Device, ...]] = {}
-        self._forms: dict[Hashable, int] = {}
+        self._layout_ids: dict[Hashable, int] = {}
 
     def first(self, count: int) -> tuple[xla.Device, ...]:
         # A client's size is fixed and each of its devices costs threads, so they come in doubles.
@@ -26,7 +26,7 @@ class Devices:
                 self._clients[size] = tuple(xla.make_client(size).devices())
             return self._clients[size][:count]
 
-    def form(self, kind: Hashable) -> int:
+    def layout_id(self, kind: Hashable) -> int:
         """The number that names a kind of array, however its executor tells kinds apart."""
         with self._lock:
-            return self._forms.setdefault(kind, len(self._forms))
+            return self._layout_ids.setdefault(kind, len(self._layout_ids))

@@ -40,8 +40,8 @@ class Connections:
 
     def _connect(self, groups: Groups, devices: tuple[xla.Device, ...]) -> None:
         if (devices, groups) not in self._made:
-            start = xla.starter(xla.compile_roll_call(groups, devices), devices)
-            with gloo_logging.dropped():  # Turns let only one program start at a time.
+            start = xla.starter(xla.compile_warmup_all_reduce(groups, devices), devices)
+            with gloo_logging.dropped():  # The sequencer lets only one program start at a time.
                 xla.wait(xla.take_token(start([], True)))
             self._made.add((devices, groups))
 

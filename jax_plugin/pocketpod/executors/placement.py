@@ -12,7 +12,7 @@ from pocketpod import hlo
 from pocketpod.compat import xla
 from pocketpod.compat.callbacks import HostCallback
 from pocketpod.compiler import locations
-from pocketpod.compiler.program import Source
+from pocketpod.compiler.program import Program
 from pocketpod.compiler.serialization import Compiled
 from pocketpod.executors import spmd
 from pocketpod.executors.devices import Devices
@@ -38,8 +38,8 @@ class Job(Protocol):
     def holding_up(self, hosts: set[int], what: str) -> AbstractContextManager[None]: ...
 
 
-def prepare(source: Source, devices: Devices, job: Job, stored: Compiled | None) -> Prepared:
-    fingerprint, origin = joint_fingerprint(source), _origin(source)
+def prepare(source: Program, devices: Devices, job: Job, stored: Compiled | None) -> Prepared:
+    fingerprint, origin = cross_host_fingerprint(source), _origin(source)
     ours = job.engine_devices(source.device_ids)
     watched = dataclasses.replace(source, callbacks=_watched(source, job))
     program = spmd.prepare(watched, devices, stored, ours)
@@ -49,16 +49,16 @@ def prepare(source: Source, devices: Devices, job: Job, stored: Compiled | None)
         runner = job.connections.before(runner, module, ours)
     described = dataclasses.replace(
         program.description,
-        joint_fingerprint=fingerprint,
+        cross_host_fingerprint=fingerprint,
         origin=origin,
-        calls_back=bool(source.callbacks),
+        has_callbacks=bool(source.callbacks),
     )
     return Prepared(
         described, dataclasses.replace(program.executor, runner=runner), program.compiled
     )
 
 
-def _watched(source: Source, job: Job) -> list[object]:
+def _watched(source: Program, job: Job) -> list[object]:
     """Its callbacks, made to tell the job that they are holding up the program's other hosts."""
     hosts, what = job.hosts_of(source.device_ids), f"a callback of {source.name}"
 
@@ -74,7 +74,7 @@ def _watched(source: Source, job: Job) -> list[object]:
     ]
 
 
-def joint_fingerprint(source: Source) -> str:
+def cross_host_fingerprint(source: Program) -> str:
     """Equal on all hosts that have the same program for the same devices."""
     text = _RIGHTLY_DIFFERENT.sub(rb"\1", xla.module_text(source.module))
     return hashlib.sha256(b"".join((text, source.assignment, source.overrides))).hexdigest()
@@ -84,7 +84,7 @@ def call_site() -> str:
     return _as_clause("called", xla.user_line())
 
 
-def _origin(source: Source) -> str:
+def _origin(source: Program) -> str:
     lines = (locations.line_of(op.location) for op in xla.main_ops(source.module))
     return _as_clause("traced", next(filter(None, lines), None))
 

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from pocketpod import _native, dtypes, hlo
 from pocketpod.compat import xla
-from pocketpod.compiler.description import Description, Port
+from pocketpod.compiler.description import ArraySpec, Description
 from pocketpod.compiler.serialization import Compiled
 
 # XLA:CPU runs a program with fewer flops on the calling thread.
@@ -37,7 +37,7 @@ class Runner:
     """Waits for a token, and raises if its run failed."""
     read: Callable[[jax.Array, int], tuple[npt.NDArray[Any], bool]]
     """A piece of a ready array, and whether that is anything but the piece's very own memory."""
-    results: Sequence[Port]
+    results: Sequence[ArraySpec]
     devices: int
     """How many of the engine's it runs on in this process."""
     is_brief: bool
@@ -76,7 +76,7 @@ class Loaded:
 def load(
     executable: xla.Executable,
     devices: tuple[xla.Device, ...],
-    results: Sequence[Port],
+    results: Sequence[ArraySpec],
     shapes: Sequence[hlo.Shape],
     *,
     has_callbacks: bool,

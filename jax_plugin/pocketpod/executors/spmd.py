@@ -9,9 +9,9 @@ import jax
 from pocketpod import _native, hlo
 from pocketpod.compat import xla
 from pocketpod.compiler import description, partitioning, stablehlo
-from pocketpod.compiler.description import Description, Port
+from pocketpod.compiler.description import ArraySpec, Description
 from pocketpod.compiler.passes import lower_checks
-from pocketpod.compiler.program import Source
+from pocketpod.compiler.program import Program
 from pocketpod.compiler.serialization import Compiled
 from pocketpod.executors import runner
 from pocketpod.executors.callback_guard import CallbackGuard
@@ -22,7 +22,7 @@ MAX_DEVICES = 256
 
 
 def prepare(
-    source: Source,
+    source: Program,
     devices: Devices,
     stored: Compiled | None = None,
     across_hosts: tuple[xla.Device, ...] = (),
@@ -43,10 +43,10 @@ def prepare(
 
     described = _describe(source, executable, devices, stored.view if stored else b"")
 
-    def with_forms(ports: Sequence[Port]) -> list[Port]:
-        return [dataclasses.replace(p, form=devices.form((ours, p.shape))) for p in ports]
+    def with_layout_ids(ports: Sequence[ArraySpec]) -> list[ArraySpec]:
+        return [dataclasses.replace(p, layout_id=devices.layout_id((ours, p.shape))) for p in ports]
 
-    parameters, results = with_forms(described.parameters), with_forms(described.results)
+    parameters, results = with_layout_ids(described.parameters), with_layout_ids(described.results)
     shapes = [port.shape for port in results]
     loaded = runner.load(executable, ours, results, shapes, has_callbacks=bool(source.callbacks))
     return runner.Prepared(
@@ -66,7 +66,7 @@ def prepare(
     )
 
 
-def _in_one_memory(source: Source) -> xla.Module:
+def _in_one_memory(source: Program) -> xla.Module:
     """The engine's arrays are all of one kind. jaxlib aborts if one is donated to another."""
     has = functools.partial(stablehlo.has_port_attribute, source.module)
     on_the_host = ("mhlo.memory_kind", "pinned_host", "unpinned_host")
@@ -76,19 +76,19 @@ def _in_one_memory(source: Source) -> xla.Module:
 
 
 def _describe(
-    source: Source, executable: xla.Executable, devices: Devices, stored_view: bytes
+    source: Program, executable: xla.Executable, devices: Devices, stored_view: bytes
 ) -> Description:
     module = hlo.message("HloModuleProto").FromString(xla.optimized_hlo(executable))
     costs = executable.cost_analysis()
     # Partitioning again would add a third to the compile of a single op, and tell nothing new.
-    if _is_one_kernel(module) and not source.has_stand_ins:
+    if _is_one_kernel(module) and not source.has_emulated_ops:
         described = description.describe(source, module, module, costs)
         if described.device_memory.temp_bytes == 0:
             return described
     if "InspectSharding" in source.op_names:  # The compile has already called these.
         stablehlo.remove_ops(source.module, frozenset(["InspectSharding"]))
     view = partitioning.view(source, devices.first(1)[0], stored_view)
-    if source.has_stand_ins:
+    if source.has_emulated_ops:
         costs = partitioning.costs(source, view, devices.first(1)[0])
     return description.describe(source, module, view, costs)
 
@@ -100,7 +100,7 @@ def _is_one_kernel(module: hlo.Message) -> bool:
 
 
 def _import(
-    parameters: Sequence[Port],
+    parameters: Sequence[ArraySpec],
     devices: tuple[xla.Device, ...],
     parameter: int,
     pieces: Sequence[_native.HostView],

@@ -75,7 +75,7 @@ def decode(line: bytes) -> Message:
 
 
 @dataclasses.dataclass(frozen=True)
-class Ticket:
+class WorkerConfig:
     """What the launcher tells a host, through a pipe.
 
     Other users could read it in an argument, and the host's children would inherit a variable.
@@ -86,7 +86,7 @@ class Ticket:
     coordinator: str
     key: str = dataclasses.field(repr=False)
     """The job's key, in hex."""
-    fatal_turn: int
+    fatal_launch: int
     """The program, of those that span hosts, at which to die. Zero for none."""
     messages: int
     stacks: int
@@ -106,32 +106,32 @@ class Ticket:
             return cls(*json.load(pipe))
 
 
-class Line:
+class ControlChannel:
     def __init__(self) -> None:
-        self.ticket: Ticket | None = None
+        self.worker: WorkerConfig | None = None
         """None unless this process was started by `pocketpod run --hosts`."""
         self.has_failed = False
         self._lock = threading.Lock()
 
-    def open(self, ticket: Ticket) -> None:
-        self.ticket = ticket
-        for descriptor in (ticket.messages, ticket.stacks):
+    def open(self, worker: WorkerConfig) -> None:
+        self.worker = worker
+        for descriptor in (worker.messages, worker.stacks):
             os.set_inheritable(descriptor, False)
         os.register_at_fork(after_in_child=self._hang_up)
 
-    def tell(self, message: Message) -> None:
-        if self.ticket is None:
+    def send(self, message: Message) -> None:
+        if self.worker is None:
             return
         text = json.dumps([type(message).__name__, dataclasses.asdict(message)])
         rest = f"{text}\n".encode()
         with self._lock, contextlib.suppress(OSError):
             while rest:
-                rest = rest[os.write(self.ticket.messages, rest) :]
+                rest = rest[os.write(self.worker.messages, rest) :]
 
     def _hang_up(self) -> None:
-        if self.ticket is not None:
-            os.close(self.ticket.messages)
-        self.ticket = None
+        if self.worker is not None:
+            os.close(self.worker.messages)
+        self.worker = None
 
 
-LINE = Line()
+CONTROL_CHANNEL = ControlChannel()

@@ -10,8 +10,8 @@ from pocketpod.compat import xla
 from pocketpod.compat.coordination import Coordination
 from pocketpod.executors.gloo_connections import Connections
 from pocketpod.hosts import job_key, roster, sharing
-from pocketpod.hosts.control_channel import LINE
-from pocketpod.hosts.watchdog import Watch
+from pocketpod.hosts.control_channel import CONTROL_CHANNEL
+from pocketpod.hosts.watchdog import Watchdog
 
 
 class Job:
@@ -22,8 +22,8 @@ class Job:
         """
         self.store, self.index = store, store.index
         self.pod = topology.describe(settings.topology, settings.slices)
-        self._watch = Watch(store.index)
-        exchange = roster.Exchange(store, self._watch.note_start_up)
+        self._watchdog = Watchdog(store.index)
+        exchange = roster.Exchange(store, self._watchdog.note_start_up)
         entries = self._introduce(exchange, settings, cpu_devices)
         self.ip = roster.ip_of(store.index, entries)
         share = len(self.pod.sites) // store.count
@@ -45,8 +45,10 @@ class Job:
         self.id = job_key.derive(key, b"id").hex()[:16]
         self._native = _native.Job(store.index, store.count, self.ip, list(key))
         self._native.connect(exchange(self._native.address))
-        self.turns = _native.Turns(self._native, LINE.ticket.fatal_turn if LINE.ticket else 0)
-        self._watch.start(self._native, self.turns)
+        self.sequencer = _native.LaunchSequencer(
+            self._native, CONTROL_CHANNEL.worker.fatal_launch if CONTROL_CHANNEL.worker else 0
+        )
+        self._watchdog.start(self._native, self.sequencer)
 
     def hosts_of(self, device_ids: Sequence[int]) -> set[int]:
         """An id that the pod lacks is left for the plugin to refuse."""
@@ -59,13 +61,13 @@ class Job:
 
     def holding_up(self, hosts: set[int], what: str) -> AbstractContextManager[None]:
         """For a stretch in which `hosts` wait for this one inside a program."""
-        return self._watch.holding_up(hosts, what)
+        return self._watchdog.holding_up(hosts, what)
 
     def leave(self) -> None:
         """Returns once no host needs this one, and ends the process if the job is broken."""
-        while not self._native.leave(self.turns, 100):
+        while not self._native.leave(self.sequencer, 100):
             pass
-        self._watch.stop()
+        self._watchdog.stop()
         self._native.close()
 
     def _introduce(
@@ -86,6 +88,6 @@ class Job:
         entries = [roster.Entry(**fields) for fields in exchange(dataclasses.asdict(own))]
         roster.check_agreement(entries)
         count = self.store.count
-        label = f"--hosts {count}" if LINE.ticket else f"num_processes={count}"
-        sharing.check(settings, count, label, may_split=LINE.ticket is None)
+        label = f"--hosts {count}" if CONTROL_CHANNEL.worker else f"num_processes={count}"
+        sharing.check(settings, count, label, may_split=CONTROL_CHANNEL.worker is None)
         return entries

@@ -11,7 +11,7 @@ import jax
 
 from pocketpod import _native
 from pocketpod.hosts import roster
-from pocketpod.hosts.control_channel import LINE
+from pocketpod.hosts.control_channel import CONTROL_CHANNEL
 from pocketpod.transfer import secret
 
 _KEY_BYTES = 32
@@ -56,7 +56,11 @@ def derive(key: bytes, message: bytes) -> bytes:
 
 def _from_launcher(count: int) -> bytes | None:
     """Returns the launcher's key, unless there is none or it has not started all of the hosts."""
-    return bytes.fromhex(LINE.ticket.key) if LINE.ticket and LINE.ticket.count == count else None
+    return (
+        bytes.fromhex(CONTROL_CHANNEL.worker.key)
+        if CONTROL_CHANNEL.worker and CONTROL_CHANNEL.worker.count == count
+        else None
+    )
 
 
 def _distribute(exchange: roster.Exchange, index: int) -> bytes:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from pocketpod import _native, config, topology
 from pocketpod.compat import coordination
 from pocketpod.compat.distributed import Place
-from pocketpod.hosts.control_channel import LINE, Finished, Reached, Stage
+from pocketpod.hosts.control_channel import CONTROL_CHANNEL, Finished, Reached, Stage
 
 if TYPE_CHECKING:
     from pocketpod.hosts.job import Job
@@ -32,8 +32,8 @@ class Membership:
     @property
     def assigned_place(self) -> Place | None:
         """That which `pocketpod run` has given this process."""
-        ticket = LINE.ticket
-        return Place(ticket.coordinator, ticket.count, ticket.index) if ticket else None
+        worker = CONTROL_CHANNEL.worker
+        return Place(worker.coordinator, worker.count, worker.index) if worker else None
 
     @property
     def ip(self) -> str:
@@ -48,7 +48,7 @@ class Membership:
         return coordination.chosen_cpu_devices() or fitting
 
     def note_initializing(self) -> None:
-        LINE.tell(Reached(Stage.INITIALIZE))
+        CONTROL_CHANNEL.send(Reached(Stage.INITIALIZE))
 
     def expect_others(self) -> None:
         """For when `jax.distributed` has connected several processes."""
@@ -57,14 +57,18 @@ class Membership:
         def note_and_report(
             kind: type[BaseException], error: BaseException, trace: TracebackType | None
         ) -> None:
-            LINE.has_failed = True
+            CONTROL_CHANNEL.has_failed = True
             report(kind, error, trace)
 
         sys.excepthook = note_and_report
 
     def join(self, plugin: _native.Plugin) -> None:
         """For before a backend is made."""
-        if LINE.ticket and LINE.ticket.count > 1 and coordination.current() is None:
+        if (
+            CONTROL_CHANNEL.worker
+            and CONTROL_CHANNEL.worker.count > 1
+            and coordination.current() is None
+        ):
             coordination.initialize()  # A pod needs no such call, so a script may have none.
         store, settings = coordination.current(), self._settings()
         if store is None or store.count == 1:
@@ -73,7 +77,7 @@ class Membership:
             self._join_anew(store, settings)
         elif self.job.pod != topology.describe(settings.topology, settings.slices):
             raise RuntimeError("A job of several hosts cannot change its topology.")
-        plugin.join(self.job.turns if self.job else None)
+        plugin.join(self.job.sequencer if self.job else None)
 
     def leave(self) -> bool:
         """For before `jax.distributed` shuts down. False if that must wait for the exit."""
@@ -84,12 +88,12 @@ class Membership:
             return False  # A forked child is no member.
         from pocketpod.hosts.watchdog import end_in_failure
 
-        if LINE.has_failed and not self._is_refused:
+        if CONTROL_CHANNEL.has_failed and not self._is_refused:
             end_in_failure()
         if _is_failing():
             return False  # The others should hear of the exception, and not that we have left.
         if self.job is None:
-            LINE.tell(Finished())
+            CONTROL_CHANNEL.send(Finished())
         elif not self._has_left:
             self.job.leave()
             self._has_left = True
@@ -97,11 +101,11 @@ class Membership:
 
     def leave_before_abrupt_exit(self) -> None:
         """Keeps the other hosts of a `pocketpod run` from taking `os._exit(0)` for a crash."""
-        if not LINE.ticket or threading.current_thread() is not threading.main_thread():
+        if not CONTROL_CHANNEL.worker or threading.current_thread() is not threading.main_thread():
             return
         # A script may call os._exit to get away from a program that is stuck.
         deadline = time.monotonic() + _ABRUPT_EXIT_SECONDS
-        while self.job and self.job.turns.running():
+        while self.job and self.job.sequencer.running():
             if time.monotonic() > deadline:
                 return
             time.sleep(0.01)
@@ -110,7 +114,7 @@ class Membership:
     def _join_anew(self, store: coordination.Coordination, settings: config.Settings) -> None:
         from pocketpod.hosts.job import Job  # Most processes never need it.
 
-        LINE.tell(Reached(Stage.DEVICES))
+        CONTROL_CHANNEL.send(Reached(Stage.DEVICES))
         try:
             self.job, self._has_left = Job(store, settings, self.cpu_devices()), False
         except config.SettingError:

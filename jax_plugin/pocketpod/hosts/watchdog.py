@@ -14,7 +14,7 @@ from typing import NoReturn
 from pocketpod import _native
 from pocketpod.hosts import sharing
 from pocketpod.hosts.control_channel import (
-    LINE,
+    CONTROL_CHANNEL,
     NOTICE_SECONDS,
     Broken,
     Finished,
@@ -68,7 +68,7 @@ def _background_cpu_seconds() -> float:
     return seconds
 
 
-class Watch:
+class Watchdog:
     def __init__(self, host: int) -> None:
         self._host = host
         self._latest = Waiting([])
@@ -76,8 +76,8 @@ class Watch:
         self._holds: dict[int, tuple[list[int], str, float]] = {}
         self._idleness = _Idleness()
 
-    def start(self, job: _native.Job, turns: _native.Turns) -> None:
-        self._job, self._turns, self._latest = job, turns, Waiting([])
+    def start(self, job: _native.Job, sequencer: _native.LaunchSequencer) -> None:
+        self._job, self._sequencer, self._latest = job, sequencer, Waiting([])
         self._thread = threading.Thread(target=self._run, name="pocketpod-watch", daemon=True)
         self._thread.start()
 
@@ -86,7 +86,7 @@ class Watch:
         self._thread.join()
 
     def note_start_up(self, missing: list[int], seconds: float) -> None:
-        if LINE.ticket is None:
+        if CONTROL_CHANNEL.worker is None:
             self._note(Waiting(missing, "its first use of a device", seconds))
 
     @contextlib.contextmanager
@@ -102,7 +102,7 @@ class Watch:
         if holds := self._holds.copy():
             hosts, what, since = min(holds.values(), key=lambda hold: hold[2])
             return Holding(hosts, what, time.monotonic() - since)
-        wait, running = self._job.current_wait(), self._turns.running()
+        wait, running = self._job.current_wait(), self._sequencer.running()
         if wait and wait[2] > _PERIOD_SECONDS:
             return Waiting(*wait)
         if running:
@@ -116,16 +116,16 @@ class Watch:
                 return
             self._note(self._current())
             self._stopped.wait(_PERIOD_SECONDS)
-        LINE.tell(Broken(cause))
-        self._stopped.wait(None if LINE.ticket else _GRACE_SECONDS)
-        if LINE.ticket is None:
+        CONTROL_CHANNEL.send(Broken(cause))
+        self._stopped.wait(None if CONTROL_CHANNEL.worker else _GRACE_SECONDS)
+        if CONTROL_CHANNEL.worker is None:
             print(f"pocketpod: {cause}", file=sys.stderr)
         end_in_failure()
 
     def _note(self, wait: Waiting) -> None:
         before, self._latest = self._latest, wait
-        if LINE.ticket and (wait.hosts or before.hosts):
-            LINE.tell(wait)
+        if CONTROL_CHANNEL.worker and (wait.hosts or before.hosts):
+            CONTROL_CHANNEL.send(wait)
         elif before.seconds < NOTICE_SECONDS <= wait.seconds:
             verb = "has held up" if isinstance(wait, Holding) else "has waited for"
             print(
@@ -140,8 +140,8 @@ def end_in_failure() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
-    LINE.tell(Finished())
+    CONTROL_CHANNEL.send(Finished())
     # The launcher ends all hosts at once. Going first would only give the others more to report.
-    while LINE.ticket:
+    while CONTROL_CHANNEL.worker:
         time.sleep(1)
     os._exit(1)

@@ -78,7 +78,7 @@ class Attempt:
             count=self._options.hosts,
             coordinator=coordinator,
             key=self._key,
-            fatal_turn=self._kill.turn if self._kill and self._kill.host == index else 0,
+            fatal_launch=self._kill.turn if self._kill and self._kill.host == index else 0,
         )
         self._children.append(child)
 

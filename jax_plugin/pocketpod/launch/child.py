@@ -27,7 +27,7 @@ class Child:
         count: int,
         coordinator: str,
         key: str,
-        fatal_turn: int,
+        fatal_launch: int,
     ) -> None:
         self.index = index
         self.relay = output.Relay(index, count)
@@ -36,16 +36,18 @@ class Child:
         self.broken: control_channel.Broken | None = None
         self._messages, self._stacks = output.Pipe(), output.Pipe()
         ends = (self._messages.writing_end, self._stacks.writing_end)
-        ticket = control_channel.Ticket(index, count, coordinator, key, fatal_turn, *ends).to_pipe()
+        worker = control_channel.WorkerConfig(
+            index, count, coordinator, key, fatal_launch, *ends
+        ).to_pipe()
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-m", host.__name__, str(ticket), *program],
+            [sys.executable, "-u", "-m", host.__name__, str(worker), *program],
             env=environment,
             stdin=None if index == 0 else subprocess.DEVNULL,
             stdout=self.relay.pipes[output.STDOUT].writing_end,
             stderr=self.relay.pipes[output.STDERR].writing_end,
-            pass_fds=(ticket, *ends),
+            pass_fds=(worker, *ends),
         )
-        os.close(ticket)
+        os.close(worker)
         for pipe in self._pipes():
             os.close(pipe.writing_end)
 

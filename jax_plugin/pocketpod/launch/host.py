@@ -12,7 +12,7 @@ import sys
 import traceback
 from types import TracebackType
 
-from pocketpod.hosts.control_channel import LINE, Failed, Ticket
+from pocketpod.hosts.control_channel import CONTROL_CHANNEL, Failed, WorkerConfig
 from pocketpod.launch import process_tree
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
@@ -22,11 +22,11 @@ _MAX_SUMMARY_LENGTH = 4000
 
 def main() -> None:
     _, descriptor, kind, *sys.argv = sys.argv
-    ticket = Ticket.from_pipe(int(descriptor))
+    worker = WorkerConfig.from_pipe(int(descriptor))
     process_tree.die_with_parent()
-    LINE.open(ticket)
+    CONTROL_CHANNEL.open(worker)
     faulthandler.enable()
-    faulthandler.register(STACK_SIGNAL, ticket.stacks)
+    faulthandler.register(STACK_SIGNAL, worker.stacks)
     try:
         _run(is_module=kind == "-m")
     except SystemExit as request:
@@ -57,8 +57,8 @@ def _run(*, is_module: bool) -> None:
 
 
 def _fail(code: int, how: str) -> None:
-    LINE.has_failed = True
-    LINE.tell(Failed(code, how))
+    CONTROL_CHANNEL.has_failed = True
+    CONTROL_CHANNEL.send(Failed(code, how))
 
 
 def _summary(error: BaseException) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 import pocketpod
-from pocketpod.hosts.control_channel import LINE
+from pocketpod.hosts.control_channel import CONTROL_CHANNEL
 from pocketpod.pytest_plugin import SHARED_PATH
 
 # What selects tests, spreads them, asks the user or writes a file is the first pytest's to do.
@@ -67,7 +67,7 @@ class Assignment:
 class Host:
     def __init__(self, assignment: str) -> None:
         self._assignment = Assignment(**json.loads(assignment))
-        self._index = LINE.ticket.index if LINE.ticket else 0
+        self._index = CONTROL_CHANNEL.worker.index if CONTROL_CHANNEL.worker else 0
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:

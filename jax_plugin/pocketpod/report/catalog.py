@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pocketpod.analysis import summary
-from pocketpod.analysis.context import Program
+from pocketpod.analysis.context import AnalysisContext
 from pocketpod.analysis.findings import Finding
 from pocketpod.analysis.timing.network import Array
 from pocketpod.report.document import Document
@@ -34,7 +34,7 @@ class Catalog:
     def number_of(self, key: str) -> int | None:
         return self._numbers.get(key)
 
-    def add(self, key: str, program: Program, *, is_users: bool) -> int:
+    def add(self, key: str, program: AnalysisContext, *, is_users: bool) -> int:
         analysis = summary.analyze(program)
         if not is_users:  # Nobody can donate to `x + 1`.
             kept = tuple(each for each in analysis.findings if each.code != "not-donated")

@@ -20,12 +20,12 @@ import jax
 
 from pocketpod import _native, config, topology
 from pocketpod.analysis import findings
-from pocketpod.analysis.context import Described, Program
+from pocketpod.analysis.context import AnalysisContext, Described
 from pocketpod.analysis.findings import Finding, space
 from pocketpod.analysis.text import printable
 from pocketpod.compat import registry
 from pocketpod.compat.observation import Compile
-from pocketpod.hosts.control_channel import LINE
+from pocketpod.hosts.control_channel import CONTROL_CHANNEL
 from pocketpod.report import document, ending, files, progress, runtime_findings
 from pocketpod.report.catalog import Catalog
 from pocketpod.report.document import Document
@@ -57,17 +57,17 @@ class Recorder:
         self,
         settings: Callable[[], config.Settings],
         job: "Callable[[], Job | None]",
-        journal: Callable[[], _native.Journal],
+        run_stats: Callable[[], _native.RunStats],
     ) -> None:
-        self._settings, self._job, self._journal = settings, job, journal
+        self._settings, self._job, self._run_stats = settings, job, run_stats
         self._pid = os.getpid()
         self._inherited = Request.inherited()
-        is_for_us = self._inherited and (self._inherited.pid == self._pid or LINE.ticket)
+        is_for_us = self._inherited and (self._inherited.pid == self._pid or CONTROL_CHANNEL.worker)
         self._request = self._inherited if is_for_us else None
         self._lock = threading.RLock()
-        self._catalog, self._habits = Catalog(), runtime_findings.Habits()
+        self._catalog, self._runtime_findings = Catalog(), runtime_findings.RuntimeFindings()
         self._compiles: dict[str, Compile] = {}
-        self._shortage: str | None = None
+        self._out_of_memory: str | None = None
         self._has_started = False
         self._has_ended = threading.Event()
         self._left_out: list[str] = []
@@ -95,7 +95,7 @@ class Recorder:
             if self._has_started or not self.is_on:
                 return
             self._has_started = True
-        self._journal().open()
+        self._run_stats().open()
         if self._folder() or self._parts():
             threading.Thread(
                 target=self._keep_publishing, name="pocketpod-report", daemon=True
@@ -113,10 +113,10 @@ class Recorder:
         finally:
             self._compiles.pop(request.program, None)
         with self._lock:
-            self._publish_news(self._habits.note_compile(request))
+            self._publish_news(self._runtime_findings.note_compile(request))
 
     def add(self, key: str, described: Described, serialized_pod: str) -> int:
-        """Returns the program's entry in the journal. Those with one `key` are one program."""
+        """Returns the program's entry in the run_stats. Those with one `key` are one program."""
         self.start()
         key = hashlib.sha256(f"{key} {described.name} {serialized_pod}".encode()).hexdigest()[:16]
         if (known := self._catalog.number_of(key)) is not None:
@@ -124,7 +124,7 @@ class Recorder:
         pod, request = topology.deserialize(serialized_pod), self._compiles.get(described.name)
         called_at = request.called_at if request else ""
         try:
-            program = Program(described, pod, self._settings().limit_on(pod), called_at)
+            program = AnalysisContext(described, pod, self._settings().limit_on(pod), called_at)
             with self._lock:
                 is_users = request is None or runtime_findings.is_users(request)
                 entry = self._catalog.add(key, program, is_users=is_users)
@@ -140,10 +140,12 @@ class Recorder:
 
     def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> None:
         with self._lock:
-            self._publish_news(self._habits.note_spanning_read(x, hosts, is_constant=is_constant))
+            self._publish_news(
+                self._runtime_findings.note_spanning_read(x, hosts, is_constant=is_constant)
+            )
 
-    def note_shortage(self, message: str) -> None:
-        self._shortage = message
+    def note_out_of_memory(self, message: str) -> None:
+        self._out_of_memory = message
         self._changes += 1
 
     def findings(self) -> tuple[Finding, ...]:
@@ -189,12 +191,12 @@ class Recorder:
 
     def _keep_publishing(self) -> None:
         paces = [_Pace(with_page=False, least_pause=0)] if self._parts() else []
-        if self._folder() and not LINE.ticket:
+        if self._folder() and not CONTROL_CHANNEL.worker:
             paces.append(_Pace(with_page=True, least_pause=1))
         while not self._has_ended.wait(_TICK_SECONDS):
             for pace in paces:
                 with self._lock:
-                    state, start = (self._journal().read(), self._changes), time.thread_time()
+                    state, start = (self._run_stats().read(), self._changes), time.thread_time()
                     is_due = state != pace.written and time.monotonic() >= pace.due
                     if not is_due or self._has_ended.is_set():
                         continue
@@ -219,7 +221,7 @@ class Recorder:
                 files.write_part(report, parts, self._part_name, folder=folder and str(folder))
             self._published = report
             self._published_codes = {each["code"] for each in report["findings"]}
-            if with_page and folder and not LINE.ticket:
+            if with_page and folder and not CONTROL_CHANNEL.worker:
                 files.contribute(report, folder, job.id) if job else files.write(report, folder)
         except OSError as error:
             _say(f"the report could not be written: {error}")
@@ -228,14 +230,14 @@ class Recorder:
 
     def _report(self, more: list[Finding]) -> Document:
         settings, job = self._settings(), self._job()
-        calls, hbm_bytes, calls_per_sample = self._journal().read()
+        calls, hbm_bytes, calls_per_sample = self._run_stats().read()
         pod = topology.describe(settings.topology, settings.slices)
         with self._lock:
             programs, links = self._catalog.programs(calls), self._catalog.links(calls, pod)
         return document.empty(settings, self._request.command if self._request else sys.argv) | {
             "processes": job.store.count if job else 1,
             "reported_by": [self._host()],
-            "out_of_memory": self._shortage,
+            "out_of_memory": self._out_of_memory,
             "peak_hbm_bytes": max(hbm_bytes, default=0),
             "hbm": {"bytes": hbm_bytes, "calls_per_sample": calls_per_sample},
             "links": links,
@@ -245,9 +247,9 @@ class Recorder:
         }
 
     def _findings(self, more: list[Finding]) -> tuple[Finding, ...]:
-        calls, hbm_bytes, _ = self._journal().read()
+        calls, hbm_bytes, _ = self._run_stats().read()
         with self._lock:
-            found = [*self._catalog.findings(), *self._habits.findings(), *more]
+            found = [*self._catalog.findings(), *self._runtime_findings.findings(), *more]
             called = [each for each in self._catalog.programs(calls) if each["calls"]]
         limit = self._settings().limit_on(self._pod())
         if limit and not any(each.code == "memory-tight" for each in found):
@@ -281,7 +283,7 @@ class Recorder:
 
     def _host(self) -> int:
         job = self._job()
-        return job.index if job else LINE.ticket.index if LINE.ticket else 0
+        return job.index if job else CONTROL_CHANNEL.worker.index if CONTROL_CHANNEL.worker else 0
 
 
 def _say(text: str) -> None:

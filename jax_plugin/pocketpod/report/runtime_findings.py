@@ -33,7 +33,7 @@ class _History:
         self.latest, self.compiles = request, self.compiles + 1
 
 
-class Habits:
+class RuntimeFindings:
     def __init__(self) -> None:
         self._histories: dict[tuple[str, str], _History] = {}
         self._reads: dict[str, Finding] = {}

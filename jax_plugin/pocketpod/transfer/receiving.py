@@ -20,19 +20,19 @@ WAIT_SECONDS = 0.1
 class _Target:
     kind: trees.Kind
     put_arguments: Any
-    adoption: tuple[Any, int, tuple[Any, ...]] | None
-    """For an array on the pod; see `_native.Incoming.adopt`."""
+    redirect: tuple[Any, int, tuple[Any, ...]] | None
+    """For an array on the pod; see `_native.Incoming.redirect_uploads`."""
     finish: Callable[[Any], Any] | None
 
     @property
     def is_uploaded(self) -> bool:
-        return self.kind.sharding is not None and not self.adoption
+        return self.kind.sharding is not None and not self.redirect
 
 
 @dataclasses.dataclass(frozen=True)
 class _Plan:
     tree: _native.Tree
-    adoptions: list[Any]
+    redirects: list[Any]
     uploaded: Sequence[tuple[int, _Target]]
     """The leaves that are not for the pod."""
     finished: Sequence[tuple[int, Callable[[Any], Any]]]
@@ -49,7 +49,7 @@ def pull(
     incoming = _native.Incoming(plan.tree, memory)
     # What may fail on this side comes first, or the offer would be used up for nothing.
     with jax.transfer_guard_host_to_device("allow"):
-        results = incoming.adopt(arrays.put, plan.adoptions)
+        results = incoming.redirect_uploads(arrays.put, plan.redirects)
     for leaf, finish in plan.finished:
         results[leaf] = finish(results[leaf])
     cancel = start(incoming)
@@ -71,7 +71,7 @@ def _plan(structs: Any, outline: trees.Outline) -> _Plan:
     leaves = list(enumerate(targets[number] for number in outline.numbers))
     return _Plan(
         trees.to_native(structs, outline, [target.kind for target in targets]),
-        adoptions=[target.adoption for target in targets],
+        redirects=[target.redirect for target in targets],
         uploaded=[(leaf, target) for leaf, target in leaves if target.is_uploaded],
         finished=[(leaf, t.finish) for leaf, t in leaves if t.finish and not t.is_uploaded],
     )
@@ -123,11 +123,11 @@ def _target(
     put = functools.partial(
         arrays.put_arguments, aval, kind.sharding, kind.devices, committed=is_committed
     )
-    adoption = None
+    redirect = None
     if kind.is_on_pod:
-        marks, pieces = arrays.marks(kind.tile_shape, kind.dtype, kind.slots)
-        adoption = marks, len(pieces), put(pieces)
-    return _Target(kind, put, adoption, arrays.finisher(dtype, sharding, layout))
+        markers, pieces = arrays.markers(kind.tile_shape, kind.dtype, kind.slots)
+        redirect = markers, len(pieces), put(pieces)
+    return _Target(kind, put, redirect, arrays.finisher(dtype, sharding, layout))
 
 
 def _upload(incoming: _native.Incoming, leaf: int, target: _Target) -> Any:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from pocketpod._native import format_bytes
-from pocketpod.analysis.context import Program
+from pocketpod.analysis.context import AnalysisContext
 from pocketpod.analysis.findings import NOTABLE_SHARE, Finding
 from pocketpod.analysis.memory import liveness, usage
-from pocketpod.analysis.memory.usage import Port
+from pocketpod.analysis.memory.usage import ArraySpec
 from pocketpod.analysis.text import array_type
 
 _TIGHT = 0.1
@@ -17,7 +17,7 @@ _TIGHT = 0.1
 _MOST_DONATIONS_TRIED = 6
 
 
-def find(program: Program) -> Iterator[Finding]:
+def find(program: AnalysisContext) -> Iterator[Finding]:
     use = program.memory
     if use.limit_bytes:
         yield from tightness(program.described.name, use.total_bytes, use.limit_bytes, program.line)
@@ -56,7 +56,7 @@ def replication(
     )
 
 
-def _replicated_arrays(program: Program) -> Iterator[Finding]:
+def _replicated_arrays(program: AnalysisContext) -> Iterator[Finding]:
     """One finding for the arrays of one type."""
     described, block, devices = program.described, program.entry.block, len(program.device_ids)
     for ports, values in (
@@ -75,7 +75,7 @@ def _replicated_arrays(program: Program) -> Iterator[Finding]:
             yield replication(kind, port.name + more, size, devices, program.hbm_bytes, line)
 
 
-def _missed_donations(program: Program) -> Iterator[Finding]:
+def _missed_donations(program: AnalysisContext) -> Iterator[Finding]:
     parameters, results = program.described.parameters, program.described.results
     donations, temporaries = usage.donations_of(program.view), program.memory.temp_bytes
     notable, tries = NOTABLE_SHARE * program.hbm_bytes, 0
@@ -98,7 +98,7 @@ def _missed_donations(program: Program) -> Iterator[Finding]:
             )
 
 
-def _arguments(parameters: Sequence[Port]) -> dict[str, list[int]]:
+def _arguments(parameters: Sequence[ArraySpec]) -> dict[str, list[int]]:
     """Each with its leaves, the largest first."""
     leaves = collections.defaultdict(list)
     for i, port in enumerate(parameters):
@@ -112,8 +112,8 @@ def _arguments(parameters: Sequence[Port]) -> dict[str, list[int]]:
 
 def _pairs(
     leaves: Sequence[int],
-    parameters: Sequence[Port],
-    results: Sequence[Port],
+    parameters: Sequence[ArraySpec],
+    results: Sequence[ArraySpec],
     donations: dict[int, int],
 ) -> dict[int, int]:
     """The leaf whose place each result would take. Like JAX, this goes by type and then order."""
@@ -126,7 +126,7 @@ def _pairs(
     return {waiting.popleft(): i for i, waiting in places if waiting and i not in donated}
 
 
-def _padding(program: Program) -> Iterator[Finding]:
+def _padding(program: AnalysisContext) -> Iterator[Finding]:
     wasted, worst = program.memory.padding_bytes, program.memory.most_padded
     if worst and wasted > NOTABLE_SHARE * program.hbm_bytes:
         factor = worst.bytes / max(worst.bytes - worst.padding_bytes, 1)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from pocketpod._native import format_bytes
-from pocketpod.analysis.context import Program
+from pocketpod.analysis.context import AnalysisContext
 from pocketpod.analysis.findings import NOTABLE_SHARE, Finding
 from pocketpod.analysis.fusion import PRODUCTS
 from pocketpod.analysis.graph import Op, Value
@@ -19,12 +19,12 @@ _LARGE_BYTES = 32 << 20
 _ON_THE_WAY_TO_A_SLICE = frozenset(("all-gather", "slice"))
 
 
-def find(program: Program, found: Sequence[Placed]) -> Iterator[Finding]:
+def find(program: AnalysisContext, found: Sequence[Placed]) -> Iterator[Finding]:
     yield from _slow_links(program, [each for each in found if each.collective.crosses_slices])
     yield from _reshards(program, [each for each in found if each.op.kind == "all-gather"])
 
 
-def _slow_links(program: Program, crossing: Sequence[Placed]) -> Iterator[Finding]:
+def _slow_links(program: AnalysisContext, crossing: Sequence[Placed]) -> Iterator[Finding]:
     """Data parallelism is meant to cross slices, so the sums of weights' gradients are left out.
 
     No later layer waits for them, though they are in the loop of the backward pass.
@@ -89,7 +89,7 @@ def _name(op: Op) -> str:
     return str(op.instruction.metadata.op_name)
 
 
-def _reshards(program: Program, gathers: Sequence[Placed]) -> Iterator[Finding]:
+def _reshards(program: AnalysisContext, gathers: Sequence[Placed]) -> Iterator[Finding]:
     large = min(NOTABLE_SHARE * program.hbm_bytes, _LARGE_BYTES)
     by_line = {}
     for each in sorted(gathers, key=lambda each: each.collective.bytes):

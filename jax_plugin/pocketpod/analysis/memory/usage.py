@@ -53,7 +53,7 @@ class Memory:
         return self.argument_bytes + self.output_bytes - self.alias_bytes + self.temp_bytes
 
 
-class Port(Protocol):
+class ArraySpec(Protocol):
     """A parameter or a result."""
 
     @property
@@ -67,7 +67,7 @@ class Port(Protocol):
 
 
 def estimate(
-    view: hlo.Message, parameters: Sequence[Port], results: Sequence[Port], devices: int
+    view: hlo.Message, parameters: Sequence[ArraySpec], results: Sequence[ArraySpec], devices: int
 ) -> tuple[Memory, Memory]:
     """What the partitioned `view` takes in HBM, and in its host's memory."""
     entry = graph.read(view)
@@ -75,7 +75,7 @@ def estimate(
     usage = liveness.usage(entry, donations, on_host(parameters))
     donated = [parameters[i] for i in donations.values()]
 
-    def buffers() -> Iterator[tuple[hlo.Shape, str, Port | None, graph.Value]]:
+    def buffers() -> Iterator[tuple[hlo.Shape, str, ArraySpec | None, graph.Value]]:
         for port, value in zip(parameters, entry.parameters, strict=True):
             yield port.shape, "argument", port, value
         for i, (port, value) in enumerate(zip(results, entry.results, strict=True)):
@@ -84,7 +84,9 @@ def estimate(
         for value in usage.temporaries:
             yield value.shape, "temporary", None, value
 
-    def described(shape: hlo.Shape, kind: str, port: Port | None, value: graph.Value) -> Buffer:
+    def described(
+        shape: hlo.Shape, kind: str, port: ArraySpec | None, value: graph.Value
+    ) -> Buffer:
         return Buffer(
             shape.bytes_on_chip,
             kind,
@@ -123,7 +125,7 @@ def donations_of(view: hlo.Message) -> dict[int, int]:
     }
 
 
-def on_host(ports: Sequence[Port]) -> set[int]:
+def on_host(ports: Sequence[ArraySpec]) -> set[int]:
     return {i for i, port in enumerate(ports) if port.memory_kind != "device"}
 
 
@@ -140,9 +142,9 @@ def _padding(shape: hlo.Shape) -> int:
     return shape.bytes_on_chip - shape.bytes
 
 
-def _bytes_in_hbm(ports: Iterable[Port]) -> int:
+def _bytes_in_hbm(ports: Iterable[ArraySpec]) -> int:
     return sum(port.shape.bytes_on_chip for port in ports if port.memory_kind == "device")
 
 
-def _bytes_on_host(ports: Iterable[Port]) -> int:
+def _bytes_on_host(ports: Iterable[ArraySpec]) -> int:
     return sum(port.shape.bytes for port in ports if port.memory_kind != "device")

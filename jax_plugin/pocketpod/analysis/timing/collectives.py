@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pocketpod import hlo
-from pocketpod.analysis.context import Mesh, Program
+from pocketpod.analysis.context import AnalysisContext, Mesh
 from pocketpod.analysis.graph import Op, Value
 from pocketpod.analysis.scopes import Scope
 from pocketpod.analysis.timing.network import Array, Network, Route
@@ -76,7 +76,7 @@ class _Pattern:
     crosses_slices: bool
 
 
-def find(program: Program) -> list[Placed]:
+def find(program: AnalysisContext) -> list[Placed]:
     ops = [
         (op, outcome, scope)
         for scope in program.entry.walk()
@@ -126,7 +126,7 @@ def slice_taken(value: Value, scope: Scope, through: frozenset[str] = frozenset(
     return None
 
 
-def part_numbers(cut: Op, program: Program) -> Array | None:
+def part_numbers(cut: Op, program: AnalysisContext) -> Array | None:
     """For each device, a number for the part that it takes. None if that depends on data."""
     offsets = []
     for value in cut.operands[1:]:
@@ -137,7 +137,7 @@ def part_numbers(cut: Op, program: Program) -> Array | None:
 
 
 class _Finder:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: AnalysisContext) -> None:
         self._program = program
         self._network = Network(program.pod, program.device_ids)
         self._patterns: dict[object, _Pattern] = {}

@@ -13,8 +13,8 @@ import numpy.typing as npt
 from jax.extend.mlir import ir
 
 from pocketpod.compat import xla
-from pocketpod.compiler.description import Port
-from pocketpod.compiler.program import Source
+from pocketpod.compiler.description import ArraySpec
+from pocketpod.compiler.program import Program
 from pocketpod.compiler.serialization import Compiled
 from pocketpod.errors import error
 from pocketpod.executors import runner
@@ -22,18 +22,18 @@ from pocketpod.executors.devices import Devices
 from pocketpod.executors.dry import pruning
 from pocketpod.executors.dry.flow import Flow
 from pocketpod.executors.fold.errors import Unfoldable
-from pocketpod.executors.fold.program import Built, Program, Stack, stacks_among
-from pocketpod.executors.fold.tiling import Placement
+from pocketpod.executors.fold.program import Built, FoldedProgram, Stack, stacks_among
+from pocketpod.executors.fold.tiling import Tiling
 
 _TINY_BYTES = 1 << 20
 _MAX_CHAIN = 32
 _MAX_KEPT_VARIANTS = 16
 
 
-def prepare(source: Source, devices: Devices, limit: int) -> runner.Prepared:
+def prepare(source: Program, devices: Devices, limit: int) -> runner.Prepared:
     """Compiles nothing yet, since what is to run depends on which arguments have been computed."""
     try:
-        program = Program(source, devices)
+        program = FoldedProgram(source, devices)
     except Unfoldable as cause:
         raise _refusal(source.name, cause) from None
     parameters = [
@@ -90,7 +90,7 @@ class _Plan:
 
 
 class _Parts:
-    def __init__(self, program: Program, limit: int) -> None:
+    def __init__(self, program: FoldedProgram, limit: int) -> None:
         self._program, self._limit = program, limit
         self._flow = functools.partial(Flow, limit=limit)
         self._plan = functools.lru_cache(_MAX_KEPT_VARIANTS)(self._make_plan)
@@ -154,7 +154,7 @@ class _Parts:
         self,
         unknown: tuple[int, ...],
         results: tuple[int, ...],
-        stacks: tuple[Placement | None, ...],
+        stacks: tuple[Tiling | None, ...],
         with_effects: bool,
     ) -> Built:
         def narrow(module: ir.Module) -> tuple[list[int], list[int]]:
@@ -171,7 +171,7 @@ class _Parts:
             raise _refusal(self._program.description.name, cause) from None
 
 
-def _state(argument: Any, port: Port) -> _State:
+def _state(argument: Any, port: ArraySpec) -> _State:
     if argument is None:
         return _State.UNCOMPUTED
     if isinstance(argument, _Deferred) and 0 < argument.chain < _MAX_CHAIN:
@@ -190,7 +190,7 @@ def _read(array: Any, piece: int) -> tuple[npt.NDArray[Any], bool]:
     return xla.read(_array(array), piece)
 
 
-def _idle(results: Sequence[Port]) -> runner.Runner:
+def _idle(results: Sequence[ArraySpec]) -> runner.Runner:
     """One that has nothing to run."""
 
     def nothing(*_: object) -> Any:
@@ -209,7 +209,7 @@ def _idle(results: Sequence[Port]) -> runner.Runner:
     )
 
 
-def _bytes(port: Port) -> int:
+def _bytes(port: ArraySpec) -> int:
     return math.prod(port.whole) * -(-port.shape.bits // 8)
 
 

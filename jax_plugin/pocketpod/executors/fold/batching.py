@@ -7,13 +7,13 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from pocketpod.compiler.replica_classes import Slots
+from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.executors.fold import convolutions, dots, ops
 from pocketpod.executors.fold.graph import Node
 from pocketpod.executors.fold.ops import Value
-from pocketpod.executors.fold.per_device import Spread
+from pocketpod.executors.fold.per_device import PerDeviceValue
 
-Rule = Callable[[Node, Sequence[Spread], Slots], list[Spread]]
+Rule = Callable[[Node, Sequence[PerDeviceValue], ReplicaClasses], list[PerDeviceValue]]
 
 _ELEMENTWISE = """
     abs add and atan2 bitcast_convert cbrt ceil compare complex convert cosine count_leading_zeros
@@ -40,7 +40,9 @@ def applies_to(node: Node) -> bool:
     return all(var.slots.count == 1 for var in node.operands[_arrays(node) :])
 
 
-def apply(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread]:
+def apply(
+    node: Node, operands: Sequence[PerDeviceValue], slots: ReplicaClasses
+) -> list[PerDeviceValue]:
     return _RULES[node.kind](node, operands, slots)
 
 
@@ -50,17 +52,19 @@ def _arrays(node: Node) -> int:
 
 
 def _widen(
-    node: Node, operands: Sequence[Value], slots: Slots, **attributes: ir.Attribute
-) -> list[Spread]:
+    node: Node, operands: Sequence[Value], slots: ReplicaClasses, **attributes: ir.Attribute
+) -> list[PerDeviceValue]:
     op = ops.clone(node.op, operands)
     for name, attribute in attributes.items():
         op.attributes[name] = attribute
     for result, var in zip(op.results, node.results, strict=True):
         result.set_type(ops.tensor([slots.count, *var.dims], var.element))
-    return [Spread(result, slots.of) for result in op.results]
+    return [PerDeviceValue(result, slots.of) for result in op.results]
 
 
-def _plain(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread]:
+def _plain(
+    node: Node, operands: Sequence[PerDeviceValue], slots: ReplicaClasses
+) -> list[PerDeviceValue]:
     def prefixed(name: str, first: Sequence[int], shift: int = 0) -> ir.Attribute:
         listed: Any = node.op.attributes[name]
         return ops.numbers([*first, *(value + shift for value in listed)])
@@ -84,13 +88,15 @@ def _plain(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread]
     return _widen(node, values, slots, **attributes)
 
 
-def _barrier(node: Node, operands: Sequence[Spread], _: Slots) -> list[Spread]:
+def _barrier(
+    node: Node, operands: Sequence[PerDeviceValue], _: ReplicaClasses
+) -> list[PerDeviceValue]:
     arrays = [operand.array for operand in operands]
     op = ir.Operation.create(node.op.name, [array.type for array in arrays], arrays)
-    return [Spread(array, x.rows) for array, x in zip(op.results, operands, strict=True)]
+    return [PerDeviceValue(array, x.rows) for array, x in zip(op.results, operands, strict=True)]
 
 
-def _start_vectors(starts: Sequence[Spread], rows: Any, slots: Slots) -> Value:
+def _start_vectors(starts: Sequence[PerDeviceValue], rows: Any, slots: ReplicaClasses) -> Value:
     """For each slot, its row and then its start indices."""
     columns = [ops.constant(rows), *(start.store(slots) for start in starts)]
     return ops.concatenate([ops.reshape(_as_index(c), [slots.count, 1]) for c in columns], axis=1)
@@ -103,30 +109,34 @@ def _as_index(start: Value) -> Value:
     return ops.convert(start, ops.integer(64))
 
 
-def _dynamic_slice(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread]:
+def _dynamic_slice(
+    node: Node, operands: Sequence[PerDeviceValue], slots: ReplicaClasses
+) -> list[PerDeviceValue]:
     (array, *starts), sizes = operands, node.results[0].dims
     stack, rows = array.as_stack(len(slots.of))
     if any(var.slots.count > 1 for var in node.operands[1:]):
         vectors = _start_vectors(starts, rows[slots.first], slots)
-        return [Spread(ops.gather(stack, vectors, sizes), slots.of)]
+        return [PerDeviceValue(ops.gather(stack, vectors, sizes), slots.of)]
     dims = [ops.dims_of(stack)[0], *sizes]
     result = ops.tensor(dims, node.results[0].element)
     at = _same_starts(starts)
     sliced = ops.create("dynamic_slice", result, [stack, *at], slice_sizes=ops.numbers(dims))
-    return [Spread(sliced, rows)]
+    return [PerDeviceValue(sliced, rows)]
 
 
-def _same_starts(starts: Sequence[Spread]) -> list[Value]:
+def _same_starts(starts: Sequence[PerDeviceValue]) -> list[Value]:
     values = [start.at(0) for start in starts]
     return [ops.zeros([], values[0].type.element_type) if values else ops.constant(0), *values]
 
 
-def _dynamic_update_slice(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread]:
+def _dynamic_update_slice(
+    node: Node, operands: Sequence[PerDeviceValue], slots: ReplicaClasses
+) -> list[PerDeviceValue]:
     array, update, *starts = operands
     stack, updates = array.store(slots), update.store(slots)
     if all(var.slots.count == 1 for var in node.operands[2:]):
         at = _same_starts(starts)
-        return [Spread(ops.create(node.kind, stack.type, [stack, updates, *at]), slots.of)]
+        return [PerDeviceValue(ops.create(node.kind, stack.type, [stack, updates, *at]), slots.of)]
 
     # Where the op moves an update that sticks out, a scatter would drop it.
     vectors = _start_vectors(starts, np.arange(slots.count), slots)
@@ -151,7 +161,7 @@ def _dynamic_update_slice(node: Node, operands: Sequence[Spread], slots: Slots) 
         scatter_dimension_numbers=layout,
         unique_indices=ir.BoolAttr.get(True),
     )
-    return [Spread(scattered, slots.of)]
+    return [PerDeviceValue(scattered, slots.of)]
 
 
 _RULES: dict[str, Rule] = {

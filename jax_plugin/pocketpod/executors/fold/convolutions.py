@@ -6,11 +6,11 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from pocketpod.compiler.replica_classes import Indices, Slots
+from pocketpod.compiler.replica_classes import Indices, ReplicaClasses
 from pocketpod.executors.fold import ops, reductions
 from pocketpod.executors.fold.graph import Node
 from pocketpod.executors.fold.ops import Value
-from pocketpod.executors.fold.per_device import Spread
+from pocketpod.executors.fold.per_device import PerDeviceValue
 
 KIND = "convolution"
 
@@ -19,7 +19,9 @@ def shares_kernel(node: Node) -> bool:
     return node.operands[1].slots.count == 1 and _count(node, "batch_group_count") == 1
 
 
-def batched(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread]:
+def batched(
+    node: Node, operands: Sequence[PerDeviceValue], slots: ReplicaClasses
+) -> list[PerDeviceValue]:
     """For one that shares its kernel. The slots join the batch."""
     layout, dims = _layout(node), node.results[0].dims
     images = _joined(operands[0].store(slots), layout.input_batch_dimension)
@@ -28,7 +30,7 @@ def batched(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread
     result = _convolve(node, images, operands[1].at(0), ops.tensor(wide, node.results[0].element))
     split = ops.reshape(result, [*dims[:axis], slots.count, *dims[axis:]])
     order = [axis, *(i for i in range(len(dims) + 1) if i != axis)]
-    return [Spread(ops.transpose(split, order), slots.of)]
+    return [PerDeviceValue(ops.transpose(split, order), slots.of)]
 
 
 def can_sum(node: Node, devices: Indices) -> bool:
@@ -36,7 +38,7 @@ def can_sum(node: Node, devices: Indices) -> bool:
     return len(devices) == 1 and set(counts) == {1}
 
 
-def summed(node: Node, operands: Sequence[Spread], devices: Indices) -> Value:
+def summed(node: Node, operands: Sequence[PerDeviceValue], devices: Indices) -> Value:
     """A row with the sum over one group of `devices`, which join the features."""
     layout, result = _layout(node), node.results[0]
     images = _joined(operands[0].at(devices[0]), layout.input_feature_dimension)

@@ -9,7 +9,7 @@ from pocketpod.compiler.replica_classes import Indices, indices
 from pocketpod.executors.fold import ops, reductions
 from pocketpod.executors.fold.graph import Node, Var
 from pocketpod.executors.fold.ops import Value
-from pocketpod.executors.fold.per_device import Spread
+from pocketpod.executors.fold.per_device import PerDeviceValue
 from pocketpod.executors.fold.plan import Loop
 
 
@@ -24,8 +24,10 @@ def run_once(node: Node, piece: Callable[[Var], Value]) -> list[Value]:
     return list(ops.flatten(ops.clone(node.op, operands, captured).results))
 
 
-def run(loop: Loop, values: Mapping[Var, Spread], active: Spread | None) -> dict[Var, Spread]:
-    """The loop's exports and sums. Slots that are not `active` are left out."""
+def run(
+    loop: Loop, values: Mapping[Var, PerDeviceValue], active: PerDeviceValue | None
+) -> dict[Var, PerDeviceValue]:
+    """The loop's exports and sums. ReplicaClasses that are not `active` are left out."""
     slots = loop.slots
     arrays = [var for var in loop.exports if not var.is_token]
     sums = [(node, _terms(node, loop)) for node in loop.sums]
@@ -86,11 +88,13 @@ def run(loop: Loop, values: Mapping[Var, Spread], active: Spread | None) -> dict
     state += [values[root].array if root in values else ops.token() for root in roots]
     final = iter(ops.while_loop(lambda step, *_: ops.compare(step, "LT", count), body, state)[1:])
 
-    results = {var: Spread.stack(next(final), var.slots.of) for var in arrays}
+    results = {var: PerDeviceValue.stack(next(final), var.slots.of) for var in arrays}
     for node, terms in sums:
         results[node.results[0]] = terms.finish(next(final), node.results[0].element)
     tokens = dict(zip(roots, final, strict=True))
-    return results | {var: Spread(tokens[chains[var]]) for var in loop.exports if var.is_token}
+    return results | {
+        var: PerDeviceValue(tokens[chains[var]]) for var in loop.exports if var.is_token
+    }
 
 
 def _terms(node: Node, loop: Loop) -> reductions.Terms:
@@ -108,7 +112,7 @@ def _token_chains(loop: Loop) -> dict[Var, Var]:
     return chains
 
 
-def _active_slots(loop: Loop, active: Spread | None) -> tuple[Value | None, Value]:
+def _active_slots(loop: Loop, active: PerDeviceValue | None) -> tuple[Value | None, Value]:
     """The slots with the active ones first, and how many those are."""
     count = loop.slots.count
     if active is None:

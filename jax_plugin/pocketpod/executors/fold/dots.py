@@ -9,11 +9,11 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from pocketpod.compiler.replica_classes import Indices, Slots, indices
+from pocketpod.compiler.replica_classes import Indices, ReplicaClasses, indices
 from pocketpod.executors.fold import convolutions, ops, reductions
 from pocketpod.executors.fold.graph import Node
 from pocketpod.executors.fold.ops import Value
-from pocketpod.executors.fold.per_device import Spread
+from pocketpod.executors.fold.per_device import PerDeviceValue
 
 KINDS = ("dot", "dot_general")
 
@@ -63,7 +63,7 @@ def _product(node: Node, left: _Side, right: _Side, element: ir.Type) -> Value:
     return ops.create("dot_general", result, [left.array, right.array], **attributes)
 
 
-def _sharers(shared: Slots, slots: Slots) -> Indices:
+def _sharers(shared: ReplicaClasses, slots: ReplicaClasses) -> Indices:
     """A device for each of `slots`, in rows whose devices have the same slot in `shared`."""
     labels = shared.of[slots.first]
     if np.ptp(np.bincount(labels)) > 0:
@@ -71,7 +71,9 @@ def _sharers(shared: Slots, slots: Slots) -> Indices:
     return slots.first[np.argsort(labels, kind="stable")].reshape(shared.count, -1)
 
 
-def batched(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread]:
+def batched(
+    node: Node, operands: Sequence[PerDeviceValue], slots: ReplicaClasses
+) -> list[PerDeviceValue]:
     """One operand, as a rule the weights, is not repeated for the devices that share it."""
     saved = [math.prod(var.dims) * slots.count - var.elements for var in node.operands]
     shared = int(saved[1] >= saved[0])
@@ -86,10 +88,12 @@ def batched(node: Node, operands: Sequence[Spread], slots: Slots) -> list[Spread
     rest = [axis for axis in range(1, len(result.dims) + 2) if axis != sharers]
     stack = ops.reshape(ops.transpose(product, [0, sharers, *rest]), [slots.count, *result.dims])
     row_of_slot = np.argsort(slots.of[devices.ravel()])
-    return [Spread(stack, indices(row_of_slot[slots.of]))]
+    return [PerDeviceValue(stack, indices(row_of_slot[slots.of]))]
 
 
-def summed(dot: Node, operands: Sequence[Spread], after: Sequence[Node], total: Node) -> Spread:
+def summed(
+    dot: Node, operands: Sequence[PerDeviceValue], after: Sequence[Node], total: Node
+) -> PerDeviceValue:
     """The psum `total` of a product, as one product that contracts over the devices too.
 
     This is how a weight's gradient is summed without ever holding one for each device. `after` are

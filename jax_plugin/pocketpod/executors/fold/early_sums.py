@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from jax.extend.mlir import ir
 
-from pocketpod.compiler.replica_classes import Slots
+from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.executors.fold import plan, reductions
 from pocketpod.executors.fold.exchanges import Split
 from pocketpod.executors.fold.graph import Block, Node, Var
@@ -59,7 +59,7 @@ def _move_into_loop(total: Node, block: Block, uses: collections.Counter[Var]) -
 
     sum_first(loop, i, block)
     sum_first(step, term, body)
-    total.exchange = Split(Slots.one(len(whole.slots.of)).of, [1] * len(whole.dims))
+    total.exchange = Split(ReplicaClasses.one(len(whole.slots.of)).of, [1] * len(whole.dims))
     return True
 
 

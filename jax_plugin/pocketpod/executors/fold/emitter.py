@@ -8,11 +8,11 @@ import numpy as np
 
 from pocketpod.compat import callbacks
 from pocketpod.compiler.locations import source_of
-from pocketpod.compiler.replica_classes import Slots
+from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.executors.fold import batching, device_loop, dots, ops, plan
 from pocketpod.executors.fold.graph import Block, Node, Var
 from pocketpod.executors.fold.ops import Value
-from pocketpod.executors.fold.per_device import Spread, load_all, store_all
+from pocketpod.executors.fold.per_device import PerDeviceValue, load_all, store_all
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,15 +23,15 @@ class _Active:
     that could have an effect, fail or run for ever.
     """
 
-    flags: Spread
-    slots: Slots
+    flags: PerDeviceValue
+    slots: ReplicaClasses
 
     def also(self, outer: "_Active | None") -> "_Active":
         if outer is None:
             return self
         slots = self.slots | outer.slots
         both = ops.elementwise("and", self.flags.store(slots), outer.flags.store(slots))
-        return _Active(Spread.load(both, slots), slots)
+        return _Active(PerDeviceValue.load(both, slots), slots)
 
     def any(self) -> Value:
         return ops.any_of(self.flags.store(self.slots))
@@ -41,13 +41,13 @@ class Emitter:
     def __init__(self, devices: int, host_callbacks: list[object]) -> None:
         """It may add to `host_callbacks`."""
         self._devices = np.arange(devices)
-        self._one_slot = Slots.one(devices)
+        self._one_slot = ReplicaClasses.one(devices)
         self._host_callbacks = host_callbacks
-        self._values: dict[Var, Spread] = {}
+        self._values: dict[Var, PerDeviceValue] = {}
 
     def block(
-        self, block: Block, arguments: Sequence[Spread], active: _Active | None = None
-    ) -> list[Spread]:
+        self, block: Block, arguments: Sequence[PerDeviceValue], active: _Active | None = None
+    ) -> list[PerDeviceValue]:
         values = self._values
         values.update(zip(block.arguments, arguments, strict=True))
         for step in plan.plan(block, active.slots if active else self._one_slot):
@@ -60,14 +60,20 @@ class Emitter:
                     values.update(zip(step.node.results, self._single(step, active), strict=True))
         return [values[var] for var in block.results]
 
-    def _single(self, step: plan.Single, active: _Active | None) -> list[Spread]:
+    def _single(self, step: plan.Single, active: _Active | None) -> list[PerDeviceValue]:
         node = step.node
-        if step.way is plan.Way.ONCE:
-            return [*map(Spread, device_loop.run_once(node, lambda var: self._values[var].at(0)))]
+        if step.way is plan.Strategy.ONCE:
+            return [
+                *map(
+                    PerDeviceValue, device_loop.run_once(node, lambda var: self._values[var].at(0))
+                )
+            ]
         if node.table is not None:
             (var,) = node.results
             table = ops.convert(ops.constant(node.table[var.slots.first]), var.element)
-            return [Spread.stack(ops.reshape(table, [var.slots.count, *var.dims]), var.slots.of)]
+            return [
+                PerDeviceValue.stack(ops.reshape(table, [var.slots.count, *var.dims]), var.slots.of)
+            ]
         self._check_attendance(node, active)
         if step.absorbed:
             dot, *after = step.absorbed
@@ -75,16 +81,18 @@ class Emitter:
         operands = self._operands(node)
         if node.exchange is not None:
             return [node.exchange.apply(operands[0], node.operands[0].slots)]
-        if step.way is plan.Way.BATCHED:
+        if step.way is plan.Strategy.BATCHED:
             return batching.apply(node, operands, step.slots)
         if node.kind == "while":
             return self._while(node, operands, active)
         return self._branches(node, operands[0], active)
 
-    def _operands(self, node: Node) -> list[Spread]:
+    def _operands(self, node: Node) -> list[PerDeviceValue]:
         return [self._values[var] for var in node.operands]
 
-    def _while(self, node: Node, first: Sequence[Spread], outer: _Active | None) -> list[Spread]:
+    def _while(
+        self, node: Node, first: Sequence[PerDeviceValue], outer: _Active | None
+    ) -> list[PerDeviceValue]:
         condition, body = node.blocks
         slots = [var.slots for var in body.arguments]
         going_slots = condition.results[0].slots
@@ -96,10 +104,10 @@ class Emitter:
             return store_all(self.block(body, load_all(state, slots), active), slots)
 
         def still_in(going: Value) -> _Active:
-            return _Active(Spread.load(going, going_slots), going_slots).also(outer)
+            return _Active(PerDeviceValue.load(going, going_slots), going_slots).also(outer)
 
         def advance_some(going: Value, *state: Value) -> list[Value]:
-            active, flags = still_in(going), Spread.load(going, going_slots)
+            active, flags = still_in(going), PerDeviceValue.load(going, going_slots)
             after = advance(state, active)
             for i, (old, new) in enumerate(zip(body.arguments, body.results, strict=True)):
                 if new is not old and not old.is_token:
@@ -116,7 +124,9 @@ class Emitter:
             state = ops.while_loop(lambda going, *_: still_in(going).any(), advance_some, state)[1:]
         return load_all(state, slots)
 
-    def _branches(self, node: Node, choice: Spread, outer: _Active | None) -> list[Spread]:
+    def _branches(
+        self, node: Node, choice: PerDeviceValue, outer: _Active | None
+    ) -> list[PerDeviceValue]:
         slots = [var.slots for var in node.results]
         types = [_stored_type(var) for var in node.results]
         choice_slots = node.operands[0].slots
@@ -136,7 +146,7 @@ class Emitter:
         for branch, flags in zip(
             node.blocks, _takers(node, choice.store(choice_slots)), strict=True
         ):
-            takers = Spread.load(flags, choice_slots)
+            takers = PerDeviceValue.load(flags, choice_slots)
             active = _Active(takers, choice_slots).also(outer)
             taken = ops.with_regions("if", types, [active.any()], [], [take(branch, active), skip])
             results = [

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pocketpod.compiler.replica_classes import Groups, Indices, Slots, indices
+from pocketpod.compiler.replica_classes import Groups, Indices, ReplicaClasses, indices
 from pocketpod.executors.fold import ops
 from pocketpod.executors.fold.ops import Value
-from pocketpod.executors.fold.per_device import Spread
+from pocketpod.executors.fold.per_device import PerDeviceValue
 
 
 class Exchange(abc.ABC):
@@ -20,11 +20,11 @@ class Exchange(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def slots(self, operand: Slots) -> Slots:
+    def slots(self, operand: ReplicaClasses) -> ReplicaClasses:
         """Those of the result."""
 
     @abc.abstractmethod
-    def apply(self, operand: Spread, slots: Slots) -> Spread:
+    def apply(self, operand: PerDeviceValue, slots: ReplicaClasses) -> PerDeviceValue:
         """The result, for an operand that has these slots."""
 
 
@@ -36,7 +36,7 @@ class InGroups(Exchange):
     def awaited(self) -> Indices:
         return self.groups.leader
 
-    def slots(self, operand: Slots) -> Slots:
+    def slots(self, operand: ReplicaClasses) -> ReplicaClasses:
         return self.groups.distinct(operand)[1]
 
 
@@ -46,9 +46,9 @@ class Gather(InGroups):
 
     grid: Sequence[int]
 
-    def apply(self, operand: Spread, slots: Slots) -> Spread:
+    def apply(self, operand: PerDeviceValue, slots: ReplicaClasses) -> PerDeviceValue:
         members, alike = self.groups.distinct(slots)
-        return Spread.stack(untile(operand.at(members), self.grid), alike.of)
+        return PerDeviceValue.stack(untile(operand.at(members), self.grid), alike.of)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,16 +58,18 @@ class Split(Exchange):
     tiles: Indices
     grid: Sequence[int]
 
-    def slots(self, operand: Slots) -> Slots:
-        return operand | Slots.by(self.tiles)
+    def slots(self, operand: ReplicaClasses) -> ReplicaClasses:
+        return operand | ReplicaClasses.by(self.tiles)
 
-    def apply(self, operand: Spread, slots: Slots) -> Spread:
+    def apply(self, operand: PerDeviceValue, slots: ReplicaClasses) -> PerDeviceValue:
         if math.prod(self.grid) == 1:
             return operand
         stack, rows = operand.as_stack(len(self.tiles))
         tiled = tile(stack, self.grid)
         count, per_row, *piece = ops.dims_of(tiled)
-        return Spread(ops.reshape(tiled, [count * per_row, *piece]), rows * per_row + self.tiles)
+        return PerDeviceValue(
+            ops.reshape(tiled, [count * per_row, *piece]), rows * per_row + self.tiles
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,10 +77,10 @@ class AllToAll(InGroups):
     split_axis: int
     concat_axis: int
 
-    def slots(self, operand: Slots) -> Slots:
-        return super().slots(operand) | Slots.by(self.groups.position)
+    def slots(self, operand: ReplicaClasses) -> ReplicaClasses:
+        return super().slots(operand) | ReplicaClasses.by(self.groups.position)
 
-    def apply(self, operand: Spread, slots: Slots) -> Spread:
+    def apply(self, operand: PerDeviceValue, slots: ReplicaClasses) -> PerDeviceValue:
         members, alike = self.groups.distinct(slots)
         count, size, rank = len(members), self.groups.size, len(operand.dims)
         sent = tile(operand.at(members.ravel()), along(self.split_axis, size, rank))
@@ -87,7 +89,7 @@ class AllToAll(InGroups):
         by_receiver = ops.transpose(by_sender, [0, 2, 1, *range(3, 3 + rank)])
         received = ops.reshape(by_receiver, [count * size, size, *chunk])
         joined = untile(received, along(self.concat_axis, size, rank))
-        return Spread.stack(joined, alike.of * size + self.groups.position)
+        return PerDeviceValue.stack(joined, alike.of * size + self.groups.position)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -101,16 +103,16 @@ class Permute(Exchange):
     def awaited(self) -> Indices:
         return indices(np.where(self.sources < 0, np.arange(len(self.sources)), self.sources))
 
-    def slots(self, operand: Slots) -> Slots:
-        return Slots.by(np.append(operand.of, -1)[self.sources])
+    def slots(self, operand: ReplicaClasses) -> ReplicaClasses:
+        return ReplicaClasses.by(np.append(operand.of, -1)[self.sources])
 
-    def apply(self, operand: Spread, slots: Slots) -> Spread:
+    def apply(self, operand: PerDeviceValue, slots: ReplicaClasses) -> PerDeviceValue:
         stack, rows = operand.as_stack(len(self.sources))
         count = ops.dims_of(stack)[0]
         if self.sources.min() < 0:
             nothing = ops.zeros([1, *operand.dims], stack.type.element_type)
             stack = ops.concatenate([stack, nothing])
-        return Spread.stack(stack, indices(np.append(rows, count)[self.sources]))
+        return PerDeviceValue.stack(stack, indices(np.append(rows, count)[self.sources]))
 
 
 def along(axis: int, count: int, rank: int) -> list[int]:

@@ -7,23 +7,23 @@ from typing import Any
 
 import jax
 
-from pocketpod.compiler.program import Source
+from pocketpod.compiler.program import Program
 from pocketpod.compiler.serialization import Compiled
 from pocketpod.errors import error
 from pocketpod.executors import runner, spmd
 from pocketpod.executors.devices import Devices
 from pocketpod.executors.fold import survey
 from pocketpod.executors.fold.errors import Unfoldable
-from pocketpod.executors.fold.program import Program, Stack, stacks_among
+from pocketpod.executors.fold.program import FoldedProgram, Stack, stacks_among
 
 _MAX_KEPT_VARIANTS = 16
 
 
-def prepare(source: Source, devices: Devices, stored: Compiled | None = None) -> runner.Prepared:
+def prepare(source: Program, devices: Devices, stored: Compiled | None = None) -> runner.Prepared:
     """Folds and compiles `source`, unless an earlier compile has `stored` the outcome."""
     if stored is None:
         survey.refuse_unfoldable(source.module, source.callbacks)
-    program = Program(source, devices, stored.view if stored else b"")
+    program = FoldedProgram(source, devices, stored.view if stored else b"")
     code = stored.machine_code if stored else b""
     built = program.load(code) if code else program.build().loaded
     described = dataclasses.replace(

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from pocketpod.compiler.replica_classes import Indices, Slots
+from pocketpod.compiler.replica_classes import Indices, ReplicaClasses
 from pocketpod.executors.fold.exchanges import Exchange
 from pocketpod.executors.fold.ops import Value
 
@@ -20,7 +20,7 @@ class Var:
     """An array or a token, of which every device has a piece."""
 
     type: Any
-    slots: Slots
+    slots: ReplicaClasses
     """Starts as one slot for all, and is refined by `variance.infer`."""
     producer: "Node | None" = None
 
@@ -77,7 +77,7 @@ class Node:
         return [*self.operands, *(var for leaves in self.captured.values() for var in leaves)]
 
 
-def joint_slots(variables: Iterable[Var], start: Slots) -> Slots:
+def joint_slots(variables: Iterable[Var], start: ReplicaClasses) -> ReplicaClasses:
     for var in variables:
         start |= var.slots
     return start

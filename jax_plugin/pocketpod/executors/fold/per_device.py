@@ -7,20 +7,20 @@ from typing import Self
 import numpy as np
 import numpy.typing as npt
 
-from pocketpod.compiler.replica_classes import Indices, Slots
+from pocketpod.compiler.replica_classes import Indices, ReplicaClasses
 from pocketpod.executors.fold import ops
 from pocketpod.executors.fold.ops import Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Spread:
+class PerDeviceValue:
     """Device `d` holds `array[rows[d]]`. Without rows, every device holds `array` itself."""
 
     array: Value
     rows: Indices | None = None
 
     @classmethod
-    def load(cls, stored: Value, slots: Slots) -> Self:
+    def load(cls, stored: Value, slots: ReplicaClasses) -> Self:
         """The inverse of `store`."""
         return cls(stored, slots.of if slots.count > 1 else None)
 
@@ -45,7 +45,7 @@ class Spread:
         dims = [*lead, *self.dims]
         return ops.broadcast(self.array, dims, range(len(lead), len(dims)))
 
-    def store(self, slots: Slots) -> Value:
+    def store(self, slots: ReplicaClasses) -> Value:
         """A row for each slot, or if there is one slot, just its piece."""
         return self.at(slots.first if slots.count > 1 else 0)
 
@@ -56,9 +56,9 @@ class Spread:
         return self.array, self.rows
 
 
-def store_all(spreads: Sequence[Spread], slots: Sequence[Slots]) -> list[Value]:
+def store_all(spreads: Sequence[PerDeviceValue], slots: Sequence[ReplicaClasses]) -> list[Value]:
     return [spread.store(each) for spread, each in zip(spreads, slots, strict=True)]
 
 
-def load_all(stored: Sequence[Value], slots: Sequence[Slots]) -> list[Spread]:
-    return [Spread.load(value, each) for value, each in zip(stored, slots, strict=True)]
+def load_all(stored: Sequence[Value], slots: Sequence[ReplicaClasses]) -> list[PerDeviceValue]:
+    return [PerDeviceValue.load(value, each) for value, each in zip(stored, slots, strict=True)]

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 from jax.extend.mlir import ir
 
-from pocketpod.compiler.replica_classes import Slots
+from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.executors.fold import batching, convolutions, dots, reductions
 from pocketpod.executors.fold.graph import CONTROL_FLOW, Block, Node, Var, joint_slots
 
@@ -21,7 +21,7 @@ WIDE_ELEMENTS = 1 << 24
 """A value with more in all of its slots is wide, unless it comes from one that is as large."""
 
 
-class Way(enum.Enum):
+class Strategy(enum.Enum):
     ONCE = enum.auto()
     """All devices would compute the same."""
     BATCHED = enum.auto()
@@ -35,8 +35,8 @@ class Way(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Single:
     node: Node
-    way: Way
-    slots: Slots
+    way: Strategy
+    slots: ReplicaClasses
     absorbed: Sequence[Node] = ()
     """For a psum, the product that it sums and the ops in between."""
 
@@ -45,7 +45,7 @@ class Single:
 class Loop:
     """Ops that run for one slot after another."""
 
-    slots: Slots
+    slots: ReplicaClasses
     nodes: list[Node] = dataclasses.field(default_factory=list)
     exports: list[Var] = dataclasses.field(default_factory=list)
     """The results that are needed afterwards."""
@@ -53,16 +53,19 @@ class Loop:
     """The psums of its results, which it adds up as it goes."""
 
 
-def plan(block: Block, active: Slots) -> Iterator[Single | Loop]:
+def plan(block: Block, active: ReplicaClasses) -> Iterator[Single | Loop]:
     """`active` has the slots of the flag that says which devices run the block."""
     return _Planner(block, active).steps()
 
 
 class _Planner:
-    def __init__(self, block: Block, active: Slots) -> None:
+    def __init__(self, block: Block, active: ReplicaClasses) -> None:
         self._block = block
         self._active = active
-        self._one, self._each = Slots.one(len(active.of)), Slots.each(len(active.of))
+        self._one, self._each = (
+            ReplicaClasses.one(len(active.of)),
+            ReplicaClasses.each(len(active.of)),
+        )
         self._users: dict[Var, list[Node | None]] = collections.defaultdict(list)
         for node in block.nodes:
             for var in node.inputs:
@@ -70,8 +73,8 @@ class _Planner:
         for var in block.results:
             self._users[var].append(None)
 
-        self._ways: dict[Node, Way] = {}
-        self._slots: dict[Node, Slots] = {}
+        self._ways: dict[Node, Strategy] = {}
+        self._slots: dict[Node, ReplicaClasses] = {}
         self._absorbed: dict[Node, list[Node]] = {}
         self._from_wide: set[Var] = set()
         # Each stage runs its loops, and then its other ops in the program's order.
@@ -81,15 +84,15 @@ class _Planner:
         self._schedule()
 
     def steps(self) -> Iterator[Single | Loop]:
-        loops: dict[int, dict[Slots, Loop]] = collections.defaultdict(dict)
+        loops: dict[int, dict[ReplicaClasses, Loop]] = collections.defaultdict(dict)
         singles: dict[int, list[Single]] = collections.defaultdict(list)
         summed: set[Node] = set()
         for node in self._block.nodes:
             stage, way, slots = self._stages[node], self._ways[node], self._slots[node]
-            if way is Way.LOOPED:
+            if way is Strategy.LOOPED:
                 loop = loops[stage].setdefault(slots, Loop(slots))
                 summed.update(self._add_to(loop, node))
-            elif way is not Way.ABSORBED and node not in summed:
+            elif way is not Strategy.ABSORBED and node not in summed:
                 singles[stage].append(Single(node, way, slots, self._absorbed.get(node, ())))
         for stage in sorted({*loops, *singles}):
             yield from loops[stage].values()
@@ -100,27 +103,27 @@ class _Planner:
         slots = joint_slots([*node.inputs, *node.results], start)
         way = self._ways.get(node) or self._way(node, slots)
         self._ways[node] = way
-        self._slots[node] = slots | self._active if way is Way.LOOPED else slots
+        self._slots[node] = slots | self._active if way is Strategy.LOOPED else slots
 
-    def _way(self, node: Node, slots: Slots) -> Way:
+    def _way(self, node: Node, slots: ReplicaClasses) -> Strategy:
         if node.needs_all or node.table is not None:
-            return Way.TOGETHER
+            return Strategy.TOGETHER
         if slots.count == 1:
-            return Way.ONCE
+            return Strategy.ONCE
         # In a loop, an update would copy the whole of the array that it goes into.
         inputs = node.inputs[:1] if node.kind == "dynamic_update_slice" else node.inputs
         if self._from_wide.isdisjoint(inputs):
             if node.kind in (*dots.KINDS, convolutions.KIND) and self._absorb(node, slots):
-                return Way.ABSORBED
+                return Strategy.ABSORBED
             limit = max([WIDE_ELEMENTS, *(var.elements for var in node.inputs)])
             if all(var.elements <= limit for var in node.results):
                 if batching.applies_to(node):
-                    return Way.BATCHED
-                return Way.TOGETHER if _goes_in_step(node) else Way.LOOPED
+                    return Strategy.BATCHED
+                return Strategy.TOGETHER if _goes_in_step(node) else Strategy.LOOPED
         self._from_wide.update(node.results)
-        return Way.LOOPED
+        return Strategy.LOOPED
 
-    def _absorb(self, dot: Node, slots: Slots) -> bool:
+    def _absorb(self, dot: Node, slots: ReplicaClasses) -> bool:
         limit = max([WIDE_ELEMENTS, dot.results[0].elements, *(v.elements for v in dot.operands)])
         repeated = (var.elements // var.slots.count * slots.count for var in dot.operands)
         if "algorithm" in dot.op.attributes or max(repeated) > limit:
@@ -130,7 +133,7 @@ class _Planner:
             if (terms := _terms(user, slots)) and terms.devices.size == slots.count:
                 if dot.kind == convolutions.KIND and not convolutions.can_sum(dot, terms.devices):
                     break
-                self._ways.update(dict.fromkeys(chain, Way.ABSORBED))
+                self._ways.update(dict.fromkeys(chain, Strategy.ABSORBED))
                 self._absorbed[user] = chain
                 return True
             if not (user.kind == "transpose" or _reshapes(user) or _converts_floats(user)):
@@ -161,14 +164,14 @@ class _Planner:
     def _gap(self, earlier: Node, later: Node) -> int:
         """How many stages must lie between the two."""
         is_same_loop = (
-            self._ways[earlier] is Way.LOOPED and self._slots[earlier] == self._slots[later]
+            self._ways[earlier] is Strategy.LOOPED and self._slots[earlier] == self._slots[later]
         )
-        return int(self._ways[later] is Way.LOOPED and not is_same_loop)
+        return int(self._ways[later] is Strategy.LOOPED and not is_same_loop)
 
     def _add_to(self, loop: Loop, node: Node) -> list[Node]:
         """Gives the psums that the loop takes over."""
         loop.nodes.append(node)
-        place = (Way.LOOPED, self._stages[node], loop.slots)
+        place = (Strategy.LOOPED, self._stages[node], loop.slots)
         sums = []
         for var in node.results:
             outside = []
@@ -182,7 +185,7 @@ class _Planner:
         loop.sums.extend(sums)
         return sums
 
-    def _can_accumulate(self, node: Node, slots: Slots) -> bool:
+    def _can_accumulate(self, node: Node, slots: ReplicaClasses) -> bool:
         """Whether `node` is a psum in which each of the slots counts towards one result."""
         terms = _terms(node, slots)
         # Where only some groups are active, the others' sums would stay zero and stand for theirs.
@@ -191,7 +194,7 @@ class _Planner:
         return sorted(slots.of[terms.devices].flat) == [*range(slots.count)]
 
 
-def _terms(node: Node, slots: Slots) -> reductions.Terms | None:
+def _terms(node: Node, slots: ReplicaClasses) -> reductions.Terms | None:
     """Those of a psum over groups of one size."""
     total = node.exchange
     if isinstance(total, reductions.Reduce) and total.sums_numbers(node.results[0].element):

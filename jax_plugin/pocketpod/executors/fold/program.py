@@ -10,16 +10,16 @@ from jax.extend.mlir import ir
 from pocketpod import _native, hlo
 from pocketpod.compat import emulation, xla
 from pocketpod.compiler import partitioning, stablehlo
-from pocketpod.compiler.description import Port
+from pocketpod.compiler.description import ArraySpec
 from pocketpod.compiler.passes import lower_checks
-from pocketpod.compiler.program import Source
-from pocketpod.compiler.replica_classes import Slots, indices
+from pocketpod.compiler.program import Program
+from pocketpod.compiler.replica_classes import ReplicaClasses, indices
 from pocketpod.executors import runner
 from pocketpod.executors.callback_guard import CallbackGuard
 from pocketpod.executors.devices import Devices
 from pocketpod.executors.fold import rewrite, survey, tiling
 from pocketpod.executors.fold.errors import NoGlobalView, Unfoldable
-from pocketpod.executors.fold.tiling import Placement
+from pocketpod.executors.fold.tiling import Tiling
 
 Narrow = Callable[[ir.Module], tuple[Sequence[int], Sequence[int]]]
 """Takes ops out of a module, and tells which of main's parameters and results are left."""
@@ -30,7 +30,7 @@ class Stack:
     """An argument whose replicas differ."""
 
     array: jax.Array
-    placement: Placement
+    placement: Tiling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +42,10 @@ class Built:
     results: Sequence[int]
 
 
-class Program:
+class FoldedProgram:
     """One program, of which arguments with differing replicas need variants."""
 
-    def __init__(self, source: Source, devices: Devices, stored_view: bytes = b"") -> None:
+    def __init__(self, source: Program, devices: Devices, stored_view: bytes = b"") -> None:
         if source.replicas > 1:
             raise Unfoldable("its replicas, where JAX's programs have partitions")
         self._devices, self._engine = devices, devices.first(1)
@@ -68,21 +68,21 @@ class Program:
             results=self._place(described.results, self._results),
         )
 
-    def reparse(self) -> Source:
+    def reparse(self) -> Program:
         """Without the code of the kernels that a dry run skips. No other run gets here with any."""
         source = self._reparse()
-        if source.has_stand_ins:
+        if source.has_emulated_ops:
             emulation.replace(source.module, only_skipped=True)
         return source
 
     def _runnable_view(self) -> bytes:
         source = self.reparse()
-        if not source.has_stand_ins:
+        if not source.has_emulated_ops:
             return self.view
         stablehlo.remove_ops(source.module, frozenset(["InspectSharding"]))  # Called for the view.
         return partitioning.partitioned(source, self._engine[0])
 
-    def _placements(self, ports: Sequence[Port], shardings: Sequence[bytes]) -> list[Placement]:
+    def _placements(self, ports: Sequence[ArraySpec], shardings: Sequence[bytes]) -> list[Tiling]:
         if len(shardings) != len(ports):  # One for all, or none for all replicated.
             shardings = [shardings[0] if shardings else b""] * len(ports)
         return [
@@ -90,14 +90,14 @@ class Program:
             for port, sharding in zip(ports, shardings, strict=True)
         ]
 
-    def _place(self, ports: Sequence[Port], placements: Sequence[Placement]) -> list[Port]:
-        def placed(port: Port, where: Placement) -> Port:
-            form = self._devices.form((where, port.shape.element_type, port.shape.dims))
-            return dataclasses.replace(port, form=form, tiling=where.tiling)
+    def _place(self, ports: Sequence[ArraySpec], placements: Sequence[Tiling]) -> list[ArraySpec]:
+        def placed(port: ArraySpec, where: Tiling) -> ArraySpec:
+            layout_id = self._devices.layout_id((where, port.shape.element_type, port.shape.dims))
+            return dataclasses.replace(port, layout_id=layout_id, tiling=where.native)
 
         return [*map(placed, ports, placements)]
 
-    def build(self, stacks: Sequence[Placement | None] = (), narrow: Narrow | None = None) -> Built:
+    def build(self, stacks: Sequence[Tiling | None] = (), narrow: Narrow | None = None) -> Built:
         """`stacks` has the placement of each argument that is one. A part donates nothing."""
         aliases = {} if narrow else self._aliases
         narrow = narrow or (lambda _: (range(len(self._parameters)), range(len(self._results))))
@@ -154,8 +154,8 @@ class Program:
     def _loaded(
         self,
         executable: xla.Executable,
-        ports: Sequence[Port],
-        placements: Sequence[Placement],
+        ports: Sequence[ArraySpec],
+        placements: Sequence[Tiling],
         has_callbacks: bool,
     ) -> runner.Loaded:
         shapes, placed = [*map(_whole, ports, placements)], self._place(ports, placements)
@@ -166,14 +166,14 @@ class Program:
     ) -> object:
         port, where = self.description.parameters[parameter], self._parameters[parameter]
         if stacking:
-            where = Placement.stack(Slots(indices(stacking).tobytes()), len(port.shape.dims))
+            where = Tiling.stack(ReplicaClasses(indices(stacking).tobytes()), len(port.shape.dims))
         array = runner.upload(views, _whole(port, where), self._engine)
         return Stack(array, where) if stacking else array
 
 
-def stacks_among(arguments: Sequence[Any]) -> tuple[Placement | None, ...]:
+def stacks_among(arguments: Sequence[Any]) -> tuple[Tiling | None, ...]:
     return tuple(each.placement if isinstance(each, Stack) else None for each in arguments)
 
 
-def _whole(port: Port, where: Placement) -> hlo.Shape:
+def _whole(port: ArraySpec, where: Tiling) -> hlo.Shape:
     return dataclasses.replace(port.shape, dims=where.whole(port.shape.dims)).row_major()

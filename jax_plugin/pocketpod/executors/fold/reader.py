@@ -12,7 +12,7 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 
 from pocketpod.compiler.locations import source_of
 from pocketpod.compiler.meshes import Axis, Mesh, Meshes, dense
-from pocketpod.compiler.replica_classes import Slots, indices
+from pocketpod.compiler.replica_classes import ReplicaClasses, indices
 from pocketpod.compiler.stablehlo import callee_of, name_of, shardings_of
 from pocketpod.executors.fold import ops, survey, tables
 from pocketpod.executors.fold.errors import NoGlobalView, Unfoldable
@@ -55,9 +55,9 @@ class Reader:
         self._symbols = ir.SymbolTable(module.operation)
         self._meshes = Meshes(module, devices)
         self._devices = devices
-        self._one_slot = Slots.one(devices)
+        self._one_slot = ReplicaClasses.one(devices)
         self._shard_maps = 0
-        self.promises: list[tuple[Var, Slots]] = []
+        self.promises: list[tuple[Var, ReplicaClasses]] = []
         """Results of shard_maps, with the slots that their `out_specs` promise."""
 
     def variables(self, values: Iterable[Value]) -> list[Var]:
@@ -227,7 +227,7 @@ class Reader:
             pieces.append(self._exchange(op, split, var, argument.type, nodes) if axes else var)
 
         returned = self._inline(body, pieces, _Scope(None), nodes, [*outer, *manual])
-        promised = Slots.by(self._meshes.along(mesh, outer).position)
+        promised = ReplicaClasses.by(self._meshes.along(mesh, outer).position)
         wholes = []
         for var, sharding, result in zip(returned, outs, op.results, strict=True):
             if partial := among_manual(sharding.unreduced_axes):

@@ -6,11 +6,11 @@ import functools
 import numpy as np
 from jax.extend.mlir import ir
 
-from pocketpod.compiler.replica_classes import Groups, Indices, Slots, indices
+from pocketpod.compiler.replica_classes import Groups, Indices, ReplicaClasses, indices
 from pocketpod.executors.fold import ops
 from pocketpod.executors.fold.exchanges import InGroups
 from pocketpod.executors.fold.ops import Value
-from pocketpod.executors.fold.per_device import Spread
+from pocketpod.executors.fold.per_device import PerDeviceValue
 
 REDUCERS = frozenset(("add", "and", "maximum", "minimum", "multiply", "or"))
 _ON_BOOLEANS = {"add": "or", "maximum": "or", "minimum": "and", "multiply": "and"}
@@ -30,23 +30,23 @@ class Terms:
     """A row for each group that is left. Short rows end in -1."""
     repeats: int
     """How many members each of these devices stands for."""
-    results: Slots
+    results: ReplicaClasses
     """Which row is each device's result."""
 
     @property
     def is_full(self) -> bool:
         return bool(self.devices.min() >= 0)
 
-    def finish(self, sums: Value, element: ir.Type) -> Spread:
+    def finish(self, sums: Value, element: ir.Type) -> PerDeviceValue:
         """The result, from a sum for each row."""
         if self.repeats > 1:
             factor = ops.convert(ops.constant(self.repeats), sums.type.element_type)
             sums = ops.elementwise("multiply", sums, ops.broadcast(factor, ops.dims_of(sums)))
-        return Spread.stack(ops.convert(sums, element), self.results.of)
+        return PerDeviceValue.stack(ops.convert(sums, element), self.results.of)
 
 
 @functools.lru_cache(maxsize=64)
-def terms(groups: Groups, slots: Slots) -> Terms:
+def terms(groups: Groups, slots: ReplicaClasses) -> Terms:
     members, results = groups.distinct(slots)
     if members.min() >= 0:
         found = [np.unique(row, return_index=True, return_counts=True) for row in slots.of[members]]
@@ -64,7 +64,7 @@ class Reduce(InGroups):
     def sums_numbers(self, element: ir.Type) -> bool:
         return self.reducer == "add" and element != ops.integer(1)
 
-    def apply(self, operand: Spread, slots: Slots) -> Spread:
+    def apply(self, operand: PerDeviceValue, slots: ReplicaClasses) -> PerDeviceValue:
         element = operand.array.type.element_type
         is_boolean = element == ops.integer(1)
         reducer = _ON_BOOLEANS.get(self.reducer, self.reducer) if is_boolean else self.reducer

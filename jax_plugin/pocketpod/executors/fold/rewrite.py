@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from jax.extend.mlir import ir, passmanager
 
-from pocketpod.compiler.replica_classes import Slots
+from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.compiler.stablehlo import remove_ops
 from pocketpod.executors.fold import ops, survey, variance
 from pocketpod.executors.fold.emitter import Emitter
@@ -13,9 +13,9 @@ from pocketpod.executors.fold.errors import NoGlobalView
 from pocketpod.executors.fold.exchanges import Split, untile
 from pocketpod.executors.fold.graph import Var
 from pocketpod.executors.fold.ops import Value
-from pocketpod.executors.fold.per_device import Spread
+from pocketpod.executors.fold.per_device import PerDeviceValue
 from pocketpod.executors.fold.reader import Reader
-from pocketpod.executors.fold.tiling import Placement
+from pocketpod.executors.fold.tiling import Tiling
 
 _SHARDINGS = ("mhlo.sharding", "sdy.sharding", "sdy.sharding_rule")
 # HLO's layouts, which a custom call needs and which would contradict a batched op's shape.
@@ -35,7 +35,7 @@ def fold_global(module: ir.Module, devices: int, callbacks: list[object]) -> Non
 
     for op, block in zip(shard_maps, blocks, strict=True):
         with ops.before(op):
-            results = Emitter(devices, callbacks).block(block, [*map(Spread, op.operands)])
+            results = Emitter(devices, callbacks).block(block, [*map(PerDeviceValue, op.operands)])
             for old, new in zip(op.results, results, strict=True):
                 old.replace_all_uses_with(new.at(0))
     for op in shard_maps:
@@ -45,10 +45,10 @@ def fold_global(module: ir.Module, devices: int, callbacks: list[object]) -> Non
 def fold_partitioned(
     module: ir.Module,
     devices: int,
-    parameters: Sequence[Placement],
-    results: Sequence[Placement],
+    parameters: Sequence[Tiling],
+    results: Sequence[Tiling],
     callbacks: list[object],
-) -> list[Placement]:
+) -> list[Tiling]:
     """For the module that XLA made for each device.
 
     Gives the results' placements: those asked for, or stacks where replicas may differ.
@@ -60,11 +60,11 @@ def fold_partitioned(
         var.slots = placement.slots
     variance.infer(block, devices)
     placed = [
-        asked if asked.slots.refines(var.slots) else Placement.stack(var.slots, len(var.dims))
+        asked if asked.slots.refines(var.slots) else Tiling.stack(var.slots, len(var.dims))
         for var, asked in zip(block.results, results, strict=True)
     ]
 
-    def whole_types(variables: Sequence[Var], placements: Sequence[Placement]) -> list[ir.Type]:
+    def whole_types(variables: Sequence[Var], placements: Sequence[Tiling]) -> list[ir.Type]:
         return [
             var.type if var.is_token else ops.tensor(placement.whole(var.dims), var.element)
             for var, placement in zip(variables, placements, strict=True)
@@ -131,14 +131,14 @@ def _remove(op: ir.Operation, names: Sequence[str]) -> None:
             del attributes[name]
 
 
-def _cut(whole: Value, placement: Placement) -> Spread:
+def _cut(whole: Value, placement: Tiling) -> PerDeviceValue:
     if placement.is_stack:
-        return Spread(whole, placement.tiles)
-    everywhere = Slots.one(len(placement.tiles))
-    return Split(placement.tiles, placement.grid).apply(Spread(whole), everywhere)
+        return PerDeviceValue(whole, placement.tiles)
+    everywhere = ReplicaClasses.one(len(placement.tiles))
+    return Split(placement.tiles, placement.grid).apply(PerDeviceValue(whole), everywhere)
 
 
-def _assemble(spread: Spread, placement: Placement) -> Value:
+def _assemble(spread: PerDeviceValue, placement: Tiling) -> Value:
     holders = np.unique(placement.tiles, return_index=True)[1]
     if len(holders) == 1:
         return spread.at(0)

@@ -10,11 +10,11 @@ import numpy as np
 
 from pocketpod import _native
 from pocketpod.compat import xla
-from pocketpod.compiler.replica_classes import Indices, Slots, indices
+from pocketpod.compiler.replica_classes import Indices, ReplicaClasses, indices
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement:
+class Tiling:
     """The Python side of a Tiling; see xla_plugin/runtime/tiling.h."""
 
     grid: tuple[int, ...]
@@ -23,7 +23,7 @@ class Placement:
     is_stack: bool = False
 
     @classmethod
-    def stack(cls, slots: Slots, rank: int) -> Self:
+    def stack(cls, slots: ReplicaClasses, rank: int) -> Self:
         """A row for each slot: for replicas that differ."""
         return cls((slots.count, *[1] * rank), slots.key, is_stack=True)
 
@@ -32,11 +32,11 @@ class Placement:
         return np.frombuffer(self.key, np.int32)
 
     @functools.cached_property
-    def slots(self) -> Slots:
-        return Slots.by(self.tiles)
+    def slots(self) -> ReplicaClasses:
+        return ReplicaClasses.by(self.tiles)
 
     @functools.cached_property
-    def tiling(self) -> _native.Tiling:
+    def native(self) -> _native.Tiling:
         return _native.Tiling(self.grid, self.tiles.tolist())
 
     def whole(self, piece: Sequence[int]) -> tuple[int, ...]:
@@ -45,13 +45,13 @@ class Placement:
 
 
 @functools.lru_cache(maxsize=256)
-def of_sharding(sharding: bytes, rank: int, devices: int) -> Placement:
+def of_sharding(sharding: bytes, rank: int, devices: int) -> Tiling:
     """For a serialized OpSharding."""
     assignment = xla.tile_assignment(sharding)
     tiles = np.zeros(devices, np.int32)
     if assignment is None:
-        return Placement((1,) * rank, tiles.tobytes())
+        return Tiling((1,) * rank, tiles.tobytes())
     grid = assignment.shape[:rank]
     holders = assignment.reshape(math.prod(grid), -1)
     tiles[holders] = indices(range(len(holders)))[:, None]
-    return Placement(grid, tiles.tobytes())
+    return Tiling(grid, tiles.tobytes())

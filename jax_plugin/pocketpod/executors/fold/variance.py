@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from pocketpod.compiler.replica_classes import Slots
+from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.executors.fold import early_sums
 from pocketpod.executors.fold.graph import CONTROL_FLOW, Block, Node, Var, joint_slots
 
@@ -14,11 +14,11 @@ def infer(block: Block, devices: int) -> None:
     """Refines the slots of all in `block`, from those of its arguments. It may move psums."""
     _Inference(devices).block(block)
     while early_sums.move(block):
-        _forget(block, Slots.one(devices))
+        _forget(block, ReplicaClasses.one(devices))
         _Inference(devices).block(block)
 
 
-def _forget(block: Block, one: Slots) -> None:
+def _forget(block: Block, one: ReplicaClasses) -> None:
     for node in block.nodes:
         for var in (*node.results, *(var for inner in node.blocks for var in inner.arguments)):
             var.slots = one
@@ -30,17 +30,17 @@ class _Inference:
     """Slots are only ever refined, so an inner loop starts from what it found the last time."""
 
     def __init__(self, devices: int) -> None:
-        self._one, self._each = Slots.one(devices), Slots.each(devices)
+        self._one, self._each = ReplicaClasses.one(devices), ReplicaClasses.each(devices)
 
     def block(self, block: Block) -> None:
         for node in block.nodes:
             _refine(node.results, self._results(node))
 
-    def _results(self, node: Node) -> Sequence[Slots]:
+    def _results(self, node: Node) -> Sequence[ReplicaClasses]:
         if node.exchange is not None:
             return [node.exchange.slots(node.operands[0].slots)]
         if node.table is not None:
-            return [Slots.by(node.table)]
+            return [ReplicaClasses.by(node.table)]
         if node.kind == "optimization_barrier":
             return [var.slots for var in node.operands]
         if node.kind in CONTROL_FLOW:
@@ -48,13 +48,13 @@ class _Inference:
         slots = self._each if node.has_effects else joint_slots(node.inputs, self._one)
         return [slots] * len(node.results)
 
-    def _branches(self, node: Node) -> list[Slots]:
+    def _branches(self, node: Node) -> list[ReplicaClasses]:
         for branch in node.blocks:
             self.block(branch)
         alternatives = zip(*(branch.results for branch in node.blocks), strict=True)
         return [joint_slots(results, node.operands[0].slots) for results in alternatives]
 
-    def _loop(self, node: Node) -> list[Slots]:
+    def _loop(self, node: Node) -> list[ReplicaClasses]:
         condition, body = node.blocks
         _refine(body.arguments, [var.slots for var in node.operands])
         rounds = 0
@@ -75,7 +75,7 @@ class _Inference:
                 return before
 
 
-def _refine(variables: Iterable[Var], slots: Iterable[Slots]) -> None:
+def _refine(variables: Iterable[Var], slots: Iterable[ReplicaClasses]) -> None:
     for var, finer in zip(variables, slots, strict=True):
         if not var.is_token:  # One token orders the effects of all devices.
             var.slots |= finer
