@@ -12,9 +12,11 @@ from jax.extend.mlir import ir
 import pocketpod
 from benchmarks import measuring, transformer
 from benchmarks.results import Row, print_table
+from pocketpod import topology
 from pocketpod.compat import xla
-from pocketpod.compiler import program
-from pocketpod.compiler.passes import lower_sharding_groups
+from pocketpod.compiler import pipeline
+from pocketpod.compiler.options import Options
+from pocketpod.compiler.program import Program
 
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "How often each case is timed.", lower_bound=1)
 _MEMBERS = flags.DEFINE_integer("members", 100_000, "In the largest module.", lower_bound=20)
@@ -29,17 +31,21 @@ def chain(members: int) -> str:
     return "\n".join(["func.func @main(%v0: tensor<8xf32>) {", *lines, "return }"])
 
 
-def lowering(members: int, context: ir.Context) -> measuring.Round:
-    text = chain(members)
-    return lambda: measuring.timed(
-        functools.partial(lower_sharding_groups.lower, ir.Module.parse(text, context), 8)
+def imported(module: ir.Module) -> Program:
+    return pipeline.import_program(
+        Program(module, Options(b"", 1, 8, b""), topology.describe("v5e-8"))
     )
+
+
+def lowering(members: int, context: ir.Context) -> measuring.Round:
+    module = ir.Module.parse(chain(members), context)
+    return lambda: measuring.timed(lambda: imported(module))
 
 
 def measure() -> Iterator[Row]:
     module: Any = transformer.Workload(jax.devices(), "fsdp_tp").lower().compiler_ir()
     code = xla.serialize_module(module)
-    readers = (functools.partial(program.read, code, 8), functools.partial(xla.parse_module, code))
+    readers = (lambda: imported(xla.parse_module(code)), lambda: xla.parse_module(code))
     sides: list[measuring.Round] = [functools.partial(measuring.timed, read) for read in readers]
     ours, parsing = np.multiply(measuring.medians(sides, 20 * _ROUNDS.value), 1e3)
     yield Row("Reading the step, which has no groups, against parsing it", "ms", ours, parsing, 1.1)

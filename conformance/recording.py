@@ -32,9 +32,9 @@ def pytest_configure() -> None:
     variant = os.environ[VARIANT]
     testing.skip_and_tolerate_as("tpu" if variant == "tpu" else "cpu")
     if variant == "fold":  # The mode fold would refuse what cannot be folded.
-        from pocketpod.engine import engine
+        from pocketpod.executors import select
 
-        engine.FOLD_ABOVE_DEVICES = 1
+        select.FOLD_ABOVE_DEVICES = 1
 
 
 def pytest_collectreport(report: pytest.CollectReport) -> None:

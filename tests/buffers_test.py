@@ -14,7 +14,7 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from pocketpod import dtypes
+from pocketpod import dtypes, hlo
 from tests.support import matrix, mesh_on, resident_bytes, shard
 
 MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
@@ -45,6 +45,18 @@ def test_every_dtype_survives_upload_program_and_download(dtype):
     np.testing.assert_array_equal(np.asarray(flipped), values[:, ::-1], strict=True)
     np.testing.assert_array_equal(np.asarray(back), values[:2], strict=True)
     assert dtypes.dtype(dtypes.name(dtype)) == dtype
+
+
+def test_the_table_of_element_types_agrees_with_xla_and_ml_dtypes():
+    enum = hlo.message("ShapeProto").DESCRIPTOR.fields_by_name["element_type"].enum_type
+    others = {"primitive_type_invalid", "tuple", "opaque_type", "buffer"}
+    theirs = {each.number: each.name.lower() for each in enum.values}
+    ours = {number: each.name for number, each in dtypes.BY_PRIMITIVE_TYPE.items()}
+    assert {(n, name) for n, name in theirs.items() if name not in others} <= ours.items()
+    assert hlo.is_tuple(hlo.message("ShapeProto")(element_type="TUPLE"))
+    for dtype in DTYPES:
+        width = 8 if dtype.kind == "b" else jax.dtypes.itemsize_bits(dtype)
+        assert dtypes.bits(dtypes.name(dtype)) == width
 
 
 @hypothesis.given(st.data())

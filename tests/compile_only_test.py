@@ -203,10 +203,13 @@ def test_machine_code_of_another_pocketpod_is_compiled_afresh(monkeypatch, write
             np.testing.assert_array_equal(loaded(x), expected)
 
 
-def test_format_version_one_is_read(monkeypatch):
+def test_a_file_of_format_version_two_is_read(monkeypatch):
     monkeypatch.setattr(xla, "JAXLIB_VERSION", "1.2.3")
-    header = b'{"pod":"v4:2x2x1","jaxlib":"1.2.3","cpu":"","devices":[1,0],"sections":[2,1,0]}'
-    body = b"pocketpod-executable\n\1\0\0\0" + bytes([len(header), 0, 0, 0]) + header + b"abc"
+    header = (
+        b'{"pod":"v4:2x2x1","jaxlib":"1.2.3","cpu":"","devices":[1,0],"executor":"spmd",'
+        b'"sections":[2,1,1,0]}'
+    )
+    body = b"pocketpod-executable\n\2\0\0\0" + bytes([len(header), 0, 0, 0]) + header + b"abcd"
     loaded = serialization.load(body + hashlib.sha256(body).digest(), "v4:2x2x1")
     assert loaded == serialization.Stored(b"ab", b"c", [1, 0], serialization.Compiled())
 

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-from unittest import mock
 
 import jax
 import numpy as np
@@ -11,7 +10,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from pocketpod.executors.fold import plan
+from pocketpod.config import Settings
 from tests import support
 from tests.parallel_models import MODELS, XY, pick
 
@@ -65,8 +64,8 @@ def test_fold_agrees_with_spmd(model, where, seed):
     traced = jax.jit(function).trace(*arguments)
 
     # A low threshold sends these small arrays the way that a real model's would go.
-    wide = pick(random, plan.WIDE_ELEMENTS, 1 << 12)
-    with support.in_mode("fold"), mock.patch.object(plan, "WIDE_ELEMENTS", wide):
+    limit = pick(random, Settings.fold_batch_limit, 1 << 12)
+    with support.in_mode("fold", fold_batch_limit=limit):
         folded = shards_of(traced.lower().compile()(*arguments))
     with support.in_mode("spmd"):
         expected = shards_of(traced.lower().compile()(*arguments))

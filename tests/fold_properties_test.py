@@ -5,7 +5,6 @@ They compute in integers, so no rounding can hide a difference.
 
 import dataclasses
 import math
-from unittest import mock
 
 import hypothesis
 import hypothesis.strategies as st
@@ -16,7 +15,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from pocketpod.executors.fold import plan
+from pocketpod.config import Settings
 from tests.support import assert_same_shards, in_mode, shard
 
 SHAPES = [(8,), (3,), (2, 4), (4, 2), (3, 2), (2, 1, 2), (2, 2, 2)]
@@ -135,9 +134,9 @@ def cases(draw):
 
 
 @hypothesis.settings(max_examples=25)
-@hypothesis.given(cases(), st.sampled_from([plan.WIDE_ELEMENTS, 0]))
-def test_fold_agrees_with_spmd_and_the_cpu_backend(case, wide):
-    with in_mode("fold"), mock.patch.object(plan, "WIDE_ELEMENTS", wide):
+@hypothesis.given(cases(), st.sampled_from([Settings.fold_batch_limit, 0]))
+def test_fold_agrees_with_spmd_and_the_cpu_backend(case, limit):
+    with in_mode("fold", fold_batch_limit=limit):
         folded = case.on("pocketpod")
     assert_same_shards(folded, case.on("cpu"))
     assert_same_shards(folded, case.on("pocketpod"))

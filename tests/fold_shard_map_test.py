@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec as P
 
 from pocketpod.compat import xla
 from pocketpod.compiler import partitioning
-from pocketpod.executors.fold import plan
-from tests.support import assert_folds_like_cpu, matrix, mesh_on, shard
+from pocketpod.config import Settings
+from tests.support import assert_folds_like_cpu, in_mode, matrix, mesh_on, shard
 
 pytestmark = pytest.mark.usefixtures("folding")
 
@@ -27,6 +27,12 @@ RING = [(i, (i + 1) % 4) for i in range(4)]
 def stays_global(monkeypatch):
     """Folding the partitioned program would give the right values too, but slowly."""
     monkeypatch.delattr(partitioning, "as_stablehlo")
+
+
+@pytest.fixture
+def batch_limit(request):
+    with in_mode("fold", fold_batch_limit=request.param):
+        yield
 
 
 def check(body, values=None, *, specs=(P(*XY), P(*XY)), tolerance=1e-5, **options):
@@ -126,10 +132,9 @@ def test_products_of_operands_that_vary_over_different_axes():
     check(body, tolerance=1e-3)
 
 
-@pytest.mark.parametrize("wide", [plan.WIDE_ELEMENTS, 0])
+@pytest.mark.parametrize("batch_limit", [Settings.fold_batch_limit, 0], indirect=True)
 @pytest.mark.parametrize("check_vma", [True, False])
-def test_gradients_through_a_scan_whether_batched_or_looped(monkeypatch, wide, check_vma):
-    monkeypatch.setattr(plan, "WIDE_ELEMENTS", wide)
+def test_gradients_through_a_scan_whether_batched_or_looped(batch_limit, check_vma):
     weights = matrix(96, 32).reshape(3, 32, 32) / 6
 
     def loss(weights, x):
@@ -146,9 +151,8 @@ def test_gradients_through_a_scan_whether_batched_or_looped(monkeypatch, wide, c
     check(body, specs=(P(XY), P()), check_vma=check_vma)
 
 
-@pytest.mark.parametrize("wide", [plan.WIDE_ELEMENTS, 0])
-def test_sums_of_what_loops_with_collectives_collect(monkeypatch, wide):
-    monkeypatch.setattr(plan, "WIDE_ELEMENTS", wide)
+@pytest.mark.parametrize("batch_limit", [Settings.fold_batch_limit, 0], indirect=True)
+def test_sums_of_what_loops_with_collectives_collect(batch_limit):
 
     def body(x):
         def layer(x, scale):
@@ -164,8 +168,8 @@ def test_sums_of_what_loops_with_collectives_collect(monkeypatch, wide):
     check(body, np.arange(512).reshape(16, 32))
 
 
-def test_float16_terms_that_cancel_on_each_device_do_not_overflow(monkeypatch):
-    monkeypatch.setattr(plan, "WIDE_ELEMENTS", 0)
+@pytest.mark.parametrize("batch_limit", [0], indirect=True)
+def test_float16_terms_that_cancel_on_each_device_do_not_overflow(batch_limit):
 
     def body(x):
         def step(total, sign):
@@ -176,8 +180,8 @@ def test_float16_terms_that_cancel_on_each_device_do_not_overflow(monkeypatch):
     check(body, np.zeros((16, 32), np.float16))
 
 
-def test_a_gradient_that_is_summed_after_a_scan_is_never_held_for_each_device(monkeypatch):
-    monkeypatch.setattr(plan, "WIDE_ELEMENTS", 10_000)
+@pytest.mark.parametrize("batch_limit", [10_000], indirect=True)
+def test_a_gradient_that_is_summed_after_a_scan_is_never_held_for_each_device(batch_limit):
     weights, x = np.ones((6, 64, 64), np.float32), np.ones((8, 64), np.float32)
 
     def loss(weights, x):

@@ -61,7 +61,7 @@ def test_a_host_that_is_stopped_in_the_middle_of_a_program_is_named(tmp_path):
     pending = step(1.0)
     if host == 1:
         from pocketpod import plugin
-        while not plugin.active().engine._job().sequencer.running():
+        while not plugin.active().membership.job.sequencer.running():
             time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGSTOP)
     while not pending.is_ready():

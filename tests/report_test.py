@@ -339,8 +339,8 @@ def test_a_long_compile_shows_progress_only_on_a_terminal(tmp_path, is_terminal)
     code = """
         from pocketpod.executors import spmd
         from pocketpod.report import progress
-        progress._PATIENCE_SECONDS, prepare = 0, spmd.prepare
-        spmd.prepare = lambda *args: time.sleep(0.5) or prepare(*args)
+        progress._PATIENCE_SECONDS, original = 0, spmd.compile_program
+        spmd.compile_program = lambda request: time.sleep(0.5) or original(request)
         step(x)
     """
     reader, writer = pty.openpty() if is_terminal else os.pipe()

@@ -18,8 +18,8 @@ from jax.sharding import PartitionSpec as P
 
 import pocketpod
 from pocketpod import hlo
-from pocketpod.compiler.passes import lower_sharding_groups
-from tests.support import in_mode, matrix, mesh_on, shard
+from pocketpod.compiler.passes.lower_sharding_groups import lower_sharding_groups
+from tests.support import in_mode, matrix, mesh_on, program_of, shard
 
 XY = ("x", "y")
 HAS_GSPMD = jax.__version_info__ < (0, 11)
@@ -100,9 +100,9 @@ def test_the_compiler_gets_the_same_module_whatever_the_ids(form):
 
         with partitioner_for(form):
             module = jax.jit(program).lower(matrix()).compiler_ir()
-        before = str(module)
-        assert lower_sharding_groups.lower(module, 1) == []
-        return before, str(module)
+        after = lower_sharding_groups(program_of(module))
+        assert not after.group_warnings
+        return str(module), str(after.module)
 
     (dense, expected), (sparse, renumbered) = lowered(0, 1), lowered(2**40, 5)
     assert dense != sparse

@@ -96,7 +96,10 @@ def test_a_bad_variable_is_named_with_a_good_value():
 
 @pytest.mark.parametrize(
     "change",
-    ["del compiler._get_cross_compile_backend", "compiler.compile_or_get_cached = lambda x: x"],
+    [
+        "del compiler.compilation_cache.get_cache_key",
+        "compiler.compile_or_get_cached = lambda x: x",
+    ],
 )
 def test_a_jax_that_a_hook_no_longer_fits_is_named(change):
     code = (
@@ -105,7 +108,7 @@ def test_a_jax_that_a_hook_no_longer_fits_is_named(change):
     )
     message = failure_of(code, JAX_PLATFORMS=None)
     assert "pocketpod does not fit JAX" in message
-    assert "compile" in message
+    assert "get_cache_key" in message or "compile_options" in message
     assert "pip install 'jax>=" in message
 
 

@@ -9,7 +9,6 @@ import sys
 import textwrap
 import time
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.extend
@@ -18,7 +17,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import pocketpod
-from pocketpod import plugin
+from pocketpod import plugin, topology
+from pocketpod.compiler.options import Options
+from pocketpod.compiler.program import Program
 
 ROOT = Path(__file__).absolute().parents[1]
 TIMEOUT_SECONDS = 240
@@ -62,13 +63,17 @@ def assert_same_as_cpu(program, axis_type=AxisType.Auto):
 
 
 @contextlib.contextmanager
-def in_mode(mode):
-    """What is compiled inside gets that executor. Arrays stay usable, unlike with `configure`."""
+def in_mode(mode, **others):
+    """What is compiled inside gets that executor. Arrays stay usable, unlike with `attached`."""
     jax.devices()
-    settings = dataclasses.replace(plugin._state.settings, mode=mode)
-    with mock.patch.object(plugin._state, "settings", settings):
-        jax.clear_caches()
+    activation = plugin.active()
+    before = activation.settings
+    activation.use(dataclasses.replace(before, mode=mode, **others))
+    jax.clear_caches()
+    try:
         yield
+    finally:
+        activation.use(before)
         jax.clear_caches()
 
 
@@ -80,8 +85,13 @@ def attached(name, slices=1, **settings):
         yield jax.devices()
     finally:
         jax.extend.backend.clear_backends()
-        plugin._state.configured = {}
+        plugin.active().configure({})
         pocketpod.configure("v5e-8")
+
+
+def program_of(module, partitions=1):
+    """What a pass takes."""
+    return Program(module, Options(b"", 1, partitions, b""), topology.describe("v5e-8"))
 
 
 def layout_of(x):

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pocketpod.compiler.groups.reader import Groups
 from pocketpod.engine import Engine
-from pocketpod.engine.engine import CompiledProgram
+from pocketpod.engine.compiled_program import CompiledProgram
 
 class HostView:
     """Read-only bytes of an array, which stay valid for as long as this object lives."""
@@ -78,6 +78,9 @@ class LaunchSequencer:
     def running(self) -> tuple[int, list[int], str] | None:
         """The turn, the other hosts and the description of the oldest program that is running."""
 
+def owners_of_devices(devices: int, processes: int, /) -> list[int]:
+    """Returns the process that owns each of a pod's devices, in the topology's order."""
+
 def point_c_stdout_at(descriptor: int, /) -> int:
     """Makes the C library's `stdout` write there, and returns where it wrote before."""
 
@@ -91,6 +94,9 @@ def call_allowing_async_read(read: Callable[[Any], object], array: object, /) ->
 
 def call_as_single_process(function: Callable[[], object], /) -> object:
     """Returns `function()`, during which every device seems to belong to process 0."""
+
+def make_immortal(value: object, /) -> None:
+    """Keeps an object from ever being freed, even if its references are miscounted."""
 
 def await_callbacks(timeout_ms: int, /) -> bool:
     """Returns whether this thread's programs with callbacks have ended within that time."""
@@ -130,6 +136,7 @@ def plan_ties(labels: Sequence[Sequence[int]], /) -> list[list[tuple[int, int | 
 
 def describe_topology(name: bytes, slices: int, /) -> dict[str, Any]: ...
 def deserialize_topology(line: str, /) -> dict[str, Any]: ...
+def describe_element_types() -> list[tuple[str, str, int, int]]: ...
 def describe_chips() -> list[dict[str, Any]]: ...
 
 # Transfers. These raise jax.errors.JaxRuntimeError.

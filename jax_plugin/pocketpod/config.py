@@ -30,6 +30,15 @@ class Settings:
     dry_overwrite: bool = False
     pose_as_tpu: bool = True
     report: Path | None = None
+    fold_batch_limit: int = 1 << 24
+    """fold runs an op for one device after another if a batch for all would have more elements.
+
+    It has no flag. Tests lower it, to send small arrays the way that a real model's go.
+    """
+
+    @property
+    def is_dry(self) -> bool:
+        return self.mode == "dry"
 
     def limit_on(self, pod: "Topology") -> int | None:
         """Each device's memory in bytes, unless it has no limit."""
@@ -161,6 +170,11 @@ SETTINGS = {
         Setting("report", _parse_report, "out", "a folder for report.json and report.html"),
     )
 }
+
+
+def names_mode(settings: Settings) -> bool:
+    """Returns whether the user has chosen the mode, and has not just been given the default."""
+    return settings.mode != Settings.mode or SETTINGS["mode"].variable in os.environ
 
 
 def parse(name: str, value: object, label: str) -> Any:

@@ -1,36 +1,39 @@
-"""XLA's names for element types, and their NumPy counterparts."""
+"""XLA's element types and NumPy's dtypes, from the table in xla_plugin/runtime/element_type.cc."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-_ORDINARY = {"pred": "bool", "bf16": "bfloat16", "c64": "complex64", "c128": "complex128"}
-_PREFIXES = {"s": "int", "u": "uint", "f": "float"}
+from pocketpod import _native
+
+
+class ElementType(NamedTuple):
+    name: str
+    numpy_name: str
+    bits: int
+    primitive_type: int
+
+
+_TABLE = [*map(ElementType._make, _native.describe_element_types())]
+_BY_NAME = {each.name: each for each in _TABLE}
+_BY_NUMPY_NAME = {each.numpy_name: each for each in _TABLE}
+BY_PRIMITIVE_TYPE = {each.primitive_type: each for each in _TABLE}
 
 
 @functools.cache
 def dtype(element_type: str) -> np.dtype[Any]:
-    """For example float8_e4m3fn for "f8e4m3fn"."""
-    spelled = _ORDINARY.get(element_type)
-    if spelled is None:
-        spelled = _PREFIXES[element_type[0]] + element_type[1:].replace("e", "_e", 1)
-    return np.dtype(getattr(ml_dtypes, spelled, spelled))
+    """Returns the dtype for XLA's name of a type, such as float8_e4m3fn for "f8e4m3fn"."""
+    numpy_name = _BY_NAME[element_type].numpy_name
+    return np.dtype(getattr(ml_dtypes, numpy_name, numpy_name))
 
 
 def name(of: np.dtype[Any]) -> str:
-    """The inverse of `dtype`."""
-    for element_type, spelled in _ORDINARY.items():
-        if of.name == spelled:
-            return element_type
-    letter, prefix = next(item for item in _PREFIXES.items() if of.name.startswith(item[1]))
-    return letter + of.name.removeprefix(prefix).replace("_", "")
+    """Returns XLA's name for a dtype."""
+    return _BY_NUMPY_NAME[of.name].name
 
 
-@functools.cache
 def bits(element_type: str) -> int:
-    """The width on a chip, which packs types below a byte."""
-    if element_type == "pred":
-        return 8
-    return int(element_type.lstrip("bcfsu").partition("e")[0])
+    """Returns a type's width on a chip, which packs the types below a byte."""
+    return _BY_NAME[element_type].bits

@@ -42,8 +42,8 @@ _EXTRA_MESSAGES: dict[str, list[tuple[str, int, str | None]]] = {
     ],
 }
 _OUTERMOST = ("DeviceAssignmentProto", "HloModuleProtoWithConfig")
-# Those that jaxlib has, and the build's descriptors do not.
-_NEWER_ELEMENT_TYPES = {37: "f8e5m3fnu"}
+_TUPLE = 13
+"""The value of TUPLE in the enum xla.PrimitiveType."""
 
 # Threads that came at once would each make a pool, and messages of two pools do not mix.
 _first_use = threading.Lock()
@@ -87,13 +87,6 @@ def message(name: str) -> Any:
         return _classes()[f"xla.{name}"]
 
 
-@functools.cache
-def _element_type(number: int) -> str:
-    with _first_use:
-        known = _pool().FindEnumTypeByName("xla.PrimitiveType").values_by_number
-    return _NEWER_ELEMENT_TYPES.get(number) or str(known[number].name).lower()
-
-
 @dataclasses.dataclass(frozen=True)
 class Shape:
     """An array's or a token's shape."""
@@ -119,7 +112,7 @@ class Shape:
 
     @functools.cached_property
     def bits(self) -> int:
-        return 0 if self.is_token else dtypes.bits(self.element_type)
+        return dtypes.bits(self.element_type)
 
     @property
     def bytes(self) -> int:
@@ -146,11 +139,7 @@ def entry(module: Message) -> Message:
 
 
 def is_tuple(shape: Message) -> bool:
-    return _element_type(shape.element_type) == "tuple"
-
-
-def has_tiles(shape: Message) -> bool:
-    return bool(shape.layout.tiles) or any(map(has_tiles, shape.tuple_shapes))
+    return bool(shape.element_type == _TUPLE)
 
 
 def leaves(shape: Message) -> Iterator[Shape]:
@@ -172,7 +161,7 @@ def _parse_shape(serialized: bytes) -> Shape:
     shape = message("ShapeProto").FromString(serialized)
     dims = tuple(shape.dimensions)
     order = tuple(shape.layout.minor_to_major) or tuple(reversed(range(len(dims))))
-    return Shape(_element_type(shape.element_type), dims, order)
+    return Shape(dtypes.BY_PRIMITIVE_TYPE[shape.element_type].name, dims, order)
 
 
 def with_config(module: Message, replicas: int, partitions: int) -> bytes:

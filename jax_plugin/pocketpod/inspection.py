@@ -28,16 +28,17 @@ def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Tra
     from pocketpod.compat import stages, xla
     from pocketpod.report.display import Analysis
 
-    engine = plugin.active().engine
+    activation = plugin.active()
+    activation.refresh()
     program = stages.open_up(function)
+    serialized_pod = program.devices[0].serialized_pod
     if isinstance(program, stages.Request):
-        described = engine.describe(program.code, program.options)
+        estimate = activation.engine.estimate(program.code, program.options, serialized_pod)
     elif compiled := _native.program_of_executable(program.get_memory_stats):
-        described = compiled.description
+        estimate = compiled.estimate
     else:
         raise RuntimeError("This jaxlib reads memory figures in a new way. Upgrade pocketpod.")
-    pod = topology.deserialize(program.devices[0].serialized_pod)
-    limit = plugin.settings().limit_on(pod)
-    return Analysis(
-        **vars(summary.analyze(AnalysisContext(described, pod, limit, xla.user_source())))
-    )
+    pod, ids = topology.deserialize(serialized_pod), [device.id for device in program.devices]
+    limit = activation.settings.limit_on(pod)
+    context = AnalysisContext(estimate, ids, pod, limit, xla.user_source())
+    return Analysis(**vars(summary.analyze(context)))

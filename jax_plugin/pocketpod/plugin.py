@@ -13,20 +13,18 @@ from typing import TYPE_CHECKING, Any
 from pocketpod import config
 
 if TYPE_CHECKING:
-    from pocketpod.activation import Active
+    from pocketpod.activation import Activation
     from pocketpod.compat.registry import Client
 
 
 class _State:
-    """What this process has done and been told so far."""
+    """The outcome of this process's one attempt to load the plugin."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.has_tried = False
-        self.active: Active | None = None
+        self.active: Activation | None = None
         self.failure: Exception | None = None
-        self.configured: dict[str, object] = {}
-        self.settings: config.Settings | None = None
 
 
 _state = _State()
@@ -79,26 +77,27 @@ def configure(
         "pose_as_tpu": pose_as_tpu,
         "report": report,
     }
-    configured = _state.configured | {k: v for k, v in given.items() if v is not None}
-    wanted = config.load(configured)
-    if registry.has_backends() and not (registry.is_selected() and wanted == _state.settings):
+    activation = active()
+    overrides = {**activation.overrides, **{k: v for k, v in given.items() if v is not None}}
+    wanted = config.load(overrides)
+    if registry.has_backends() and not (registry.is_selected() and wanted == activation.settings):
         raise RuntimeError(
             "pocketpod.configure() came too late: JAX has already set up its devices. Call it "
             "before the first array, jax.devices() or any import that makes one."
         )
-    active().recorder.check_folder(wanted)
-    _state.configured, _state.settings = configured, wanted
+    activation.recorder.check_folder(wanted)
+    activation.configure(overrides)
     _guard_files(wanted)
     registry.select()
 
 
 def activate_after_import() -> None:
-    """For a process that was started with pocketpod selected, and has just imported JAX."""
+    """Runs right after the import of JAX, in a process that was started with pocketpod selected."""
     from pocketpod.compat import registry
 
     # Scripts for a pod often set JAX_PLATFORMS=tpu themselves. Any error is reported later.
     with contextlib.suppress(config.SettingError, ImportError):
-        chosen = config.load(_state.configured)
+        chosen = config.load({})
         if chosen.pose_as_tpu:
             registry.replace_tpu()
         if registry.is_selected():
@@ -107,19 +106,13 @@ def activate_after_import() -> None:
         _activate()
 
 
-def active() -> "Active":
-    """Activates pocketpod if need be, and raises if that has failed."""
+def active() -> "Activation":
+    """Returns this process's pocketpod, which it loads if need be, or raises why that failed."""
     _activate()
     if _state.failure is not None:
         raise _state.failure
     assert _state.active is not None
     return _state.active
-
-
-def settings() -> config.Settings:
-    if _state.settings is None:
-        _state.settings = config.load(_state.configured)
-    return _state.settings
 
 
 def _activate() -> None:
@@ -128,18 +121,29 @@ def _activate() -> None:
     from pocketpod.tpu import flags
 
     with _state.lock:
-        flags.drop_from_xla_flags()  # Each time, since a script may set them after imports.
+        flags.drop_from_xla_flags()  # Each time, since a script may set them after its imports.
         if _state.has_tried:
             return
         _state.has_tried = True
         registry.register_topology_factory(_make_topology)
         registry.register_client_factory(_make_client)
         try:
-            from pocketpod import activation
+            from pocketpod.activation import Activation
 
-            _state.active = activation.activate(settings, _reload_settings)
+            _state.active = Activation()
+            _state.active.use(_settings_so_far())
         except (ImportError, AttributeError) as error:
             _state.failure = registry.unsupported_jax(error)
+        except RuntimeError as error:
+            _state.failure = error
+
+
+def _settings_so_far() -> config.Settings:
+    """The script may yet mend a bad variable. If it does not, making the client raises."""
+    try:
+        return config.load({})
+    except config.SettingError:
+        return config.Settings()
 
 
 def _guard_files(chosen: config.Settings) -> None:
@@ -148,26 +152,21 @@ def _guard_files(chosen: config.Settings) -> None:
     file_guard.follow(chosen)
 
 
-def _reload_settings() -> config.Settings:
-    """For a new backend, since the script may have set a variable by now."""
-    _state.settings = None
-    return settings()
-
-
 def _make_client() -> "Client":
     from pocketpod import topology
     from pocketpod.compat import registry
 
     if not registry.is_selected():
         raise RuntimeError("pocketpod is not selected. Set JAX_PLATFORMS=pocketpod.")
-    recorder, chosen = active().recorder, settings()
+    activation = active()
+    recorder, chosen = activation.recorder, activation.settings
     _guard_files(chosen)
     recorder.check_folder(chosen)
     recorder.start()
     options: dict[str, str | int] = {"topology": chosen.topology, "num_slices": chosen.slices}
     if limit := chosen.limit_on(topology.describe(chosen.topology, chosen.slices)):
         options["hbm_bytes"] = limit
-    if chosen.mode == "dry":
+    if chosen.is_dry:
         options["dry_bytes"] = chosen.dry_limit
         notice = f"DRY RUN. Arrays above {chosen.dry_limit:,} bytes are left out."
         print(f"pocketpod: {notice}", file=sys.stderr)
@@ -177,8 +176,9 @@ def _make_client() -> "Client":
 def _make_topology(name: str = "", **keywords: Any) -> object:
     from pocketpod.compat import topologies
 
-    active()
-    chosen = settings()
+    activation = active()
+    activation.refresh()
+    chosen = activation.settings
     if not name:  # As on a TPU, no name means the pod that this process is set up for.
         name, keywords = chosen.topology, {"num_slices": chosen.slices, **keywords}
     return topologies.make_topology(name, keywords)

@@ -10,6 +10,15 @@ from pocketpod import _native
 Coords = tuple[int, int, int]
 
 
+class ChipRates(NamedTuple):
+    """A chip's peak rates, in a second. See xla_plugin/topology/chip.h."""
+
+    bfloat16_flops: float
+    hbm_bytes: float
+    ici_link_bytes: float
+    dcn_bytes: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Chip:
     name: str
@@ -20,6 +29,7 @@ class Chip:
     hbm_bytes: int
     """A device's memory, before the runtime takes its small share."""
     largest_slice: str
+    rates: ChipRates
 
 
 class Site(NamedTuple):
@@ -55,6 +65,8 @@ class Topology:
     """In the order of `jax.devices()`."""
     links: tuple[Link, ...]
     """Those of one slice."""
+    serialized: str
+    """The whole topology as one line, which `deserialize` reads."""
 
     @property
     def chips(self) -> int:
@@ -71,7 +83,7 @@ class Topology:
 
 
 def chips() -> list[Chip]:
-    return [Chip(**fields) for fields in _native.describe_chips()]
+    return [*map(_chip, _native.describe_chips())]
 
 
 @functools.lru_cache(maxsize=2)
@@ -86,8 +98,13 @@ def deserialize(line: str) -> Topology:
     return _built(_native.deserialize_topology(line))
 
 
+def _chip(fields: dict[str, Any]) -> Chip:
+    fields["rates"] = ChipRates(*fields["rates"])
+    return Chip(**fields)
+
+
 def _built(fields: dict[str, Any]) -> Topology:
-    fields["chip"] = Chip(**fields["chip"])
+    fields["chip"] = _chip(fields["chip"])
     fields["sites"] = tuple(map(Site._make, fields["sites"]))
     fields["links"] = tuple(map(Link._make, fields["links"]))
     return Topology(**fields)

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "xla_plugin/topology/serialization.h"
 #include "xla_plugin/topology/slice_shape.h"
 
 namespace pocketpod::python {
@@ -51,40 +52,59 @@ std::vector<ArraySpec> ToArraySpecs(py::handle ports) {
   return converted;
 }
 
-ProgramInfo ToProgramInfo(py::handle description) {
+ProgramInfo ToProgramInfo(py::handle program) {
   ProgramInfo info;
-  Read(description, "name", info.name);
-  Read(description, "fingerprint", info.fingerprint);
-  Read(description, "replicas", info.replicas);
-  Read(description, "partitions", info.partitions);
-  Read(description, "device_ids", info.device_ids);
-  info.parameters = ToArraySpecs(description.attr("parameters"));
-  info.results = ToArraySpecs(description.attr("results"));
-  Read(description, "may_block", info.may_block);
-  Read(description, "has_callbacks", info.has_callbacks);
-  Read(description, "is_dry", info.is_dry);
-  Read(description, "stats_index", info.stats_index);
-  Read(description, "cross_host_fingerprint", info.cross_host_fingerprint);
-  Read(description, "origin", info.origin);
-  Read(description, "costs", info.costs);
-  info.device_memory = ToMemoryUse(description.attr("device_memory"));
-  info.host_memory = ToMemoryUse(description.attr("host_memory"));
-  Read(description, "code_bytes", info.device_memory.code);
-  Read(description.attr("device_memory"), "total_bytes", info.peak_bytes);
-  Read(description, "machine_bytes", info.machine_bytes);
-  Read(description, "compile_options", info.compile_options);
-  Read(description, "device_assignment", info.device_assignment);
-  Read(description, "hlo_module_with_config", info.hlo_module_with_config);
-  Read(description, "parameter_shardings", info.parameter_shardings);
-  Read(description, "result_shardings", info.result_shardings);
+  Read(program, "name", info.name);
+  Read(program, "fingerprint", info.fingerprint);
+  Read(program, "costs", info.costs);
+  Read(program, "stats_index", info.stats_index);
+
+  const py::object options = program.attr("options");
+  Read(options, "serialized", info.compile_options);
+  Read(options, "replicas", info.replicas);
+  Read(options, "partitions", info.partitions);
+  Read(options, "device_assignment", info.device_assignment);
+  Read(options, "device_ids", info.device_ids);
+
+  const py::object module = program.attr("module");
+  Read(module, "hlo_module_with_config", info.hlo_module_with_config);
+  Read(module, "parameter_shardings", info.parameter_shardings);
+  Read(module, "result_shardings", info.result_shardings);
+
+  const py::object estimate = program.attr("estimate");
+  info.device_memory = ToMemoryUse(estimate.attr("device_memory"));
+  info.host_memory = ToMemoryUse(estimate.attr("host_memory"));
+  Read(estimate.attr("device_memory"), "total_bytes", info.peak_bytes);
+
+  const py::object executable = program.attr("executable");
+  if (executable.is_none()) {
+    info.parameters = ToArraySpecs(module.attr("parameters"));
+    info.results = ToArraySpecs(module.attr("results"));
+    return info;
+  }
+  const py::object runner = executable.attr("runner");
+  info.parameters = ToArraySpecs(executable.attr("parameters"));
+  info.results = ToArraySpecs(runner.attr("results"));
+  Read(executable, "is_dry", info.is_dry);
+  Read(executable, "code_bytes", info.device_memory.code);
+  Read(runner, "may_block", info.may_block);
+  Read(runner, "machine_bytes", info.machine_bytes);
+
+  if (const py::object cross_host = executable.attr("cross_host"); !cross_host.is_none()) {
+    Read(cross_host, "fingerprint", info.cross_host_fingerprint);
+    Read(cross_host, "origin", info.origin);
+    Read(cross_host, "has_callbacks", info.has_callbacks);
+  }
   return info;
 }
 
 py::dict ToPython(const Chip& chip) {
+  const auto [flops, hbm_bytes, ici_link_bytes, dcn_bytes] = chip.rates;
   return py::dict("name"_a = chip.name, "device_kind"_a = chip.device_kind, "axes"_a = chip.axes,
                   "devices_per_chip"_a = chip.devices_per_chip,
                   "cores_per_device"_a = chip.cores_per_device, "hbm_bytes"_a = chip.hbm_bytes,
-                  "largest_slice"_a = SliceName(chip, chip.largest_slice));
+                  "largest_slice"_a = SliceName(chip, chip.largest_slice),
+                  "rates"_a = py::make_tuple(flops, hbm_bytes, ici_link_bytes, dcn_bytes));
 }
 
 py::dict ToPython(const Topology& topology) {
@@ -103,7 +123,7 @@ py::dict ToPython(const Topology& topology) {
                   "chips_per_host_bounds"_a = Tuple(spec.host_bounds), "wrap"_a = Tuple(spec.wrap),
                   "hosts"_a = topology.hosts(),
                   "hbm_bytes_per_device"_a = topology.hbm_bytes_per_device(), "sites"_a = sites,
-                  "links"_a = links);
+                  "links"_a = links, "serialized"_a = SerializeTopology(spec));
 }
 
 }  // namespace pocketpod::python

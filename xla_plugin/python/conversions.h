@@ -12,8 +12,8 @@
 
 namespace pocketpod::python {
 
-// From a pocketpod.engine.description.Description.
-ProgramInfo ToProgramInfo(pybind11::handle description);
+// From a pocketpod.engine.compiled_program.CompiledProgram.
+ProgramInfo ToProgramInfo(pybind11::handle program);
 std::vector<ArraySpec> ToArraySpecs(pybind11::handle ports);
 
 // The arguments of pocketpod.topology.Topology and Chip.

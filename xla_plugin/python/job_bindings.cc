@@ -14,6 +14,7 @@
 #include "xla_plugin/hosts/job.h"
 #include "xla_plugin/python/closable.h"
 #include "xla_plugin/python/interpreter.h"
+#include "xla_plugin/runtime/share.h"
 #include "xla_plugin/runtime/turns.h"
 
 namespace pocketpod::python {
@@ -60,6 +61,13 @@ bool Leave(Job& job, const LaunchSequencer& turns, int timeout_ms) {
   return has_left;
 }
 
+std::vector<int> OwnersOfDevices(int devices, int processes) {
+  const Share share = Share::Of(0, processes, devices);
+  std::vector<int> owners(devices);
+  for (int device = 0; device < devices; ++device) owners[device] = share.OwnerOf(device);
+  return owners;
+}
+
 // freopen would replace descriptor 1 itself, which Python writes to as well. The field is glibc's,
 // as jaxlib's wheels are.
 int PointStdoutAt(int descriptor) {
@@ -88,6 +96,7 @@ void AddJobClasses(py::module_& module) {
   py::class_<LaunchSequencer, std::shared_ptr<LaunchSequencer>>(module, "LaunchSequencer")
       .def(py::init<std::shared_ptr<Job>, int64_t>())
       .def("running", Running);
+  module.def("owners_of_devices", OwnersOfDevices);
   module.def("point_c_stdout_at", PointStdoutAt);
 }
 

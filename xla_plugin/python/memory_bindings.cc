@@ -54,9 +54,18 @@ py::object ProgramBehind(const py::function& get_memory_stats) {
   return py::reinterpret_borrow<py::object>(ObjectOf(*witness.latest()));
 }
 
+py::list DescribeElementTypes() {
+  py::list rows;
+  for (const ElementTypeInfo& info : ElementTypes()) {
+    rows.append(py::make_tuple(info.name, info.numpy_name, info.bits, info.primitive_type));
+  }
+  return rows;
+}
+
 }  // namespace
 
 void AddMemoryFunctions(py::module_& module) {
+  module.def("describe_element_types", DescribeElementTypes);
   module.def("lay_out_on_chip", LayOut);
   module.def("describe_buffers", DescribeBuffers);
   module.def("program_of_executable", ProgramBehind);

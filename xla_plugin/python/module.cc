@@ -97,6 +97,9 @@ py::object UploadAsBatch(const std::vector<py::array>& steady, const py::functio
   return upload();
 }
 
+// Makes an object outlive references that are dropped without the GIL, and so may be miscounted.
+void MakeImmortal(const py::object& object) { Py_SET_REFCNT(object.ptr(), Py_ssize_t{1} << 29); }
+
 py::dict DescribeTopology(const std::string& name, int64_t slices) {
   try {
     return ToPython(Topology(ParseTopology(name, {{"num_slices", slices}})));
@@ -145,6 +148,7 @@ PYBIND11_MODULE(_native, module) {
   });
   module.def("await_callbacks", AwaitCallbacks);
   module.def("upload_as_batch", UploadAsBatch);
+  module.def("make_immortal", MakeImmortal);
   module.def("describe_topology", DescribeTopology);
   module.def("deserialize_topology",
              [](const std::string& line) { return ToPython(Topology(DeserializeTopology(line))); });

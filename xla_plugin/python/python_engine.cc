@@ -1,6 +1,9 @@
 #include "xla_plugin/python/python_engine.h"
 
+#include <pybind11/stl.h>
+
 #include <utility>
+#include <vector>
 
 #include "xla_plugin/python/python_program.h"
 #include "xla_plugin/topology/serialization.h"
@@ -38,27 +41,33 @@ std::string PythonEngine::CallSite() {
   return site;
 }
 
-std::string PythonEngine::Explain(const OutOfMemoryInfo& out_of_memory) {
+std::string PythonEngine::Explain(const OutOfMemoryInfo& info) {
   std::string message;
   engine_.interpreter().Call([&] {
-    py::list arguments;
-    for (const Buffer* buffer : out_of_memory.arguments) {
-      arguments.append(reinterpret_cast<uintptr_t>(buffer));
+    const Ledger& ledger = info.memory.ledger();
+    const py::tuple figures = py::make_tuple(info.memory.device_id(), ledger.array_bytes(),
+                                             ledger.limit().value_or(0), info.wanted);
+    py::object explained;
+    if (info.program != nullptr) {
+      py::list arguments;
+      for (const Buffer* buffer : info.arguments) {
+        arguments.append(reinterpret_cast<uintptr_t>(buffer));
+      }
+      explained = (*engine_).attr("explain_program_out_of_memory")(figures, ObjectOf(*info.program),
+                                                                   arguments);
+    } else {
+      const std::vector dims(info.shape->dims().begin(), info.shape->dims().end());
+      explained =
+          (*engine_).attr("explain_array_out_of_memory")(figures, info.shape->type().name(), dims);
     }
-    const Ledger& ledger = out_of_memory.memory.ledger();
-    const py::object program = py::reinterpret_borrow<py::object>(
-        out_of_memory.program != nullptr ? ObjectOf(*out_of_memory.program) : py::handle(Py_None));
-    const py::object described = (*engine_).attr("out_of_memory")(
-        out_of_memory.memory.device_id(), ledger.array_bytes(), ledger.limit().value_or(0),
-        out_of_memory.what, out_of_memory.wanted, arguments);
-    message = (*engine_).attr("explain")(described, program).cast<std::string>();
+    message = explained.cast<std::string>();
   });
   return message;
 }
 
 void PythonEngine::AllowUncomputedRead(bool is_large, Reader reader) {
   engine_.interpreter().Call(
-      [&] { (*engine_).attr("dry_reads").attr("allow")(is_large, reader == Reader::kTransfer); });
+      [&] { (*engine_).attr("allow_uncomputed_read")(is_large, reader == Reader::kTransfer); });
 }
 
 std::shared_ptr<const Program> PythonEngine::Compile(const Source& source, const Topology& pod) {
@@ -82,13 +91,9 @@ std::shared_ptr<const Program> PythonEngine::Build(const char* method, std::stri
   std::shared_ptr<const Program> program;
   Interpreter& python = engine_.interpreter();
   python.Call([&] {
-    py::list ids;
-    for (const Site& site : pod.sites()) ids.append(site.id);
-    const py::object described =
-        (*engine_).attr("pod")(pod.Describe(), ids, SerializeTopology(pod.spec()));
-    program = WrapProgram(
-        python, *this,
-        (*engine_).attr(method)(py::bytes(bytes), py::bytes(compile_options), described));
+    program = WrapProgram(python, *this,
+                          (*engine_).attr(method)(py::bytes(bytes), py::bytes(compile_options),
+                                                  SerializeTopology(pod.spec())));
   });
   return program;
 }

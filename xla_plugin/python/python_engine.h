@@ -25,7 +25,7 @@ class PythonEngine : public Engine {
                                              std::string_view compile_options,
                                              const Topology& pod) override;
   std::string CallSite() override;
-  std::string Explain(const OutOfMemoryInfo& out_of_memory) override;
+  std::string Explain(const OutOfMemoryInfo& info) override;
   void AllowUncomputedRead(bool is_large, Reader reader) override;
   void CheckInterrupt() override { engine_.interpreter().CheckSignals(); }
   void WhileUnlocked(const std::function<void()>& wait) override { Interpreter::WithoutGil(wait); }

@@ -35,7 +35,7 @@ class EngineRun : public Completion {
   Ref token_;
 };
 
-// A pocketpod.executors.runner.Runner. Every method needs the GIL.
+// A pocketpod.executors.interface.Runner. Every method needs the GIL.
 class Runner {
  public:
   Runner(Interpreter& python, Engine& engine, py::handle runner)
@@ -113,12 +113,12 @@ class Runner {
 class PythonProgram : public Program {
  public:
   PythonProgram(Interpreter& python, Engine& engine, const py::object& program)
-      : Program(ToProgramInfo(program.attr("description"))),
+      : Program(ToProgramInfo(program)),
         python_(python),
         engine_(engine),
         program_(python, program),
-        executor_(python, program.attr("executor")) {
-    if (!(*executor_).is_none()) runner_.emplace(python, engine, (*executor_).attr("runner"));
+        executable_(python, program.attr("executable")) {
+    if (!(*executable_).is_none()) runner_.emplace(python, engine, (*executable_).attr("runner"));
   }
 
   py::handle object() const { return *program_; }
@@ -141,7 +141,7 @@ class PythonProgram : public Program {
         view.owner = loan;
         views.append(HostView{std::move(view), host.bytes});
       }
-      py::object array = (*executor_).attr("import_array")(parameter, views, host.stacking);
+      py::object array = (*executable_).attr("import_array")(parameter, views, host.stacking);
       contents = runner.Wrap(std::move(array), port, host.bytes * std::ssize(host.arrays), loan);
     };
     python_.Call(import_array, OnInterrupt::kRetry);
@@ -150,7 +150,7 @@ class PythonProgram : public Program {
 
   Started Run(std::span<const Contents* const> arguments, bool idle) const override {
     if (info().is_dry || std::ranges::find(arguments, kStack, &Contents::form) != arguments.end()) {
-      return RunAdapted(arguments, idle);
+      return RunSpecialized(arguments, idle);
     }
     Started started;
     const auto launch = [&] { started = runner().Run(Arrays(arguments), idle); };
@@ -175,14 +175,15 @@ class PythonProgram : public Program {
     return arrays;
   }
 
-  Started RunAdapted(std::span<const Contents* const> arguments, bool idle) const {
+  Started RunSpecialized(std::span<const Contents* const> arguments, bool idle) const {
     // This may take a compile, and the donated arguments are gone by now, so it has to succeed.
-    std::optional<Ref> adapted;
-    python_.Call([&] { adapted.emplace(python_, (*executor_).attr("adapt")(Arrays(arguments))); },
-                 OnInterrupt::kRetry);
+    std::optional<Ref> specialized;
+    python_.Call(
+        [&] { specialized.emplace(python_, (*executable_).attr("specialize")(Arrays(arguments))); },
+        OnInterrupt::kRetry);
     Started started;
     python_.Call([&] {
-      const auto [runner, arrays] = (*adapted.value()).cast<std::pair<py::object, py::list>>();
+      const auto [runner, arrays] = (*specialized.value()).cast<std::pair<py::object, py::list>>();
       started = Runner(python_, engine_, runner).Run(arrays, idle);
     });
     return started;
@@ -191,7 +192,7 @@ class PythonProgram : public Program {
   Interpreter& python_;
   Engine& engine_;
   Ref program_;
-  Ref executor_;
+  Ref executable_;
   std::optional<Runner> runner_;
 };
 

@@ -17,7 +17,8 @@ struct HostView {
   int64_t bytes;
 };
 
-// The Program whose work is done by a pocketpod.engine.engine.Program. Needs the GIL.
+// The Program whose work is done by a pocketpod.engine.compiled_program.CompiledProgram. Needs the
+// GIL.
 std::shared_ptr<const Program> WrapProgram(Interpreter& python, Engine& engine,
                                            const py::object& program);
 

@@ -31,7 +31,7 @@ Client::Client(Runtime& runtime, std::shared_ptr<const Topology> topology, const
     throw Error(Code::kInvalidArgument, hosts, " processes cannot share the ", devices,
                 " devices of ", topology_->Describe(), ".");
   }
-  share_ = {.process = turns_ ? turns_->hosts().self() : 0, .devices = devices / hosts};
+  share_ = Share::Of(turns_ ? turns_->hosts().self() : 0, hosts, devices);
   int index = 0;
   for (const Site& site : topology_->sites()) {
     memories_.emplace_back(runtime, index, site.id, MemoryKind::kDevice, limits.hbm_bytes);

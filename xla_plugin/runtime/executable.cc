@@ -74,7 +74,8 @@ void Executable::CheckRoom(Arguments buffers, const std::vector<Argument>& argum
   for (size_t piece = 0; piece < devices.size(); ++piece) {
     Memory& memory = client_.memory(devices[piece]);
     if (memory.ledger().HasRoom(wanted)) continue;
-    OutOfMemoryInfo out_of_memory = {memory, info.name, wanted, program_.get()};
+    OutOfMemoryInfo out_of_memory = {
+        .memory = memory, .what = info.name, .wanted = wanted, .program = program_.get()};
     for (size_t i = piece; i < buffers.size(); i += devices.size()) {
       out_of_memory.arguments.push_back(buffers[i]);
     }

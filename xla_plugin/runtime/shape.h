@@ -5,30 +5,11 @@
 #include <cstdint>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "xla_plugin/runtime/element_type.h"
+
 namespace pocketpod {
-
-// An array's element type. Values are unpacked here, so a type below 8 bits still takes a byte.
-class ElementType {
- public:
-  // `name` is XLA's, such as "bf16" or "token".
-  static ElementType Named(std::string_view name);
-
-  std::string_view name() const { return name_; }
-  int bits() const { return bits_; }
-  int64_t bytes() const { return (bits_ + 7) / 8; }
-  bool is_token() const { return bits_ == 0; }
-
-  bool operator==(const ElementType&) const = default;
-
- private:
-  ElementType(std::string_view name, int bits) : name_(name), bits_(bits) {}
-
-  std::string_view name_;
-  int bits_;
-};
 
 // Distances in bytes between neighbours along each dimension.
 using Strides = std::vector<int64_t>;

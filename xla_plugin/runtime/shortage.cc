@@ -17,7 +17,10 @@ void Refuse(const OutOfMemoryInfo& out_of_memory) {
 
 void RequireRoom(Memory& memory, const Shape& shape) {
   if (!memory.ledger().HasRoom(shape.bytes_on_chip())) {
-    Refuse({.memory = memory, .what = shape.ToString(), .wanted = shape.bytes_on_chip()});
+    Refuse({.memory = memory,
+            .what = shape.ToString(),
+            .wanted = shape.bytes_on_chip(),
+            .shape = &shape});
   }
 }
 

@@ -21,6 +21,8 @@ struct OutOfMemoryInfo {
   std::string what;
   // On top of the arrays that are there.
   int64_t wanted = 0;
+  // Either of these is set: the array that has no room, or the program that has none.
+  const Shape* shape = nullptr;
   const Program* program = nullptr;
   std::vector<const Buffer*> arguments = {};  // The program's, on this device.
 };

@@ -9,6 +9,7 @@ namespace {
 
 // Kinds, cores and memory are those of libtpu 0.0.53's compile-only devices. The largest slices
 // are from "How to Scale Your Model", and for tpu7x from Cloud TPU's documentation (9,216 chips).
+// docs/cost.md has the sources of the rates.
 constexpr std::array kChips = {
     Chip{.name = "v4",
          .aliases = {},
@@ -19,7 +20,8 @@ constexpr std::array kChips = {
          .units_per_chip = 2,
          .largest_slice = {16, 16, 16},
          .hbm_bytes = 33'014'415'360,
-         .configs = {"megacore"}},
+         .configs = {"megacore"},
+         .rates = {275e12, 1200e9, 45e9, 6.25e9}},
     Chip{.name = "v5e",
          .aliases = {"v5lite", "v5litepod"},
          .device_kind = "TPU v5 lite",
@@ -29,7 +31,8 @@ constexpr std::array kChips = {
          .units_per_chip = 1,
          .largest_slice = {16, 16, 1},
          .hbm_bytes = 16'909'336'576,
-         .configs = {"default"}},
+         .configs = {"default"},
+         .rates = {197e12, 810e9, 45e9, 3.125e9}},
     Chip{.name = "v5p",
          .aliases = {"v5"},
          .device_kind = "TPU v5",
@@ -39,7 +42,8 @@ constexpr std::array kChips = {
          .units_per_chip = 2,
          .largest_slice = {16, 20, 28},
          .hbm_bytes = 102'786'662'400,
-         .configs = {"megacore", "default"}},
+         .configs = {"megacore", "default"},
+         .rates = {459e12, 2765e9, 90e9, 6.25e9}},
     Chip{.name = "v6e",
          .aliases = {"v6lite", "v6litepod", "trillium"},
          .device_kind = "TPU v6 lite",
@@ -49,7 +53,8 @@ constexpr std::array kChips = {
          .units_per_chip = 1,
          .largest_slice = {16, 16, 1},
          .hbm_bytes = 33'546'043'392,
-         .configs = {"default"}},
+         .configs = {"default"},
+         .rates = {918e12, 1638e9, 90e9, 12.5e9}},
     Chip{.name = "tpu7x",
          .aliases = {"7x", "v7x", "ironwood"},
          .device_kind = "TPU7x",
@@ -59,7 +64,8 @@ constexpr std::array kChips = {
          .units_per_chip = 2,
          .largest_slice = {16, 24, 24},
          .hbm_bytes = 101'724'454'912,
-         .configs = {"default"}},
+         .configs = {"default"},
+         .rates = {2307e12, 7380e9, 100e9, 12.5e9}},
 };
 
 size_t Distance(const Chip& chip, std::string_view name) {

@@ -13,6 +13,15 @@ using Coords = std::array<int, 3>;
 
 inline int64_t Volume(const Coords& extent) { return int64_t{extent[0]} * extent[1] * extent[2]; }
 
+// A chip's peak rates, in a second. The chip's devices share them.
+struct ChipRates {
+  double bfloat16_flops;
+  double hbm_bytes;
+  // These two are for one direction: over one link to a neighbour, and to other slices.
+  double ici_link_bytes;
+  double dcn_bytes;
+};
+
 // One generation of TPU.
 struct Chip {
   std::string_view name;
@@ -29,6 +38,7 @@ struct Chip {
   int64_t hbm_bytes;
   // libtpu's chip_config_name values that give these devices. Unused entries are empty.
   std::array<std::string_view, 2> configs;
+  ChipRates rates;
 };
 
 std::span<const Chip> Chips();

@@ -3,12 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
-from pocketpod import hlo
 from pocketpod.analysis import graph, scopes, sources
+from pocketpod.analysis.estimate import Estimate
 from pocketpod.analysis.graph import Op, Value
-from pocketpod.analysis.memory.usage import ArraySpec, Memory
 from pocketpod.analysis.scalars import Scalars
 from pocketpod.analysis.scopes import Scope
 from pocketpod.topology import Topology
@@ -16,53 +14,21 @@ from pocketpod.topology import Topology
 _MOST_OPS_LOOKED_AT = 32
 
 
-@dataclasses.dataclass(frozen=True)
-class Mesh:
-    names: tuple[str, ...]
-    sizes: tuple[int, ...]
-    positions: tuple[int, ...] = ()
-    """Of its devices among the program's, in row-major order. Empty if that is their own order."""
-
-
-class Note(Protocol):
-    """A warning about a sharding group."""
-
-    @property
-    def message(self) -> str: ...
-    @property
-    def file(self) -> str: ...
-    @property
-    def line(self) -> int: ...
-
-
-class Described(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def device_ids(self) -> Sequence[int]: ...
-    @property
-    def parameters(self) -> Sequence[ArraySpec]: ...
-    @property
-    def results(self) -> Sequence[ArraySpec]: ...
-    @property
-    def device_memory(self) -> Memory: ...
-    @property
-    def meshes(self) -> Sequence[Mesh]: ...
-    @property
-    def notes(self) -> Sequence[Note]: ...
-    def view(self) -> hlo.Message: ...
-
-
 class AnalysisContext:
     def __init__(
-        self, described: Described, pod: Topology, limit_bytes: int | None, called_at: str
+        self,
+        estimate: Estimate,
+        device_ids: Sequence[int],
+        pod: Topology,
+        limit_bytes: int | None,
+        called_at: str,
     ) -> None:
-        self.described, self.pod = described, pod
-        self.device_ids = described.device_ids or [pod.sites[0].id]
-        self.memory = dataclasses.replace(described.device_memory, limit_bytes=limit_bytes)
+        self.estimate, self.pod = estimate, pod
+        self.device_ids = device_ids or [pod.sites[0].id]
+        self.memory = dataclasses.replace(estimate.device_memory, limit_bytes=limit_bytes)
         self.hbm_bytes = limit_bytes or pod.hbm_bytes_per_device
         """What sizes are held against, also where nothing enforces it."""
-        self.view = described.view()
+        self.view = estimate.view.proto()
         self.scalars = Scalars(len(self.device_ids))
         self.entry = scopes.unfold(graph.read(self.view), self.scalars)
         self._called_at = called_at

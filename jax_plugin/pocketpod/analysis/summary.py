@@ -10,7 +10,6 @@ from pocketpod.analysis.context import AnalysisContext
 from pocketpod.analysis.findings import Finding, space, traffic
 from pocketpod.analysis.memory.usage import Memory
 from pocketpod.analysis.scopes import Scope
-from pocketpod.analysis.speeds import SPEEDS
 from pocketpod.analysis.timing import collectives, work
 from pocketpod.analysis.timing.collectives import Collective
 from pocketpod.analysis.timing.network import Route
@@ -74,19 +73,19 @@ def analyze(program: AnalysisContext) -> Summary:
     for each in found:
         waits[each.scope] += each.collective.seconds
         routes[each.route] += each.passes * each.collective.total_bytes
-    speeds, sharers = SPEEDS[pod.chip.name], pod.chip.devices_per_chip
+    rates, sharers = pod.chip.rates, pod.chip.devices_per_chip
     hbm_traffic = int(entry.total(work.hbm_bytes))
     loops = (loop for scope in entry.walk() for loop in scope.unknown_loops)
     return Summary(
-        name=program.described.name,
+        name=program.estimate.name,
         pod=pod.title,
         devices=len(program.device_ids),
         memory=program.memory,
         flops=int(entry.total(work.flops)),
         hbm_traffic_bytes=hbm_traffic,
         seconds={
-            "compute": entry.total(work.bfloat16_flops) * sharers / speeds.flops,
-            "memory": hbm_traffic * sharers / speeds.hbm_bytes,
+            "compute": entry.total(work.bfloat16_flops) * sharers / rates.bfloat16_flops,
+            "memory": hbm_traffic * sharers / rates.hbm_bytes,
             "network": entry.total(waits.__getitem__),
         },
         collectives=tuple(each.collective for each in found),
@@ -99,7 +98,7 @@ def analyze(program: AnalysisContext) -> Summary:
 
 
 def _group_warnings(program: AnalysisContext) -> Iterator[Finding]:
-    for note in program.described.notes:
+    for note in program.estimate.group_warnings:
         source = f"{note.file}:{note.line}" if note.line else program.line
         yield Finding("sharding-group", note.message, source, subject=note.message)
 

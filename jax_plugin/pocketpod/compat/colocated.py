@@ -6,15 +6,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import dispatch, xla_bridge
+from jax._src import xla_bridge
 from jax._src.array import ArrayImpl
 from jax._src.lib import _jax
-from jax.experimental.colocated_python import api
 from jax.sharding import Mesh, NamedSharding
 
 from pocketpod import _native, dtypes
 from pocketpod.compat import arrays, uploads
-from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.compat.context import HookContext
 from pocketpod.compat.registry import Client, is_attached, is_ours
 from pocketpod.compat.xla import Device
 from pocketpod.config import PLATFORM
@@ -22,31 +21,26 @@ from pocketpod.config import PLATFORM
 _DIRECTIONS = {(PLATFORM, "cpu"), ("cpu", PLATFORM)}
 
 
-def hooks(plugin: _native.Plugin) -> list[Hook]:
-    def cpu_devices(original: Callable[[Any], object], devices: Sequence[Device]) -> object:
-        if not any(is_ours(device.client) for device in devices):
-            return original(devices)
-        return [_twin(device) if is_ours(device.client) else device for device in devices]
+def cpu_devices(original: Callable[[Any], object], devices: Sequence[Device]) -> object:
+    if not any(is_ours(device.client) for device in devices):
+        return original(devices)
+    return [_twin(device) if is_ours(device.client) else device for device in devices]
 
-    def device_put(
-        original: Callable[..., object], x: Any, aval: Any, device: Any, copy: Any
-    ) -> object:
-        source = arrays.physical_array(x)
-        if (
-            type(source) is ArrayImpl
-            and device is not None
-            and (_platform(source.sharding), _platform(device)) in _DIRECTIONS
-        ):
-            target = device if isinstance(device, jax.sharding.Sharding) else arrays.only(device)
-            moved = _move(plugin, x, target, copy != _jax.ArrayCopySemantics.ALWAYS_COPY)
-            if moved is not None:
-                return moved
-        return original(x, aval, device, copy)
 
-    return [
-        wrap(api, "_colocated_cpu_devices_cached_fallback_to_cpu_backend", cpu_devices),
-        wrap(dispatch, "_device_put_sharding_impl", device_put),
-    ]
+def device_put(
+    context: HookContext, original: Callable[..., object], x: Any, aval: Any, device: Any, copy: Any
+) -> object:
+    source = arrays.physical_array(x)
+    if (
+        type(source) is ArrayImpl
+        and device is not None
+        and (_platform(source.sharding), _platform(device)) in _DIRECTIONS
+    ):
+        target = device if isinstance(device, jax.sharding.Sharding) else arrays.only(device)
+        moved = _move(context.plugin, x, target, copy != _jax.ArrayCopySemantics.ALWAYS_COPY)
+        if moved is not None:
+            return moved
+    return original(x, aval, device, copy)
 
 
 def _platform(place: Any) -> str:

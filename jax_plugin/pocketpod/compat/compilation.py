@@ -3,20 +3,24 @@
 import copy
 import hashlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from jax._src import compilation_cache, compiler, config, xla_bridge
-from jax._src.interpreters import mlir, pxla
+from jax._src.interpreters import mlir
 from jax._src.lib import _jax
 from jax._src.lib.mlir import ir
 
-from pocketpod.compat import stages, xla
-from pocketpod.compat.callbacks import CallbackTable
-from pocketpod.compat.hooks import Hook, picker, wrap
+from pocketpod.compat import observation, stages, xla
+from pocketpod.compat.context import HookContext
+from pocketpod.compat.patching import picker
 from pocketpod.compat.registry import Client, is_attached, is_ours
 
 _log = logging.getLogger("pocketpod")
+# The positions of these arguments differ between versions of JAX.
+_pick = picker(
+    compiler.compile_or_get_cached, "compile_options", "host_callbacks", "executable_devices"
+)
 
 
 class _NamedCpu:
@@ -31,29 +35,20 @@ class _NamedCpu:
         return getattr(self._client, name)
 
 
-def hooks(
-    table: CallbackTable,
-    stored_ids: Callable[[bytes], Sequence[int]],
-    cache_salt: Callable[[], str],
-) -> list[Hook]:
-    """`stored_ids` gives the devices that a serialized executable was compiled for, and
-    `cache_salt` what the persistent cache's keys must hold besides JAX's own parts."""
-
-    # Their places differ between versions.
-    pick = picker(
-        compiler.compile_or_get_cached, "compile_options", "host_callbacks", "executable_devices"
-    )
-
-    def compile_or_get_cached(
-        original: Callable[..., object],
-        backend: Client,
-        computation: ir.Module,
-        *args: object,
-        **kwargs: object,
-    ) -> object:
-        compile_options, host_callbacks, devices = pick(backend, computation, *args, **kwargs)
-        stages.intercept(computation, compile_options, devices)
-        if not (host_callbacks and is_ours(backend)):
+def compile_or_get_cached(
+    context: HookContext,
+    original: Callable[..., object],
+    backend: Client,
+    computation: ir.Module,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    compile_options, host_callbacks, devices = _pick(backend, computation, *args, **kwargs)
+    stages.intercept(computation, compile_options, devices)
+    if not is_ours(backend):
+        return original(backend, computation, *args, **kwargs)
+    with observation.compiling(context, computation):
+        if not host_callbacks:
             return original(backend, computation, *args, **kwargs)
         # The persistent cache could not bring the callbacks back, so it is left out.
         if config.explain_cache_misses.value and compilation_cache.is_persistent_cache_enabled():
@@ -62,63 +57,58 @@ def hooks(
                 xla.module_name(computation),
             )
         mlir.dump_module_to_file(computation, "compile")
-        with table.attached(computation, host_callbacks) as module:
+        with context.callbacks.attached(computation, host_callbacks) as module:
             return compiler.backend_compile_and_load(backend, module, devices, compile_options, ())
 
-    def is_cache_used(original: Callable[[Any], bool], backend: Client) -> bool:
-        if not is_ours(backend):
-            return original(backend)
-        # JAX goes by a list of platform names. It cannot load onto compile-only devices, and
-        # would leave entries without machine code for an attached pod to find.
-        return is_attached(backend) and original(_NamedCpu(backend))
 
-    def get_cache_key(
-        original: Callable[..., str],
-        module: ir.Module,
-        devices: object,
-        compile_options: object,
-        backend: Client,
-        *args: object,
-        **kwargs: object,
-    ) -> str:
-        key = original(module, devices, compile_options, backend, *args, **kwargs)
-        if not is_ours(backend):
-            return key
-        name, _, digest = key.rpartition("-")
-        return f"{name}-{hashlib.sha256(f'{digest} {cache_salt()}'.encode()).hexdigest()}"
+def is_cache_used(original: Callable[[Any], bool], backend: Client) -> bool:
+    if not is_ours(backend):
+        return original(backend)
+    # JAX goes by a list of platform names. It cannot load onto compile-only devices, and
+    # would leave entries without machine code for an attached pod to find.
+    return is_attached(backend) and original(_NamedCpu(backend))
 
-    def cross_compile_backend(
-        original: Callable[[Client], object], compile_only_backend: Client
-    ) -> object:
-        # It would wait for the compile with the GIL held, which our engine needs.
-        return None if is_ours(compile_only_backend) else original(compile_only_backend)
 
-    def deserialize_executable(
-        original: Callable[..., object], *args: Any, **kwargs: Any
-    ) -> object:
-        # serialize_executable passes all devices in the client's order. jaxlib takes those for the
-        # program's, and aborts the process when a result comes back on another.
-        if len(args) == 2 and kwargs.keys() == {"executable_devices"} and is_ours(args[0]):
-            client, serialized = args
-            known = {device.id: device for device in client.devices()}
-            devices = tuple(known.get(i) for i in stored_ids(serialized))
-            if devices and all(devices):  # If not, the topology differs, and the plugin says so.
-                kwargs["executable_devices"] = _jax.DeviceList(devices)
-        return original(*args, **kwargs)
+def get_cache_key(
+    context: HookContext,
+    original: Callable[..., str],
+    module: ir.Module,
+    devices: object,
+    compile_options: object,
+    backend: Client,
+    *args: object,
+    **kwargs: object,
+) -> str:
+    key = original(module, devices, compile_options, backend, *args, **kwargs)
+    if not is_ours(backend):
+        return key
+    name, _, digest = key.rpartition("-")
+    return f"{name}-{hashlib.sha256(f'{digest} {context.cache_salt()}'.encode()).hexdigest()}"
 
-    def cost_analysis(original: Callable[[Any], object], self: Any) -> object:
-        # jaxlib cannot ask a plugin about a program that is only lowered.
-        if not is_ours(self.compile_args["backend"]):
-            return original(self)
-        on_cpu = copy.copy(self)
-        on_cpu.compile_args = {**self.compile_args, "backend": xla_bridge.get_backend("cpu")}
-        return original(on_cpu)
 
-    return [
-        wrap(pxla.MeshComputation, "cost_analysis", cost_analysis),
-        wrap(Client, "deserialize_executable", deserialize_executable),
-        wrap(compiler, "compile_or_get_cached", compile_or_get_cached),
-        wrap(compilation_cache, "is_cache_used", is_cache_used),
-        wrap(compilation_cache, "get_cache_key", get_cache_key),
-        wrap(compiler, "_get_cross_compile_backend", cross_compile_backend),
-    ]
+def cross_compile_backend(
+    original: Callable[[Client], object], compile_only_backend: Client
+) -> object:
+    return None if is_ours(compile_only_backend) else original(compile_only_backend)
+
+
+def deserialize(
+    context: HookContext, original: Callable[..., object], *args: Any, **kwargs: Any
+) -> object:
+    # serialize_executable passes all devices in the client's order. jaxlib takes those for the
+    # program's, and aborts the process when a result comes back on another.
+    if len(args) == 2 and kwargs.keys() == {"executable_devices"} and is_ours(args[0]):
+        client, serialized = args
+        known = {device.id: device for device in client.devices()}
+        devices = tuple(known.get(i) for i in context.saved_device_ids(serialized))
+        if devices and all(devices):  # If not, the topology differs, and the plugin says so.
+            kwargs["executable_devices"] = _jax.DeviceList(devices)
+    return original(*args, **kwargs)
+
+
+def cost_analysis(original: Callable[[Any], object], self: Any) -> object:
+    if not is_ours(self.compile_args["backend"]):
+        return original(self)
+    on_cpu = copy.copy(self)
+    on_cpu.compile_args = {**self.compile_args, "backend": xla_bridge.get_backend("cpu")}
+    return original(on_cpu)

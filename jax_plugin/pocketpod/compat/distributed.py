@@ -6,12 +6,11 @@ import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from jax._src import clusters, distributed, xla_bridge
-from jax._src.lib import _jax, xla_client
+from jax._src import clusters, distributed
 
-from pocketpod import _native
 from pocketpod.compat import registry
-from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.compat.context import HookContext
+from pocketpod.config import Settings
 
 # The launcher says who is late, and its --timeout is what bounds the wait.
 _LAUNCHED_TIMEOUT_SECONDS = 7 * 24 * 3600
@@ -30,53 +29,52 @@ class Membership(Protocol):
     def assigned_place(self) -> Place | None: ...
     @property
     def ip(self) -> str: ...
-    def cpu_devices(self) -> int: ...
+    def cpu_devices(self, settings: Settings) -> int: ...
     def note_initializing(self) -> None: ...
     def expect_others(self) -> None: ...
-    def join(self, plugin: _native.Plugin) -> None: ...
     def leave(self) -> bool: ...
 
 
-def hooks(membership: Membership, plugin: _native.Plugin) -> list[Hook]:
-    def initialize(original: Callable[..., None], *args: object, **kwargs: object) -> None:
-        if not registry.is_selected():
-            return original(*args, **kwargs)
-        call = inspect.signature(original).bind(*args, **kwargs)
-        given, place = call.arguments, membership.assigned_place
-        given.update(_as_launched(given, place) if place else _as_found(given))
-        membership.note_initializing()
-        original(*call.args, **call.kwargs)
-        if distributed.global_state.num_processes > 1:
-            membership.expect_others()
-        return None
-
-    def shutdown(original: Callable[[Any], None], self: Any) -> None:
-        if not registry.is_selected() or membership.leave():
-            original(self)
-
-    def init_backend(original: Callable[[str], object], platform: str) -> object:
-        if registry.is_selected():
-            membership.join(plugin)
-        return original(platform)
-
-    def make_cpu_client(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-        if registry.is_selected() and kwargs.get("num_devices", 0) is None:
-            kwargs["num_devices"] = membership.cpu_devices()
+def initialize(
+    context: HookContext, original: Callable[..., None], *args: object, **kwargs: object
+) -> None:
+    if not registry.is_selected():
         return original(*args, **kwargs)
+    call = inspect.signature(original).bind(*args, **kwargs)
+    given, place = call.arguments, context.membership.assigned_place
+    given.update(_as_launched(given, place) if place else _as_found(given))
+    context.membership.note_initializing()
+    original(*call.args, **call.kwargs)
+    if distributed.global_state.num_processes > 1:
+        context.membership.expect_others()
+    return None
 
-    def make_gloo(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-        # It would listen on whatever this machine's name stands for.
-        if registry.is_selected() and len(args) < 2 and not kwargs.get("interface"):
-            kwargs.setdefault("hostname", membership.ip)
-        return original(*args, **kwargs)
 
-    return [
-        wrap(distributed.State, "initialize", initialize),
-        wrap(distributed.State, "shutdown", shutdown),
-        wrap(xla_bridge, "_init_backend", init_backend),
-        wrap(xla_client, "make_cpu_client", make_cpu_client),
-        wrap(_jax, "make_gloo_tcp_collectives", make_gloo),
-    ]
+def shutdown(context: HookContext, original: Callable[[Any], None], self: Any) -> None:
+    if not registry.is_selected() or context.membership.leave():
+        original(self)
+
+
+def init_backend(context: HookContext, original: Callable[[str], object], platform: str) -> object:
+    if registry.is_selected():
+        context.prepare_backend()
+    return original(platform)
+
+
+def make_cpu_client(
+    context: HookContext, original: Callable[..., object], *args: Any, **kwargs: Any
+) -> object:
+    if registry.is_selected() and kwargs.get("num_devices", 0) is None:
+        kwargs["num_devices"] = context.membership.cpu_devices(context.settings)
+    return original(*args, **kwargs)
+
+
+def make_gloo(
+    context: HookContext, original: Callable[..., object], *args: Any, **kwargs: Any
+) -> object:
+    if registry.is_selected() and len(args) < 2 and not kwargs.get("interface"):
+        kwargs.setdefault("hostname", context.membership.ip)
+    return original(*args, **kwargs)
 
 
 def _as_launched(given: dict[str, Any], place: Place) -> dict[str, Any]:

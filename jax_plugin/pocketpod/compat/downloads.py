@@ -5,42 +5,41 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import array, dlpack
-from jax._src.lib import _jax
+from jax._src import dlpack
 
 from pocketpod import _native, dtypes
-from pocketpod.compat import xla
-from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.compat import dry, observation, xla
+from pocketpod.compat.context import HookContext
 from pocketpod.compat.registry import is_ours
 
 
-def hooks(plugin: _native.Plugin) -> list[Hook]:
-    def to_dlpack(original: Callable[..., object], x: Any, **kwargs: Any) -> object:
-        if _is_one_of_ours(x):
-            x = _as_cpu_array(plugin, x, kwargs.get("device"))
-            kwargs["src_device"] = None
-        return original(x, **kwargs)
+def read(original: Callable[[Any], object], *args: object) -> object:
+    """xla_plugin/python/python_engine.h says why only these reads may be asynchronous."""
+    return _native.call_allowing_async_read(original, *args)
 
-    def dlpack_device(original: Callable[[Any], object], self: Any) -> object:
-        return (dlpack.DLDeviceType.kDLCPU, 0) if _is_one_of_ours(self) else original(self)
 
-    def read(original: Callable[[Any], object], *args: object) -> object:
-        return _native.call_allowing_async_read(original, *args)
+def prefetch(context: HookContext, original: Callable[[Any], object], *args: object) -> object:
+    return None if context.settings.is_dry else read(original, *args)
 
-    # Only these reads are asynchronous and can be interrupted; xla_plugin/python/python_engine.h
-    # says why. Not every JAX has all of them.
-    readers = [
-        (array.ArrayImpl, "_copy_single_device_array_to_host_async"),
-        (array.ArrayImpl, "_single_device_array_to_np_array_did_copy"),
-        (array.ArrayImpl, "_to_np_array_did_copy"),
-        (_jax, "batched_copy_to_host_async"),
-    ]
-    return [
-        *(wrap(owner, name, read) for owner, name in readers if hasattr(owner, name)),
-        # jaxlib refuses to export from a platform that it does not know.
-        wrap(dlpack, "_to_dlpack", to_dlpack),
-        wrap(array.ArrayImpl, "__dlpack_device__", dlpack_device),
-    ]
+
+def value(context: HookContext, original: Callable[[Any], object], self: Any) -> object:
+    """Returns an array's values as a NumPy array."""
+    values = dry.value(context, original, self) if context.settings.is_dry else original(self)
+    observation.note_read(context, self)
+    return values
+
+
+def to_dlpack(
+    context: HookContext, original: Callable[..., object], x: Any, **kwargs: Any
+) -> object:
+    if _is_one_of_ours(x):
+        x = _as_cpu_array(context.plugin, x, kwargs.get("device"))
+        kwargs["src_device"] = None
+    return original(x, **kwargs)
+
+
+def dlpack_device(original: Callable[[Any], object], self: Any) -> object:
+    return (dlpack.DLDeviceType.kDLCPU, 0) if _is_one_of_ours(self) else original(self)
 
 
 def _is_one_of_ours(x: Any) -> bool:

@@ -6,17 +6,13 @@ from typing import Any
 from jax._src import dispatch
 
 from pocketpod import _native
-from pocketpod.compat.hooks import Hook, wrap
 
 
-def hooks() -> list[Hook]:
-    def block_until_ready(original: Callable[[Any], None], self: Any) -> None:
-        # jaxlib's own wait for a token does not notice Ctrl-C.
-        while self.output_runtime_tokens and not _native.await_callbacks(50):
-            pass
-        original(self)
-
-    return [wrap(dispatch.RuntimeTokenSet, "block_until_ready", block_until_ready)]
+def wait(original: Callable[[Any], None], self: Any) -> None:
+    """Waits in short steps, between which Python handles signals."""
+    while self.output_runtime_tokens and not _native.await_callbacks(50):
+        pass
+    original(self)
 
 
 def abandon() -> None:

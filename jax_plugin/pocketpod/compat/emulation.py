@@ -5,7 +5,7 @@ partitioned view has the op in its place.
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from jax._src import core
@@ -15,7 +15,7 @@ from jax._src.lib.mlir import ir, passmanager
 ATTRIBUTE = "pocketpod.stands_in_for"
 MOSAIC_KERNEL = "tpu_custom_call"
 """The custom call that a Pallas kernel becomes when it is lowered for a real TPU."""
-_SKIPPED = "pocketpod.skipped_when_dry"
+SKIPPED_WHEN_DRY = "pocketpod.skipped_when_dry"
 _REFUSAL = "pocketpod.refusal"
 
 
@@ -46,7 +46,7 @@ def mark(
     attributes = ir.InsertionPoint.current.block.owner.attributes
     attributes[ATTRIBUTE] = ir.DictAttr.get(dict(call))
     if waits or refusal:
-        attributes[_SKIPPED] = ir.UnitAttr.get()
+        attributes[SKIPPED_WHEN_DRY] = ir.UnitAttr.get()
     if refusal:
         attributes[_REFUSAL] = ir.StringAttr.get(refusal)
 
@@ -56,29 +56,24 @@ def placeholders(ctx: mlir.LoweringRuleContext) -> list[Any]:
     return [mlir.full_like_aval(ctx, 0, aval) for aval in ctx.avals_out]
 
 
-def refusal_in(module: ir.Module, op_names: Collection[str]) -> str:
-    """Returns why the module, which has ops of these names, cannot run, or an empty string."""
-    if MOSAIC_KERNEL in op_names:
-        return (
-            "It has a Pallas kernel that was exported for a TPU, as Mosaic's code. Call the "
-            "function itself, or export it for pocketpod."
-        )
+def refusal_in(module: ir.Module) -> str:
+    """Returns why one of the module's emulating functions must not run, or an empty string."""
     marked = (op.attributes for op in module.body.operations if _REFUSAL in op.attributes)
     return next((ir.StringAttr(attributes[_REFUSAL]).value for attributes in marked), "")
 
 
-def are_in(module: ir.Module) -> bool:
+def is_used_in(module: ir.Module) -> bool:
     return any(ATTRIBUTE in op.attributes for op in module.body.operations)
 
 
-def replace(module: ir.Module, *, only_skipped: bool = False) -> None:
-    """Puts the ops in place of their functions."""
+def replace(module: ir.Module, *, marked: str) -> None:
+    """Puts a TPU's op in place of each call of a function that has the attribute `marked`."""
     symbols, calls = ir.SymbolTable(module.operation), []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
         if op.name == "func.call":
             callee = symbols[ir.FlatSymbolRefAttr(op.attributes["callee"]).value].attributes
-            if (_SKIPPED if only_skipped else ATTRIBUTE) in callee:
+            if marked in callee:
                 calls.append((op, ir.DictAttr(callee[ATTRIBUTE])))
         return ir.WalkResult.ADVANCE
 

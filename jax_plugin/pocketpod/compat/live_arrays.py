@@ -4,21 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import array, source_info_util
+from jax._src import source_info_util
 
 from pocketpod import _native
-from pocketpod.compat.hooks import Hook, wrap
 from pocketpod.config import PLATFORM
 
 
-def hooks() -> list[Hook]:
-    def size_on_devices(original: Callable[[Any], int], *args: Any) -> int:
-        # Through PJRT we give the size without padding, since raw copies go by that.
-        (x,) = args
-        buffers = [] if x.is_deleted() else [*_native.describe_buffers(x.is_ready).values()]
-        return int(buffers[0][1] * x.sharding.num_devices) if buffers else original(x)
-
-    return [wrap(array.ArrayImpl, "on_device_size_in_bytes", size_on_devices)]
+def size_on_devices(original: Callable[[Any], int], *args: Any) -> int:
+    """Returns the size that an array has on the chips, with its padding."""
+    (x,) = args
+    buffers = [] if x.is_deleted() else [*_native.describe_buffers(x.is_ready).values()]
+    return int(buffers[0][1] * x.sharding.num_devices) if buffers else original(x)
 
 
 def on_device(device_id: int) -> list[Any]:

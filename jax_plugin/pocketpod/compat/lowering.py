@@ -10,16 +10,13 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jax._src import callback as jax_callback
-from jax._src import core, dispatch, xla_bridge
+from jax._src import core, dispatch
 from jax._src.interpreters import mlir
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import mlir as public_mlir
 
-from pocketpod.compat import emulation, pallas, ragged, xla
-from pocketpod.compat.callbacks import HostCallback
-from pocketpod.compat.hooks import Hook, wrap
+from pocketpod.compat import emulation, lower_as_cpu, pallas, ragged, xla
+from pocketpod.compat.context import HookContext
 from pocketpod.config import PLATFORM
 
 Context = mlir.LoweringRuleContext
@@ -52,12 +49,13 @@ class _Rules(collections.ChainMap[core.Primitive, mlir.LoweringRuleEntry]):
         return emulation.out_of_line(entry) if stands_in else entry
 
 
-def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
+def register_platform(context: HookContext) -> None:
+    """Gives JAX the lowering rules for the platform pocketpod, and lets it donate there."""
     with_memory_kinds: Rule = dispatch._tpu_gpu_device_put_lowering
 
     def claim(branches: Branches) -> Branches:
         """Adds our name to the branch that we are to take."""
-        order = ("tpu", None, "cpu") if is_posing() else ("cpu", None)
+        order = ("tpu", None, "cpu") if context.settings.pose_as_tpu else ("cpu", None)
         for wanted in (PLATFORM, *order):
             for i, names in enumerate(branches):
                 if names is None if wanted is None else wanted in (names or ()):
@@ -76,7 +74,7 @@ def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
         # Where the export holds kernels of its platforms, only cpu's can run.
         needs_cpu = {"cpu", "tpu"} <= {*exported.platforms} and _has_kernels(exported)
         order = ("cpu", "tpu") if needs_cpu else ("tpu", "cpu")
-        usable = (PLATFORM, *(order if is_posing() else ("cpu",)))
+        usable = (PLATFORM, *(order if context.settings.pose_as_tpu else ("cpu",)))
         taken = next((name for name in usable if name in exported.platforms), None)
         platforms = tuple(PLATFORM if name == taken else name for name in exported.platforms)
         return rule(
@@ -88,11 +86,11 @@ def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
         return with_memory_kinds(*args, **params)
 
     def interpreted(rule: Rule, ctx: Context, *args: Any, **params: Any) -> Any:
-        return pallas.interpret(functools.partial(_as_cpu, rule), ctx, *args, **params)
+        return pallas.interpret(functools.partial(lower_as_cpu.apply, rule), ctx, *args, **params)
 
     overrides: dict[str, Rule] = dict.fromkeys(pallas.PRIMITIVES, interpreted)
     overrides.update(
-        buffer_callback=_as_cpu,
+        buffer_callback=lower_as_cpu.apply,
         call_exported=call_exported,
         cond=cond,
         device_put=device_put,
@@ -100,13 +98,8 @@ def hooks(is_posing: Callable[[], bool]) -> list[Hook]:
         ragged_all_to_all=ragged.lower,
     )
     rules: Any = _Rules(overrides)
-    platforms_with_donation = mlir._platforms_with_donation
-    return [
-        lambda: mlir._platform_specific_lowerings.update({PLATFORM: rules}),
-        lambda: platforms_with_donation.append(PLATFORM),
-        wrap(jax_callback, "emit_python_callback", _emit_python_callback),
-        wrap(public_mlir, "emit_python_callback", _emit_python_callback),
-    ]
+    mlir._platform_specific_lowerings[PLATFORM] = rules
+    mlir._platforms_with_donation.append(PLATFORM)
 
 
 def _has_kernels(exported: Any) -> bool:
@@ -115,37 +108,3 @@ def _has_kernels(exported: Any) -> bool:
     calls: list[Any] = ir.get_ops_of_type(module, stablehlo.CustomCallOp)
     targets = {call.call_target_name.value for call in calls}
     return emulation.MOSAIC_KERNEL in targets or any(map(xla.is_lapack, targets))
-
-
-def _emit_python_callback(
-    original: Rule,
-    ctx: Context,
-    callback: object,
-    token: object,
-    operands: object,
-    operand_avals: object,
-    result_avals: Sequence[Any],
-    **kwargs: Any,
-) -> Any:
-    emitted = _as_cpu(
-        original, ctx, callback, token, operands, operand_avals, result_avals, **kwargs
-    )
-    if tuple(ctx.module_context.platforms) == (PLATFORM,):
-        callbacks = ctx.module_context.host_callbacks
-        callbacks[-1] = HostCallback(callbacks[-1], result_avals, has_token=token is not None)
-    return emitted
-
-
-def _as_cpu(rule: Rule, ctx: Context, *args: Any, **params: Any) -> Any:
-    """Applies a rule that checks the platform's name against a list of its own."""
-    module = ctx.module_context
-    if tuple(module.platforms) != (PLATFORM,):
-        return rule(ctx, *args, **params)
-    as_cpu = ctx.replace(
-        module_context=module.replace(platforms=("cpu",), backend=xla_bridge.get_backend("cpu")),
-        platforms=None,
-    )
-    results = rule(as_cpu, *args, **params)
-    if as_cpu.tokens_out is not None and ctx.tokens_out is None:
-        ctx.set_tokens_out(as_cpu.tokens_out)
-    return results

@@ -13,16 +13,17 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import jax
-from jax._src import array, compiler
-from jax._src.interpreters import pxla
 
 from pocketpod.compat import xla
-from pocketpod.compat.hooks import Hook, wrap, wrap_property
-from pocketpod.compat.registry import Client, is_ours
+from pocketpod.compat.context import HookContext
+from pocketpod.compat.registry import is_ours
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
+# We look for these names on the stack. A test checks that JAX still has them.
+JIT_CALL, JIT_CALL_LOCALS = "cache_miss", frozenset(("args", "jit_info", "kwargs"))
+CONSTANT_READER = "_array_mlir_constant_handler"
 # With several processes, these read no more than a process has.
-_CAREFUL_READERS = frozenset(
+CAREFUL_READERS = frozenset(
     (
         "__format__",
         "__repr__",
@@ -54,39 +55,34 @@ class Observer(Protocol):
     def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> None: ...
 
 
-def hooks(observer: Observer) -> list[Hook]:
-    lowering = contextvars.ContextVar[Any]("lowering", default=None)
+_lowered = contextvars.ContextVar[Any]("lowered", default=None)
+"""The lowered function that this thread is compiling, while a report is kept."""
 
-    def compile_lowered(original: Callable[..., object], self: Any, *args: Any, **kw: Any) -> Any:
-        before = lowering.set(self)
-        try:
-            return original(self, *args, **kw)
-        finally:
-            lowering.reset(before)
 
-    def compile_module(
-        original: Callable[..., object], backend: Client, computation: Any, *args: Any, **kw: Any
-    ) -> object:
-        if lowering.get() is None or not is_ours(backend) or not observer.is_on:
-            return original(backend, computation, *args, **kw)
-        with observer.compiling(_describe(lowering.get(), xla.module_name(computation))):
-            return original(backend, computation, *args, **kw)
+def compile_lowered(
+    original: Callable[..., object], self: Any, *args: Any, **kwargs: Any
+) -> object:
+    before = _lowered.set(self)
+    try:
+        return original(self, *args, **kwargs)
+    finally:
+        _lowered.reset(before)
 
-    def value(original: Callable[[Any], object], self: Any) -> object:
-        values = original(self)
-        is_split = not self.sharding.is_fully_replicated and self.size > 0
-        if is_split and is_ours(self.sharding._device_assignment[0].client) and observer.is_on:
-            hosts, readers = _hosts_needed(self.sharding, self.shape), {*_jax_callers()}
-            if hosts and readers.isdisjoint(_CAREFUL_READERS):
-                is_constant = "_array_mlir_constant_handler" in readers
-                observer.note_spanning_read(self, hosts, is_constant=is_constant)
-        return values
 
-    return [
-        wrap(pxla.MeshComputation, "compile", compile_lowered),
-        wrap(compiler, "compile_or_get_cached", compile_module),
-        wrap_property(array.ArrayImpl, "_value", value),
-    ]
+def compiling(context: HookContext, module: xla.Module) -> contextlib.AbstractContextManager[None]:
+    """Tells the recorder of a compile that JAX's own caches have not spared."""
+    if _lowered.get() is None or not context.recorder.is_on:
+        return contextlib.nullcontext()
+    return context.recorder.compiling(_describe(_lowered.get(), xla.module_name(module)))
+
+
+def note_read(context: HookContext, x: Any) -> None:
+    """Tells the recorder if reading `x` in one process would fail on the pod."""
+    is_split = not x.sharding.is_fully_replicated and x.size > 0
+    if is_split and is_ours(x.sharding._device_assignment[0].client) and context.recorder.is_on:
+        hosts, readers = _hosts_needed(x.sharding, x.shape), {*_jax_callers()}
+        if hosts and readers.isdisjoint(CAREFUL_READERS):
+            context.recorder.note_spanning_read(x, hosts, is_constant=CONSTANT_READER in readers)
 
 
 def _describe(lowered: Any, program: str) -> Compile:
@@ -113,8 +109,8 @@ def _describe(lowered: Any, program: str) -> Compile:
 def _static_arguments() -> Iterator[tuple[str, str]]:
     """A lowered function no longer has them, but the call that is waiting for it does."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    call = next((each.f_locals for each in frames if each.f_code.co_name == "cache_miss"), {})
-    if not call.keys() >= {"args", "jit_info", "kwargs"}:
+    call = next((each.f_locals for each in frames if each.f_code.co_name == JIT_CALL), {})
+    if not call.keys() >= JIT_CALL_LOCALS:
         return
     info, args = call["jit_info"], call["args"]
     names = dict(enumerate(info.fun_signature.parameters if info.fun_signature else ()))

@@ -4,23 +4,18 @@ The plain one turns a kernel into HLO, which is quick and folds. The TPU interpr
 semaphores, DMA between devices and a chip's cores, in Python.
 """
 
-import functools
-import threading
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent import futures
 from typing import Any
 
-import jax
 from jax._src import config, core
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo as stablehlo
 
 from pocketpod import hlo
-from pocketpod.compat import emulation
+from pocketpod.compat import emulation, hooks
 from pocketpod.compat.callbacks import WaitingCallback
-from pocketpod.compat.hooks import install, wrap
+from pocketpod.compat.patching import Feature
 
 PRIMITIVES = ("pallas_call", "mpmd_map")
 
@@ -37,7 +32,7 @@ def interpret(rule: Callable[..., Any], ctx: Context, *args: Any, **params: Any)
     first = len(callbacks)
     waits, refusal = False, ""
     if asked:
-        _make_cores_wait_for_their_callbacks()
+        hooks.INSTALLER.enable(Feature.TPU_INTERPRETER)
         results = rule(ctx, *args, **params)
         # Even a kernel that keeps to itself ends with a barrier for all devices of its shard_map.
         waits = _is_in_shard_map(ctx) and not isinstance(asked, bool)
@@ -104,7 +99,7 @@ def _interpret_unasked(
         if talks or _meshes(params):
             from pocketpod.compat import tpu_interpreter
 
-            _make_cores_wait_for_their_callbacks()
+            hooks.INSTALLER.enable(Feature.TPU_INTERPRETER)
             kernel = tpu_interpreter.Kernel(name, inner, params, axes)
             results, waits = mlir.lower_fun(kernel.call)(inner, *args), bool(axes)
         else:
@@ -172,35 +167,3 @@ def _talks_to_other_devices(equation: core.JaxprEqn) -> bool:
         tree = equation.params.get("tree") or equation.params["args_tree"]
         return tree.unflatten(equation.invars)[-1 if name == "dma_start" else 3] is not None
     return name == "get_barrier_semaphore"
-
-
-@functools.cache
-def _make_cores_wait_for_their_callbacks() -> None:
-    """The TPU interpreter runs each core as a program without results, and counts on the cpu
-    backend to return only when that has ended."""
-    from jax._src.pallas.mosaic.interpret import thread_map
-
-    def run_to_end(original: Callable[..., None], *args: object) -> None:
-        original(*args)
-        jax.effects_barrier()
-
-    daemons = types.SimpleNamespace(ThreadPoolExecutor=lambda max_workers: _DaemonExecutor())
-    install(
-        wrap(thread_map, "_run_jaxpr", run_to_end), lambda: setattr(thread_map, "futures", daemons)
-    )
-
-
-class _DaemonExecutor(futures.Executor):
-    """Runs each core on a thread that Python's exit does not wait for, since it may be stuck."""
-
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        future: futures.Future[object] = futures.Future()
-
-        def run() -> None:
-            try:
-                future.set_result(function(*args, **kwargs))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        return future

@@ -5,7 +5,7 @@ import itertools
 import jax
 import jaxlib._xla as _xla
 
-from pocketpod import hlo
+from pocketpod import _native, hlo
 from pocketpod.compat import xla
 
 # These passes and pipelines shape a program for a CPU: they widen bfloat16, expand, fuse and lay
@@ -34,9 +34,9 @@ class _Catcher:
     def __init__(self) -> None:
         self._serial_numbers = itertools.count()
         self._caught: dict[str, bytes] = {}
-        # Another thread's compile may be the last to hold the hook, and lets go of it without the
-        # GIL. That must not free it, even if the count has missed a few references in such races.
-        self._references = [self] * 1024
+        # Another thread's compile may be the last to hold the hook, and jaxlib then drops that
+        # reference without the GIL.
+        _native.make_immortal(self)
 
     def __call__(self, hlo_module: bytes) -> None:
         name = hlo.message("HloModuleProto").FromString(hlo_module).name

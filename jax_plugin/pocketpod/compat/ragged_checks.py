@@ -1,6 +1,5 @@
 """Makes a `lax.ragged_all_to_all` fail where a TPU would lose rows or give a wrong gradient."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,27 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax._src.interpreters import ad, batching
-from jax._src.lax import parallel
 
 from pocketpod.compat import checks
-from pocketpod.compat.hooks import Hook
 
 PRIMITIVE = "ragged_all_to_all"
-_FIRST_RIGHT_GRADIENT = (0, 12, 1)
 _UPGRADE = "JAX before 0.12.1 gets that gradient wrong, on a TPU too. Upgrade JAX."
-
-
-def hooks() -> list[Hook]:
-    def wrap_rule(table: Any, wrapper: Callable[..., object]) -> Hook:
-        primitive = parallel.ragged_all_to_all_p
-        rule = functools.partial(wrapper, table[primitive])
-        return lambda: table.update({primitive: rule})
-
-    is_gradient_wrong = jax.__version_info__ < _FIRST_RIGHT_GRADIENT
-    return [
-        wrap_rule(batching.fancy_primitive_batchers, _batched),
-        *([wrap_rule(ad.primitive_transposes, _transposed)] if is_gradient_wrong else []),
-    ]
 
 
 def require_sound(operand_rows: int, output_rows: int, **slices: jax.Array) -> jax.Array:
@@ -73,7 +56,7 @@ def _out_of_bounds(
     }
 
 
-def _batched(
+def batch(
     rule: Callable[..., object],
     axis: Any,
     values: Sequence[Any],
@@ -96,7 +79,7 @@ def _batched(
     return rule(axis, [*values[:3], jnp.where(is_right, values[3], 0), *values[4:]], dims, **params)
 
 
-def _transposed(
+def transpose(
     rule: Callable[..., list[Any]],
     cotangent: Any,
     *arguments: Any,

@@ -41,7 +41,8 @@ def replace_tpu() -> None:
 
 
 def has_backends() -> bool:
-    return xla_bridge.backends_are_initialized()
+    """Does not take the lock of the registry, which JAX holds while it makes a topology."""
+    return bool(xla_bridge._backends)
 
 
 def is_ours(client: Client) -> bool:

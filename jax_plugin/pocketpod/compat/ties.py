@@ -4,8 +4,6 @@ It takes arrays with a label for each dimension, returns them unchanged, and tie
 dimensions that have the same label.
 """
 
-import dataclasses
-import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,19 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jax._src import config, core, dispatch, pjit, source_info_util
+from jax._src import config, core, dispatch, source_info_util
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo, sdy
 
 from pocketpod import _native
 from pocketpod.compat import hooks
+from pocketpod.compat.lowering_caches import GROUPS_SO_FAR
+from pocketpod.compat.patching import Feature
 from pocketpod.compat.xla import IMPLIED_MEMBER
 
 Labels = tuple[tuple[int, ...], ...]
 """For each array, a number for each of its dimensions."""
 
-_GROUPS_SO_FAR = "pocketpod.sharding_groups"
 _HAS_GSPMD = hasattr(mlir, "wrap_with_full_to_shard_op")
 
 _tie_p = core.Primitive("tie_shardings")
@@ -150,8 +149,8 @@ def _older_constraint(value: Any, sharding: str) -> Any:
 def _new_group(ctx: mlir.LoweringRuleContext) -> int:
     """An id that depends on this module alone, and that a module which calls it will not use."""
     module = ctx.module_context
-    count = module.cached_primitive_lowerings.get(_GROUPS_SO_FAR, 0)
-    module.cached_primitive_lowerings[_GROUPS_SO_FAR] = count + 1
+    count = module.cached_primitive_lowerings.get(GROUPS_SO_FAR, 0)
+    module.cached_primitive_lowerings[GROUPS_SO_FAR] = count + 1
     name = module.module.operation.attributes["sym_name"]
     facts = f"{name} {count}"
     if module.lowering_parameters.for_export:  # One module may call many, with the same names.
@@ -161,41 +160,10 @@ def _new_group(ctx: mlir.LoweringRuleContext) -> int:
     return int.from_bytes(hashlib.sha256(facts.encode()).digest()[:7])
 
 
-def _lowered_anew(cache_name: str) -> Callable[..., Any]:
-    """JAX lowers a jit, a scan or a remat that it meets twice only once, group ids included.
-
-    So an entry that has a group is taken out of its cache again. It is the last one there.
-    """
-
-    def wrapper(original: Callable[..., object], ctx: Any, *args: Any, **kwargs: Any) -> object:
-        module = getattr(ctx, "module_context", ctx)
-        before = module.cached_primitive_lowerings.get(_GROUPS_SO_FAR)
-        lowered = original(ctx, *args, **kwargs)
-        if module.cached_primitive_lowerings.get(_GROUPS_SO_FAR) != before:
-            cache = getattr(module, cache_name)
-            # A call that JAX does not cache leaves some other entry last. Losing that is harmless.
-            if (key := next(reversed(cache))) != _GROUPS_SO_FAR:
-                del cache[key]
-        return lowered
-
-    return wrapper
-
-
-def _lower_jits_anew() -> None:
-    entry = mlir._lowerings[pjit.jit_p]
-    rule = functools.partial(_lowered_anew("cached_primitive_lowerings"), entry.rule)
-    mlir._lowerings[pjit.jit_p] = dataclasses.replace(entry, rule=rule)
-
-
 _tie_p.def_abstract_eval(lambda *avals, **_: avals)
 ad.primitive_jvps[_tie_p] = _jvp
 ad.primitive_transposes[_tie_p] = _transpose
 batching.primitive_batchers[_tie_p] = _batch
 mlir.register_lowering(_tie_p, _lower, cacheable=False)
-hooks.install(
-    hooks.wrap(mlir, "_cached_lowering_miss", _lowered_anew("lowering_cache")),
-    hooks.wrap(mlir, "_lower_jaxpr_to_fun_cached", _lowered_anew("cached_primitive_lowerings")),
-    _lower_jits_anew,
-    hooks.hide_our_frames,
-)
+hooks.INSTALLER.enable(Feature.SHARD_ALIKE)
 source_info_util.register_exclusion(str(Path(__file__).parents[1] / "sharding"))

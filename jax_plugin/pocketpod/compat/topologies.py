@@ -6,13 +6,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import mesh_utils
-from jax._src.interpreters import pxla
 from jax._src.lib import _jax
-from jax.experimental import mesh_utils as public_mesh_utils
 
 from pocketpod import _native
-from pocketpod.compat.hooks import Hook, wrap, wrap_property
+from pocketpod.compat.context import HookContext
+from pocketpod.compat.patching import Feature
 from pocketpod.compat.registry import Client, is_attached, is_ours
 from pocketpod.config import PLATFORM
 from pocketpod.errors import error
@@ -39,22 +37,14 @@ def _as_option(value: object) -> Any:
     return repr(value)
 
 
-def hooks() -> list[Hook]:
-    return [
-        wrap(Client, "devices", _in_pod_order),
-        wrap(_jax.DeviceTopology, "_make_compile_only_devices", _with_memories),
-        wrap_property(pxla.MeshExecutable, "unsafe_call", _only_if_attached),
-        wrap(mesh_utils, "_get_physical_tpu_mesh", _explain_refusal),
-        wrap(public_mesh_utils, "create_hybrid_device_mesh", _group_by_pod_hosts),
-    ]
-
-
-def _with_memories(original: Callable[..., object], *args: object) -> object:
-    """jaxlib would give memories only to the first host's devices, and drop the others' kinds."""
+def make_compile_only_devices(
+    context: HookContext, original: Callable[..., object], *args: object
+) -> object:
+    context.enable(Feature.COMPILE_ONLY)
     return _native.call_as_single_process(lambda: original(*args))
 
 
-def _only_if_attached(original: Callable[[Any], object], executable: Any) -> object:
+def refuse_call(original: Callable[[Any], object], executable: Any) -> object:
     backend = getattr(executable._unloaded_executable, "backend", None)
     if backend is not None and is_ours(backend) and not is_attached(backend):
         raise error(
@@ -65,7 +55,7 @@ def _only_if_attached(original: Callable[[Any], object], executable: Any) -> obj
     return original(executable)
 
 
-def _in_pod_order(original: Callable[[Client], list[Any]], *args: Client) -> list[Any]:
+def in_pod_order(original: Callable[[Client], list[Any]], *args: Client) -> list[Any]:
     """Lists devices host by host. jaxlib sorts by process and id, and a process may be many."""
     (client,) = args
     if not (is_ours(client) and is_attached(client)):
@@ -86,7 +76,7 @@ class _OnItsHost:
         return getattr(self.device, name)
 
 
-def _group_by_pod_hosts(
+def group_by_pod_hosts(
     original: Callable[..., Any],
     mesh_shape: Sequence[int],
     dcn_mesh_shape: Sequence[int],
@@ -108,7 +98,7 @@ def _group_by_pod_hosts(
     return np.vectorize(lambda stand_in: stand_in.device, otypes=[object])(mesh)
 
 
-def _explain_refusal(original: Callable[[Any], object], jax_devices: Sequence[Any]) -> object:
+def explain_refusal(original: Callable[[Any], object], jax_devices: Sequence[Any]) -> object:
     try:
         return original(jax_devices)
     except AssertionError as refusal:

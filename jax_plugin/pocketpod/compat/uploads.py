@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jax._src.interpreters import pxla
 
 from pocketpod import _native
-from pocketpod.compat.hooks import Hook, wrap
 from pocketpod.compat.registry import is_ours
 
 # For a smaller array, comparing each replica with the first costs less than announcing it.
@@ -17,40 +15,27 @@ _MIN_BYTES = 1 << 14
 _lent = weakref.WeakValueDictionary[int, np.ndarray[Any, Any]]()
 
 
-def hooks() -> list[Hook]:
-    def shard_args(
-        original: Callable[..., object],
-        shardings: object,
-        layouts: object,
-        copy_semantics: object,
-        args: Sequence[object],
-        *rest: object,
-        **kwargs: object,
-    ) -> object:
-        shared = (shardings, layouts, copy_semantics)
-        return _as_batch(args, lambda: original(*shared, args, *rest, **kwargs))
+def shard_args(
+    original: Callable[..., object],
+    shardings: object,
+    layouts: object,
+    copy_semantics: object,
+    args: Sequence[object],
+    *rest: object,
+    **kwargs: object,
+) -> object:
+    shared = (shardings, layouts, copy_semantics)
+    return _as_batch(args, lambda: original(*shared, args, *rest, **kwargs))
 
-    def batched_device_put(
-        original: Callable[..., object],
-        aval: object,
-        sharding: object,
-        xs: Sequence[Any],
-        devices: Sequence[Any],
-        *rest: object,
-        **kwargs: object,
-    ) -> object:
-        if xs and isinstance(xs[0], np.ndarray) and not is_ours(devices[0].client):
-            _lent.update(
-                (id(owner), owner) for owner in map(_owner, xs) if isinstance(owner, np.ndarray)
-            )
-        if not xs or not _is_large(xs[0]):  # The pieces of one array all have one size.
-            return original(aval, sharding, xs, devices, *rest, **kwargs)
-        return _as_batch(xs, lambda: original(aval, sharding, xs, devices, *rest, **kwargs))
 
-    return [
-        wrap(pxla, "shard_args", shard_args),
-        wrap(pxla, "batched_device_put", batched_device_put),
-    ]
+def batched_device_put(original: Callable[..., object], *args: Any, **kwargs: object) -> object:
+    _aval, _sharding, shards, devices, *_ = args
+    if shards and isinstance(shards[0], np.ndarray) and not is_ours(devices[0].client):
+        owners = map(_owner, shards)
+        _lent.update((id(owner), owner) for owner in owners if isinstance(owner, np.ndarray))
+    if not shards or not _is_large(shards[0]):  # The shards of one array all have one size.
+        return original(*args, **kwargs)
+    return _as_batch(shards, lambda: original(*args, **kwargs))
 
 
 def is_numpys(values: np.ndarray[Any, Any]) -> bool:

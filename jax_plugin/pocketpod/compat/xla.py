@@ -80,11 +80,20 @@ def serialize_module(module: Module) -> bytes:
 
 
 def copy_module(module: Module) -> Module:
-    return ir.Module.parse(mlir.module_to_bytecode(module), module.context)
+    return ir.Module.parse(to_bytecode(module), module.context)
+
+
+def to_bytecode(module: Module) -> bytes:
+    return mlir.module_to_bytecode(module)
+
+
+def from_bytecode(bytecode: bytes) -> Module:
+    """Parses a module into an MLIR context of its own."""
+    return ir.Module.parse(bytecode, mlir.make_ir_context())
 
 
 def to_stablehlo(hlo_module: bytes) -> Module:
-    return ir.Module.parse(_jax.mlir.hlo_to_stablehlo(hlo_module), mlir.make_ir_context())
+    return from_bytecode(_jax.mlir.hlo_to_stablehlo(hlo_module))
 
 
 def module_name(module: Module) -> str:

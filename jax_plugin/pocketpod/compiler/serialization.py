@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 from pocketpod import version
 from pocketpod.compat import xla
-from pocketpod.config import Settings
 from pocketpod.errors import error
 
 VERSION = 2
@@ -29,10 +28,10 @@ class Compiled:
     machine_code: bytes = b""
     """Empty if there is none that this machine can run."""
     view: bytes = b""
-    """The partitioned view, if the executor had need of it."""
+    """The partitioned view. It is empty for a program of one kernel, which needs none."""
 
-    def by(self, executor: str) -> "Compiled | None":
-        return self if self.executor == executor else None
+    def machine_code_for(self, executor: str) -> bytes:
+        return self.machine_code if self.executor == executor else b""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,17 +69,14 @@ def _open(serialized: bytes) -> tuple[dict[str, Any], bytes]:
             "These bytes are damaged, or are not a pocketpod executable. Compile it again.",
         )
     format_version, header_size = _VERSION_AND_HEADER_SIZE.unpack_from(body, len(_MAGIC))
-    if format_version > VERSION:
+    if format_version != VERSION:
         raise error(
             "FAILED_PRECONDITION",
-            f"This executable has format version {format_version}, and this pocketpod reads up "
-            f"to version {VERSION}. Upgrade pocketpod.",
+            f"This executable has format version {format_version}, and this pocketpod reads "
+            f"version {VERSION}. Upgrade pocketpod, or compile it again.",
         )
     start = len(_MAGIC) + _VERSION_AND_HEADER_SIZE.size
-    header = json.loads(body[start : start + header_size])
-    if format_version == 1:
-        header.update(executor="spmd", sections=[*header["sections"], 0])
-    return header, body[start + header_size :]
+    return json.loads(body[start : start + header_size]), body[start + header_size :]
 
 
 def device_ids(wrapped: bytes) -> Sequence[int]:
@@ -110,12 +106,6 @@ def load(serialized: bytes, pod: str) -> Stored:
     if header.get("pocketpod") != version.build():
         compiled = Compiled()  # Another pocketpod may have made other code, or wrong code.
     return Stored(code, options, header["devices"], compiled)
-
-
-def cache_salt(settings: Settings) -> str:
-    """Returns what decides a program's code beyond the parts of JAX's own cache key."""
-    dry_limit = settings.dry_limit if settings.mode == "dry" else None
-    return f"{version.build()} {settings.mode} {dry_limit} {settings.pose_as_tpu}"
 
 
 def refuse_callbacks(program: str) -> NoReturn:

@@ -6,9 +6,8 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from pocketpod.compat import xla
-
-_PORTS = ("arg_attrs", "res_attrs")
+_SIGNATURE_KEYS = ("arg_attrs", "res_attrs")
+LAYOUT = "mhlo.layout_mode"
 _CUSTOM_CALL = "stablehlo.custom_call"
 _ADVANCE = ir.WalkResult.ADVANCE
 
@@ -58,36 +57,35 @@ def shardings_of(op: ir.Operation, name: str) -> list[Any]:
     return [sdy.TensorShardingAttr(sharding) for sharding in listed]
 
 
-def has_port_attribute(module: ir.Module, name: str, *values: str) -> bool:
-    """Whether a parameter or a result of main has `name`, with one of `values` if any are given."""
+def signature_attributes(module: ir.Module, name: str) -> list[ir.Attribute]:
+    """Returns the values that main's parameters and results have for the attribute `name`."""
     main = ir.SymbolTable(module.operation)["main"].attributes
-    return any(
-        name in port and (not values or ir.StringAttr(port[name]).value in values)
-        for key in _PORTS
-        if key in main
-        for port in map(ir.DictAttr, ir.ArrayAttr(main[key]))
-    )
+    listed = (ir.ArrayAttr(main[key]) for key in _SIGNATURE_KEYS if key in main)
+    return [each[name] for array in listed for each in map(ir.DictAttr, array) if name in each]
 
 
-def without_port_attribute(module: ir.Module, name: str, *values: str) -> ir.Module:
-    """A copy in which none of main's parameters and results has one of these values for `name`."""
-    module = xla.copy_module(module)
+def signature_strings(module: ir.Module, name: str) -> set[str]:
+    """Like `signature_attributes`, for an attribute whose values are strings."""
+    return {ir.StringAttr(each).value for each in signature_attributes(module, name)}
+
+
+def remove_signature_attribute(module: ir.Module, name: str, values: Collection[str]) -> None:
+    """Takes `name` off those of main's parameters and results that have one of `values` for it."""
     main = ir.SymbolTable(module.operation)["main"].attributes
 
-    def without(port: ir.Attribute) -> ir.DictAttr:
-        named = ir.DictAttr(port)
+    def without(attributes: ir.Attribute) -> ir.DictAttr:
+        named = ir.DictAttr(attributes)
         entries = {named[i].name: named[i].attr for i in range(len(named))}
         if name in entries and ir.StringAttr(entries[name]).value in values:
             del entries[name]
         return ir.DictAttr.get(entries)
 
     with module.context:
-        for key in (key for key in _PORTS if key in main):
+        for key in (key for key in _SIGNATURE_KEYS if key in main):
             main[key] = ir.ArrayAttr.get([*map(without, ir.ArrayAttr(main[key]))])
-    return module
 
 
-def remove_ops(module: ir.Module, names: frozenset[str]) -> None:
+def remove_ops(module: ir.Module, names: Collection[str]) -> None:
     """For ops that return their operand, or nothing."""
     for op in find(module.operation, names):
         for result, operand in zip(op.results, op.operands, strict=False):

@@ -5,38 +5,35 @@ as Orbax does to save it, would spend minutes on that in a large pod.
 """
 
 import collections
-import dataclasses
 import threading
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
-from pocketpod.compiler import description
 from pocketpod.compiler.program import Program
-from pocketpod.config import Settings
-from pocketpod.executors.runner import Prepared
+
+T = TypeVar("T")
 
 _MAX_PROGRAMS = 64
 _MAX_CODE_BYTES = 1 << 15
 
 
-class RecentPrograms:
+class SingleDeviceCache(Generic[T]):
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._programs: collections.OrderedDict[object, Prepared] = collections.OrderedDict()
+        self._recent: collections.OrderedDict[object, T] = collections.OrderedDict()
 
-    def get(self, source: Program, settings: Settings, prepare: Callable[[], Prepared]) -> Prepared:
-        if source.device_count > 1 or source.callbacks or len(source.code) > _MAX_CODE_BYTES:
-            return prepare()
-        key = source.code, source.options_for([0]).SerializeAsString(), settings
+    def get(self, code: bytes, program: Program, build: Callable[[], T]) -> T:
+        """Returns `build()`, or what it gave lately for the same `code` on any one device."""
+        options = program.options
+        if options.device_count > 1 or program.callbacks or len(code) > _MAX_CODE_BYTES:
+            return build()
+        key = code, options.for_engine_devices([0]).SerializeAsString(), program.pod.title
         with self._lock:
-            program = self._programs.get(key)
-        if program is None:
-            program = prepare()
-        else:
-            moved = description.moved(program.description, source)
-            program = dataclasses.replace(program, description=moved)
+            known = self._recent.get(key)
+        built = build() if known is None else known
         with self._lock:
-            self._programs[key] = program
-            self._programs.move_to_end(key)
-            if len(self._programs) > _MAX_PROGRAMS:
-                self._programs.popitem(last=False)
-        return program
+            self._recent[key] = built
+            self._recent.move_to_end(key)
+            if len(self._recent) > _MAX_PROGRAMS:
+                self._recent.popitem(last=False)
+        return built

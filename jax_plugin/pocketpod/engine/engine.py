@@ -1,172 +1,177 @@
 """What the C++ plugin calls. See xla_plugin/runtime/engine.h for its side of each method."""
 
-import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-from pocketpod.compat import emulation
+from pocketpod import topology
+from pocketpod.analysis.estimate import Estimate
+from pocketpod.compat import xla
 from pocketpod.compat.callbacks import CallbackTable
+from pocketpod.compat.observation import Compile
 from pocketpod.compat.thread_guard import ThreadGuard
-from pocketpod.compiler import partitioning, serialization
-from pocketpod.compiler.description import Description
-from pocketpod.compiler.program import Pod, Program
+from pocketpod.compiler import partitioning, pipeline, serialization
+from pocketpod.compiler.estimator import Estimator
+from pocketpod.compiler.options import Options
+from pocketpod.compiler.passes.lower_checks import Check
+from pocketpod.compiler.program import Program
 from pocketpod.compiler.serialization import Compiled
 from pocketpod.config import Settings
-from pocketpod.engine.cache import RecentPrograms
-from pocketpod.engine.out_of_memory import OutOfMemoryInfo, explain
-from pocketpod.errors import error
-from pocketpod.executors import placement, spmd
-from pocketpod.executors.devices import Devices
-from pocketpod.executors.dry.reads import DryReads
-from pocketpod.executors.runner import Executor, Prepared
-
-FOLD_ABOVE_DEVICES = 16
-"""Under `auto`, programs on more are folded. Up to here, running the partitioned code is cheap."""
-
-
-@dataclasses.dataclass(frozen=True)
-class CompiledProgram:
-    description: Description
-    executor: Executor | None
-    """None if none of the devices is this process's, as in a pod that is not attached."""
-    serialize: Callable[[], bytes]
+from pocketpod.engine import out_of_memory
+from pocketpod.engine.cache import SingleDeviceCache
+from pocketpod.engine.compiled_program import CompiledProgram
+from pocketpod.engine.dry_reads import DryReads
+from pocketpod.executors import placement, select
+from pocketpod.executors.interface import CompileRequest, Executable
 
 
 class Recorder(Protocol):
+    """The record of a run. `pocketpod.report.recorder.Recorder` implements it."""
+
     @property
     def is_on(self) -> bool: ...
-    def add(self, key: str, described: Description, serialized_pod: str) -> int: ...
+    def take_request(self, name: str) -> Compile | None: ...
+    def add(
+        self,
+        key: str,
+        estimate: Estimate,
+        device_ids: Sequence[int],
+        pod: topology.Topology,
+        request: Compile | None,
+    ) -> int: ...
     def note_out_of_memory(self, message: str) -> None: ...
 
 
+class _Built(NamedTuple):
+    """The parts of a compiled program that do not depend on which devices it is for."""
+
+    estimate: Estimate
+    executable: Executable | None
+    costs: Mapping[str, float]
+
+
 class Engine:
-    pod = Pod
-    out_of_memory = OutOfMemoryInfo
-    """How the plugin builds arguments of these types."""
+    """Takes each program through the pipeline and to an executor. `pod` is always serialized."""
 
-    def __init__(
-        self,
-        callbacks: CallbackTable,
-        thread_guard: ThreadGuard,
-        settings: Callable[[], Settings],
-        job: Callable[[], placement.Job | None],
-        recorder: Recorder,
-    ) -> None:
-        self._recorder = recorder
-        self._thread_guard = thread_guard
-        self._job = job
-        self._callbacks = callbacks
-        self._settings = settings
-        self._devices = Devices()
-        self._recent = RecentPrograms()
-        self.dry_reads = DryReads(settings)
+    def __init__(self, callbacks: CallbackTable, guard: ThreadGuard, recorder: Recorder) -> None:
+        self._callbacks, self._thread_guard, self._recorder = callbacks, guard, recorder
+        self.dry_reads = DryReads()
+        self.use(Settings(), None)
 
-    def compile(self, code: bytes, options: bytes, pod: Pod) -> CompiledProgram:
-        source = Program.parse(code, options, pod, self._callbacks)
-        return self._recorded(self._attach(source, pod, Compiled()), source, pod)
+    def use(self, settings: Settings, job: placement.Job | None) -> None:
+        """Sets how and where the programs run that are compiled from now on."""
+        self._settings, self._job = settings, job
+        self._cache = SingleDeviceCache[_Built]()
 
-    def compile_only(self, code: bytes, options: bytes, pod: Pod) -> CompiledProgram:
-        source = Program.parse(code, options, pod, self._callbacks)
-        return self._recorded(self._detached(source, pod), source, pod)
+    def compile(self, code: bytes, options: bytes, pod: str) -> CompiledProgram:
+        return self._compile(code, self._parse(code, options, pod), Compiled(), is_attached=True)
 
-    def deserialize(self, serialized: bytes, options: bytes, pod: Pod) -> CompiledProgram:
-        stored = serialization.load(serialized, pod.name)
-        source = Program.parse(stored.code, stored.options, pod, self._callbacks).moved_by(options)
-        return self._recorded(self._attach(source, pod, stored.compiled), source, pod)
+    def compile_only(self, code: bytes, options: bytes, pod: str) -> CompiledProgram:
+        return self._compile(code, self._parse(code, options, pod), Compiled(), is_attached=False)
+
+    def deserialize(self, serialized: bytes, options: bytes, pod: str) -> CompiledProgram:
+        saved = serialization.load(serialized, topology.deserialize(pod).title)
+        program = self._parse(saved.code, saved.options, pod, overridden_by=options)
+        return self._compile(saved.code, program, saved.compiled, is_attached=True)
+
+    def estimate(self, code: bytes, options: bytes, pod: str) -> Estimate:
+        """Returns a program's estimate for `pocketpod.analyze`, and compiles no machine code."""
+        return Estimator(pipeline.import_program(self._parse(code, options, pod))).estimate()
 
     def call_site(self) -> str:
         self._thread_guard.check()
         return placement.call_site()
 
-    def explain(self, info: OutOfMemoryInfo, program: CompiledProgram | None) -> str:
-        message = explain(info, program.description if program else None)
+    def allow_uncomputed_read(self, is_large: bool, is_transfer: bool) -> None:
+        self.dry_reads.allow(self._settings, is_large=is_large, is_transfer=is_transfer)
+
+    def explain_array_out_of_memory(
+        self, figures: Sequence[int], element_type: str, dims: Sequence[int]
+    ) -> str:
+        info = out_of_memory.OutOfMemoryInfo(*figures)
+        return self._noted(out_of_memory.explain_array(info, element_type, tuple(dims)))
+
+    def explain_program_out_of_memory(
+        self, figures: Sequence[int], program: CompiledProgram, arguments: Sequence[int]
+    ) -> str:
+        info = out_of_memory.OutOfMemoryInfo(*figures)
+        return self._noted(out_of_memory.explain_program(info, program.estimate, arguments))
+
+    def _noted(self, message: str) -> str:
         self._recorder.note_out_of_memory(message)
         return message
 
-    def describe(self, code: bytes, options: bytes) -> Description:
-        """For `pocketpod.analyze`. `options` name the devices."""
-        return self._describe(Program.parse(code, options, Pod("", [0]), self._callbacks))
+    def _parse(self, code: bytes, options: bytes, pod: str, overridden_by: bytes = b"") -> Program:
+        module, described = xla.parse_module(code), topology.deserialize(pod)
+        parsed = Options.parse(options, described).overridden_by(overridden_by)
+        return Program(module, parsed, described, self._callbacks.take(module))
 
-    def _recorded(self, program: CompiledProgram, source: Program, pod: Pod) -> CompiledProgram:
-        if not self._recorder.is_on:
-            return program
-        described = program.description
-        # The report lists a program once, for all single devices and all hosts that have it.
-        if source.device_count == 1:
-            key = hashlib.sha256(source.code).hexdigest()
-        elif self._job():
-            key = described.cross_host_fingerprint or placement.cross_host_fingerprint(source)
-        else:
-            key = described.fingerprint
-        entry = self._recorder.add(key, described, pod.serialized)
-        described = dataclasses.replace(described, stats_index=entry)
-        return dataclasses.replace(program, description=described)
+    def _compile(
+        self, code: bytes, parsed: Program, saved: Compiled, *, is_attached: bool
+    ) -> CompiledProgram:
+        request = self._recorder.take_request(parsed.name)
+        program = pipeline.import_program(parsed)
+        estimator = Estimator(program, saved.view)
+        attached = self._attach(code, program, estimator, saved) if is_attached else None
+        built = attached or _finish(program, estimator.estimate(), None)
+        fingerprint, stats_index = program.fingerprint(), -1
+        if self._recorder.is_on:
+            key, ids = self._report_key(code, program, fingerprint), program.options.device_ids
+            stats_index = self._recorder.add(key, built.estimate, ids, program.pod, request)
+        serialize = _serializer(code, program, built)
+        return CompiledProgram(fingerprint, program.options, *built, serialize, stats_index)
 
-    def _describe(self, source: Program) -> Description:
-        (device,) = self._devices.first(1)
-        return partitioning.describe(source, partitioning.view(source, device), device)
+    def _attach(
+        self, code: bytes, imported: Program, estimator: Estimator, saved: Compiled
+    ) -> _Built | None:
+        """Compiles a program to run it, or returns None if only other processes run it."""
+        settings = self._settings
+        program = pipeline.for_running(imported, is_dry=settings.is_dry)
+        where = placement.place(program, self._job)
+        if where is None:
+            return None
+        devices = program.options.device_count
+        executor = select.choose(settings, devices, spans_hosts=where.spans_hosts)
 
-    def _detached(self, source: Program, pod: Pod) -> CompiledProgram:
-        return CompiledProgram(self._describe(source), None, _serializer(source, pod, Compiled))
+        def build() -> _Built:
+            request = CompileRequest(program, imported, estimator, settings, saved)
+            executable = where.compile(executor, request)
+            if executable.optimized:
+                estimator.offer(program, executable.optimized)
+            return _finish(imported, estimator.estimate(), executable)
 
-    def _attach(self, source: Program, pod: Pod, stored: Compiled) -> CompiledProgram:
-        job = self._job()
-        if self._settings().mode != "dry" and (
-            why := emulation.refusal_in(source.module, source.op_names)
-        ):
-            raise error("UNIMPLEMENTED", f"{source.name} cannot run. {why}")
-        hosts = job.hosts_of(source.device_ids) if job else set()
-        if job is None or hosts <= {job.index}:
-            settings = self._settings()
-            program = self._recent.get(source, settings, lambda: self._prepare(source, stored))
-        elif job.index in hosts:
-            program = placement.prepare(source, self._devices, job, stored.by("spmd"))
-        else:
-            return self._detached(source, pod)
-        serialize = _serializer(source, pod, program.compiled)
-        return CompiledProgram(program.description, program.executor, serialize)
+        return self._cache.get(code, program, build)
 
-    def _prepare(self, source: Program, stored: Compiled) -> Prepared:
-        mode, count = self._settings().mode, source.device_count
-        if mode == "dry":
-            from pocketpod.executors import dry
-
-            return dry.prepare(source, self._devices, self._settings().dry_limit)
-        obstacle = None
-        if mode != "spmd" and count > (1 if mode == "fold" else FOLD_ABOVE_DEVICES):
-            from pocketpod.executors import fold  # Most processes never need it.
-
-            try:
-                return fold.prepare(source, self._devices, stored.by("fold"))
-            except fold.Unfoldable as cause:
-                obstacle = str(cause)
-        if count > spmd.MAX_DEVICES or (obstacle and mode == "fold"):
-            raise _refusal(source, obstacle)
-        return spmd.prepare(source, self._devices, stored.by("spmd"))
+    def _report_key(self, code: bytes, program: Program, fingerprint: str) -> str:
+        """The report lists a program once, for all single devices and all hosts that have it."""
+        if program.options.device_count == 1:
+            return hashlib.sha256(code).hexdigest()
+        return placement.cross_host_fingerprint(program) if self._job else fingerprint
 
 
-def _refusal(source: Program, obstacle: str | None) -> Exception:
-    name, count, limit = source.name, source.device_count, spmd.MAX_DEVICES
-    if obstacle is None:
-        return error(
-            "RESOURCE_EXHAUSTED",
-            f"{name} spans {count} devices, and the mode spmd runs a program on at most {limit}. "
-            "Use the mode auto or fold, or a smaller mesh.",
+def _finish(program: Program, estimate: Estimate, executable: Executable | None) -> _Built:
+    # XLA:CPU's costs would count the emulation of a kernel, and not the kernel.
+    if executable and executable.costs is not None and not program.has_emulated_ops:
+        return _Built(estimate, executable, executable.costs)
+    costs = partitioning.costs(estimate.view, has_kernels=program.has_emulated_ops)
+    return _Built(estimate, executable, costs)
+
+
+def _serializer(code: bytes, program: Program, built: _Built) -> Callable[[], bytes]:
+    """The function does not hold `program`, whose parsed module keeps an MLIR context alive."""
+    if not all(isinstance(each, Check) for each in program.callbacks):
+        return functools.partial(serialization.refuse_callbacks, program.name)
+    options, pod, executable = program.options, program.pod.title, built.executable
+
+    def serialize() -> bytes:
+        has_view = not executable or executable.optimized is not built.estimate.view
+        compiled = Compiled(
+            executable.executor if executable else "",
+            executable.machine_code() if executable else b"",
+            built.estimate.view.serialized_proto() if has_view else b"",
         )
-    advice = (
-        "The modes auto and spmd run it unfolded."
-        if count <= limit
-        else f"It spans {count} devices, and an unfolded program runs on at most {limit}. "
-        "Use a smaller mesh, with the mode auto."
-    )
-    return error("UNIMPLEMENTED", f"{name} cannot be folded because of {obstacle}. {advice}")
+        stored = serialization.Stored(code, options.serialized, options.device_ids, compiled)
+        return serialization.dump(stored, pod)
 
-
-def _serializer(source: Program, pod: Pod, compiled: Callable[[], Compiled]) -> Callable[[], bytes]:
-    """Keeps only the source's bytes: its parsed module holds on to an MLIR context."""
-    if source.user_callbacks:
-        return functools.partial(serialization.refuse_callbacks, source.name)
-    stored = functools.partial(serialization.Stored, source.code, source.options, source.device_ids)
-    return lambda: serialization.dump(stored(compiled()), pod.name)
+    return serialize

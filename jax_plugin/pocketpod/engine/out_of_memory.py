@@ -1,73 +1,76 @@
 """Says what fills a device that has no room, and what to do about it."""
 
-import dataclasses
 import heapq
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from pocketpod import _native, dtypes
 from pocketpod.analysis import sources
+from pocketpod.analysis.estimate import Estimate
 from pocketpod.analysis.memory import usage
 from pocketpod.analysis.text import table
 from pocketpod.compat import live_arrays, xla
-from pocketpod.compiler.description import Description
 
 _LISTED = 8
 
 
-@dataclasses.dataclass(frozen=True)
-class OutOfMemoryInfo:
-    """See xla_plugin/runtime/shortage.h."""
+class OutOfMemoryInfo(NamedTuple):
+    """A device that has no room. See OutOfMemoryInfo in xla_plugin/runtime/."""
 
     device_id: int
     array_bytes: int
+    """The size of the arrays that are on the device already."""
     limit_bytes: int
-    what: str
     wanted_bytes: int
-    arguments: Sequence[int]
-    """The identities of their buffers on that device."""
 
 
-def explain(info: OutOfMemoryInfo, program: Description | None) -> str:
-    size, there = _native.format_bytes, info.array_bytes
-    needed, limit = size(there + info.wanted_bytes), size(info.limit_bytes)
-    if needed == limit:
-        needed, limit = (
-            f"{there + info.wanted_bytes:,} B",
-            f"{info.limit_bytes:,} B",
-        )
-    device = f"device {info.device_id}, which has {limit} of HBM"
-    if program is None:
-        source = xla.user_source()
-        dtype, _, dims = info.what.rstrip("]").partition("[")
-        shape = tuple(int(length) for length in dims.split(",") if length)
-        new = [
-            usage.Buffer(info.wanted_bytes, "new", dtype, shape, "this device's part", "", source)
-        ]
-        names: dict[int, str] = {}
-        head = (
-            f"There is no room for {info.what} on {device}. It takes "
-            f"{size(info.wanted_bytes)}, and would bring the arrays there to {needed}."
-        )
-        ways = "Shard these, delete those that are no longer needed"
-    else:
-        use = program.device_memory
-        new = [buffer for buffer in use.largest if buffer.kind != "argument"]
-        names = {at: port.name for at, port in zip(info.arguments, program.parameters, strict=True)}
-        head = (
-            f"{program.name} needs about {needed} on {device}: {size(there)} of arrays that are "
-            f"there already, {size(info.wanted_bytes - use.temp_bytes)} more for its outputs, "
-            f"and an estimated {size(use.temp_bytes)} of temporaries."
-        )
-        ways = ", ".join(_ways_out(use, there))
+def explain_array(info: OutOfMemoryInfo, element_type: str, dims: tuple[int, ...]) -> str:
+    """Returns the error message for a new shard that does not fit."""
+    needed, device = _needed_and_device(info)
+    head = (
+        f"There is no room for {element_type}[{','.join(map(str, dims))}] on {device}. It takes "
+        f"{_native.format_bytes(info.wanted_bytes)}, and would bring the arrays there to {needed}."
+    )
+    sharding, source = "this device's part", xla.user_source()
+    new = usage.Buffer(info.wanted_bytes, "new", element_type, dims, sharding, "", source)
+    buffers = [new, *_largest_arrays(info.device_id, {})]
+    return _message(head, buffers, ["Shard these", "delete those that are no longer needed"])
+
+
+def explain_program(info: OutOfMemoryInfo, estimate: Estimate, arguments: Sequence[int]) -> str:
+    """Returns the error message for a call. `arguments` identify its buffers on that device."""
+    size, use, (needed, device) = (
+        _native.format_bytes,
+        estimate.device_memory,
+        _needed_and_device(info),
+    )
+    head = (
+        f"{estimate.name} needs about {needed} on {device}: {size(info.array_bytes)} of arrays "
+        f"that are there already, {size(info.wanted_bytes - use.temp_bytes)} more for its outputs, "
+        f"and an estimated {size(use.temp_bytes)} of temporaries."
+    )
+    names = dict(zip(arguments, (each.name for each in estimate.view.parameters), strict=True))
+    new = [buffer for buffer in use.largest if buffer.kind != "argument"]
     buffers = [*new, *_largest_arrays(info.device_id, names)]
+    return _message(head, buffers, _ways_out(use, info.array_bytes))
+
+
+def _needed_and_device(info: OutOfMemoryInfo) -> tuple[str, str]:
+    total = info.array_bytes + info.wanted_bytes
+    needed, limit = _native.format_bytes(total), _native.format_bytes(info.limit_bytes)
+    if needed == limit:
+        needed, limit = f"{total:,} B", f"{info.limit_bytes:,} B"
+    return needed, f"device {info.device_id}, which has {limit} of HBM"
+
+
+def _message(head: str, buffers: Iterable[usage.Buffer], ways_out: Iterable[str]) -> str:
     largest = heapq.nlargest(_LISTED, buffers, key=lambda buffer: buffer.bytes)
     return (
-        f"{head} The largest:\n{table([*map(vars, largest)])}\n"
-        f"{ways}, or pick a larger topology. To run anyway: --hbm off, or POCKETPOD_HBM=off."
+        f"{head} The largest:\n{table([*map(vars, largest)])}\n{', '.join(ways_out)}, or pick a "
+        "larger topology. To run anyway: --hbm off, or POCKETPOD_HBM=off."
     )
 
 

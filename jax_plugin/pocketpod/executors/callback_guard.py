@@ -17,7 +17,7 @@ import jax
 from pocketpod.compat.callbacks import HostCallback
 from pocketpod.compiler.passes.lower_checks import CheckFailedError
 from pocketpod.errors import Code, error
-from pocketpod.executors.runner import Runner
+from pocketpod.executors.interface import Runner
 
 # A loop that only a callback can end would go on for ever.
 _MAX_SKIPPED_CALLS = 100_000

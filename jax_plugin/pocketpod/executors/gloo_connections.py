@@ -11,7 +11,7 @@ import jax
 from pocketpod import hlo
 from pocketpod.compat import xla
 from pocketpod.executors import gloo_logging
-from pocketpod.executors.runner import Runner
+from pocketpod.executors.interface import Runner
 
 Groups = tuple[tuple[int, ...], ...]
 """Places among a program's devices."""

@@ -23,10 +23,10 @@ _is_inherited = False
 
 def follow(settings: config.Settings) -> None:
     """Starts or stops guarding, as `settings` ask, in this process and those that it starts."""
-    names_mode = settings.mode != "auto" or config.SETTINGS["mode"].variable in os.environ
+    names_mode = config.names_mode(settings)
     if _is_inherited and not (names_mode or settings.dry_overwrite):
         return  # It is still a part of the dry run, although `configure` has not told it so.
-    if settings.mode != "dry" or settings.dry_overwrite:
+    if not settings.is_dry or settings.dry_overwrite:
         if os.environ.pop(_VARIABLE, None):
             policy.stop()
             _set_preloading(False)

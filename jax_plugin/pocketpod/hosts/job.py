@@ -26,8 +26,9 @@ class Job:
         exchange = roster.Exchange(store, self._watchdog.note_start_up)
         entries = self._introduce(exchange, settings, cpu_devices)
         self.ip = roster.ip_of(store.index, entries)
-        share = len(self.pod.sites) // store.count
-        self._owners = {site.id: i // share for i, site in enumerate(self.pod.sites)}
+        owners = _native.owners_of_devices(len(self.pod.sites), store.count)
+        self._owners = dict(zip((site.id for site in self.pod.sites), owners, strict=True))
+        share = owners.count(store.index)
 
         # Gloo has a connection for each pair of devices in each group.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

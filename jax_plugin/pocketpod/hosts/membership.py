@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -22,9 +21,8 @@ _ABRUPT_EXIT_SECONDS = 5.0
 
 
 class Membership:
-    def __init__(self, settings: Callable[[], config.Settings]) -> None:
+    def __init__(self) -> None:
         self.job: Job | None = None
-        self._settings = settings
         self._pid = os.getpid()
         self._is_refused = False
         self._has_left = False
@@ -39,9 +37,9 @@ class Membership:
     def ip(self) -> str:
         return self.job.ip if self.job else "127.0.0.1"
 
-    def cpu_devices(self) -> int:
+    def cpu_devices(self, settings: config.Settings) -> int:
         """How many the cpu backend gets: what the user has set, or one for each local device."""
-        settings, store = self._settings(), coordination.current()
+        store = coordination.current()
         local = len(topology.describe(settings.topology, settings.slices).sites)
         local //= store.count if store else 1
         fitting = local if 1 <= local <= MAX_COLOCATED_DEVICES else 1
@@ -62,7 +60,7 @@ class Membership:
 
         sys.excepthook = note_and_report
 
-    def join(self, plugin: _native.Plugin) -> None:
+    def join(self, plugin: _native.Plugin, settings: config.Settings) -> None:
         """For before a backend is made."""
         if (
             CONTROL_CHANNEL.worker
@@ -70,7 +68,7 @@ class Membership:
             and coordination.current() is None
         ):
             coordination.initialize()  # A pod needs no such call, so a script may have none.
-        store, settings = coordination.current(), self._settings()
+        store = coordination.current()
         if store is None or store.count == 1:
             self.job = None
         elif self.job is None or self.job.store != store:
@@ -116,7 +114,7 @@ class Membership:
 
         CONTROL_CHANNEL.send(Reached(Stage.DEVICES))
         try:
-            self.job, self._has_left = Job(store, settings, self.cpu_devices()), False
+            self.job, self._has_left = Job(store, settings, self.cpu_devices(settings)), False
         except config.SettingError:
             # All hosts raise it, and those that are late still need the coordinator to find out.
             self._is_refused = True

@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 
 from pocketpod import config, topology
-
-MAX_DEVICES = 256
-"""Programs that span hosts run as spmd, so this is that executor's limit."""
+from pocketpod.executors import select
 
 
 def listing(items: Iterable[object], conjunction: str = "and") -> str:
@@ -27,12 +25,12 @@ def check(settings: config.Settings, processes: int, label: str, *, may_split: b
     if processes == 1:
         return
     pod = topology.describe(settings.topology, settings.slices)
-    if len(pod.sites) > MAX_DEVICES:
+    if len(pod.sites) > select.MAX_SPMD_DEVICES:
         raise config.SettingError(
             f"{label}: {pod.title} has {len(pod.sites)} devices, and several processes share "
-            f"at most {MAX_DEVICES}. Run it in one process, or take a smaller topology."
+            f"at most {select.MAX_SPMD_DEVICES}. Run it in one process, or take a smaller topology."
         )
-    if settings.mode not in ("auto", "spmd"):
+    if not select.can_span_hosts(settings):
         raise config.SettingError(
             f"{label}: programs that span hosts run as spmd, so several processes cannot have the "
             f"mode {settings.mode}. Take auto or spmd, or run it in one process."

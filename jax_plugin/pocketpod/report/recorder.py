@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +20,8 @@ import jax
 
 from pocketpod import _native, config, topology
 from pocketpod.analysis import findings
-from pocketpod.analysis.context import AnalysisContext, Described
+from pocketpod.analysis.context import AnalysisContext
+from pocketpod.analysis.estimate import Estimate
 from pocketpod.analysis.findings import Finding, space
 from pocketpod.analysis.text import printable
 from pocketpod.compat import registry
@@ -53,13 +54,9 @@ class _Pace:
 
 
 class Recorder:
-    def __init__(
-        self,
-        settings: Callable[[], config.Settings],
-        job: "Callable[[], Job | None]",
-        run_stats: Callable[[], _native.RunStats],
-    ) -> None:
-        self._settings, self._job, self._run_stats = settings, job, run_stats
+    def __init__(self, run_stats: Callable[[], _native.RunStats]) -> None:
+        self._settings, self._run_stats = config.Settings(), run_stats
+        self._job: Job | None = None
         self._pid = os.getpid()
         self._inherited = Request.inherited()
         is_for_us = self._inherited and (self._inherited.pid == self._pid or CONTROL_CHANNEL.worker)
@@ -67,6 +64,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._catalog, self._runtime_findings = Catalog(), runtime_findings.RuntimeFindings()
         self._compiles: dict[str, Compile] = {}
+        self._request_taken = threading.Condition()
         self._out_of_memory: str | None = None
         self._has_started = False
         self._has_ended = threading.Event()
@@ -80,6 +78,9 @@ class Recorder:
     @property
     def is_on(self) -> bool:
         return bool(self._request or self._folder()) and os.getpid() == self._pid
+
+    def use(self, settings: config.Settings, job: "Job | None") -> None:
+        self._settings, self._job = settings, job
 
     def check_folder(self, settings: config.Settings) -> None:
         """Raises SettingError if the report that `settings` ask for would overwrite a file."""
@@ -103,34 +104,53 @@ class Recorder:
 
     @contextlib.contextmanager
     def compiling(self, request: Compile) -> Iterator[None]:
-        # The engine may be called on another thread, and finds the request by the program's name.
-        self._compiles[request.program] = request
+        # jaxlib calls the engine on a thread of its own, where the program's name is all that leads
+        # to the request. So a compile of the same name waits until the engine has taken this one.
+        with self._request_taken:
+            self._request_taken.wait_for(lambda: request.program not in self._compiles)
+            self._compiles[request.program] = request
         is_shown = self._request and self._request.shows_progress and self._host() == 0
         activity = f"compiling {request.program[:30]} for {max(request.devices, 1):,} devices"
         try:
             with progress.shown(activity) if is_shown else contextlib.nullcontext():
                 yield
         finally:
-            self._compiles.pop(request.program, None)
+            with self._request_taken:
+                if self._compiles.get(request.program) is request:
+                    self.take_request(request.program)
         with self._lock:
             self._publish_news(self._runtime_findings.note_compile(request))
 
-    def add(self, key: str, described: Described, serialized_pod: str) -> int:
-        """Returns the program's entry in the run_stats. Those with one `key` are one program."""
+    def take_request(self, name: str) -> Compile | None:
+        """Returns why JAX is compiling the program of that name, if `compiling` has been told."""
+        if name not in self._compiles:
+            return None
+        with self._request_taken:
+            self._request_taken.notify_all()
+            return self._compiles.pop(name, None)
+
+    def add(
+        self,
+        key: str,
+        estimate: Estimate,
+        device_ids: Sequence[int],
+        pod: topology.Topology,
+        request: Compile | None,
+    ) -> int:
+        """Returns the program's index in the run's statistics. One `key` means one program."""
         self.start()
-        key = hashlib.sha256(f"{key} {described.name} {serialized_pod}".encode()).hexdigest()[:16]
+        key = hashlib.sha256(f"{key} {estimate.name} {pod.serialized}".encode()).hexdigest()[:16]
         if (known := self._catalog.number_of(key)) is not None:
             return known
-        pod, request = topology.deserialize(serialized_pod), self._compiles.get(described.name)
-        called_at = request.called_at if request else ""
+        called_at, limit = request.called_at if request else "", self._settings.limit_on(pod)
         try:
-            program = AnalysisContext(described, pod, self._settings().limit_on(pod), called_at)
+            program = AnalysisContext(estimate, device_ids, pod, limit, called_at)
             with self._lock:
                 is_users = request is None or runtime_findings.is_users(request)
                 entry = self._catalog.add(key, program, is_users=is_users)
         except Exception as error:  # The script can go on without it.
-            _say(f"the report leaves out {described.name}, whose analysis failed: {error!r}")
-            self._left_out.append(described.name)
+            _say(f"the report leaves out {estimate.name}, whose analysis failed: {error!r}")
+            self._left_out.append(estimate.name)
             with self._lock:
                 self._publish(self._report([]), with_page=False)
             return -1
@@ -172,8 +192,6 @@ class Recorder:
             return 1
         try:
             return self._finish(self._report(self._live_findings()), error)
-        except config.SettingError:
-            return 0  # The script has been told of it.
         except Exception:
             _say(f"the report has failed.\n{traceback.format_exc()}")
             return 1  # Or --fail-on would let the run pass.
@@ -184,7 +202,7 @@ class Recorder:
         self._has_ended.set()
         report["outcome"] = "failed" if error else "finished"
         report["error"] = "".join(traceback.format_exception_only(error)).strip() if error else None
-        if self._parts() or self._job():
+        if self._parts() or self._job:
             return 0 if self._publish(report, with_page=not self._parts()) else 1
         request = self._request or Request(sys.argv, is_quiet=True)
         return ending.conclude(report, self._folder(), request, _say)
@@ -215,7 +233,7 @@ class Recorder:
 
     def _publish(self, report: Document, *, with_page: bool) -> bool:
         """Writes the launcher's part, and `with_page` the report itself. Needs the lock."""
-        parts, folder, job = self._parts(), self._folder(), self._job()
+        parts, folder, job = self._parts(), self._folder(), self._job
         try:
             if parts and report != self._published:
                 files.write_part(report, parts, self._part_name, folder=folder and str(folder))
@@ -229,7 +247,7 @@ class Recorder:
         return True
 
     def _report(self, more: list[Finding]) -> Document:
-        settings, job = self._settings(), self._job()
+        settings, job = self._settings, self._job
         calls, hbm_bytes, calls_per_sample = self._run_stats().read()
         pod = topology.describe(settings.topology, settings.slices)
         with self._lock:
@@ -251,7 +269,7 @@ class Recorder:
         with self._lock:
             found = [*self._catalog.findings(), *self._runtime_findings.findings(), *more]
             called = [each for each in self._catalog.programs(calls) if each["calls"]]
-        limit = self._settings().limit_on(self._pod())
+        limit = self._settings.limit_on(self._pod())
         if limit and not any(each.code == "memory-tight" for each in found):
             # No program is, but one may be together with the arrays that the script keeps.
             largest = max(called, key=lambda each: each["memory"]["total_bytes"], default={})
@@ -265,15 +283,15 @@ class Recorder:
         pod = self._pod()
         return [
             *runtime_findings.replicated_arrays(
-                self._settings().limit_on(pod) or pod.hbm_bytes_per_device
+                self._settings.limit_on(pod) or pod.hbm_bytes_per_device
             )
         ]
 
     def _pod(self) -> topology.Topology:
-        return topology.describe(self._settings().topology, self._settings().slices)
+        return topology.describe(self._settings.topology, self._settings.slices)
 
     def _folder(self) -> Path | None:
-        folder = self._settings().report
+        folder = self._settings.report
         is_parents = self._inherited and not self._request and str(folder) == self._inherited.report
         return None if is_parents else folder
 
@@ -282,7 +300,7 @@ class Recorder:
         return Path(self._request.parts) if self._request and self._request.parts else None
 
     def _host(self) -> int:
-        job = self._job()
+        job = self._job
         return job.index if job else CONTROL_CHANNEL.worker.index if CONTROL_CHANNEL.worker else 0
 
 

@@ -1,6 +1,5 @@
 """What `pocketpod topology` prints."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from rich.console import Group, RenderableType
@@ -60,7 +59,7 @@ def as_json(pod: Topology) -> dict[str, object]:
 
 
 def chips_as_json(chips: Sequence[Chip]) -> list[dict[str, object]]:
-    return [dataclasses.asdict(chip) for chip in chips]
+    return [{key: value for key, value in vars(chip).items() if key != "rates"} for chip in chips]
 
 
 def _map(pod: Topology) -> str:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from pocketpod._native import format_bytes
 from pocketpod.analysis.context import AnalysisContext
+from pocketpod.analysis.device_module import ArraySpec
 from pocketpod.analysis.findings import NOTABLE_SHARE, Finding
 from pocketpod.analysis.memory import liveness, usage
-from pocketpod.analysis.memory.usage import ArraySpec
 from pocketpod.analysis.text import array_type
 
 _TIGHT = 0.1
@@ -20,7 +20,7 @@ _MOST_DONATIONS_TRIED = 6
 def find(program: AnalysisContext) -> Iterator[Finding]:
     use = program.memory
     if use.limit_bytes:
-        yield from tightness(program.described.name, use.total_bytes, use.limit_bytes, program.line)
+        yield from tightness(program.estimate.name, use.total_bytes, use.limit_bytes, program.line)
     if use.total_bytes > NOTABLE_SHARE * program.hbm_bytes:
         yield from _replicated_arrays(program)
         yield from _missed_donations(program)
@@ -58,17 +58,17 @@ def replication(
 
 def _replicated_arrays(program: AnalysisContext) -> Iterator[Finding]:
     """One finding for the arrays of one type."""
-    described, block, devices = program.described, program.entry.block, len(program.device_ids)
+    view, block, devices = program.estimate.view, program.entry.block, len(program.device_ids)
     for ports, values in (
-        (described.parameters, block.parameters),
-        (described.results, block.results),
+        (view.parameters, block.parameters),
+        (view.results, block.results),
     ):
         alike = collections.defaultdict(list)
         for port, value in zip(ports, values, strict=True):
-            is_whole = devices > 1 and port.shape.dims == port.whole
+            is_whole = devices > 1 and port.shape.dims == port.global_dims
             is_large = port.shape.bytes_on_chip > NOTABLE_SHARE * program.hbm_bytes
             if is_whole and is_large and port.memory_kind == "device":
-                alike[array_type(port.shape.element_type, port.whole)].append((port, value))
+                alike[array_type(port.shape.element_type, port.global_dims)].append((port, value))
         for kind, ((port, value), *others) in alike.items():
             more = f", like {len(others)} more of that type," if others else ""
             size, line = port.shape.bytes_on_chip, program.line_near(value, program.entry)
@@ -76,8 +76,9 @@ def _replicated_arrays(program: AnalysisContext) -> Iterator[Finding]:
 
 
 def _missed_donations(program: AnalysisContext) -> Iterator[Finding]:
-    parameters, results = program.described.parameters, program.described.results
-    donations, temporaries = usage.donations_of(program.view), program.memory.temp_bytes
+    view = program.estimate.view
+    parameters, results = view.parameters, view.results
+    donations, temporaries = dict(view.donations), program.memory.temp_bytes
     notable, tries = NOTABLE_SHARE * program.hbm_bytes, 0
     for name, leaves in _arguments(parameters).items():
         more = _pairs(leaves, parameters, results, donations)
@@ -89,12 +90,12 @@ def _missed_donations(program: AnalysisContext) -> Iterator[Finding]:
             donations, temporaries = donations | more, peak.bytes
             yield Finding(
                 "not-donated",
-                f"Donating the argument {name} of {program.described.name} would save about "
+                f"Donating the argument {name} of {program.estimate.name} would save about "
                 f"{format_bytes(saved)} ({saved / program.hbm_bytes:.1%} of HBM). If it is not "
                 "used after the call, name it in jax.jit's donate_argnums or donate_argnames.",
                 program.line,
                 saved,
-                f"{name} of {program.described.name}",
+                f"{name} of {program.estimate.name}",
             )
 
 
@@ -132,7 +133,7 @@ def _padding(program: AnalysisContext) -> Iterator[Finding]:
         factor = worst.bytes / max(worst.bytes - worst.padding_bytes, 1)
         yield Finding(
             "padding",
-            f"Tile padding wastes {format_bytes(wasted)} in {program.described.name} "
+            f"Tile padding wastes {format_bytes(wasted)} in {program.estimate.name} "
             f"({wasted / program.hbm_bytes:.1%} of HBM), most of all in the {worst.kind} "
             f"{array_type(worst.dtype, worst.shape)} {worst.name}, which takes "
             f"{math.ceil(10 * factor) / 10:g} times its size. Reshape so that a device's part has "

@@ -50,14 +50,14 @@ def _slow_links(program: AnalysisContext, crossing: Sequence[Placed]) -> Iterato
     over = f" over {', '.join(map(repr, worst.axes))}" if worst.axes else ""
     yield Finding(
         "slow-link",
-        f"The layers of {program.described.name} wait {sum(each.count for each in listed):,} times "
+        f"The layers of {program.estimate.name} wait {sum(each.count for each in listed):,} times "
         f"a call for collectives between slices: {format_bytes(sent)}, in an estimated "
         f"{format_seconds(sum(each.total_seconds for each in listed))}. The costliest is the "
         f"{worst.kind} of {array_type(worst.dtype, worst.shape)}{over}. Let only the data axis "
         "cross slices, as with mesh_utils.create_hybrid_device_mesh.",
         worst.source,
         sent,
-        program.described.name,
+        program.estimate.name,
     )
 
 
@@ -101,7 +101,7 @@ def _reshards(program: AnalysisContext, gathers: Sequence[Placed]) -> Iterator[F
     for source, (gather, kept) in by_line.items():
         yield Finding(
             "large-reshard",
-            f"{program.described.name} gathers {array_type(gather.dtype, gather.shape)} "
+            f"{program.estimate.name} gathers {array_type(gather.dtype, gather.shape)} "
             f"({format_bytes(gather.bytes)}) onto each device, only to keep "
             f"{array_type(kept.element_type, kept.dims)} of it. Use one sharding on both sides, or "
             "change it in steps that each move one mesh axis, with with_sharding_constraint.",

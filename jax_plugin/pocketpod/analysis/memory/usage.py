@@ -4,10 +4,10 @@ import dataclasses
 import heapq
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
 
 from pocketpod import hlo
 from pocketpod.analysis import graph, sources
+from pocketpod.analysis.device_module import ArraySpec, DeviceModule
 from pocketpod.analysis.memory import liveness
 
 _LISTED = 10
@@ -53,25 +53,10 @@ class Memory:
         return self.argument_bytes + self.output_bytes - self.alias_bytes + self.temp_bytes
 
 
-class ArraySpec(Protocol):
-    """A parameter or a result."""
-
-    @property
-    def shape(self) -> hlo.Shape: ...
-    @property
-    def whole(self) -> tuple[int, ...]: ...
-    @property
-    def memory_kind(self) -> str: ...
-    @property
-    def name(self) -> str: ...
-
-
-def estimate(
-    view: hlo.Message, parameters: Sequence[ArraySpec], results: Sequence[ArraySpec], devices: int
-) -> tuple[Memory, Memory]:
-    """What the partitioned `view` takes in HBM, and in its host's memory."""
-    entry = graph.read(view)
-    donations = donations_of(view)
+def estimate(module: DeviceModule, devices: int) -> tuple[Memory, Memory]:
+    """Returns what each of the module's `devices` takes in HBM, and in its host's memory."""
+    view, parameters, results = module.proto(), module.parameters, module.results
+    entry, donations = graph.read(view), dict(module.donations)
     usage = liveness.usage(entry, donations, on_host(parameters))
     donated = [parameters[i] for i in donations.values()]
 
@@ -91,8 +76,8 @@ def estimate(
             shape.bytes_on_chip,
             kind,
             shape.element_type,
-            port.whole if port else shape.dims,
-            sharding=describe_sharding(port.whole, shape.dims, devices) if port else "",
+            port.global_dims if port else shape.dims,
+            sharding=describe_sharding(port.global_dims, shape.dims, devices) if port else "",
             name=port.name if port else value.instruction.metadata.op_name,
             source=sources.line_of(value.instruction, view),
             padding_bytes=_padding(shape),
@@ -115,14 +100,6 @@ def estimate(
     )
     arguments, outputs, aliased = map(_bytes_on_host, (parameters, results, donated))
     return hbm, Memory(arguments, outputs, aliased, usage.host_bytes)
-
-
-def donations_of(view: hlo.Message) -> dict[int, int]:
-    """The parameter whose place each result takes."""
-    return {
-        (alias.output_shape_index or [0])[0]: alias.parameter_number
-        for alias in view.input_output_alias.entries
-    }
 
 
 def on_host(ports: Sequence[ArraySpec]) -> set[int]:

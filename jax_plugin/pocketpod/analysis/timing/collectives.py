@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pocketpod import hlo
-from pocketpod.analysis.context import AnalysisContext, Mesh
+from pocketpod.analysis.context import AnalysisContext
+from pocketpod.analysis.estimate import Mesh
 from pocketpod.analysis.graph import Op, Value
 from pocketpod.analysis.scopes import Scope
 from pocketpod.analysis.timing.network import Array, Network, Route
@@ -214,7 +215,7 @@ class _Finder:
             self._patterns[key] = _Pattern(
                 route(groups),
                 tuple(self._program.device_ids[each] for each in members),
-                _axes(groups, self._program.described.meshes),
+                _axes(groups, self._program.estimate.meshes),
                 network.crosses_slices(groups),
             )
         return self._patterns[key]

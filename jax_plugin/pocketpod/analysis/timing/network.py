@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from pocketpod.analysis.speeds import HOP_SECONDS, SPEEDS
 from pocketpod.topology import Topology
+
+_HOP_SECONDS = 1e-6
 
 Array = npt.NDArray[Any]
 
@@ -31,8 +32,8 @@ class Route:
     """What a chip sends to other slices."""
 
     def seconds(self, payload: int) -> float:
-        within = max(self.hops * HOP_SECONDS, payload * self.link_seconds)
-        across = max(HOP_SECONDS, payload * self.dcn_seconds) if self.dcn_bytes else 0
+        within = max(self.hops * _HOP_SECONDS, payload * self.link_seconds)
+        across = max(_HOP_SECONDS, payload * self.dcn_seconds) if self.dcn_bytes else 0
         return float(within + across)
 
 
@@ -54,7 +55,7 @@ class _Reach:
 class Network:
     def __init__(self, pod: Topology, device_ids: Sequence[int]) -> None:
         sites = [pod.site_of[each] for each in device_ids]
-        self._pod, self._speeds = pod, SPEEDS[pod.chip.name]
+        self._pod, self._rates = pod, pod.chip.rates
         self._coords = np.array([site.coords for site in sites]).reshape(-1, 3)
         self._strides = np.array([1, pod.shape[0], pod.shape[0] * pod.shape[1]])
         self._slices = np.unique([site.slice_index for site in sites], return_inverse=True)[1]
@@ -105,10 +106,10 @@ class Network:
 
     def _route(self, hops: float, loads: Sequence[Array], sent: float) -> Route:
         stacked = np.array(loads, np.float32)
-        link_seconds = float(np.max(loads)) / self._speeds.link_bytes
+        link_seconds = float(np.max(loads)) / self._rates.ici_link_bytes
         if not link_seconds and not sent:  # Between the two devices of a chip.
-            hops, link_seconds = 1, 1 / self._speeds.hbm_bytes
-        return Route(float(hops), link_seconds, stacked, sent / self._speeds.dcn_bytes, float(sent))
+            hops, link_seconds = 1, 1 / self._rates.hbm_bytes
+        return Route(float(hops), link_seconds, stacked, sent / self._rates.dcn_bytes, float(sent))
 
     def _by_slice(self, groups: Array) -> tuple[Array, int]:
         """The groups' parts in each slice, and the most slices that a group spans."""

@@ -1,5 +1,6 @@
 """Turns the checks that `pocketpod.compat.checks` lowered into callbacks that raise."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from jax.extend.mlir import ir
 
 from pocketpod.compat import callbacks, checks, emulation
 from pocketpod.compiler import locations, stablehlo
+from pocketpod.compiler.program import Program
 
 
 class CheckFailedError(Exception):
@@ -21,11 +23,10 @@ class Check(callbacks.HostCallback):
     """A callback that the engine makes from the module alone, so it needs no saving."""
 
 
-def lower(module: ir.Module, first_index: int) -> list[Check]:
-    """Changes `module` in place, and returns its new callbacks, which count from `first_index`."""
-    if not _checks_in(module.operation):
-        return []
-    made: list[Check] = []
+def lower_checks(program: Program) -> Program:
+    if "stablehlo.composite" not in program.op_names or not _checks_in(program.module.operation):
+        return program
+    module, made = program.copy_module(), [*program.callbacks]
     with module.context:
         for op, site in _with_sites(module):
             attributes = ir.DictAttr(op.attributes["composite_attributes"])
@@ -34,16 +35,12 @@ def lower(module: ir.Module, first_index: int) -> list[Check]:
             numbers: Any = op.results[0].type
             result = jax.ShapeDtypeStruct(numbers.shape, f"int{numbers.element_type.width}")
             with ir.InsertionPoint(op), op.location:
-                call = callbacks.emit_call(first_index + len(made), [*op.operands])
+                call = callbacks.emit_call(len(made), [*op.operands])
             op.results[0].replace_all_uses_with(call.results[0])
             op.erase()
             fail = functools.partial(_fail, heading, *json.loads(texts))
             made.append(Check(fail, [result], has_token=False))
-    return made
-
-
-def are_among(functions: Sequence[object]) -> bool:
-    return any(isinstance(each, Check) for each in functions)
+    return dataclasses.replace(program, module=module, callbacks=made)
 
 
 def _checks_in(parent: ir.Operation) -> list[ir.Operation]:
@@ -63,8 +60,8 @@ def _with_sites(module: ir.Module) -> list[tuple[ir.Operation, ir.Operation]]:
     has_checks = functools.cache(lambda function: bool(_checks_in(function)))
     originals: dict[ir.Operation, None] = {}
     for call in stablehlo.find(module.operation, ["func.call"]):
-        callee = symbols[ir.FlatSymbolRefAttr(call.attributes["callee"]).value].operation
-        if emulation.ATTRIBUTE in callee.attributes and has_checks(callee):
+        callee = stablehlo.callee_of(call, symbols)
+        if callee and emulation.ATTRIBUTE in callee.attributes and has_checks(callee):
             copy = callee.clone(ir.InsertionPoint(callee)).operation
             call.attributes["callee"] = ir.FlatSymbolRefAttr.get(symbols.insert(copy).value)
             sites.update(dict.fromkeys(_checks_in(copy), call))

@@ -8,25 +8,28 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from pocketpod import _native
+from pocketpod.analysis.estimate import GroupWarning
 from pocketpod.compiler import locations
-from pocketpod.compiler.groups import forms, reader
+from pocketpod.compiler.program import Program
 from pocketpod.errors import ShardingGroupWarning, error
 
 _EMPTY_MESH = "pocketpod_empty_mesh"
 
 
-@dataclasses.dataclass(frozen=True)
-class Note:
-    message: str
-    file: str
-    line: int
+def lower_sharding_groups(program: Program) -> Program:
+    """Also warns of groups that look like mistakes, and raises for those that XLA would refuse."""
+    if program.op_names.isdisjoint(("sdy.sharding_group", "Sharding")):
+        return program
+    module = program.copy_module()
+    found = _lower(module, program.options.partitions)
+    for each in found:
+        warnings.warn_explicit(each.message, ShardingGroupWarning, each.file, each.line)
+    return dataclasses.replace(program, module=module, group_warnings=found)
 
-    def warn(self) -> None:
-        warnings.warn_explicit(self.message, ShardingGroupWarning, self.file, self.line)
 
+def _lower(module: ir.Module, devices: int) -> list[GroupWarning]:
+    from pocketpod.compiler.groups import forms, reader  # Most processes never need these.
 
-def lower(module: ir.Module, devices: int) -> list[Note]:
-    """Changes `module` in place, or raises for a group that the compiler would refuse."""
     with module.context, ir.Location.unknown():
         groups = reader.read(module, devices)
         try:
@@ -43,7 +46,7 @@ def lower(module: ir.Module, devices: int) -> list[Note]:
             (_take_copy if member.is_region_argument else _give_copy)(member.op)
         lines = (locations.line_of(groups.members[i].op.location) for _, i in messages)
         return [
-            Note(message, *(line or ("<unknown>", 0)))
+            GroupWarning(message, *(line or ("<unknown>", 0)))
             for (message, _), line in zip(messages, lines, strict=True)
         ]
 

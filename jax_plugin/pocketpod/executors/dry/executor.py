@@ -12,40 +12,36 @@ import jax
 import numpy.typing as npt
 from jax.extend.mlir import ir
 
+from pocketpod.analysis.device_module import ArraySpec
 from pocketpod.compat import xla
-from pocketpod.compiler.description import ArraySpec
-from pocketpod.compiler.program import Program
-from pocketpod.compiler.serialization import Compiled
 from pocketpod.errors import error
-from pocketpod.executors import runner
-from pocketpod.executors.devices import Devices
 from pocketpod.executors.dry import pruning
 from pocketpod.executors.dry.flow import Flow
 from pocketpod.executors.fold.errors import Unfoldable
-from pocketpod.executors.fold.program import Built, FoldedProgram, Stack, stacks_among
+from pocketpod.executors.fold.program import FoldedProgram, Stack, Variant, stacks_among
 from pocketpod.executors.fold.tiling import Tiling
+from pocketpod.executors.interface import CompileRequest, Executable, Runner
 
 _TINY_BYTES = 1 << 20
 _MAX_CHAIN = 32
 _MAX_KEPT_VARIANTS = 16
 
 
-def prepare(source: Program, devices: Devices, limit: int) -> runner.Prepared:
+def compile_program(request: CompileRequest) -> Executable:
     """Compiles nothing yet, since what is to run depends on which arguments have been computed."""
     try:
-        program = FoldedProgram(source, devices)
+        program = FoldedProgram(request)
     except Unfoldable as cause:
-        raise _refusal(source.name, cause) from None
-    parameters = [
-        dataclasses.replace(port, skipped=_bytes(port) > limit)
-        for port in program.description.parameters
-    ]
-    described = dataclasses.replace(
-        program.description, parameters=parameters, may_block=True, is_dry=True
+        raise _refusal(request.program.name, cause) from None
+    limit = request.settings.dry_limit
+    return Executable(
+        "dry",
+        [dataclasses.replace(spec, skipped=_bytes(spec) > limit) for spec in program.parameters],
+        _idle(program.results),
+        program.import_array,
+        specialize=_Parts(program, limit).specialize,
+        is_dry=True,
     )
-    parts = _Parts(program, limit)
-    executor = runner.Executor(_idle(described.results), program.import_array, parts.adapt)
-    return runner.Prepared(described, executor, Compiled)
 
 
 class _Deferred:
@@ -96,15 +92,14 @@ class _Parts:
         self._plan = functools.lru_cache(_MAX_KEPT_VARIANTS)(self._make_plan)
         self._part = functools.lru_cache(_MAX_KEPT_VARIANTS)(self._build_part)
 
-    def adapt(self, arguments: Sequence[Any]) -> tuple[runner.Runner, list[jax.Array]]:
-        described = self._program.description
-        plan = self._plan(tuple(map(_state, arguments, described.parameters)))
-        ports, results = list(described.results), self._deferred(plan, arguments)
+    def specialize(self, arguments: Sequence[Any]) -> tuple[Runner, list[jax.Array]]:
+        plan = self._plan(tuple(map(_state, arguments, self._program.parameters)))
+        ports, results = list(self._program.results), self._deferred(plan, arguments)
         if not plan.has_work:
             return dataclasses.replace(_idle(ports), take_results=lambda _: results), []
 
         part = self._part(plan.unknown, plan.now, stacks_among(arguments), True)
-        inner = part.loaded.runner
+        inner = part.runner
         for i, port in zip(part.results, inner.results, strict=True):
             ports[i] = port
 
@@ -124,18 +119,18 @@ class _Parts:
 
         def compute(result: int) -> jax.Array:
             part = self._part(plan.unknown, (result,), (), False)
-            steps = part.loaded.runner
+            steps = part.runner
             run = steps.start([_array(kept[i]) for i in part.parameters], False)
             return steps.take_results(run)[0].block_until_ready()
 
-        results: list[Any] = [None] * len(self._program.description.results)
+        results: list[Any] = [None] * len(self._program.results)
         for i in plan.later:
             results[i] = _Deferred(functools.partial(compute, i), chain)
         return results
 
     def _make_plan(self, states: tuple[_State, ...]) -> _Plan:
         unknown = tuple(i for i, state in enumerate(states) if state is _State.UNCOMPUTED)
-        module, ports = self._program.reparse().module, self._program.description.results
+        module, ports = self._program.copy().module, self._program.results
         with module.context, ir.Location.unknown():
             flow = self._flow(module, unknown=unknown)
             computable = tuple(i for i in flow.computable() if _bytes(ports[i]) <= self._limit)
@@ -156,8 +151,8 @@ class _Parts:
         results: tuple[int, ...],
         stacks: tuple[Tiling | None, ...],
         with_effects: bool,
-    ) -> Built:
-        def narrow(module: ir.Module) -> tuple[list[int], list[int]]:
+    ) -> Variant:
+        def prune(module: ir.Module) -> tuple[list[int], list[int]]:
             flow = self._flow(module, unknown=unknown)
             kept = sorted({*results} & {*flow.computable()})
             needed = flow.needed(kept, with_effects=with_effects)
@@ -166,9 +161,9 @@ class _Parts:
             return parameters, kept
 
         try:
-            return self._program.build(stacks, narrow)
+            return self._program.build(stacks, prune)
         except Unfoldable as cause:
-            raise _refusal(self._program.description.name, cause) from None
+            raise _refusal(self._program.name, cause) from None
 
 
 def _state(argument: Any, port: ArraySpec) -> _State:
@@ -190,13 +185,13 @@ def _read(array: Any, piece: int) -> tuple[npt.NDArray[Any], bool]:
     return xla.read(_array(array), piece)
 
 
-def _idle(results: Sequence[ArraySpec]) -> runner.Runner:
+def _idle(results: Sequence[ArraySpec]) -> Runner:
     """One that has nothing to run."""
 
     def nothing(*_: object) -> Any:
         return None
 
-    return runner.Runner(
+    return Runner(
         start=nothing,
         take_token=nothing,
         take_results=nothing,
@@ -206,11 +201,13 @@ def _idle(results: Sequence[ArraySpec]) -> runner.Runner:
         results=results,
         devices=1,
         is_brief=True,
+        may_block=True,  # A launch may have to compile first.
+        machine_bytes=0,
     )
 
 
 def _bytes(port: ArraySpec) -> int:
-    return math.prod(port.whole) * -(-port.shape.bits // 8)
+    return math.prod(port.global_dims) * -(-port.shape.bits // 8)
 
 
 def _refusal(name: str, cause: Unfoldable) -> Exception:

@@ -10,16 +10,18 @@ from collections.abc import Iterable
 from jax.extend.mlir import ir
 
 from pocketpod.compiler.replica_classes import ReplicaClasses
-from pocketpod.executors.fold import plan, reductions
+from pocketpod.executors.fold import reductions
 from pocketpod.executors.fold.exchanges import Split
 from pocketpod.executors.fold.graph import Block, Node, Var
 
 
-def move(block: Block) -> bool:
+def move(block: Block, batch_limit: int) -> bool:
     """For a block whose slots are known. If it changes anything, they must be found again."""
     uses = _uses(block)
-    moved = [_move_into_loop(node, block, uses) for node in list(block.nodes)]
-    return any(moved) or any([move(inner) for node in block.nodes for inner in node.blocks])  # noqa: C419
+    moved = [_move_into_loop(node, block, uses, batch_limit) for node in list(block.nodes)]
+    if not any(moved):
+        moved = [move(inner, batch_limit) for node in block.nodes for inner in node.blocks]
+    return any(moved)
 
 
 def _uses(block: Block) -> collections.Counter[Var]:
@@ -28,12 +30,14 @@ def _uses(block: Block) -> collections.Counter[Var]:
     return uses
 
 
-def _move_into_loop(total: Node, block: Block, uses: collections.Counter[Var]) -> bool:
+def _move_into_loop(
+    total: Node, block: Block, uses: collections.Counter[Var], batch_limit: int
+) -> bool:
     exchange = total.exchange
     if not isinstance(exchange, reductions.Reduce):
         return False
     (whole,), loop = total.operands, total.operands[0].producer
-    if not exchange.sums_numbers(whole.element) or whole.elements <= plan.WIDE_ELEMENTS:
+    if not exchange.sums_numbers(whole.element) or whole.elements <= batch_limit:
         return False
     if not loop or loop.kind != "while" or not loop.needs_all or loop not in block.nodes:
         return False

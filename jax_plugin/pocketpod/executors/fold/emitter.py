@@ -38,10 +38,11 @@ class _Active:
 
 
 class Emitter:
-    def __init__(self, devices: int, host_callbacks: list[object]) -> None:
+    def __init__(self, devices: int, batch_limit: int, host_callbacks: list[object]) -> None:
         """It may add to `host_callbacks`."""
         self._devices = np.arange(devices)
         self._one_slot = ReplicaClasses.one(devices)
+        self._batch_limit = batch_limit
         self._host_callbacks = host_callbacks
         self._values: dict[Var, PerDeviceValue] = {}
 
@@ -50,7 +51,7 @@ class Emitter:
     ) -> list[PerDeviceValue]:
         values = self._values
         values.update(zip(block.arguments, arguments, strict=True))
-        for step in plan.plan(block, active.slots if active else self._one_slot):
+        for step in plan.plan(block, active.slots if active else self._one_slot, self._batch_limit):
             if isinstance(step, plan.Loop):
                 for total in step.sums:
                     self._check_attendance(total, active)

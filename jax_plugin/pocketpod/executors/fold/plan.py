@@ -17,9 +17,6 @@ from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.executors.fold import batching, convolutions, dots, reductions
 from pocketpod.executors.fold.graph import CONTROL_FLOW, Block, Node, Var, joint_slots
 
-WIDE_ELEMENTS = 1 << 24
-"""A value with more in all of its slots is wide, unless it comes from one that is as large."""
-
 
 class Strategy(enum.Enum):
     ONCE = enum.auto()
@@ -53,15 +50,16 @@ class Loop:
     """The psums of its results, which it adds up as it goes."""
 
 
-def plan(block: Block, active: ReplicaClasses) -> Iterator[Single | Loop]:
+def plan(block: Block, active: ReplicaClasses, batch_limit: int) -> Iterator[Single | Loop]:
     """`active` has the slots of the flag that says which devices run the block."""
-    return _Planner(block, active).steps()
+    return _Planner(block, active, batch_limit).steps()
 
 
 class _Planner:
-    def __init__(self, block: Block, active: ReplicaClasses) -> None:
+    def __init__(self, block: Block, active: ReplicaClasses, batch_limit: int) -> None:
         self._block = block
         self._active = active
+        self._batch_limit = batch_limit
         self._one, self._each = (
             ReplicaClasses.one(len(active.of)),
             ReplicaClasses.each(len(active.of)),
@@ -115,7 +113,7 @@ class _Planner:
         if self._from_wide.isdisjoint(inputs):
             if node.kind in (*dots.KINDS, convolutions.KIND) and self._absorb(node, slots):
                 return Strategy.ABSORBED
-            limit = max([WIDE_ELEMENTS, *(var.elements for var in node.inputs)])
+            limit = max([self._batch_limit, *(var.elements for var in node.inputs)])
             if all(var.elements <= limit for var in node.results):
                 if batching.applies_to(node):
                     return Strategy.BATCHED
@@ -124,7 +122,9 @@ class _Planner:
         return Strategy.LOOPED
 
     def _absorb(self, dot: Node, slots: ReplicaClasses) -> bool:
-        limit = max([WIDE_ELEMENTS, dot.results[0].elements, *(v.elements for v in dot.operands)])
+        limit = max(
+            [self._batch_limit, dot.results[0].elements, *(v.elements for v in dot.operands)]
+        )
         repeated = (var.elements // var.slots.count * slots.count for var in dot.operands)
         if "algorithm" in dot.op.attributes or max(repeated) > limit:
             return False

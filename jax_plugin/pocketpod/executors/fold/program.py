@@ -1,4 +1,4 @@
-"""Compiles a folded program, or a part of one."""
+"""Folds and compiles a program, or a part of one."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,172 +8,158 @@ import jax
 from jax.extend.mlir import ir
 
 from pocketpod import _native, hlo
-from pocketpod.compat import emulation, xla
-from pocketpod.compiler import partitioning, stablehlo
-from pocketpod.compiler.description import ArraySpec
-from pocketpod.compiler.passes import lower_checks
-from pocketpod.compiler.program import Program
+from pocketpod.analysis.device_module import ArraySpec
+from pocketpod.compat import xla
+from pocketpod.compiler import partitioning, pipeline
 from pocketpod.compiler.replica_classes import ReplicaClasses, indices
-from pocketpod.executors import runner
-from pocketpod.executors.callback_guard import CallbackGuard
-from pocketpod.executors.devices import Devices
-from pocketpod.executors.fold import rewrite, survey, tiling
+from pocketpod.executors import xla_cpu
+from pocketpod.executors.fold import rewrite, survey
 from pocketpod.executors.fold.errors import NoGlobalView, Unfoldable
-from pocketpod.executors.fold.tiling import Tiling
+from pocketpod.executors.fold.tiling import Tiling, of_sharding
+from pocketpod.executors.interface import CompileRequest, Runner, layout_id
 
-Narrow = Callable[[ir.Module], tuple[Sequence[int], Sequence[int]]]
-"""Takes ops out of a module, and tells which of main's parameters and results are left."""
+Prune = Callable[[ir.Module], tuple[Sequence[int], Sequence[int]]]
+"""Takes ops out of a module, and returns which of main's parameters and results are left."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    """An argument whose replicas differ."""
+    """An argument whose replicas differ. Its array has a row for each distinct shard."""
 
     array: jax.Array
-    placement: Tiling
+    tiling: Tiling
 
 
 @dataclasses.dataclass(frozen=True)
-class Built:
-    """Machine code, with the places of its parameters and results among the program's."""
+class Variant:
+    """One compiled form of a folded program."""
 
-    loaded: runner.Loaded
+    runner: Runner
+    machine_code: Callable[[], bytes]
     parameters: Sequence[int]
+    """The indices of its parameters, and below of its results, among those of the whole program."""
     results: Sequence[int]
 
 
 class FoldedProgram:
-    """One program, of which arguments with differing replicas need variants."""
+    """Builds a program's variants: the usual one, those for stacks, and the parts of a dry run."""
 
-    def __init__(self, source: Program, devices: Devices, stored_view: bytes = b"") -> None:
-        if source.replicas > 1:
+    def __init__(self, request: CompileRequest) -> None:
+        program = request.program
+        if program.options.replicas > 1:
             raise Unfoldable("its replicas, where JAX's programs have partitions")
-        self._devices, self._engine = devices, devices.first(1)
-        self._callbacks, self._count = source.callbacks, source.device_count
-        self._options = xla.for_one_device(source.options, self._engine[0])
-        self._reparse = source.reparser()
+        self.name, self.copy = program.name, program.copier()
+        self._callbacks, self._device_count = program.callbacks, program.options.device_count
+        self._batch_limit = request.settings.fold_batch_limit
+        self._devices = request.devices(1)
+        self._options = xla.for_one_device(program.options.serialized, self._devices[0])
+        self._view = view = request.estimator.estimate().view
+        self._is_view_runnable = request.estimator.is_view_of(program)
+        self._parameter_tilings = self._tilings(view.parameters, view.parameter_shardings)
+        self._result_tilings = self._tilings(view.results, view.result_shardings)
+        self.parameters = [*map(_stored, view.parameters, self._parameter_tilings)]
+        self.results = [*map(_stored, view.results, self._result_tilings)]
 
-        view = partitioning.view(source, self._engine[0], stored_view)
-        self.view: bytes = view.SerializeToString()
-        self._aliases = {
-            alias.parameter_number: (alias.output_shape_index or [0])[0]
-            for alias in view.input_output_alias.entries
-        }
-        described = partitioning.describe(source, view, self._engine[0])
-        self._parameters = self._placements(described.parameters, described.parameter_shardings)
-        self._results = self._placements(described.results, described.result_shardings)
-        self.description = dataclasses.replace(
-            described,
-            parameters=self._place(described.parameters, self._parameters),
-            results=self._place(described.results, self._results),
-        )
+    def build(self, stacks: Sequence[Tiling | None] = (), prune: Prune | None = None) -> Variant:
+        """Folds and compiles a variant.
 
-    def reparse(self) -> Program:
-        """Without the code of the kernels that a dry run skips. No other run gets here with any."""
-        source = self._reparse()
-        if source.has_emulated_ops:
-            emulation.replace(source.module, only_skipped=True)
-        return source
-
-    def _runnable_view(self) -> bytes:
-        source = self.reparse()
-        if not source.has_emulated_ops:
-            return self.view
-        stablehlo.remove_ops(source.module, frozenset(["InspectSharding"]))  # Called for the view.
-        return partitioning.partitioned(source, self._engine[0])
-
-    def _placements(self, ports: Sequence[ArraySpec], shardings: Sequence[bytes]) -> list[Tiling]:
-        if len(shardings) != len(ports):  # One for all, or none for all replicated.
-            shardings = [shardings[0] if shardings else b""] * len(ports)
-        return [
-            tiling.of_sharding(sharding, len(port.shape.dims), self._count)
-            for port, sharding in zip(ports, shardings, strict=True)
-        ]
-
-    def _place(self, ports: Sequence[ArraySpec], placements: Sequence[Tiling]) -> list[ArraySpec]:
-        def placed(port: ArraySpec, where: Tiling) -> ArraySpec:
-            layout_id = self._devices.layout_id((where, port.shape.element_type, port.shape.dims))
-            return dataclasses.replace(port, layout_id=layout_id, tiling=where.native)
-
-        return [*map(placed, ports, placements)]
-
-    def build(self, stacks: Sequence[Tiling | None] = (), narrow: Narrow | None = None) -> Built:
-        """`stacks` has the placement of each argument that is one. A part donates nothing."""
-        aliases = {} if narrow else self._aliases
-        narrow = narrow or (lambda _: (range(len(self._parameters)), range(len(self._results))))
+        Args:
+            stacks: for each argument its tiling if it is a stack, and otherwise None.
+            prune: cuts the module down to a part, which then donates nothing.
+        """
+        donations = {} if prune else self._view.donations
+        prune = prune or (lambda _: (range(len(self.parameters)), range(len(self.results))))
+        folding = self._device_count, self._batch_limit
         try:
-            if any(stacks):
+            if any(stacks) or self._is_padded():
                 raise NoGlobalView
-            module, callbacks = self.reparse().module, list(self._callbacks)
+            module, callbacks = self.copy().module, list(self._callbacks)
             with module.context, ir.Location.unknown():
-                self._check_signature()
-                inputs, outputs = narrow(module)
-                rewrite.fold_global(module, self._count, callbacks)
-            placed = [self._results[i] for i in outputs]
+                inputs, outputs = prune(module)
+                rewrite.fold_global(module, *folding, callbacks)
+            tilings = [self._result_tilings[i] for i in outputs]
         except NoGlobalView:
-            module, callbacks = (
-                partitioning.as_stablehlo(self._runnable_view()),
-                list(self._callbacks),
-            )
+            module, callbacks = self._partitioned_module(), list(self._callbacks)
             with module.context, ir.Location.unknown():
-                inputs, outputs = narrow(module)
-                given = [(stacks[i] if stacks else None) or self._parameters[i] for i in inputs]
-                asked = [self._results[i] for i in outputs]
-                placed = rewrite.fold_partitioned(module, self._count, given, asked, callbacks)
+                inputs, outputs = prune(module)
+                given = [
+                    (stacks[i] if stacks else None) or self._parameter_tilings[i] for i in inputs
+                ]
+                asked = [self._result_tilings[i] for i in outputs]
+                tilings = rewrite.fold_partitioned(module, *folding, given, asked, callbacks)
         with module.context, ir.Location.unknown():
-            rewrite.finish(module, aliases)
-        xla.rename_module(module, self.description.name)
-        guard = CallbackGuard() if lower_checks.are_among(callbacks) else None
-        callbacks = guard.guard_callbacks(callbacks) if guard else callbacks
-        executable = xla.compile_module(module, self._engine, self._options, callbacks)
-        ports = [self.description.results[i] for i in outputs]
-        loaded = self._loaded(executable, ports, placed, bool(callbacks))
-        if guard:
-            loaded = dataclasses.replace(loaded, runner=guard.guard_runner(loaded.runner))
-        return Built(loaded, inputs, outputs)
+            rewrite.finish(module, {parameter: result for result, parameter in donations.items()})
+        xla.rename_module(module, self.name)
+        compiled = xla_cpu.CpuExecutable(module, self._devices, self._options, callbacks)
+        return self._variant(compiled, inputs, outputs, tilings)
 
-    def load(self, machine_code: bytes) -> runner.Loaded:
-        executable = xla.load_executable(machine_code, self._engine, self._options)
-        return self._loaded(executable, self.description.results, self._results, False)
+    def load(self, machine_code: bytes) -> Variant:
+        """Returns the usual variant, from the machine code that it has saved."""
+        compiled = xla_cpu.CpuExecutable(machine_code, self._devices, self._options)
+        inputs, outputs = range(len(self.parameters)), range(len(self.results))
+        return self._variant(compiled, inputs, outputs, self._result_tilings)
 
     def is_plain(self, module: ir.Module) -> bool:
-        """Whether its results are sure to have their ports' forms, and it calls nothing back."""
+        """Returns whether the program calls nothing back, and is sure to return no stack."""
+        if self._callbacks or self._is_padded():
+            return False
         try:
-            self._check_signature()
-            return not self._callbacks and not survey.outermost_shard_maps(module, self._count)
+            return not survey.outermost_shard_maps(module, self._device_count)
         except NoGlobalView:
             return False
-
-    def _check_signature(self) -> None:
-        """The partitioner pads an array that its sharding does not divide."""
-        ports = (*self.description.parameters, *self.description.results)
-        for port, where in zip(ports, self._parameters + self._results, strict=True):
-            if where.whole(port.shape.dims) != port.whole:
-                raise NoGlobalView
-
-    def _loaded(
-        self,
-        executable: xla.Executable,
-        ports: Sequence[ArraySpec],
-        placements: Sequence[Tiling],
-        has_callbacks: bool,
-    ) -> runner.Loaded:
-        shapes, placed = [*map(_whole, ports, placements)], self._place(ports, placements)
-        return runner.load(executable, self._engine, placed, shapes, has_callbacks=has_callbacks)
 
     def import_array(
         self, parameter: int, views: Sequence[_native.HostView], stacking: Sequence[int]
     ) -> object:
-        port, where = self.description.parameters[parameter], self._parameters[parameter]
+        spec, tiling = self.parameters[parameter], self._parameter_tilings[parameter]
         if stacking:
-            where = Tiling.stack(ReplicaClasses(indices(stacking).tobytes()), len(port.shape.dims))
-        array = runner.upload(views, _whole(port, where), self._engine)
-        return Stack(array, where) if stacking else array
+            tiling = Tiling.stack(ReplicaClasses(indices(stacking).tobytes()), len(spec.shape.dims))
+        array = xla_cpu.upload(views, _global_shape(spec, tiling), self._devices)
+        return Stack(array, tiling) if stacking else array
+
+    def _partitioned_module(self) -> ir.Module:
+        if self._is_view_runnable:
+            return partitioning.as_stablehlo(self._view.serialized_proto())
+        return partitioning.as_stablehlo(pipeline.partition(self.copy()))
+
+    def _tilings(self, specs: Sequence[ArraySpec], shardings: Sequence[bytes]) -> list[Tiling]:
+        if len(shardings) != len(specs):  # One sharding is for all, and none means replicated.
+            shardings = [shardings[0] if shardings else b""] * len(specs)
+        return [
+            of_sharding(sharding, len(spec.shape.dims), self._device_count)
+            for spec, sharding in zip(specs, shardings, strict=True)
+        ]
+
+    def _is_padded(self) -> bool:
+        """Returns whether the partitioner has padded an array that its sharding does not divide."""
+        specs = (*self.parameters, *self.results)
+        return any(
+            tiling.whole(spec.shape.dims) != spec.global_dims
+            for spec, tiling in zip(
+                specs, self._parameter_tilings + self._result_tilings, strict=True
+            )
+        )
+
+    def _variant(
+        self,
+        compiled: xla_cpu.CpuExecutable,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        tilings: Sequence[Tiling],
+    ) -> Variant:
+        specs = [self.results[i] for i in outputs]
+        results, shapes = [*map(_stored, specs, tilings)], [*map(_global_shape, specs, tilings)]
+        return Variant(compiled.runner(results, shapes), compiled.machine_code, inputs, outputs)
 
 
 def stacks_among(arguments: Sequence[Any]) -> tuple[Tiling | None, ...]:
-    return tuple(each.placement if isinstance(each, Stack) else None for each in arguments)
+    return tuple(each.tiling if isinstance(each, Stack) else None for each in arguments)
 
 
-def _whole(port: ArraySpec, where: Tiling) -> hlo.Shape:
-    return dataclasses.replace(port.shape, dims=where.whole(port.shape.dims)).row_major()
+def _stored(spec: ArraySpec, tiling: Tiling) -> ArraySpec:
+    storage = tiling, spec.shape.element_type, spec.shape.dims
+    return dataclasses.replace(spec, layout_id=layout_id(storage), tiling=tiling.native)
+
+
+def _global_shape(spec: ArraySpec, tiling: Tiling) -> hlo.Shape:
+    return dataclasses.replace(spec.shape, dims=tiling.whole(spec.shape.dims)).row_major()

@@ -22,20 +22,22 @@ _SHARDINGS = ("mhlo.sharding", "sdy.sharding", "sdy.sharding_rule")
 _LAYOUTS = ("result_layout", "xla_shape")
 
 
-def fold_global(module: ir.Module, devices: int, callbacks: list[object]) -> None:
+def fold_global(module: ir.Module, devices: int, batch_limit: int, callbacks: list[object]) -> None:
     """For a module as JAX wrote it. Only its shard_maps have to change."""
     shard_maps = survey.outermost_shard_maps(module, devices)
     _strip_hints(module)
     reader = Reader(module, devices)
     blocks = [reader.read_shard_map(op) for op in shard_maps]
     for block in blocks:
-        variance.infer(block, devices)
+        variance.infer(block, devices, batch_limit)
     if not all(promised.refines(var.slots) for var, promised in reader.promises):
         raise NoGlobalView
 
     for op, block in zip(shard_maps, blocks, strict=True):
         with ops.before(op):
-            results = Emitter(devices, callbacks).block(block, [*map(PerDeviceValue, op.operands)])
+            results = Emitter(devices, batch_limit, callbacks).block(
+                block, [*map(PerDeviceValue, op.operands)]
+            )
             for old, new in zip(op.results, results, strict=True):
                 old.replace_all_uses_with(new.at(0))
     for op in shard_maps:
@@ -45,6 +47,7 @@ def fold_global(module: ir.Module, devices: int, callbacks: list[object]) -> Non
 def fold_partitioned(
     module: ir.Module,
     devices: int,
+    batch_limit: int,
     parameters: Sequence[Tiling],
     results: Sequence[Tiling],
     callbacks: list[object],
@@ -58,7 +61,7 @@ def fold_partitioned(
     block = Reader(module, devices).read_function(main)
     for var, placement in zip(block.arguments, parameters, strict=True):
         var.slots = placement.slots
-    variance.infer(block, devices)
+    variance.infer(block, devices, batch_limit)
     placed = [
         asked if asked.slots.refines(var.slots) else Tiling.stack(var.slots, len(var.dims))
         for var, asked in zip(block.results, results, strict=True)
@@ -80,7 +83,7 @@ def fold_partitioned(
     body = function.regions[0].blocks.append(*types[0])
     with ir.InsertionPoint(body):
         pieces = [*map(_cut, body.arguments, parameters)]
-        spreads = Emitter(devices, callbacks).block(block, pieces)
+        spreads = Emitter(devices, batch_limit, callbacks).block(block, pieces)
         ir.Operation.create("func.return", [], [*map(_assemble, spreads, placed)])
     main.erase()
     return placed

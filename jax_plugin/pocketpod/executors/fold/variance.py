@@ -10,10 +10,10 @@ from pocketpod.executors.fold.graph import CONTROL_FLOW, Block, Node, Var, joint
 _ROUNDS_BEFORE_GIVING_UP = 16
 
 
-def infer(block: Block, devices: int) -> None:
+def infer(block: Block, devices: int, batch_limit: int) -> None:
     """Refines the slots of all in `block`, from those of its arguments. It may move psums."""
     _Inference(devices).block(block)
-    while early_sums.move(block):
+    while early_sums.move(block, batch_limit):
         _forget(block, ReplicaClasses.one(devices))
         _Inference(devices).block(block)
 

@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from pocketpod import _native
 from pocketpod.compat import xla
@@ -25,19 +25,17 @@ _CHECKPOINTERS = (
 
 
 class DryReads:
-    def __init__(self, settings: Callable[[], Settings]) -> None:
-        self._settings = settings
+    def __init__(self) -> None:
         self._thread = threading.local()
         self._warned = threading.Lock()
 
-    def allow(self, is_large: bool, is_transfer: bool) -> None:
+    def allow(self, settings: Settings, *, is_large: bool, is_transfer: bool) -> None:
         """Returns if the read may give zeros, and raises otherwise.
 
         An array is large if it is above `_native.MAX_SMALL_BYTES`, or is a shard of one that is.
         """
         if getattr(self._thread, "is_moving", False):
             return
-        settings = self._settings()
         cause = (
             "This is a dry run, and this array was not computed: it is larger than "
             f"{settings.dry_limit:,} bytes, or depends on one that is."

@@ -1,0 +1,37 @@
+"""What is known of a program on the pod, whichever executor runs it here."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from pocketpod.analysis.device_module import DeviceModule
+from pocketpod.analysis.memory.usage import Memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Mesh:
+    names: tuple[str, ...]
+    sizes: tuple[int, ...]
+    positions: tuple[int, ...] = ()
+    """The index of each mesh device among the program's devices, or nothing for the identity."""
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupWarning:
+    """A sharding group that compiles, but probably not to what the user meant."""
+
+    message: str
+    file: str
+    line: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A program's partitioned view and its memory. Time and findings are derived from these."""
+
+    name: str
+    view: DeviceModule
+    device_memory: Memory
+    host_memory: Memory
+    meshes: Sequence[Mesh]
+    """The meshes that span all of the program's devices."""
+    group_warnings: Sequence[GroupWarning]

@@ -1,0 +1,67 @@
+"""Makes a program's estimate, once, for whoever asks first: an executor or the engine."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend.mlir.dialects import sdy
+
+from pocketpod import hlo
+from pocketpod.analysis.device_module import DeviceModule
+from pocketpod.analysis.estimate import Estimate, Mesh
+from pocketpod.analysis.memory import usage
+from pocketpod.compiler import pipeline, signature
+from pocketpod.compiler.program import Program
+
+
+class Estimator:
+    def __init__(self, imported: Program, saved_view: bytes = b"") -> None:
+        """`saved_view` is the partitioned view that a saved executable has come with, if any."""
+        self._program, self._saved_view = pipeline.for_view(imported), saved_view
+        self._estimate: Estimate | None = None
+
+    def estimate(self) -> Estimate:
+        if self._estimate is None:
+            view = self._saved_view or pipeline.partition(self._program)
+            self._estimate = self._estimate_of(signature.read(self._program, view))
+        return self._estimate
+
+    def is_view_of(self, program: Program) -> bool:
+        """Returns whether partitioning `program` would give the view, as it does for most."""
+        return program.module is self._program.module
+
+    def offer(self, program: Program, compiled: DeviceModule) -> None:
+        """Takes XLA:CPU's module for the view, if that is one kernel without temporaries.
+
+        Every eager op is such a program. Partitioning it a second time would add a third to its
+        compile, and would tell nothing new.
+        """
+        if self._estimate is None and self.is_view_of(program) and _is_one_kernel(compiled):
+            estimate = self._estimate_of(compiled)
+            if estimate.device_memory.temp_bytes == 0:
+                self._estimate = estimate
+
+    def _estimate_of(self, view: DeviceModule) -> Estimate:
+        program, devices = self._program, self._program.options.device_count
+        meshes = [*_meshes(program)] if devices > 1 else []
+        memory = usage.estimate(view, devices)
+        return Estimate(program.name, view, *memory, meshes, program.group_warnings)
+
+
+def _is_one_kernel(module: DeviceModule) -> bool:
+    free = ("bitcast", "constant", "parameter", "tuple")
+    instructions = hlo.entry(module.proto()).instructions
+    kernels = [each.opcode for each in instructions if each.opcode not in free]
+    return kernels in ([], ["copy"], ["fusion"])
+
+
+def _meshes(program: Program) -> Iterator[Mesh]:
+    """Yields the meshes that have all of the program's devices."""
+    for op in program.module.body.operations:
+        if op.operation.name == "sdy.mesh":
+            dialect: Any = sdy
+            mesh = dialect.MeshAttr(op.attributes["mesh"])
+            axes = [dialect.MeshAxisAttr(axis) for axis in mesh.axes]
+            sizes = tuple(axis.size for axis in axes)
+            if math.prod(sizes) == program.options.device_count:
+                yield Mesh(tuple(axis.name for axis in axes), sizes, tuple(mesh.device_ids))

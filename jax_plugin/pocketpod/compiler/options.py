@@ -1,0 +1,73 @@
+"""The compile options that JAX sends with a program."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Self
+
+from pocketpod import hlo
+from pocketpod.compat import xla
+from pocketpod.errors import error
+from pocketpod.topology import Topology
+from pocketpod.tpu import flags
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    serialized: bytes
+    """A CompileOptionsProto, without the flags that only a TPU's compiler has."""
+    replicas: int
+    partitions: int
+    device_assignment: bytes
+    """A DeviceAssignmentProto of the pod's devices. It is empty if any one device will do."""
+
+    @classmethod
+    def parse(cls, serialized: bytes, pod: Topology | None) -> Self:
+        """Reads the options. If they name no devices, they get the first ones of `pod`."""
+        options = xla.CompileOptions.ParseFromString(serialized)
+        kept = flags.without(options.env_option_overrides)
+        if kept != options.env_option_overrides:
+            options.env_option_overrides = kept
+            serialized = options.SerializeAsString()
+        if pod and not options.device_assignment and not options.compile_portable_executable:
+            count = options.num_replicas * options.num_partitions
+            xla.assign_devices(options, _first_ids(pod, count))
+            serialized = options.SerializeAsString()
+        assignment = options.device_assignment.serialize() if options.device_assignment else b""
+        return cls(serialized, options.num_replicas, options.num_partitions, assignment)
+
+    @property
+    def device_count(self) -> int:
+        return self.replicas * self.partitions
+
+    @functools.cached_property
+    def device_ids(self) -> tuple[int, ...]:
+        return hlo.device_ids(self.device_assignment)
+
+    @property
+    def overrides(self) -> bytes:
+        """The user's compiler options as text, less those about dumps, which change no program."""
+        overrides = xla.CompileOptions.ParseFromString(self.serialized).env_option_overrides
+        return repr(sorted(each for each in overrides if "_dump" not in each[0])).encode()
+
+    def overridden_by(self, serialized: bytes) -> Self:
+        """Returns those options if they name as many devices as these need, and otherwise these."""
+        other = self.parse(serialized, None) if serialized else self
+        if len(other.device_ids) != self.device_count:
+            return self
+        return dataclasses.replace(other, replicas=self.replicas, partitions=self.partitions)
+
+    def for_engine_devices(self, ids: Sequence[int]) -> xla.CompileOptions:
+        """Returns the options for XLA:CPU, with the engine's devices in place of the pod's."""
+        options = xla.CompileOptions.ParseFromString(self.serialized)
+        xla.assign_devices(options, ids)
+        return options
+
+
+def _first_ids(pod: Topology, count: int) -> list[int]:
+    if count > len(pod.sites):
+        raise error(
+            "INVALID_ARGUMENT",
+            f"The program needs {count} devices, and {pod.title} has {len(pod.sites)}.",
+        )
+    return [site.id for site in pod.sites[:count]]

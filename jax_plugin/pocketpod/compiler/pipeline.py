@@ -1,0 +1,70 @@
+"""The one road that every program takes, and the only lists of passes.
+
+    JAX's module -> import passes -> checks -+-> view passes -> partitioned view -> estimate
+                                             +-> run passes  -> an executor
+
+Compiling, compiling for a detached pod, loading a saved executable and `pocketpod.analyze` all
+start with `import_program`. A pass is a function from a program to a program. It leaves its
+argument as it is, and returns that very object if it has nothing to do.
+"""
+
+from collections.abc import Callable, Iterable
+
+from pocketpod.compiler import partitioning
+from pocketpod.compiler.passes.drop_auto_layouts import drop_auto_layouts
+from pocketpod.compiler.passes.drop_memory_kinds import drop_memory_kinds
+from pocketpod.compiler.passes.load_lapack import load_lapack
+from pocketpod.compiler.passes.lower_checks import lower_checks
+from pocketpod.compiler.passes.lower_host_moves import lower_host_moves
+from pocketpod.compiler.passes.lower_sharding_groups import lower_sharding_groups
+from pocketpod.compiler.passes.refuse_tiled_layouts import refuse_tiled_layouts
+from pocketpod.compiler.passes.refuse_unrunnable_kernels import refuse_unrunnable_kernels
+from pocketpod.compiler.passes.remove_inspections import remove_inspections
+from pocketpod.compiler.passes.restore_tpu_ops import restore_tpu_ops
+from pocketpod.compiler.passes.skip_unfoldable_kernels import skip_unfoldable_kernels
+from pocketpod.compiler.program import Program
+
+Pass = Callable[[Program], Program]
+
+IMPORT_PASSES: tuple[Pass, ...] = (lower_sharding_groups, lower_checks)
+"""These change what a program means, for the analysis and for every executor."""
+
+CHECKS: tuple[Pass, ...] = (refuse_tiled_layouts,)
+"""These raise for a program that is refused, even if it is never going to run."""
+
+VIEW_PASSES: tuple[Pass, ...] = (restore_tpu_ops,)
+"""These make the module what a TPU's compiler would see. Only the analysis gets the result."""
+
+RUN_PASSES: tuple[Pass, ...] = (load_lapack, remove_inspections, drop_memory_kinds)
+"""These make the module fit for XLA:CPU. Every executor gets the result, and no analysis."""
+
+REAL_RUN_PASSES: tuple[Pass, ...] = (refuse_unrunnable_kernels,)
+DRY_RUN_PASSES: tuple[Pass, ...] = (skip_unfoldable_kernels,)
+"""One of these two lists follows the run passes."""
+
+PARTITIONER_PASSES: tuple[Pass, ...] = (lower_host_moves, drop_auto_layouts)
+"""These prepare a module for XLA's partitioner, where that runs without the rest of XLA:CPU."""
+
+
+def import_program(program: Program) -> Program:
+    """Returns the program that both branches start from, or raises if it is refused."""
+    return _apply((*IMPORT_PASSES, *CHECKS), program)
+
+
+def for_view(imported: Program) -> Program:
+    return _apply(VIEW_PASSES, imported)
+
+
+def for_running(imported: Program, *, is_dry: bool) -> Program:
+    return _apply((*RUN_PASSES, *(DRY_RUN_PASSES if is_dry else REAL_RUN_PASSES)), imported)
+
+
+def partition(program: Program) -> bytes:
+    """Returns the serialized HloModuleProto that each device of the program would run."""
+    return partitioning.partition(_apply(PARTITIONER_PASSES, program))
+
+
+def _apply(passes: Iterable[Pass], program: Program) -> Program:
+    for each in passes:
+        program = each(program)
+    return program

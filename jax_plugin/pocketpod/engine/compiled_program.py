@@ -1,0 +1,31 @@
+"""What the engine returns for each compile. The plugin reads it into a ProgramInfo."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from pocketpod.analysis.device_module import DeviceModule
+from pocketpod.analysis.estimate import Estimate
+from pocketpod.compiler.options import Options
+from pocketpod.executors.interface import Executable
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledProgram:
+    fingerprint: str
+    options: Options
+    estimate: Estimate
+    executable: Executable | None
+    """None if this process has none of the devices, as in a pod that is not attached."""
+    costs: Mapping[str, float]
+    serialize: Callable[[], bytes]
+    stats_index: int
+    """The index under which the run's statistics count its calls, or -1 if they do not."""
+
+    @property
+    def name(self) -> str:
+        return self.estimate.name
+
+    @property
+    def module(self) -> DeviceModule:
+        """The module that JAX sees, as in `compiled.as_text()`."""
+        return (self.executable and self.executable.optimized) or self.estimate.view

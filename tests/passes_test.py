@@ -1,0 +1,166 @@
+"""Each pass of the pipeline, on a small module."""
+
+import inspect
+import json
+import pkgutil
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from pocketpod.compat import xla
+from pocketpod.compiler import passes, pipeline
+from pocketpod.compiler.passes.drop_auto_layouts import drop_auto_layouts
+from pocketpod.compiler.passes.drop_memory_kinds import drop_memory_kinds
+from pocketpod.compiler.passes.load_lapack import load_lapack
+from pocketpod.compiler.passes.lower_checks import CheckFailedError, lower_checks
+from pocketpod.compiler.passes.lower_host_moves import lower_host_moves
+from pocketpod.compiler.passes.lower_sharding_groups import lower_sharding_groups
+from pocketpod.compiler.passes.refuse_tiled_layouts import refuse_tiled_layouts
+from pocketpod.compiler.passes.refuse_unrunnable_kernels import refuse_unrunnable_kernels
+from pocketpod.compiler.passes.remove_inspections import remove_inspections
+from pocketpod.compiler.passes.restore_tpu_ops import restore_tpu_ops
+from pocketpod.compiler.passes.skip_unfoldable_kernels import skip_unfoldable_kernels
+from tests.support import program_of
+
+T = "tensor<4xi32>"
+LISTED = [each for name, listed in vars(pipeline).items() if name.isupper() for each in listed]
+
+
+def parse(text):
+    return ir.Module.parse(text, mlir.make_ir_context())
+
+
+def main(*ops, argument="", result="", returns="%x", after=""):
+    body = "\n".join([*ops, f"return {returns} : {T}"])
+    return f"func.func @main(%x: {T} {{{argument}}}) -> ({T} {{{result}}}) {{ {body} }} {after}"
+
+
+def custom_call(target, attributes=""):
+    return f"%y = stablehlo.custom_call @{target}(%x) {{{attributes}}} : ({T}) -> {T}"
+
+
+def emulated(*marks):
+    """A module that calls a function in place of the TPU's op `kernel`."""
+    attributes = ", ".join(['pocketpod.stands_in_for = {call_target_name = "kernel"}', *marks])
+    function = (
+        f"func.func private @f(%x: {T}) -> {T} attributes {{{attributes}}} {{ return %x : {T} }}"
+    )
+    return main(f"%y = call @f(%x) : ({T}) -> {T}", returns="%y", after=function)
+
+
+def assert_rewrites(rewrite, before, after):
+    """The pass gives `after`, and leaves the module that it was given as it was."""
+    program = program_of(parse(before))
+    rewritten = rewrite(program)
+    assert str(rewritten.module) == str(parse(after))
+    assert str(program.module) == str(parse(before))
+
+
+def test_every_pass_has_a_file_and_is_in_one_list():
+    files = [module.name for module in pkgutil.iter_modules(passes.__path__)]
+    assert sorted(each.__name__ for each in LISTED) == sorted(files)
+    assert all(inspect.getmodule(each).__name__.endswith(each.__name__) for each in LISTED)
+
+
+@pytest.mark.parametrize("rewrite", LISTED)
+def test_a_pass_with_nothing_to_do_returns_its_argument(rewrite):
+    program = program_of(parse(main(f"%y = stablehlo.negate %x : {T}", returns="%y")))
+    assert rewrite(program) is program
+
+
+def test_only_automatic_layouts_are_dropped():
+    automatic, fixed = 'mhlo.layout_mode = "auto"', 'mhlo.layout_mode = "{0}"'
+    assert_rewrites(drop_auto_layouts, main(argument=automatic, result=fixed), main(result=fixed))
+
+
+@pytest.mark.parametrize("donation", ["tf.aliasing_output = 0 : i32", "jax.buffer_donor = true"])
+def test_the_hosts_memory_kinds_are_dropped_only_beside_a_donation(donation):
+    on_host = 'mhlo.memory_kind = "pinned_host"'
+    donating = main(argument=donation, result=on_host)
+    assert_rewrites(drop_memory_kinds, donating, main(argument=donation))
+    assert_rewrites(drop_memory_kinds, main(result=on_host), main(result=on_host))
+
+
+@pytest.mark.parametrize(("target", "loads"), [("lapack_sgetrf_ffi", 1), ("other", 0)])
+def test_lapack_is_loaded_for_a_module_that_calls_it(target, loads):
+    with mock.patch.object(xla, "load_lapack", wraps=xla.load_lapack) as load:
+        load_lapack(program_of(parse(main(custom_call(target)))))
+    assert load.call_count == loads
+
+
+@pytest.mark.parametrize(
+    ("kind", "target"), [("pinned_host", "MoveToHost"), ("device", "MoveToDevice")]
+)
+def test_a_move_between_memories_gets_the_partitioners_name(kind, target):
+    def move(name, has_effects):
+        where = f'mhlo.frontend_attributes = {{_xla_buffer_placement = "{kind}"}}'
+        return main(custom_call(name, f"has_side_effect = {has_effects}, {where}"), returns="%y")
+
+    before, after = move("annotate_device_placement", "true"), move(target, "false")
+    assert_rewrites(lower_host_moves, before, after)
+
+
+def test_a_check_becomes_a_callback_that_raises_its_message():
+    messages = json.dumps(json.dumps([["unused", "{a} is above {b}"], ["a", "b", "c"]]))
+    check = (
+        f'%y = stablehlo.composite "pocketpod.check" %x {{decomposition = @f, '
+        f'composite_attributes = {{subject = "op", messages = {messages}}}}} : ({T}) -> {T} '
+        'loc("train.py":41:1)'
+    )
+    identity = f"func.func private @f(%x: {T}) -> {T} {{ return %x : {T} }}"
+    program = program_of(parse(main(check, returns="%y", after=identity)))
+    lowered = lower_checks(program)
+    assert "stablehlo.composite" in program.op_names - lowered.op_names
+    assert "xla_ffi_python_cpu_callback" in lowered.op_names
+    (callback,) = lowered.callbacks
+    with pytest.raises(CheckFailedError, match=r"^op at train\.py:41: 7 is above 3$"):
+        callback(np.array([1, 7, 3, 0]))
+
+
+def test_sharding_groups_that_share_a_value_are_merged_and_numbered_from_zero():
+    def grouped(first, second):
+        members = [("%x", first), ("%y", first), ("%y", second), ("%z", second)]
+        return main(
+            f"%y = stablehlo.negate %x : {T}",
+            f"%z = stablehlo.abs %y : {T}",
+            *(f"sdy.sharding_group {value} group_id={i} : {T}" for value, i in members),
+        )
+
+    assert_rewrites(lower_sharding_groups, grouped(9, 4), grouped(0, 0))
+
+
+def test_only_a_layout_with_tiles_is_refused():
+    refuse_tiled_layouts(program_of(parse(main(result='mhlo.layout_mode = "{0}"'))))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="main asks for a layout with tiles"):
+        refuse_tiled_layouts(program_of(parse(main(result='mhlo.layout_mode = "{0:T(128)}"'))))
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (main(custom_call("tpu_custom_call")), "It has a Pallas kernel that was exported"),
+        (emulated('pocketpod.refusal = "It is for SparseCores."'), "It is for SparseCores"),
+    ],
+)
+def test_a_kernel_that_cannot_run_is_refused_with_the_reason(text, reason):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"main cannot run. {reason}"):
+        refuse_unrunnable_kernels(program_of(parse(text)))
+
+
+def test_inspections_are_removed():
+    inspection = f"stablehlo.custom_call @InspectSharding(%x) : ({T}) -> ()"
+    assert_rewrites(remove_inspections, main(inspection), main())
+
+
+def test_an_emulated_op_is_restored():
+    assert_rewrites(restore_tpu_ops, emulated(), main(custom_call("kernel"), returns="%y"))
+
+
+def test_a_dry_run_skips_only_the_kernels_that_are_marked():
+    marked = emulated("pocketpod.skipped_when_dry")
+    assert_rewrites(skip_unfoldable_kernels, marked, main(custom_call("kernel"), returns="%y"))
+    assert_rewrites(skip_unfoldable_kernels, emulated(), emulated())
