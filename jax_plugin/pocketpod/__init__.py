@@ -5,6 +5,7 @@ package changes nothing, and does not import JAX.
 """
 
 import importlib
+from typing import TYPE_CHECKING
 
 from pocketpod.config import SettingError
 from pocketpod.errors import DryRunWarning, ShardingGroupWarning
@@ -12,8 +13,21 @@ from pocketpod.inspection import analyze
 from pocketpod.plugin import configure
 from pocketpod.sharding import shard_alike
 
+if TYPE_CHECKING:
+    from pocketpod.analysis.findings import Finding
+    from pocketpod.analysis.memory.usage import Buffer, Memory
+    from pocketpod.analysis.summary import Range
+    from pocketpod.analysis.timing.collectives import Collective
+    from pocketpod.report.display import Analysis
+
 __all__ = [
+    "Analysis",
+    "Buffer",
+    "Collective",
     "DryRunWarning",
+    "Finding",
+    "Memory",
+    "Range",
     "SettingError",
     "ShardingGroupWarning",
     "analyze",
@@ -21,10 +35,23 @@ __all__ = [
     "shard_alike",
 ]
 
+# Every JAX process in the environment imports this package, and these take long to import.
+_LAZY_SUBMODULES = ("testing", "transfer")
+_LAZY_TYPES = {
+    "Analysis": "report.display",
+    "Buffer": "analysis.memory.usage",
+    "Collective": "analysis.timing.collectives",
+    "Finding": "analysis.findings",
+    "Memory": "analysis.memory.usage",
+    "Range": "analysis.summary",
+}
+
 
 def __getattr__(name: str) -> object:
-    if name in ("testing", "transfer"):  # These take long to import.
+    if name in _LAZY_SUBMODULES:
         return importlib.import_module(f"pocketpod.{name}")
+    if name in _LAZY_TYPES:
+        return getattr(importlib.import_module(f"pocketpod.{_LAZY_TYPES[name]}"), name)
     if name == "__version__":
         return importlib.import_module("pocketpod.version").release()
     raise AttributeError(f"module 'pocketpod' has no attribute {name!r}")
