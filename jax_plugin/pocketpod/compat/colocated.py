@@ -125,7 +125,9 @@ def _hand_over(plugin: _native.Plugin, x: Any, target: Any, may_alias: bool) -> 
 
     pieces = _pieces(plugin, source)
     # A script may fill its NumPy array again, and that must not show on the pod.
-    if not may_alias or (_platform(target) == PLATFORM and any(map(uploads.is_numpys, pieces))):
+    if not may_alias or (
+        _platform(target) == PLATFORM and any(map(uploads.may_alias_numpy, pieces))
+    ):
         pieces = [piece.copy() for piece in pieces]
     if not pieces:
         moved = ArrayImpl(aval, sharding, [], committed=True)

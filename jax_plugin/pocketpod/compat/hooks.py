@@ -76,10 +76,9 @@ TABLE = (
          "Gloo would listen on whatever address this machine's name has."),
     Hook(Feature.POD, "jax._src.dispatch:_device_put_sharding_impl", colocated.device_put,
          "JAX copies between two backends through NumPy, and only within one process."),
-    Hook(Feature.POD, f"{_PXLA}:shard_args", uploads.shard_args,
-         "For speed: replicas within one call are uploaded once, without comparing them."),
     Hook(Feature.POD, "jax._src.lib:xla_client.batched_device_put", uploads.batched_device_put,
-         "A NumPy array that the cpu backend reads in place must be copied on its way to the pod."),
+         "A NumPy array that the cpu backend reads in place must be copied on its way to the pod. "
+         "And replicas need no comparing within one call, which is 40 times as fast for 64."),
     Hook(Feature.POD, f"{_ARRAY}._single_device_array_to_np_array_did_copy", downloads.read,
          "This read releases the GIL, so it can be asynchronous, and Ctrl-C can end it."),
     Hook(Feature.POD, f"{_ARRAY}._to_np_array_did_copy", downloads.read,
