@@ -46,7 +46,7 @@ def between_meshes(devices: Sequence[Any], *spec: str) -> measuring.Round:
 
 
 def added_by_replicas(platform: str, megabytes: int) -> float:
-    """For an array that is not aligned, which the cpu backend would otherwise borrow."""
+    """Measures with an array that is not aligned, since the cpu backend borrows one that is."""
     select_backends()
     sharding = on(jax.devices(platform))
     values = np.ones(megabytes * 250_000 + 1, np.float32)[1:]

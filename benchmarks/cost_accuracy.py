@@ -40,7 +40,7 @@ class Timing:
 
 
 def mesh_along(axes: str, topology: str, slices: int = 1) -> jax.sharding.Mesh:
-    """Its axis "group" runs along these of "x", "y", "z", "s" for slices and "c" for cores."""
+    """Returns a mesh whose axis "group" runs along `axes`: x, y, z, s for slices, c for cores."""
     devices = topologies.get_topology_desc(topology, "pocketpod", num_slices=slices).devices
 
     def place(device: Any, names: Sequence[str]) -> tuple[int, ...]:
@@ -56,7 +56,7 @@ def mesh_along(axes: str, topology: str, slices: int = 1) -> jax.sharding.Mesh:
 def collective_of(
     function: Callable[[jax.Array], jax.Array], operand_bytes: int, mesh: jax.sharding.Mesh
 ) -> Collective:
-    """The one that `function` has, if each device calls it on an operand of that size."""
+    """Returns the collective of `function`, if each device calls it on an operand of that size."""
     spec = P(("rest", "group"))
     shape, sharding = (mesh.size * operand_bytes // 4,), jax.NamedSharding(mesh, spec)
     mapped = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
@@ -87,7 +87,7 @@ def analyses() -> dict[str, Analysis]:
 
 
 def payloads() -> dict[str, dict[str, list[int]]]:
-    """For each program and kind, our bytes and libtpu's.
+    """Returns our bytes and libtpu's, for each program and kind of collective.
 
     libtpu writes an all-reduce between two slices as sends, so ours are listed as such.
     """

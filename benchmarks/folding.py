@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import psutil
 from absl import app, flags
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -95,7 +96,7 @@ def _advance(side: Side) -> float:
 
 def _finish(side: Side, seconds: float) -> Outcome:
     losses = [float(np.mean(result)) for result in _started(side)[1]]
-    return Outcome(seconds, measuring.megabytes(peak=True), measuring.status("Threads"), losses)
+    return Outcome(seconds, measuring.megabytes(peak=True), psutil.Process().num_threads(), losses)
 
 
 def run(*sides: Side) -> list[Outcome]:

@@ -15,7 +15,7 @@ HOST = ("-m", "benchmarks.hosts_program")
 
 
 def run(*arguments: str) -> str:
-    """What host 1 prints."""
+    """Runs the job, and returns what host 1 prints."""
     environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     result = subprocess.run(
         [*LAUNCH, *HOST, *arguments], env=environment, capture_output=True, text=True

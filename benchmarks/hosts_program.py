@@ -49,7 +49,7 @@ def step(x: jax.Array, layers: int) -> jax.Array:
 
 
 def steps(platform: str, layers: int) -> measuring.Round:
-    """Each is waited for, so that no check hides behind the step before."""
+    """Times steps that are each waited for, so that no check hides behind the step before."""
     x = ones((2, 128, 128), on(platform, slice(2)))
     return lambda: together(lambda: [step(x, layers).item() for _ in range(STEPS)]) / STEPS
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
+
 Result = TypeVar("Result")
 
 Round = Callable[[], float]
@@ -22,9 +24,10 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def medians(sides: Sequence[Round], rounds: int) -> list[float]:
-    """The sides take turns, so that a busy machine slows all alike. The first does not count.
+    """Returns each side's median time, after a round that does not count.
 
-    Their order changes, since one that follows a light load finds the cores slow to wake.
+    The sides take turns, so that a busy machine slows all alike. Their order changes, since one
+    that follows a light load finds the cores slow to wake.
     """
     seconds: list[list[float]] = [[] for _ in sides]
     shuffle = random.Random(0)
@@ -43,12 +46,10 @@ def in_new_process(function: Callable[..., Result], *arguments: object) -> Resul
         return process.submit(function, *arguments).result()
 
 
-def status(key: str) -> int:
-    """A number of this process's, such as `Threads`."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{key}:"))
-
-
 def megabytes(*, peak: bool) -> float:
-    """This process's resident memory."""
-    return status("VmHWM" if peak else "VmRSS") * 1024 / 1e6
+    """Returns this process's resident memory."""
+    if not peak:
+        return psutil.Process().memory_info().rss / 1e6
+    # psutil has no peak on Linux, and getrusage's includes that of the parent process.
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM:")) * 1024 / 1e6

@@ -28,11 +28,15 @@ class Comparison:
     temp_bytes: int
     libtpu_temp_bytes: int | None
     argument_error: float | None
-    """Like the total, libtpu has these only for a program that fits."""
+    """libtpu has this figure and the total only for a program that fits."""
 
     @property
     def error(self) -> float | None:
         return self.total_bytes / self.libtpu_total_bytes - 1 if self.libtpu_total_bytes else None
+
+    @property
+    def temp_error(self) -> float | None:
+        return self.temp_bytes / self.libtpu_temp_bytes - 1 if self.libtpu_temp_bytes else None
 
     def __str__(self) -> str:
         cells = (
@@ -40,7 +44,7 @@ class Comparison:
             self.topology,
             f"{self.total_bytes / 2**30:.2f}",
             f"{self.libtpu_total_bytes / 2**30:.2f}" if self.libtpu_total_bytes else "refused",
-            "" if self.error is None else f"{self.error:+.1%}",
+            *("" if each is None else f"{each:+.1%}" for each in (self.error, self.temp_error)),
             ("fits" if self.fits else "too big")
             + ("" if self.fits == self.libtpu_fits else ", WRONG"),
         )
@@ -82,15 +86,19 @@ def _compare(libtpu: dict[str, str]) -> Comparison:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     compared = compare_all()
-    print("| Program | Pod | Estimate, GiB | libtpu, GiB | Error | Verdict |")
-    print("|---|---|---|---|---|---|", *compared, "", sep="\n")
+    print(
+        "| Program | Pod | Estimate, GiB | libtpu, GiB | Total's error | Temporaries' | Verdict |"
+    )
+    print("|---|---|---|---|---|---|---|", *compared, "", sep="\n")
     errors = [abs(each.error) for each in compared if each.error is not None]
+    temp_errors = [abs(each.temp_error) for each in compared if each.temp_error is not None]
     argument_errors = [abs(each.argument_error or 0) for each in compared]
     wrong = sum(each.fits != each.libtpu_fits for each in compared)
     print_table(
         [
             Row("Largest error of the arguments", "%", 100 * max(argument_errors), None, 1),
             Row("Median error of the total", "%", 100 * statistics.median(errors), None, 10),
+            Row("Median error of the temporaries", "%", 100 * statistics.median(temp_errors), None),
             Row("Wrong verdicts", "programs", wrong, None, 0),
             Row("Longest analysis", "CPU s", max(each.cpu_seconds for each in compared), None, 5),
         ]

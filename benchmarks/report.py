@@ -19,7 +19,7 @@ from pocketpod.report import document, files
 
 
 def large_report(pod: str, programs: int) -> document.Document:
-    """With so many copies of a training step, and another load on each link."""
+    """Returns a report with that many copies of a training step, and another load on each link."""
     devices = [*mesh_along("x", "v5e:2x2").devices.flat]
     step = pocketpod.analyze(Decoder(layers=2, width=1024, fsdp=4, batch=8)(devices).lower())
     described, loads = topology.describe(pod), random.Random(0)

@@ -23,7 +23,7 @@ _MEMBERS = flags.DEFINE_integer("members", 100_000, "In the largest module.", lo
 
 
 def chain(members: int) -> str:
-    """Groups of two, each of which shares a value with the one before. So all of them merge."""
+    """Returns a module with pairs that each share a value with the one before, so all merge."""
     lines = []
     for i in range(members // 2):
         lines.append(f"%v{i + 1} = stablehlo.negate %v{i} : tensor<8xf32>")

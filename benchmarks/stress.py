@@ -4,12 +4,12 @@ import argparse
 import ctypes
 import dataclasses
 import gc
-import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+import psutil
 
 import pocketpod
 from benchmarks import measuring
@@ -33,7 +33,7 @@ def _sharded(values: Any) -> Any:
 
 
 def steps() -> Work:
-    """With a new batch, a collective, a donation, and now and then a read."""
+    """Returns steps with a new batch, a collective, a donation, and now and then a read."""
     state = _sharded(np.zeros((8, 256), np.int32))
     step = jax.jit(lambda x, batch: (x + batch.min(), x.max()), donate_argnums=0)
 
@@ -79,7 +79,7 @@ _CASES = {
 
 
 def growth(kind: Callable[[], Work], rounds: int, mode: str) -> Growth:
-    """Over `rounds`, after half as many have filled caches and pools. `mode` may be "cpu"."""
+    """Measures over `rounds`, after half as many have filled the caches. `mode` may be "cpu"."""
     if mode == "cpu":
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 8)
@@ -98,9 +98,10 @@ def _levels() -> tuple[Any, ...]:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     hbm = sum((device.memory_stats() or {}).get("bytes_in_use", 0) for device in jax.devices())
-    files = len(os.listdir("/proc/self/fd"))
-    megabytes = measuring.status("RssAnon") * 1024 / 1e6  # The kernel may drop libraries' pages.
-    return megabytes, measuring.status("Threads"), files, hbm
+    process = psutil.Process()
+    memory = process.memory_info()
+    megabytes = (memory.rss - memory.shared) / 1e6  # The kernel may drop libraries' shared pages.
+    return megabytes, process.num_threads(), process.num_fds(), hbm
 
 
 def main() -> None:

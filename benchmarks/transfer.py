@@ -13,22 +13,22 @@ from absl import app, flags
 
 from benchmarks import measuring, transfer_hosts
 from benchmarks.results import Row, print_table
-from benchmarks.transfer_hosts import Load, Reading, Way
+from benchmarks.transfer_hosts import Load, Reading, Transport
 
 _ROUNDS = flags.DEFINE_integer("rounds", 15, "How often each case is timed.", lower_bound=1)
 _SHRINK = flags.DEFINE_integer("shrink", 1, "For a trial: divides all sizes.", lower_bound=1)
 
-LOCAL, TCP, JAX, SOCKET = Way("auto"), Way("tcp"), Way("jax"), Way("socket")
-JAX_HUGE = Way("jax", huge_pages=True)
+LOCAL, TCP, JAX, SOCKET = Transport("auto"), Transport("tcp"), Transport("jax"), Transport("socket")
+JAX_HUGE = Transport("jax", huge_pages=True)
 
 
 class Pair:
     """A sender and a receiver."""
 
-    def __init__(self, way: Way, stack: contextlib.ExitStack) -> None:
-        self._way = way
+    def __init__(self, transport: Transport, stack: contextlib.ExitStack) -> None:
+        self._way = transport
         self._processes = [stack.enter_context(measuring.new_process()) for _ in range(2)]
-        tunables = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if way.huge_pages else {}
+        tunables = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if transport.huge_pages else {}
         with mock.patch.dict(os.environ, tunables):
             first, second = self._both(transfer_hosts.call, ["address"], ["address"])
         self._both(transfer_hosts.call, ["connect", second], ["connect", first])
@@ -39,7 +39,7 @@ class Pair:
         return [future.result() for future in futures]
 
     def one_way(self, load: Load, reading: Reading = Reading.NONE) -> measuring.Round:
-        """From the moment that one side offers and the other pulls, until the arrays are ready."""
+        """Times a transfer, from the moment that both sides start until the arrays are ready."""
         self._both(transfer_hosts.call, ["prepare", load, True], ["prepare", load, False])
         sender, receiver = self._processes
 
@@ -66,16 +66,18 @@ class Pair:
 def speeds() -> Iterator[Row]:
     large, many = Load(1, (64 << 20) // _SHRINK.value), Load(10_000 // _SHRINK.value, 256)
     with contextlib.ExitStack() as stack:
-        pairs = {way: Pair(way, stack) for way in (LOCAL, TCP, JAX, JAX_HUGE, SOCKET)}
+        pairs = {
+            transport: Pair(transport, stack) for transport in (LOCAL, TCP, JAX, JAX_HUGE, SOCKET)
+        }
 
         def medians(make: Callable[[Pair], measuring.Round], *more: measuring.Round) -> list[float]:
             return measuring.medians([*map(make, pairs.values()), *more], _ROUNDS.value)
 
-        def rows(case: str, unit: str, times: Any, gains: dict[Way, float]) -> Iterator[Row]:
+        def rows(case: str, unit: str, times: Any, gains: dict[Transport, float]) -> Iterator[Row]:
             of = dict(zip(pairs, times, strict=False))
-            for way, gain in gains.items():
-                name = f"{case}, {'same machine' if way == LOCAL else 'forced TCP'}"
-                yield Row(name, unit, of[way], of[JAX], 1 / gain)
+            for transport, gain in gains.items():
+                name = f"{case}, {'same machine' if transport == LOCAL else 'forced TCP'}"
+                yield Row(name, unit, of[transport], of[JAX], 1 / gain)
             yield Row(f"{case}: JAX's server with huge pages", unit, of[JAX_HUGE], of[JAX])
             yield Row(f"{case}: a bare socket", unit, of[SOCKET], of[JAX])
 
@@ -114,7 +116,7 @@ def memory() -> Iterator[Row]:
         before = pair.megabytes(peak=False)
         pair.round_trips(10_000 // _SHRINK.value)()
         growth = (pair.megabytes(peak=False) - before).max()
-        yield Row("Growth over 10,000 transfers each way", "MB", growth, None, 4)
+        yield Row("Growth over 10,000 transfers each transport", "MB", growth, None, 4)
 
 
 def main(_: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""The two ends of each way to move bytes that benchmarks/transfer.py compares.
+"""The two ends of each transport that benchmarks/transfer.py compares.
 
 Each end lives in a process of its own, which calls these functions on its one `End`.
 """
@@ -18,7 +18,7 @@ from benchmarks import measuring
 
 
 @dataclasses.dataclass(frozen=True)
-class Way:
+class Transport:
     """`server` is "auto" or "tcp" for pocketpod's, "jax" for JAX's, or "socket"."""
 
     server: str
@@ -29,7 +29,7 @@ class Way:
 class Load:
     arrays: int
     elements: int
-    """Of four bytes each."""
+    """Each element has four bytes."""
 
 
 class Reading(enum.Enum):
@@ -115,17 +115,17 @@ class SocketEnd:
 
 
 @functools.cache
-def end(way: Way) -> JaxEnd | SocketEnd:
-    return SocketEnd() if way.server == "socket" else JaxEnd(way.server)
+def end(transport: Transport) -> JaxEnd | SocketEnd:
+    return SocketEnd() if transport.server == "socket" else JaxEnd(transport.server)
 
 
-def call(way: Way, method: str, *arguments: object) -> Any:
-    return getattr(end(way), method)(*arguments)
+def call(transport: Transport, method: str, *arguments: object) -> Any:
+    return getattr(end(transport), method)(*arguments)
 
 
-def time_receiving(way: Way, reading: Reading) -> float:
+def time_receiving(transport: Transport, reading: Reading) -> float:
     start = time.perf_counter()
-    arrays = end(way).receive()
+    arrays = end(transport).receive()
     ready = time.perf_counter()
     if reading is Reading.NONE:
         assert np.from_dlpack(arrays[-1])[-1] == 1
@@ -134,9 +134,9 @@ def time_receiving(way: Way, reading: Reading) -> float:
     return (time.perf_counter() if reading is Reading.TIMED else ready) - start
 
 
-def time_exchanging(way: Way, count: int, sends_first: bool) -> float:
-    """For each round trip, in which one side sends and then the other."""
-    steps = (end(way).send, end(way).receive)[:: 1 if sends_first else -1]
+def time_exchanging(transport: Transport, count: int, sends_first: bool) -> float:
+    """Times round trips, in each of which one side sends and then the other."""
+    steps = (end(transport).send, end(transport).receive)[:: 1 if sends_first else -1]
     return measuring.timed(lambda: [step() and None for step in steps * count]) / count
 
 

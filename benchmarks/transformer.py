@@ -45,7 +45,7 @@ class Workload:
 
     @functools.cached_property
     def shardings(self) -> tuple[State, NamedSharding]:
-        """Those of the state and of the tokens."""
+        """Returns the shardings of the state and of the tokens."""
         count = len(self.devices)
         tensor = 1 if self.strategy != "fsdp_tp" or count == 1 else 2 if count <= 8 else 8
         grid = np.reshape(np.array(self.devices), (-1, tensor))
@@ -59,7 +59,7 @@ class Workload:
         return State(weights, weights, weights, on_mesh(P())), on_mesh(P("data"))
 
     def inputs(self) -> tuple[State, Any]:
-        """The first state and a batch of tokens, in host memory."""
+        """Returns the first state and a batch of tokens, in host memory."""
         random = np.random.default_rng(0)
         weights = {
             name: random.normal(0, 0.02, shape).astype(np.float32)
@@ -70,7 +70,7 @@ class Workload:
         return State(weights, zeros, zeros, np.float32(0)), tokens
 
     def lower(self) -> jax.stages.Lowered:
-        """The step, which maps a state and tokens to the next state and the loss."""
+        """Lowers the step, which maps a state and tokens to the next state and the loss."""
         state, tokens = self.shardings
         way = _mapped_gradient if self.strategy == "shmap" else _gradient
         step = jax.jit(

@@ -9,11 +9,11 @@ import pytest
 
 LOG, VARIANT = "CONFORMANCE_LOG", "CONFORMANCE_VARIANT"
 WHOLE_FILE = "(the file)"
-"""Stands for what happens outside of any test."""
+"""This name stands for what happens outside of any test."""
 
 
 def read(log: Path) -> dict[str, tuple[str, str]]:
-    """For each test: "passed", "skipped", "failed" or "crashed", and why."""
+    """Returns for each test "passed", "skipped", "failed" or "crashed", and the reason."""
     lines = log.read_text().splitlines() if log.exists() else []
     return {name: (outcome, why) for name, outcome, why in map(json.loads, lines)}
 
@@ -28,7 +28,7 @@ def pytest_configure() -> None:
 
     from pocketpod.compat import testing
 
-    flags.FLAGS.mark_as_parsed()  # Or tests that ask absltest for a folder fail on every backend.
+    flags.FLAGS.mark_as_parsed()  # Tests that ask absltest for a folder need this.
     variant = os.environ[VARIANT]
     testing.skip_and_tolerate_as("tpu" if variant == "tpu" else "cpu")
     if variant == "fold":  # The mode fold would refuse what cannot be folded.
@@ -43,7 +43,7 @@ def pytest_collectreport(report: pytest.CollectReport) -> None:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    done = read(_log())  # By an attempt that has crashed.
+    done = read(_log())  # An earlier attempt may have crashed part of the way through.
     items[:] = [item for item in items if _name(item.nodeid) not in done]
 
 

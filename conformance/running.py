@@ -26,7 +26,7 @@ Outcomes = dict[str, tuple[str, str]]
 
 
 def run(file: Path, variant: str, folder: Path) -> Outcomes:
-    """The cpu backend's outcomes are reused if `folder` has them from a run that ended."""
+    """Runs a file. The cpu backend's outcomes are reused if `folder` has them from a whole run."""
     folder.mkdir(parents=True, exist_ok=True)
     final = folder / f"{file.stem}.{variant}.jsonl"
     if variant == "cpu" and final.exists():

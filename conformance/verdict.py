@@ -13,13 +13,13 @@ KNOWN_FAILURES = Path(__file__).with_name("known_failures.toml")
 @dataclasses.dataclass(frozen=True)
 class Verdict:
     due: int
-    """How many tests should pass."""
+    """The number of tests that should pass."""
     passed: int
     beyond: int
-    """Those that pass here, and not on the cpu backend."""
+    """The number of tests that pass here, and not on the cpu backend."""
     known: list[str]
     mended: list[str]
-    """Known failures that pass."""
+    """The known failures that now pass."""
     faults: list[str]
 
 
@@ -33,7 +33,7 @@ def known_failures(file: str, variant: str, listing: Path = KNOWN_FAILURES) -> s
 
 
 def judge(ours: Outcomes, cpus: Outcomes, known: Collection[str], *, as_tpu: bool) -> Verdict:
-    """As a TPU, all tests are due that are not skipped. Otherwise, those that pass on cpu."""
+    """Compares outcomes. As a TPU, all tests must pass, and otherwise those that pass on cpu."""
     passed, on_cpu = _having("passed", ours), _having("passed", cpus)
     due = ours.keys() - _having("skipped", ours) if as_tpu else on_cpu
     missed = due - passed

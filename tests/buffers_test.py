@@ -145,7 +145,7 @@ def test_a_custom_layout_survives_programs_and_copies():
     layout = Format(column_major, NamedSharding(mesh, P("x", "y")))
     x = jax.device_put(matrix(8, 12), layout)
     assert x.format.layout.major_to_minor == (1, 0)
-    # These pieces are no longer one array of the engine's, so they have to be imported.
+    # These shards are no longer one array of the engine's, so they have to be imported.
     pieces = [jax.device_put(s.data, s.device, may_alias=False) for s in x.addressable_shards]
     rebuilt = jax.make_array_from_single_device_arrays(x.shape, x.sharding, pieces)
     keep = jax.device_put(x.addressable_data(0), jax.devices()[6])

@@ -7,7 +7,7 @@ import pytest
 
 from pocketpod import _native
 
-# Places in PJRT_Api, whose order never changes.
+# These are indices into PJRT_Api, whose order never changes.
 ERROR_DESTROY, ERROR_MESSAGE, ERROR_CODE = 0, 1, 2
 CLIENT_CREATE, CLIENT_DESTROY, PLATFORM_NAME, CLIENT_DEVICES, MEMORY_STATS = 10, 11, 12, 15, 34
 VOID_FUNCTIONS = (ERROR_DESTROY, ERROR_MESSAGE)
@@ -17,7 +17,7 @@ HBM_BYTES, UNTOUCHED = 1 << 30, b"\xab"
 
 
 def words(address, count=None):
-    """By default, those of a struct that starts with its size."""
+    """Reads words from memory: by default all those of a struct that starts with its size."""
     count = count or words(address, 1)[0] // 8
     return [*(ctypes.c_uint64 * count).from_address(address)]
 
@@ -30,7 +30,7 @@ def table():
 
 
 def call(table, slot, size, *fields):
-    """Gives the error, if any, and the struct's bytes, with more that are beyond its `size`."""
+    """Returns the error, if any, and the struct's bytes, with some from beyond its `size`."""
     packed = struct.pack(f"{2 + len(fields)}Q", size, 0, *fields)[: max(size, 8)]
     args = ctypes.create_string_buffer(packed.ljust(size + 256, UNTOUCHED), size + 256)
     function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(table[FIRST_SLOT + slot])

@@ -3,13 +3,13 @@
 import dataclasses
 import hashlib
 import json
-import os
 import pickle
 import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 from jax.experimental import serialize_executable, topologies
 from jax.sharding import Mesh, NamedSharding
@@ -54,13 +54,13 @@ def test_shardings_and_costs_are_those_of_a_real_compile():
 
 def test_the_text_is_one_devices_program_in_its_true_dtype():
     mesh = described_mesh("v5p:8x8x16", (64, 16))
-    threads = len(os.listdir("/proc/self/task"))
+    threads = psutil.Process().num_threads()
     x = abstract(mesh, (128, 4096), "x", "y", dtype=jnp.bfloat16)
     w = abstract(mesh, (4096, 8), "y", dtype=jnp.bfloat16)
     text = jax.jit(jnp.matmul).lower(x, w).compile().as_text()
     (all_reduce,) = (line for line in text.splitlines() if " all-reduce(" in line)
     assert "bf16[2,8]" in all_reduce
-    assert len(os.listdir("/proc/self/task")) < threads + 50
+    assert psutil.Process().num_threads() < threads + 50
 
 
 @pytest.mark.parametrize("first", [0, 8], ids=["with the first host", "without it"])
@@ -106,7 +106,7 @@ def test_it_works_when_another_platform_is_selected():
 def test_a_saved_executable_runs_on_the_attached_pod(shape):
     compiled = compile_layer(described_mesh(shape=shape))
     loaded = serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled))
-    # Once more, now with machine code.
+    # The second time, it is saved with machine code.
     reloaded = serialize_executable.deserialize_and_load(*serialize_executable.serialize(loaded))
     x, w = matrix(64, 32), matrix(32, 16)
     for program in (loaded, reloaded):

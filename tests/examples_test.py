@@ -24,7 +24,7 @@ def losses_in(text):
 
 @pytest.fixture(scope="module")
 def cpu_losses():
-    """Those of one device, without a checkpoint."""
+    """Returns the losses of a run on one cpu device, without a checkpoint."""
     losses = losses_in(stdout_of(TRAIN, "--steps=4", "--save-at=-1", JAX_PLATFORMS="cpu"))
     assert len(losses) == 4
     assert (np.diff(losses) < 0).all()

@@ -25,7 +25,7 @@ with (support.ROOT / "tests/data/libtpu_padding.csv").open() as lines:
 
 @pytest.fixture(params=["spmd", "fold", "dry"])
 def mesh(request):
-    """Of devices with 16 MiB each."""
+    """Yields a mesh of devices that have 16 MiB each."""
     with support.attached("v5e-8", mode=request.param, hbm="16MiB"):
         yield mesh_on()
 
@@ -45,7 +45,7 @@ def refusal(work):
 
 
 def listed(message):
-    """The cells of each row of the table."""
+    """Returns the cells of each row of the message's table."""
     return [re.split(r"  +", line.strip()) for line in message.splitlines() if line[:1] == " "]
 
 

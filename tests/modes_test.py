@@ -1,10 +1,10 @@
 """Which executor a program gets, and what is said when none can run it."""
 
-import os
 from unittest import mock
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.custom_partitioning import custom_partitioning
@@ -27,9 +27,9 @@ def line_of(devices):
 
 
 def is_folded(devices):
-    """The pieces of a folded result lie side by side in one array."""
+    """Tells by whether the shards of a result lie side by side in one array."""
     x = jax.jit(lambda x: x + 1)(shard(np.zeros(devices), line_of(devices), "x"))
-    first, second = (piece.data.unsafe_buffer_pointer() for piece in x.addressable_shards[:2])
+    first, second = (each.data.unsafe_buffer_pointer() for each in x.addressable_shards[:2])
     return second - first == x.itemsize
 
 
@@ -39,7 +39,7 @@ def centre(x):
 
 
 centre.def_partition(
-    # Each device centres its own piece, which no program on the whole array would do.
+    # Each device centres its own shard, which no program on the whole array would do.
     lambda mesh, arguments, result: (mesh, centre.fun, result.sharding, (result.sharding,)),
     sharding_rule="i -> i",
 )
@@ -102,7 +102,7 @@ def test_the_mode_fold_refuses_what_it_cannot_fold():
 def test_an_op_on_each_shard_is_compiled_once():
     x = shard(np.arange(3 * 40), line_of(40), "x")
     with mock.patch.object(xla, "compile_module", wraps=xla.compile_module) as compile_module:
-        tails = [jax.lax.slice(piece.data, [1], [3]) for piece in x.addressable_shards]
+        tails = [jax.lax.slice(each.data, [1], [3]) for each in x.addressable_shards]
     assert compile_module.call_count == 1
     assert [tail.device for tail in tails] == jax.devices()[:40]
     np.testing.assert_array_equal(tails, np.arange(3 * 40).reshape(40, 3)[:, 1:])
@@ -110,7 +110,7 @@ def test_an_op_on_each_shard_is_compiled_once():
 
 def test_a_thousand_devices_need_no_threads_of_their_own():
     mesh = Mesh(np.reshape(jax.devices(), (64, 16)), ("x", "y"))
-    threads = len(os.listdir("/proc/self/task"))
+    threads = psutil.Process().num_threads()
 
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=P("x", "y"), out_specs=P("x"))
@@ -120,4 +120,4 @@ def test_a_thousand_devices_need_no_threads_of_their_own():
     values = np.arange(128 * 32).reshape(128, 32)
     result = shifted_sums(jax.device_put(values, NamedSharding(mesh, P("x", "y"))))
     np.testing.assert_array_equal(result, np.roll(values, 2, 0).reshape(128, 16, 2).sum(1))
-    assert len(os.listdir("/proc/self/task")) < threads + 20
+    assert psutil.Process().num_threads() < threads + 20

@@ -54,7 +54,7 @@ def with_gradients(function, *arrays):
 
 
 def step_of(kernel, devices):
-    """Its results leave the axis y out, so that replicas might differ."""
+    """Returns a step whose results leave the axis y out, so that replicas might differ."""
     mesh = Mesh(np.reshape(devices, (-1, 2)), ("x", "y"))
     mapped = jax.shard_map(kernel, mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=False)
     return jax.jit(functools.partial(with_gradients, mapped))

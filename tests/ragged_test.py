@@ -29,7 +29,7 @@ PATTERNS = {
 
 
 def random_plan(seed, groups, slices, room=ROOM):
-    """The four arrays of offsets and sizes, each with a row for each device."""
+    """Returns the four arrays of offsets and sizes, each with a row for each device."""
     random, count = np.random.default_rng(seed), len(groups[0]) * slices
     starts, sent, places, received = np.zeros((4, sum(map(len, groups)), count), np.int32)
     for group in groups:

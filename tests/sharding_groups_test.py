@@ -70,7 +70,7 @@ def partitioner_for(form):
 
 
 def line(function, offset):
-    """A pattern for the line that comes `offset` after the first of `function`."""
+    """Returns a pattern for the line that comes `offset` after the first of `function`."""
     return rf"\S*groups_test\.py:{inspect.unwrap(function).__code__.co_firstlineno + offset}\b"
 
 

@@ -50,7 +50,7 @@ def test_eight_threads_dispatch_donate_copy_delete_and_collect(mode):
     def work(seed):
         """Each array is kept with the number that it should be full of."""
         choose, held, checked = random.Random(seed).choice, [], 0
-        for turn in range(250):
+        for step in range(250):
             held.append((jax.device_put(choose(shared), choose(places), may_alias=False), -1))
             x, value = held.pop(choose(range(len(held))))
             action = choose(["add", "donate", "copy", "offload", "delete", "drop", "read"])
@@ -70,8 +70,8 @@ def test_eight_threads_dispatch_donate_copy_delete_and_collect(mode):
             elif action == "drop":
                 cycle = [x]
                 cycle.append(cycle)
-                gc.collect(turn % 2)
-            while len(held) > (6 if turn < 249 else 0):
+                gc.collect(step % 2)
+            while len(held) > (6 if step < 249 else 0):
                 x, value = held.pop(0)
                 np.testing.assert_array_equal(x, value)
                 checked += 1
@@ -142,7 +142,7 @@ def test_a_process_may_start_with_eight_threads_that_compile():
 
 def test_backends_that_were_cleared_leave_no_threads_behind():
     code = """
-        import gc, os, jax, jax.extend
+        import gc, jax, jax.extend, psutil
         counts = []
         for _ in range(12):
             sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
@@ -150,7 +150,7 @@ def test_backends_that_were_cleared_leave_no_threads_behind():
             del sharding
             jax.extend.backend.clear_backends()
             gc.collect()
-            counts.append(len(os.listdir("/proc/self/task")))
+            counts.append(psutil.Process().num_threads())
         print(counts[-1] - counts[3])
     """
     assert int(support.output_of(code)) < 8

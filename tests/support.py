@@ -13,6 +13,7 @@ from pathlib import Path
 import jax
 import jax.extend
 import numpy as np
+import psutil
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -26,7 +27,7 @@ TIMEOUT_SECONDS = 240
 
 
 def mesh_on(platform="pocketpod", axis_type=AxisType.Auto):
-    """A 2x4 mesh whose devices are not in the client's order."""
+    """Returns a 2x4 mesh whose devices are not in the client's order."""
     devices = np.array(jax.devices(platform))[[0, 1, 2, 3, 7, 6, 5, 4]]
     return Mesh(devices.reshape(2, 4), ("x", "y"), axis_types=(axis_type,) * 2)
 
@@ -64,7 +65,7 @@ def assert_same_as_cpu(program, axis_type=AxisType.Auto):
 
 @contextlib.contextmanager
 def in_mode(mode, **others):
-    """What is compiled inside gets that executor. Arrays stay usable, unlike with `attached`."""
+    """Compiles in that mode within the block. Arrays stay usable, unlike with `attached`."""
     jax.devices()
     activation = plugin.active()
     before = activation.settings
@@ -90,18 +91,18 @@ def attached(name, slices=1, **settings):
 
 
 def program_of(module, partitions=1):
-    """What a pass takes."""
+    """Wraps a module as the program that a pass takes."""
     return Program(module, Options(b"", 1, partitions, b""), topology.describe("v5e-8"))
 
 
 def layout_of(x):
-    """Where each shard lies. JAX cannot say that of an unreduced array, but has its spec."""
+    """Returns where each shard lies, or for an unreduced array its spec, as JAX has no more."""
     is_unreduced = isinstance(x.sharding, NamedSharding) and x.sharding.spec.unreduced
     return x.sharding.spec if is_unreduced else [piece.index for piece in x.addressable_shards]
 
 
 def assert_same_shards(ours, theirs, tolerance=1e-5):
-    """Device by device, so that replicas count. Floats may differ in rounding."""
+    """Compares device by device, so that replicas count. Floats may differ in rounding."""
     ours, theirs = jax.tree.leaves(ours), jax.tree.leaves(theirs)
     assert theirs
     for our, their in zip(ours, theirs, strict=True):
@@ -118,7 +119,7 @@ def assert_same_shards(ours, theirs, tolerance=1e-5):
 
 
 def assert_folds_like_cpu(program, axis_type=AxisType.Auto, tolerance=1e-5):
-    """For a test that is in the mode fold. Runs `program(mesh)` on both backends."""
+    """Runs `program(mesh)` on both backends, in a test that is in the mode fold."""
     ours, theirs = (program(mesh_on(platform, axis_type)) for platform in ("pocketpod", "cpu"))
     assert {d.client.platform for x in jax.tree.leaves(ours) for d in x.devices()} == {"pocketpod"}
     assert_same_shards(ours, theirs, tolerance)
@@ -139,7 +140,7 @@ def free_port():
 
 
 def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+    return psutil.Process().memory_info().rss
 
 
 def state_of(process):
@@ -184,14 +185,14 @@ def python(*arguments, **options):
 
 
 def output_of(code, *arguments, **variables):
-    """What a new process prints. It must succeed and keep quiet on stderr."""
+    """Returns what a new process prints. It must succeed and keep quiet on stderr."""
     result = python("-c", textwrap.dedent(code), *arguments, **variables)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout.strip()
 
 
 def failure_of(code, *arguments, **variables):
-    """The last line of the traceback that a new process ends with."""
+    """Returns the last line of the traceback that a new process ends with."""
     result = python("-c", textwrap.dedent(code), *arguments, **variables)
     assert result.returncode == 1, result.stderr
     return [line for line in result.stderr.splitlines() if "Error: " in line][-1]

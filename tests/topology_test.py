@@ -179,7 +179,7 @@ def test_a_topology_can_be_serialized_for_another_process(tmp_path):
 
 @st.composite
 def spellings(draw):
-    """A slice's canonical name, and one way to type it."""
+    """Draws a slice's canonical name, and one way to type it."""
     chip = draw(st.sampled_from(topology.chips()))
     shape = [2 * draw(st.integers(1, 8)) for _ in range(chip.axes)]
     space = st.sampled_from(["", " ", "\t "])

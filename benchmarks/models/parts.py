@@ -54,7 +54,7 @@ def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
 def adam_step(
     loss: Callable[..., jax.Array], weights: Tree, batch: Tree, grid: Grid, *, donates: bool = True
 ) -> Program:
-    """The moments are float32, whatever the weights are."""
+    """Returns an Adam step. Its moments are float32, whatever the weights are."""
 
     def update(count: jax.Array, weight: jax.Array, first: jax.Array, second: jax.Array) -> Any:
         rate = 1e-3 * (first / (1 - 0.9**count)) / (jnp.sqrt(second / (1 - 0.99**count)) + 1e-8)

@@ -41,13 +41,13 @@ class Settings:
         return self.mode == "dry"
 
     def limit_on(self, pod: "Topology") -> int | None:
-        """Each device's memory in bytes, unless it has no limit."""
+        """Returns each device's memory in bytes, or None if it has no limit."""
         return None if self.hbm == "off" else self.hbm or pod.hbm_bytes_per_device
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """One field of Settings. `parse` raises ValueError with what is wrong."""
+    """Describes one field of Settings. `parse` raises a ValueError that says what is wrong."""
 
     name: str
     parse: Callable[[Any], object]
@@ -178,7 +178,7 @@ def names_mode(settings: Settings) -> bool:
 
 
 def parse(name: str, value: object, label: str) -> Any:
-    """The value of the setting `name`, which the user knows as `label`."""
+    """Parses a value of the setting `name`. A SettingError calls the setting `label`."""
     setting = SETTINGS[name]
     try:
         return setting.parse(value)
@@ -192,7 +192,7 @@ def parse(name: str, value: object, label: str) -> Any:
 def load(
     given: Mapping[str, object], spell: Callable[[Setting], str] = lambda setting: setting.name
 ) -> Settings:
-    """The settings in `given`, then those in the environment, then the defaults.
+    """Returns the settings in `given`, then those in the environment, then the defaults.
 
     Args:
         given: values by name, in which None counts as absent.

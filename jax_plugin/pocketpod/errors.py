@@ -23,8 +23,8 @@ class ShardingGroupWarning(UserWarning):
 
 
 def error(code: Code, message: str) -> Exception:
-    """An exception that crosses the C API with its code, as XLA's own do."""
-    import jax  # Importing pocketpod must not.
+    """Returns an exception that crosses the C API with its code, as XLA's own do."""
+    import jax  # Importing pocketpod must not import JAX.
 
     exception: Exception = jax.errors.JaxRuntimeError(f"{code}: {message}")
     return exception

@@ -88,7 +88,7 @@ class _Shutdown:
 
 
 def _is_ctrl_c(error: BaseException | None) -> bool:
-    """A wait inside jaxlib can only end with an error, which may outrun the KeyboardInterrupt."""
+    """Also knows the error with which a wait inside jaxlib ends, before any KeyboardInterrupt."""
     return isinstance(error, KeyboardInterrupt) or "CANCELLED: Interrupted." in str(error)
 
 

@@ -22,14 +22,14 @@ from google.protobuf import (
 from pocketpod import _native, dtypes
 
 Message = Any
-"""A message of a class that exists only at run time."""
+"""A protobuf message, whose class exists only at run time."""
 
 KERNEL = "pocketpod.kernel"
 """The target of the custom call that a Pallas kernel is in the partitioned view."""
 
 _Field = descriptor_pb2.FieldDescriptorProto
 
-# The few fields that we need of messages in xla.proto, which the build does not have.
+# The build lacks xla.proto, so these are the few fields that we need of its messages.
 _EXTRA_MESSAGES: dict[str, list[tuple[str, int, str | None]]] = {
     "HloModuleConfigProto": [
         ("entry_computation_layout", 1, ".xla.ProgramShapeProto"),
@@ -51,7 +51,7 @@ _first_use = threading.Lock()
 
 @functools.cache
 def _pool() -> descriptor_pool.DescriptorPool:
-    """A pool of our own, so that nothing clashes with TensorFlow's copy of these messages."""
+    """Returns a private pool, so that nothing clashes with TensorFlow's copy of these messages."""
     pool = descriptor_pool.DescriptorPool()
     for module in (any_pb2, duration_pb2, timestamp_pb2):
         pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
@@ -70,7 +70,10 @@ def _pool() -> descriptor_pool.DescriptorPool:
 
 @functools.cache
 def _classes() -> dict[str, Any]:
-    """All that ours lead to. protobuf would let the inner ones go, and make them anew each time."""
+    """Returns the class of every message that ours contain.
+
+    They are kept here because protobuf would free the inner ones, and make them anew each time.
+    """
     classes: dict[str, Any] = {}
     pending = [_pool().FindMessageTypeByName(f"xla.{name}") for name in _OUTERMOST]
     while pending:
@@ -82,7 +85,7 @@ def _classes() -> dict[str, Any]:
 
 @functools.cache
 def message(name: str) -> Any:
-    """The class of the message `xla.<name>`."""
+    """Returns the class of the message `xla.<name>`."""
     with _first_use:
         return _classes()[f"xla.{name}"]
 
@@ -124,13 +127,13 @@ class Shape:
 
     @property
     def tiled_dims(self) -> list[int]:
-        """The two, at most, that a chip's tiles run along."""
+        """The dimensions that a chip's tiles run along. There are two at most."""
         _, *dims = _native.lay_out_on_chip(self.element_type, self.dims, self.minor_to_major)
         return [dim for dim in dims if dim >= 0]
 
 
 def cost_estimate(kernel: Message, name: str) -> int:
-    """Its "flops" or its "bytes_accessed", or 0 if it came without an estimate."""
+    """Returns a kernel's "flops" or "bytes_accessed", or 0 if it came without an estimate."""
     return int(kernel.frontend_attributes.map.get(name, 0))
 
 
@@ -143,7 +146,7 @@ def is_tuple(shape: Message) -> bool:
 
 
 def leaves(shape: Message) -> Iterator[Shape]:
-    """The arrays and tokens in a ShapeProto, which may be a tuple."""
+    """Yields the arrays and tokens in a ShapeProto, which may be a tuple."""
     if is_tuple(shape):
         for element in shape.tuple_shapes:
             yield from leaves(element)
@@ -157,7 +160,7 @@ def array_shape(shape: Message) -> Shape:
 
 @functools.lru_cache(maxsize=4096)
 def _parse_shape(serialized: bytes) -> Shape:
-    """A program has many values and few shapes."""
+    """Parses a ShapeProto. It is cached, since a program has many values and few shapes."""
     shape = message("ShapeProto").FromString(serialized)
     dims = tuple(shape.dimensions)
     order = tuple(shape.layout.minor_to_major) or tuple(reversed(range(len(dims))))
@@ -165,7 +168,7 @@ def _parse_shape(serialized: bytes) -> Shape:
 
 
 def with_config(module: Message, replicas: int, partitions: int) -> bytes:
-    """An HloModuleProto in the form that PJRT calls `hlo_with_config`."""
+    """Serializes an HloModuleProto in the format that PJRT calls `hlo_with_config`."""
     config = {
         "entry_computation_layout": module.host_program_shape,
         "replica_count": replicas,
@@ -180,7 +183,7 @@ def from_config(serialized: bytes) -> Message:
 
 
 def replica_groups(collective: Message) -> list[list[int]]:
-    """In whichever form the instruction has them. Empty for one group of all."""
+    """Returns a collective's groups, from any of their encodings. None at all means one of all."""
     groups: list[list[int]]
     if collective.HasField("mesh_axes_replica_group_list"):
         groups = mesh_groups(collective.mesh_axes_replica_group_list).tolist()
@@ -196,7 +199,7 @@ def replica_groups(collective: Message) -> list[list[int]]:
 
 
 def mesh_groups(listed: Message) -> npt.NDArray[Any]:
-    """A MeshAxesReplicaGroupListProto as a matrix of devices, with a row for each group."""
+    """Returns a MeshAxesReplicaGroupListProto as a matrix of devices, with a row for each group."""
     mesh = listed.mesh
     sizes = [axis.size for axis in mesh.axes]
     devices = np.array(mesh.device_ids or range(math.prod(sizes)))
@@ -212,7 +215,10 @@ def mesh_groups(listed: Message) -> npt.NDArray[Any]:
 
 
 def groups_along(devices: npt.NDArray[Any], axes: Iterable[tuple[int, int]]) -> npt.NDArray[Any]:
-    """Rows of devices that differ only along `axes`: sizes and strides, the major one first."""
+    """Returns rows of devices that differ only along `axes`.
+
+    Each axis is a size and a stride, and the major one comes first.
+    """
     corners, offsets = np.arange(devices.size), np.zeros(1, int)
     for size, stride in axes:
         corners = corners[corners // stride % size == 0]
@@ -221,7 +227,7 @@ def groups_along(devices: npt.NDArray[Any], axes: Iterable[tuple[int, int]]) -> 
 
 
 def device_ids(assignment: bytes) -> tuple[int, ...]:
-    """Those of a serialized DeviceAssignmentProto, by replica and then by partition."""
+    """Returns the ids in a serialized DeviceAssignmentProto, by replica and then by partition."""
     partitions = message("DeviceAssignmentProto").FromString(assignment).computation_devices
     by_replica = zip(*(partition.replica_device_ids for partition in partitions), strict=True)
     return tuple(device for replica in by_replica for device in replica)

@@ -38,7 +38,7 @@ class _Watcher:
 
         def execute_and_call(module: ModuleType) -> None:
             execute(module)
-            # Not before, since libraries also look for a package without importing it.
+            # Libraries also look for a package without importing it, so this stays until now.
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
                 self._function(module)

@@ -1,4 +1,4 @@
-"""`pocketpod.analyze`."""
+"""Defines `pocketpod.analyze`."""
 
 from typing import TYPE_CHECKING
 
@@ -13,14 +13,22 @@ if TYPE_CHECKING:
 def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Traced") -> "Analysis":
     """Estimates what a jitted function takes on the pod, and runs nothing.
 
-    It may be for attached devices or for compile-only ones, and may be too big for them.
+    Args:
+        function: a jitted function that has been traced, lowered or compiled. It may be for
+            attached devices or for compile-only ones, and may be too big for them.
 
-        analysis = pocketpod.analyze(jax.jit(step).lower(state, batch))
-        assert analysis.fits, analysis
+    Returns:
+        The memory, the time, the collectives and the findings of one call, on one device.
 
     Raises:
-        TypeError: for a function that has not been traced, lowered or compiled.
-        ValueError: for one that is for another backend.
+        TypeError: if the function has not been traced, lowered or compiled.
+        ValueError: if it is for another backend.
+
+    Example:
+        >>> x = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
+        >>> analysis = pocketpod.analyze(jax.jit(lambda x: x @ x).lower(x))
+        >>> analysis.fits, analysis.flops == 2 * 1024**3
+        (True, True)
     """
     from pocketpod import _native, topology
     from pocketpod.analysis import summary
@@ -30,7 +38,7 @@ def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Tra
 
     activation = plugin.active()
     activation.refresh()
-    program = stages.open_up(function)
+    program = stages.unwrap(function)
     serialized_pod = program.devices[0].serialized_pod
     if isinstance(program, stages.Request):
         estimate = activation.engine.estimate(program.code, program.options, serialized_pod)

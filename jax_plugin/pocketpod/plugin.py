@@ -31,7 +31,7 @@ _state = _State()
 
 
 def initialize() -> None:
-    """Called by JAX before a backend's first use."""
+    """Registers pocketpod. JAX calls this before a backend's first use."""
     from pocketpod.compat import registry
 
     # Compile-only devices are on offer whichever platform is selected.
@@ -57,12 +57,27 @@ def configure(
     A setting that is left out keeps its value from an earlier call, or else from its
     `POCKETPOD_*` variable.
 
-        pocketpod.configure("v5e:4x4", slices=2)
-        assert jax.device_count() == 32
+    Args:
+        topology: one slice, such as "v5e:4x4" or "v5p-128". The default is "v5e-8".
+        slices: how many such slices the pod has. The default is 1.
+        mode: how programs run: "auto", which is the default, "spmd", "fold" or "dry".
+        hbm: each device's memory, as bytes or such as "512MiB", or "off" for no limit. The default
+            is the chip's.
+        dry_limit: the size of the largest array that a dry run computes. The default is "64MiB".
+        dry_reads: which uncomputed arrays read as zeros: "small" ones, which is the default, all
+            with "zeros", or none with "error".
+        dry_overwrite: whether a dry run may overwrite and delete files that were there before it.
+        pose_as_tpu: whether the devices answer to the platform name "tpu", as they do by default.
+        report: a folder in which to keep report.json and report.html.
 
     Raises:
         SettingError: for a value that is not valid, or a report that would overwrite other files.
         RuntimeError: if JAX is already running on other devices.
+
+    Example:
+        >>> pocketpod.configure("v5e:4x4", slices=2)
+        >>> jax.device_count()
+        32
     """
     from pocketpod.compat import registry
 
@@ -121,7 +136,8 @@ def _activate() -> None:
     from pocketpod.tpu import flags
 
     with _state.lock:
-        flags.drop_from_xla_flags()  # Each time, since a script may set them after its imports.
+        # This runs each time, since a script may set flags after its imports.
+        flags.drop_from_xla_flags()
         if _state.has_tried:
             return
         _state.has_tried = True
@@ -139,7 +155,7 @@ def _activate() -> None:
 
 
 def _settings_so_far() -> config.Settings:
-    """The script may yet mend a bad variable. If it does not, making the client raises."""
+    """Returns the defaults if a variable is bad. Making the client raises unless it is mended."""
     try:
         return config.load({})
     except config.SettingError:

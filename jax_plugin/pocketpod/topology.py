@@ -1,4 +1,4 @@
-"""The plugin's chips and topologies, as Python values. Needs no JAX."""
+"""The plugin's chips and topologies, as Python values. This module needs no JAX."""
 
 import dataclasses
 import functools
@@ -33,7 +33,7 @@ class Chip:
 
 
 class Site(NamedTuple):
-    """Where a device sits."""
+    """A device's id and its position in the pod."""
 
     id: int
     host_index: int
@@ -62,9 +62,9 @@ class Topology:
     hosts: int
     hbm_bytes_per_device: int
     sites: tuple[Site, ...]
-    """In the order of `jax.devices()`."""
+    """The devices, in the order of `jax.devices()`."""
     links: tuple[Link, ...]
-    """Those of one slice."""
+    """The links within one slice."""
     serialized: str
     """The whole topology as one line, which `deserialize` reads."""
 
@@ -78,7 +78,7 @@ class Topology:
 
     @functools.cached_property
     def site_of(self) -> dict[int, Site]:
-        """By the device's id."""
+        """Maps each device's id to its site."""
         return {site.id: site for site in self.sites}
 
 
@@ -88,13 +88,13 @@ def chips() -> list[Chip]:
 
 @functools.lru_cache(maxsize=2)
 def describe(name: str, slices: int = 1) -> Topology:
-    """The pod that has `slices` slices called `name`. Raises ValueError if there is none."""
+    """Returns the pod of `slices` slices called `name`, or raises ValueError if there is none."""
     return _built(_native.describe_topology(name.encode(errors="replace"), min(slices, 2**63 - 1)))
 
 
 @functools.lru_cache(maxsize=2)
 def deserialize(line: str) -> Topology:
-    """The pod that a device has as `serialized_pod`."""
+    """Returns the pod that a device has as its attribute `serialized_pod`."""
     return _built(_native.deserialize_topology(line))
 
 

@@ -1,4 +1,4 @@
-"""Which pocketpod this is."""
+"""The version of this pocketpod."""
 
 import functools
 import hashlib

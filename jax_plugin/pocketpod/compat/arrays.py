@@ -1,4 +1,4 @@
-"""What it takes to take JAX's arrays apart and to make new ones."""
+"""Takes JAX's arrays apart, and makes new ones from shards."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,11 +19,11 @@ put = _jax.batched_device_put
 
 
 def put_arguments(
-    aval: Any, sharding: Any, devices: Sequence[Any], pieces: Any, *, committed: bool
+    aval: Any, sharding: Any, devices: Sequence[Any], shards: Any, *, committed: bool
 ) -> tuple[Any, ...]:
-    """Those of `put`, for an array that has the pieces' own dtype."""
+    """Returns the arguments of `put` for an array that keeps its shards' dtype."""
     semantics = _jax.HostBufferSemantics.ZERO_COPY
-    return aval, sharding, pieces, devices, committed, False, semantics, True
+    return aval, sharding, shards, devices, committed, False, semantics, True
 
 
 def aval(shape: tuple[int, ...], dtype: Any, sharding: Any, *, weak_type: bool) -> Any:
@@ -52,7 +52,7 @@ def markers(shape: tuple[int, ...], dtype: Any, slots: Sequence[int]) -> tuple[A
 
 
 def layout_of(struct: Any) -> Layout | None:
-    """That of a struct or an array, unless it is the default."""
+    """Returns the layout of an array or a ShapeDtypeStruct, or None if it is the default."""
     layout = struct.format.layout if type(struct) is ArrayImpl else getattr(struct, "_dll", None)
     if not isinstance(layout, Layout):
         return None
@@ -61,7 +61,7 @@ def layout_of(struct: Any) -> Layout | None:
 
 
 def physical(shape: tuple[int, ...], dtype: Any, sharding: Any) -> tuple[tuple[int, ...], Any, Any]:
-    """For PRNG keys, those of their data."""
+    """Returns the arguments unchanged, or for PRNG keys those of the keys' data."""
     if not isinstance(dtype, prng.KeyTy):
         return shape, dtype, sharding
     keys = core.ShapedArray(shape, dtype)
@@ -74,7 +74,7 @@ def physical_array(leaf: Any) -> Any:
 
 
 def finisher(dtype: Any, sharding: Any, layout: Layout | None) -> Callable[[Any], Any] | None:
-    """What turns a row-major array of plain numbers into the one asked for, if anything."""
+    """Returns a function that gives a plain row-major array this dtype and layout, if needed."""
     if isinstance(dtype, prng.KeyTy):
         return functools.partial(prng.PRNGKeyArray, dtype._impl)
     if layout is None:

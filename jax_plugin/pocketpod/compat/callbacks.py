@@ -16,7 +16,7 @@ from pocketpod.compat import xla
 _KEY = "pocketpod.callbacks"
 _TARGET = "xla_ffi_python_cpu_callback"
 PARTITIONED_TARGET = "xla_ffi_partitioned_python_cpu_callback"
-"""Runs on every device with that device's piece, although its sharding names only the first."""
+"""This call runs on every device with its shard, although its sharding names only the first."""
 _TARGETS = (_TARGET, PARTITIONED_TARGET, "xla_buffer_python_cpu_callback")
 
 
@@ -26,7 +26,7 @@ class HostCallback:
 
     function: Callable[..., object]
     results: Sequence[Any]
-    """Their abstract values, without the token."""
+    """The abstract values of the results, without the token."""
     has_token: bool
     x64: bool = dataclasses.field(default_factory=lambda: config.enable_x64.value)
 
@@ -36,14 +36,14 @@ class HostCallback:
             return self.function(*args)
 
     def zeros(self, *args: object) -> object:
-        """An answer of the right form, without calling the function."""
+        """Returns zeros in the shapes of the results, and does not call the function."""
         token = args[:1] if self.has_token else ()
         return (*token, *(np.zeros(result.shape, result.dtype) for result in self.results))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WaitingCallback:
-    """One of an interpreted Pallas kernel, which may wait for those of other devices."""
+    """A callback of an interpreted Pallas kernel, which may wait for other devices' callbacks."""
 
     function: Callable[..., object]
     kernel: str
@@ -53,11 +53,11 @@ class WaitingCallback:
 
 
 def callback_index(custom_call: ir.Operation) -> int | None:
-    """Its place among the program's host callbacks, if it calls one."""
+    """Returns the index of the host callback that the op calls, or None if it calls none."""
     attributes = custom_call.attributes
     if ir.StringAttr(attributes["call_target_name"]).value not in _TARGETS:
         return None
-    # JAX writes the first form. One that has been through HLO has the second.
+    # JAX writes the first key. A module that has been through HLO has the second.
     key = "mhlo.backend_config" if "mhlo.backend_config" in attributes else "backend_config"
     return int(ir.IntegerAttr(ir.DictAttr(attributes[key])["index"]).value)
 
@@ -88,7 +88,7 @@ class CallbackTable:
 
     @contextlib.contextmanager
     def attached(self, module: ir.Module, callbacks: Sequence[object]) -> Iterator[ir.Module]:
-        """A copy of `module` with a key. Other threads may be compiling the original."""
+        """Yields a copy of `module` that has a key. Other threads may be compiling the original."""
         key = next(self._keys)
         self._callbacks[key] = callbacks
         try:
@@ -100,7 +100,7 @@ class CallbackTable:
             del self._callbacks[key]
 
     def take(self, module: ir.Module) -> Sequence[object]:
-        """The callbacks of a module, which no longer has its key afterwards."""
+        """Removes the key from a module, and returns the callbacks that it stood for."""
         attributes = module.operation.attributes
         if _KEY not in attributes:
             return ()

@@ -1,7 +1,7 @@
 """Checks that a program makes while it runs, where a TPU would go on with a wrong result.
 
 A check is lowered to a composite op that returns its operand, so the module can still be exported,
-cached and saved. `pocketpod.engine.checks` turns that op into a callback that raises.
+cached and saved. `compiler.passes.lower_checks` turns that op into a callback that raises.
 """
 
 import json

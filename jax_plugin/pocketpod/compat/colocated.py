@@ -24,7 +24,7 @@ _DIRECTIONS = {(PLATFORM, "cpu"), ("cpu", PLATFORM)}
 def cpu_devices(original: Callable[[Any], object], devices: Sequence[Device]) -> object:
     if not any(is_ours(device.client) for device in devices):
         return original(devices)
-    return [_twin(device) if is_ours(device.client) else device for device in devices]
+    return [_paired_device(device) if is_ours(device.client) else device for device in devices]
 
 
 def device_put(
@@ -49,25 +49,25 @@ def _platform(place: Any) -> str:
 
 
 @functools.lru_cache(maxsize=1)
-def _twins(pod: Client, cpu: Client) -> dict[Device, Device]:
-    """Both ways. A host's n-th pod device has that host's n-th CPU device."""
-    twins = {}
+def _device_pairs(pod: Client, cpu: Client) -> dict[Device, Device]:
+    """Maps each host's n-th pod device to that host's n-th CPU device, and back."""
+    pairs = {}
     for host in {device.process_index for device in pod.devices()}:
         ours, theirs = ([d for d in c.devices() if d.process_index == host] for c in (pod, cpu))
         for first, second in zip(ours, theirs, strict=False):
-            twins[first], twins[second] = second, first
-    return twins
+            pairs[first], pairs[second] = second, first
+    return pairs
 
 
-def _all_twins() -> dict[Device, Device]:
-    return _twins(xla_bridge.get_backend(PLATFORM), xla_bridge.get_backend("cpu"))
+def _all_device_pairs() -> dict[Device, Device]:
+    return _device_pairs(xla_bridge.get_backend(PLATFORM), xla_bridge.get_backend("cpu"))
 
 
-def _twin(device: Device) -> Device:
+def _paired_device(device: Device) -> Device:
     if not is_attached(device.client):
         raise ValueError(f"{device} is a compile-only device, so it has no CPU device beside it.")
-    if twin := _all_twins().get(device):
-        return twin
+    if paired := _all_device_pairs().get(device):
+        return paired
     needed, present = device.client.local_device_count(), jax.local_device_count("cpu")
     raise ValueError(
         f"Colocated Python needs a CPU device for each of a process's {needed} pod devices, and "
@@ -77,21 +77,21 @@ def _twin(device: Device) -> Device:
 
 
 def _move(plugin: _native.Plugin, x: Any, target: Any, may_alias: bool) -> Any:
-    """None if it is left to JAX, which copies by way of NumPy what one process has whole."""
-    if _lines_up(x.sharding, target, x.ndim):
-        return _hand_over(plugin, x, target, may_alias)
+    """Moves an array between the backends, or returns None to let JAX copy it through NumPy."""
+    if _keeps_shards(x.sharding, target, x.ndim):
+        return _move_shards(plugin, x, target, may_alias)
     if x.is_fully_addressable:
         return None
-    # It takes a program to reshard across hosts, and that is the pod's to run.
+    # Resharding across hosts takes a program, and the pod has to be the one that runs it.
     if _platform(target) == PLATFORM:
-        beside = _beside(x.sharding)
-        return beside and jax.device_put(_hand_over(plugin, x, beside, may_alias), target)
-    beside = _beside(target)
-    return beside and _hand_over(plugin, jax.device_put(x, beside), target, may_alias)
+        beside = _on_paired_devices(x.sharding)
+        return beside and jax.device_put(_move_shards(plugin, x, beside, may_alias), target)
+    beside = _on_paired_devices(target)
+    return beside and _move_shards(plugin, jax.device_put(x, beside), target, may_alias)
 
 
-def _lines_up(source: Any, target: Any, ndim: int) -> bool:
-    """Whether each shard stays as it is, and on its host."""
+def _keeps_shards(source: Any, target: Any, ndim: int) -> bool:
+    """Returns whether a move leaves each shard as it is, and on its host."""
     hosts = [[d.process_index for d in s._device_assignment] for s in (source, target)]
     return bool(
         hosts[0] == hosts[1]
@@ -100,50 +100,50 @@ def _lines_up(source: Any, target: Any, ndim: int) -> bool:
     )
 
 
-def _beside(sharding: Any) -> NamedSharding | None:
-    """The same sharding on the twins of its devices, if it has a mesh and they all have one."""
-    twins = _all_twins()
-    if not isinstance(sharding, NamedSharding) or not sharding.device_set <= twins.keys():
+def _on_paired_devices(sharding: Any) -> NamedSharding | None:
+    """Returns the same sharding on the other backend, if its mesh's devices all pair up."""
+    pairs = _all_device_pairs()
+    if not isinstance(sharding, NamedSharding) or not sharding.device_set <= pairs.keys():
         return None
     mesh: Any = sharding.mesh
-    devices = np.vectorize(twins.get, [object])(mesh.devices)
+    devices = np.vectorize(pairs.get, [object])(mesh.devices)
     return NamedSharding(Mesh(devices, mesh.axis_names, mesh.axis_types), sharding.spec)
 
 
-def _hand_over(plugin: _native.Plugin, x: Any, target: Any, may_alias: bool) -> Any:
-    """Each shard goes to the target's device in its place, and the two share their memory."""
+def _move_shards(plugin: _native.Plugin, x: Any, target: Any, may_alias: bool) -> Any:
+    """Moves each shard to the target's device at the same position, sharing its memory."""
     source = arrays.physical_array(x).block_until_ready()
     shape, dtype, sharding = arrays.physical(x.shape, x.dtype, target)
     devices = sharding._addressable_device_assignment
     aval = arrays.aval(shape, dtype, sharding, weak_type=source.weak_type)
 
-    def put(pieces: Sequence[Any]) -> Any:
+    def put(shards: Sequence[Any]) -> Any:
         with jax.transfer_guard_host_to_device("allow"):
             return arrays.put(
-                *arrays.put_arguments(aval, sharding, devices, pieces, committed=True)
+                *arrays.put_arguments(aval, sharding, devices, shards, committed=True)
             )
 
-    pieces = _pieces(plugin, source)
+    shards = _local_shards(plugin, source)
     # A script may fill its NumPy array again, and that must not show on the pod.
     if not may_alias or (
-        _platform(target) == PLATFORM and any(map(uploads.may_alias_numpy, pieces))
+        _platform(target) == PLATFORM and any(map(uploads.may_alias_numpy, shards))
     ):
-        pieces = [piece.copy() for piece in pieces]
-    if not pieces:
+        shards = [shard.copy() for shard in shards]
+    if not shards:
         moved = ArrayImpl(aval, sharding, [], committed=True)
     elif _platform(target) == "cpu" or dtype.kind == "T":
-        moved = put(pieces)
+        moved = put(shards)
     else:
-        markers, at_markers = arrays.markers(pieces[0].shape, dtype, range(len(pieces)))
+        markers, at_markers = arrays.markers(shards[0].shape, dtype, range(len(shards)))
         moved = plugin.redirect_uploads(
-            pieces, dtypes.name(dtype), markers, lambda: put(at_markers)
+            shards, dtypes.name(dtype), markers, lambda: put(at_markers)
         )
     finish = arrays.finisher(x.dtype, target, None)
     return finish(moved) if finish else moved
 
 
-def _pieces(plugin: _native.Plugin, x: Any) -> list[Any]:
-    """This process's shards, row-major. Only those with another layout are copied."""
+def _local_shards(plugin: _native.Plugin, x: Any) -> list[Any]:
+    """Returns this process's shards, row-major. Only those with another layout are copied."""
     devices = x.sharding._addressable_device_assignment
     if _platform(x.sharding) == "cpu":
         with jax.transfer_guard_device_to_host("allow"):

@@ -24,7 +24,7 @@ _pick = picker(
 
 
 class _NamedCpu:
-    """A client in all but its platform's name."""
+    """Wraps a client, and differs from it only in the name of its platform."""
 
     platform = "cpu"
 

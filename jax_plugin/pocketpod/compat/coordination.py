@@ -1,4 +1,4 @@
-"""The coordination service of `jax.distributed`, and the CPU clients that meet through it."""
+"""The coordination service of `jax.distributed`, and CPU clients that connect through it."""
 
 import dataclasses
 import os
@@ -11,7 +11,7 @@ from jax._src.lib import _jax, xla_client
 
 from pocketpod.compat.registry import Client
 
-# Where a CPU client's processes list their devices. No argument moves these.
+# A CPU client's processes list their devices under these keys, which no argument can change.
 _CPU_TOPOLOGY_KEYS = ("cpu:local_topology", "cpu:global_topology")
 
 
@@ -31,7 +31,7 @@ class Coordination:
     def make_private_cpu_client(
         self, devices: int, ip: str, barrier: Callable[[], object]
     ) -> Client:
-        """One that spans all hosts, and leaves the way free for JAX's own."""
+        """Returns a CPU client that spans all hosts. JAX can still make its own afterwards."""
         client: Client = xla_client.make_cpu_client(
             distributed_client=self.client,
             node_id=self.index,
@@ -56,7 +56,7 @@ def current() -> Coordination | None:
 
 
 def initialize() -> None:
-    """As the public function, which cannot be called while JAX is making its backends."""
+    """Does the work of the public function, which refuses while JAX is making its backends."""
     distributed.global_state.initialize()
 
 
@@ -66,7 +66,7 @@ def shutdown_if_shared() -> None:
 
 
 def chosen_cpu_devices() -> int | None:
-    """The number that the user has set, by JAX's option or by XLA's flag."""
+    """Returns the number of CPU devices that the user has set, by JAX's option or XLA's flag."""
     if xla_bridge.num_cpu_devices.value >= 0:
         return int(xla_bridge.num_cpu_devices.value)
     flags = os.environ.get("XLA_FLAGS", "")

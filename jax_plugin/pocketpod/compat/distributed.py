@@ -17,7 +17,7 @@ _LAUNCHED_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
 class Place(NamedTuple):
-    """A process's in its job."""
+    """A process's index, the number of processes in its job, and their coordinator's address."""
 
     coordinator: str
     processes: int
@@ -78,7 +78,10 @@ def make_gloo(
 
 
 def _as_launched(given: dict[str, Any], place: Place) -> dict[str, Any]:
-    """An address or an id that the script gives is meant for the pod's network."""
+    """Returns the arguments of `initialize` for a process that `pocketpod run` has started.
+
+    An address or an id that the script gives is meant for the pod's network, and is ignored.
+    """
     if given.get("num_processes") not in (None, place.processes):
         raise ValueError(
             f"jax.distributed.initialize() was given num_processes={given['num_processes']}, but "
@@ -89,7 +92,10 @@ def _as_launched(given: dict[str, Any], place: Place) -> dict[str, Any]:
 
 
 def _as_found(given: dict[str, Any]) -> dict[str, Any]:
-    """For a process that is alone, or that MPI, Slurm or Kubernetes has started."""
+    """Returns the arguments of `initialize` for a process that runs alone, or in a cluster.
+
+    The cluster may be that of MPI, Slurm or Kubernetes.
+    """
     processes, method = given.get("num_processes"), given.get("cluster_detection_method")
     if method not in (None, "deactivate"):
         return {}
@@ -121,7 +127,7 @@ def _at(coordinator: str, count: int, index: int) -> dict[str, Any]:
 
 
 def _cluster() -> Any:
-    """JAX's own search, less what would ask a cloud about TPUs, or Kubernetes about a lone pod."""
+    """Detects a cluster as JAX does, but asks no cloud about TPUs, and no lone Kubernetes pod."""
     skipped = (clusters.GceTpuCluster, clusters.GkeTpuCluster)
     is_indexed_job = "JOB_COMPLETION_INDEX" in os.environ
     for cluster in clusters.ClusterEnv._cluster_types:

@@ -14,7 +14,7 @@ from pocketpod.compat.registry import is_ours
 
 
 def read(original: Callable[[Any], object], *args: object) -> object:
-    """xla_plugin/python/python_engine.h says why only these reads may be asynchronous."""
+    """Lets a read be asynchronous. xla_plugin/python/python_engine.h says why not all may be."""
     return _native.call_allowing_async_read(original, *args)
 
 
@@ -43,13 +43,13 @@ def dlpack_device(original: Callable[[Any], object], self: Any) -> object:
 
 
 def _is_one_of_ours(x: Any) -> bool:
-    """JAX's own refusal covers sharded arrays."""
+    """Returns whether an array is on one device of the pod. JAX itself refuses a sharded one."""
     first, *others = x.sharding.device_set
     return not others and is_ours(first.client)
 
 
 def _as_cpu_array(plugin: _native.Plugin, x: Any, device: Any) -> jax.Array:
-    """An array of the cpu backend in the same memory, which it keeps from being freed or reused."""
+    """Returns an array of the cpu backend that shares the memory of `x`, and keeps it valid."""
     order = x.format.layout.major_to_minor
     memory = plugin.borrow(x.unsafe_buffer_pointer(), dtypes.name(x.dtype), x.shape, order[::-1])
     stored = np.ndarray([x.shape[axis] for axis in order], x.dtype, memoryview(memory))

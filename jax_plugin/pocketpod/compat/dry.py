@@ -17,7 +17,7 @@ from pocketpod.compat.context import HookContext
 from pocketpod.compat.registry import is_ours
 
 UNCOMPUTED_CONSTANT = "pocketpod.uncomputed"
-"""A custom call in place of such an array that a function closes over."""
+"""The target of the custom call that replaces an uncomputed array in a function's closure."""
 
 
 def value(context: HookContext, original: Callable[[Any], object], x: Any) -> object:
@@ -87,7 +87,10 @@ def batched_device_put(
 
 
 def _as_shard_of_large(context: HookContext, x: Any, is_to_pod: bool) -> Any:
-    """JAX cuts an array into shards with a program, whose results would count as small."""
+    """Marks an uncomputed shard as part of a large array.
+
+    JAX cuts an array into shards with a program, whose results would otherwise count as small.
+    """
     is_small = isinstance(x, array.ArrayImpl) and x.nbytes <= _native.MAX_SMALL_BYTES
     if not (is_small and _is_uncomputed(x)):
         return x
@@ -109,6 +112,6 @@ def _is_uncomputed(x: Any) -> bool:
 
 
 def _uncomputed(shape: tuple[int, ...], dtype: Any, is_large: bool) -> Any:
-    """Read-only zeros that take no memory, and are uncomputed again if they are uploaded."""
+    """Returns read-only zeros that take no memory, and are uncomputed again once uploaded."""
     element = memoryview(_native.uncomputed_element(is_large))
     return np.ndarray(shape, dtype, element, 0, [0] * len(shape))

@@ -1,4 +1,4 @@
-"""Functions that compute what a TPU does in one op: a Pallas kernel, or a ragged all-to-all.
+"""Functions that emulate what a TPU does in one op: a Pallas kernel, or a ragged all-to-all.
 
 Each has an attribute with that op, a custom call. The executors run the function, and the
 partitioned view has the op in its place.
@@ -20,7 +20,7 @@ _REFUSAL = "pocketpod.refusal"
 
 
 def out_of_line(entry: mlir.LoweringRuleEntry) -> mlir.LoweringRuleEntry:
-    """`entry`, but lowering to a call of a function."""
+    """Returns a copy of the lowering rule that lowers to a call of a function."""
     modes = getattr(core, "Inline", None)  # The older JAX has a bool instead.
     never: Any = False if isinstance(entry.inline, bool) or modes is None else modes.AUTO
     return dataclasses.replace(entry, inline=never)
@@ -33,7 +33,9 @@ def mark(
     waits: bool = False,
     refusal: str = "",
 ) -> None:
-    """For a rule that is `out_of_line`. `call` has the attributes of the custom call.
+    """Marks the function that an `out_of_line` rule is lowering as the emulation of a TPU's op.
+
+    `call` has the attributes of that op, which is a custom call.
 
     A function that `waits` needs all of its devices to run at once. One with a `refusal` must not
     run at all, but can still be analysed. A dry run skips both.
@@ -52,7 +54,7 @@ def mark(
 
 
 def placeholders(ctx: mlir.LoweringRuleContext) -> list[Any]:
-    """The results of a function that has a refusal."""
+    """Returns zeros as the results of a function that is never going to run."""
     return [mlir.full_like_aval(ctx, 0, aval) for aval in ctx.avals_out]
 
 

@@ -18,7 +18,7 @@ def size_on_devices(original: Callable[[Any], int], *args: Any) -> int:
 
 
 def on_device(device_id: int) -> list[Any]:
-    """Those in HBM. An array and the shards that have been taken of it are all listed."""
+    """Returns the arrays in a device's HBM. Shards that were taken of one are listed beside it."""
     is_there: dict[int, bool] = {}
 
     def has_device(sharding: Any) -> bool:
@@ -31,5 +31,5 @@ def on_device(device_id: int) -> list[Any]:
 
 
 def frames(x: Any) -> list[tuple[str, int]]:
-    """Outside JAX, at the call that made `x`. The innermost comes first."""
+    """Returns the user's stack frames at the call that made `x`, the innermost first."""
     return [(f.file_name, f.start_line) for f in source_info_util.user_frames(x.traceback)]

@@ -26,7 +26,7 @@ Branches = Sequence[tuple[str, ...] | None]
 
 
 class _Rules(collections.ChainMap[core.Primitive, mlir.LoweringRuleEntry]):
-    """Rules registered for pocketpod, else cpu's, including those that are registered later.
+    """The rules that are registered for pocketpod, or else for cpu, now or later.
 
     `overrides` wrap a primitive's usual rule. They go by name, so that no module that defines a
     primitive has to be imported before the user does.
@@ -54,7 +54,7 @@ def register_platform(context: HookContext) -> None:
     with_memory_kinds: Rule = dispatch._tpu_gpu_device_put_lowering
 
     def claim(branches: Branches) -> Branches:
-        """Adds our name to the branch that we are to take."""
+        """Adds the name pocketpod to the platforms of the branch that is to be taken."""
         order = ("tpu", None, "cpu") if context.settings.pose_as_tpu else ("cpu", None)
         for wanted in (PLATFORM, *order):
             for i, names in enumerate(branches):
@@ -82,7 +82,7 @@ def register_platform(context: HookContext) -> None:
         )
 
     def device_put(_rule: Rule, *args: Any, **params: Any) -> Any:
-        """The cpu backend's drops a move to host memory, which the memory estimate has to see."""
+        """Lowers as for a TPU. The cpu backend would drop a move to the host from the estimate."""
         return with_memory_kinds(*args, **params)
 
     def interpreted(rule: Rule, ctx: Context, *args: Any, **params: Any) -> Any:
@@ -103,7 +103,7 @@ def register_platform(context: HookContext) -> None:
 
 
 def _has_kernels(exported: Any) -> bool:
-    """Whether an exported function calls LAPACK or a Mosaic kernel."""
+    """Returns whether an exported function calls LAPACK or a Mosaic kernel."""
     module = xla.parse_module(exported.mlir_module_serialized)
     calls: list[Any] = ir.get_ops_of_type(module, stablehlo.CustomCallOp)
     targets = {call.call_target_name.value for call in calls}

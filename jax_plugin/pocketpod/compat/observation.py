@@ -42,10 +42,10 @@ class Compile:
     devices: int
     function: str
     defined_at: str
-    """Empty for one of JAX's own."""
+    """The function's file and line. It is empty for a function of JAX's own."""
     called_at: str
     signature: Mapping[str, str]
-    """What the program depends on, such as "the type of x": "float32[8]"."""
+    """Maps each thing that the program depends on to its value: "the type of x" to "float32[8]"."""
 
 
 class Observer(Protocol):
@@ -107,7 +107,7 @@ def _describe(lowered: Any, program: str) -> Compile:
 
 
 def _static_arguments() -> Iterator[tuple[str, str]]:
-    """A lowered function no longer has them, but the call that is waiting for it does."""
+    """Yields the static arguments, from the frame of the call. A lowered function has lost them."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     call = next((each.f_locals for each in frames if each.f_code.co_name == JIT_CALL), {})
     if not call.keys() >= JIT_CALL_LOCALS:
@@ -128,7 +128,7 @@ def _jax_callers() -> Iterator[str]:
 
 @functools.lru_cache(maxsize=64)
 def _hosts_needed(sharding: Any, shape: tuple[int, ...]) -> int:
-    """How many of the pod's hosts such an array spans, or 0 if each has all its values."""
+    """Returns how many of the pod's hosts an array spans, or 0 if each has all of its values."""
     parts = collections.defaultdict(set)
     for device, index in sharding.devices_indices_map(shape).items():
         parts[device.host_index].add(tuple(each.start for each in index))

@@ -61,7 +61,7 @@ def _is_in_shard_map(ctx: Context) -> bool:
 
 
 def _manual_axes(ctx: Context) -> dict[str, int] | None:
-    """None if the kernel would be left to the partitioner."""
+    """Returns the sizes of the shard_map's axes, or None if XLA would partition the kernel."""
     context: Any = ctx.module_context.axis_context
     if not _is_in_shard_map(ctx):
         return {} if getattr(context, "num_devices", 1) == 1 else None
@@ -70,7 +70,7 @@ def _manual_axes(ctx: Context) -> dict[str, int] | None:
 
 
 def _refusal(name: str, equations: Sequence[core.JaxprEqn], params: Mapping[str, Any]) -> str:
-    """Empty if an interpreter has all that the kernel needs."""
+    """Returns why no interpreter can run the kernel, or an empty string if one can."""
     if any(each.primitive.name == "prng_random_bits" for each in equations):
         return (
             f"The Pallas kernel {name!r} uses a TPU's hardware random numbers, which JAX's "
@@ -91,7 +91,7 @@ def _interpret_unasked(
     equations: Sequence[core.JaxprEqn],
     axes: Mapping[str, int],
 ) -> tuple[Any, bool]:
-    """The results, and whether the devices need each other for them."""
+    """Picks an interpreter. Returns the results, and whether the devices wait for each other."""
     params = {**params, "out_avals": _unvarying(params["out_avals"])}
     inner = ctx.replace(avals_in=_unvarying(ctx.avals_in), avals_out=_unvarying(ctx.avals_out))
     talks = any(map(_talks_to_other_devices, equations))
@@ -112,7 +112,7 @@ def _interpret_unasked(
 def _custom_call(
     ctx: Context, name: str, args: Sequence[Any], params: Mapping[str, Any]
 ) -> dict[str, ir.Attribute]:
-    """The attributes of the one op that the kernel is on a TPU."""
+    """Returns the attributes of the one custom call that the kernel is on a TPU."""
     facts = {"name": name}
     if estimate := params.get("cost_estimate"):
         facts |= {cost: str(int(getattr(estimate, cost))) for cost in ("flops", "bytes_accessed")}
@@ -137,7 +137,7 @@ def _custom_call(
 
 
 def _unvarying(avals: Sequence[Any]) -> tuple[Any, ...]:
-    """Types that do not say over which axes of a shard_map they vary.
+    """Returns the types without the axes of a shard_map over which they vary.
 
     The interpreter mixes its own values with the kernel's, which shard_map's check would refuse.
     """
@@ -150,7 +150,7 @@ def _unvarying(avals: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _meshes(params: Mapping[str, Any]) -> list[Any]:
-    """Those of a chip's cores."""
+    """Returns the meshes of a chip's cores that the kernel runs on."""
     return [mesh for mesh in params.get("meshes") or [params.get("mesh")] if mesh is not None]
 
 
@@ -161,7 +161,10 @@ def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
 
 
 def _talks_to_other_devices(equation: core.JaxprEqn) -> bool:
-    """The plain interpreter turns these into collectives, and hangs if a device leaves one out."""
+    """Returns whether an equation is a remote DMA, a remote signal or a barrier.
+
+    The plain interpreter turns these into collectives, and hangs if a device leaves one out.
+    """
     name = equation.primitive.name
     if name in ("dma_start", "semaphore_signal"):
         tree = equation.params.get("tree") or equation.params["args_tree"]

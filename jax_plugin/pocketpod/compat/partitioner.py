@@ -28,46 +28,49 @@ _FOR_A_CPU = (
 _BEFORE_SCHEDULING = 0
 
 
-class _Catcher:
-    """A hook that stops some compiles. It sees all of the process's, so it goes by unique names."""
+class _CaptureTransform:
+    """An XLA transform that takes the partitioned module out of a compile, and then stops it.
+
+    It sees every compile in the process, so it knows its own by unique module names.
+    """
 
     def __init__(self) -> None:
         self._serial_numbers = itertools.count()
-        self._caught: dict[str, bytes] = {}
+        self._captured: dict[str, bytes] = {}
         # Another thread's compile may be the last to hold the hook, and jaxlib then drops that
         # reference without the GIL.
         _native.make_immortal(self)
 
     def __call__(self, hlo_module: bytes) -> None:
         name = hlo.message("HloModuleProto").FromString(hlo_module).name
-        if name in self._caught:
-            self._caught[name] = hlo_module
+        if name in self._captured:
+            self._captured[name] = hlo_module
             # Loading a program whose partitions are all on one device would abort the process.
             raise InterruptedError("stopped before code generation")
 
-    def catch(self, module: xla.Module, device: xla.Device, options: xla.CompileOptions) -> bytes:
+    def capture(self, module: xla.Module, device: xla.Device, options: xla.CompileOptions) -> bytes:
         own_name, name = xla.module_name(module), f"pocketpod_view_{next(self._serial_numbers)}_"
         xla.rename_module(module, name)
-        self._caught[name] = b""
+        self._captured[name] = b""
         _xla.register_xla_transform(name, _BEFORE_SCHEDULING, self)
         try:
             xla.compile_module(module, [device], options)
         except jax.errors.JaxRuntimeError:
-            if not self._caught[name]:
+            if not self._captured[name]:
                 raise
         finally:
             _xla.clear_xla_transform(name, _BEFORE_SCHEDULING)
-            caught = self._caught.pop(name)
+            captured = self._captured.pop(name)
             xla.rename_module(module, own_name)
-        return caught
+        return captured
 
 
-_catcher = _Catcher()
+_transform = _CaptureTransform()
 
 
 def partition(module: xla.Module, device: xla.Device, options: xla.CompileOptions) -> bytes:
-    """A serialized HloModuleProto. `options` may put any number of partitions on `device`."""
+    """Returns a serialized HloModuleProto. `options` may put many partitions on the one device."""
     debug = options.executable_build_options.debug_options
     disabled = (debug.xla_disable_hlo_passes, *_FOR_A_CPU)
     debug.xla_disable_hlo_passes = ",".join(filter(None, disabled))
-    return _catcher.catch(module, device, options)
+    return _transform.capture(module, device, options)

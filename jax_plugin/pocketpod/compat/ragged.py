@@ -38,7 +38,7 @@ def _exchange(
     axis_name: Hashable,
     axis_index_groups: Sequence[Sequence[int]] | None,
 ) -> jax.Array:
-    """Each row of the output looks up the row that is sent to it, if there is one."""
+    """Emulates the op. Each row of the output looks up the row that is sent to it, if any."""
     if operand.shape[1:] != output.shape[1:] or operand.dtype != output.dtype:
         raise ValueError(
             f"ragged_all_to_all cannot send rows of {jax.typeof(operand)} into "

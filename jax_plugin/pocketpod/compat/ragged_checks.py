@@ -63,7 +63,7 @@ def batch(
     dims: Sequence[Any],
     **params: Any,
 ) -> object:
-    """JAX joins a batch into one exchange, where rows out of bounds land in the next element."""
+    """Checks each element's bounds, and then applies JAX's rule, which joins them into one op."""
     if all(dim is None for dim in dims):
         return rule(axis, values, dims, **params)
     operand, output, sources, sizes, starts, _ = (

@@ -27,7 +27,7 @@ def select() -> None:
     """Makes pocketpod the default platform."""
     if _platforms()[0] != PLATFORM:
         jax.config.update("jax_platforms", PLATFORM)
-    jax.config.update("jax_platform_name", "")  # This older setting would overrule that.
+    jax.config.update("jax_platform_name", "")  # This older setting would overrule jax_platforms.
 
 
 def in_place_of_tpu(platforms: str) -> str:
@@ -41,12 +41,12 @@ def replace_tpu() -> None:
 
 
 def has_backends() -> bool:
-    """Does not take the lock of the registry, which JAX holds while it makes a topology."""
+    """Returns whether JAX has made its clients. It takes no lock, so a factory may call it."""
     return bool(xla_bridge._backends)
 
 
 def is_ours(client: Client) -> bool:
-    """Users' tests hand JAX mocks of devices, whose client may be anything."""
+    """Returns whether this is a pocketpod client. In users' tests it may be any mock."""
     return getattr(client, "platform", None) == PLATFORM
 
 
@@ -60,7 +60,7 @@ def check_version() -> None:
 
 
 def unsupported_jax(cause: Exception) -> Exception:
-    """The error to show when loading pocketpod raised `cause`."""
+    """Returns the error to show when loading pocketpod has raised `cause`."""
     if isinstance(cause, ImportError) and not (cause.name or "jax").startswith("jax"):
         return RuntimeError(f"pocketpod cannot be loaded: {cause}. Install it again.")
     return RuntimeError(
@@ -87,7 +87,7 @@ def load_library(path: str) -> None:
 
 
 def make_client(options: Mapping[str, str | int]) -> Client:
-    """Called by JAX, which holds the registry's lock."""
+    """Makes the pod's client. JAX holds the lock of its registry during the call."""
     client: Client = xla_client.make_c_api_client(
         PLATFORM,
         dict(options),

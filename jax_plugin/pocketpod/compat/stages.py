@@ -16,7 +16,7 @@ _is_intercepting = contextvars.ContextVar("is_intercepting", default=False)
 
 @dataclasses.dataclass(eq=False)
 class Request(Exception):
-    """A compile that was about to start. JAX caches no exception, so it leaves no trace."""
+    """Carries a compile that was about to start out of JAX, which caches nothing for it."""
 
     code: bytes
     options: bytes
@@ -30,14 +30,14 @@ class Executable:
 
 
 def intercept(module: ir.Module, options: xla.CompileOptions, devices: Any) -> None:
-    """For the hook on JAX's compile."""
+    """Raises a Request in place of a compile, if `unwrap` has started that compile."""
     if _is_intercepting.get():
         _require_ours([*devices])
         raise Request(xla.serialize_module(module), options.SerializeAsString(), [*devices])
 
 
-def open_up(stage: object) -> Request | Executable:
-    """Compiles nothing. A lowered function that JAX has compiled before gives that executable."""
+def unwrap(stage: object) -> Request | Executable:
+    """Returns a function's compile request, or its executable if JAX has one. Compiles nothing."""
     if isinstance(stage, jax.stages.Traced):
         stage = stage.lower()
     if isinstance(stage, jax.stages.Lowered):

@@ -1,4 +1,4 @@
-"""What our tests, and running JAX's own, need of its internals."""
+"""The internals of JAX that our tests need, and that running JAX's own tests needs."""
 
 import importlib
 
@@ -14,11 +14,11 @@ def skip_and_tolerate_as(platform: str) -> None:
 
 
 def forget_failed_effects() -> None:
-    """Or JAX would pass a callback's failure on to every later effect and barrier."""
+    """Keeps JAX from passing a callback's failure on to every later effect and barrier."""
     dispatch.runtime_tokens.clear()
 
 
 def lapack_kernel(name: str) -> object:
-    """An FFI handler that needs no compiler to build."""
+    """Returns a LAPACK kernel, which serves tests as an FFI handler that needs no compiler."""
     _lapack.initialize()
     return _lapack.registrations()[name]

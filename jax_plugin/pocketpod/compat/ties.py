@@ -23,7 +23,7 @@ from pocketpod.compat.patching import Feature
 from pocketpod.compat.xla import IMPLIED_MEMBER
 
 Labels = tuple[tuple[int, ...], ...]
-"""For each array, a number for each of its dimensions."""
+"""Each array has a number for each of its dimensions."""
 
 _HAS_GSPMD = hasattr(mlir, "wrap_with_full_to_shard_op")
 
@@ -36,7 +36,7 @@ def tie(arrays: Sequence[Any], labels: Labels, *, implied: bool = False) -> list
 
 
 def define_outside_jit(move: Callable[[Sequence[Any], Labels], list[Any] | None]) -> None:
-    """`move` ties concrete arrays, or gives None to leave them to a program of their own."""
+    """Says how to tie concrete arrays. If `move` returns None, a program of their own ties them."""
 
     def run(*arrays: Any, labels: Labels, implied: bool) -> Any:
         moved = move(arrays, labels)
@@ -126,7 +126,7 @@ def _older_open_copy(value: Any) -> Any:
 
 
 def _keep_only(dim: int, value: Any, aval: Any) -> Any:
-    """A vector that has the sharding of that dimension. Nothing ever computes it."""
+    """Returns a vector that has the sharding of one dimension of `value`. Nothing computes it."""
     element = value.type.element_type
     reduce = hlo.ReduceOp(
         [ir.RankedTensorType.get([value.type.shape[dim]], element)],
@@ -147,7 +147,7 @@ def _older_constraint(value: Any, sharding: str) -> Any:
 
 
 def _new_group(ctx: mlir.LoweringRuleContext) -> int:
-    """An id that depends on this module alone, and that a module which calls it will not use."""
+    """Returns a group id that depends on this module alone, and that its callers will not use."""
     module = ctx.module_context
     count = module.cached_primitive_lowerings.get(GROUPS_SO_FAR, 0)
     module.cached_primitive_lowerings[GROUPS_SO_FAR] = count + 1

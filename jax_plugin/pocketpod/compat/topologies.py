@@ -25,7 +25,7 @@ def make_topology(name: str, keywords: Mapping[str, object]) -> object:
 
 
 def _as_option(value: object) -> Any:
-    """`value` as one of the types that PJRT carries. The plugin checks the rest."""
+    """Converts a value to one of the types that PJRT carries. The plugin checks the rest."""
     if isinstance(value, str):
         return value
     numbers = np.asarray(value, dtype=object)
@@ -56,7 +56,7 @@ def refuse_call(original: Callable[[Any], object], executable: Any) -> object:
 
 
 def in_pod_order(original: Callable[[Client], list[Any]], *args: Client) -> list[Any]:
-    """Lists devices host by host. jaxlib sorts by process and id, and a process may be many."""
+    """Lists the devices host by host, as a pod does."""
     (client,) = args
     if not (is_ours(client) and is_attached(client)):
         return original(client)
@@ -65,7 +65,7 @@ def in_pod_order(original: Callable[[Client], list[Any]], *args: Client) -> list
     return sorted(original(client), key=lambda device: device.host_index)
 
 
-class _OnItsHost:
+class _DeviceOnPodHost:
     """A device as it would be on the pod, where each host is a process."""
 
     def __init__(self, device: Any) -> None:
@@ -94,8 +94,8 @@ def group_by_pod_hosts(
         or len({device.process_index for device in devices}) == math.prod(dcn_mesh_shape)
     ):
         return original(mesh_shape, dcn_mesh_shape, devices, **kwargs)
-    mesh = original(mesh_shape, dcn_mesh_shape, [_OnItsHost(d) for d in devices], **kwargs)
-    return np.vectorize(lambda stand_in: stand_in.device, otypes=[object])(mesh)
+    mesh = original(mesh_shape, dcn_mesh_shape, [_DeviceOnPodHost(d) for d in devices], **kwargs)
+    return np.vectorize(lambda each: each.device, otypes=[object])(mesh)
 
 
 def explain_refusal(original: Callable[[Any], object], jax_devices: Sequence[Any]) -> object:

@@ -2,7 +2,7 @@
 
 That interpreter needs ordered effects, which a kernel that was traced for a TPU does not have, and
 which `custom_vjp` and `checkpoint` would refuse. Its state is global, too, so two kernels must not
-overlap. So each device hands its operands to a callback and gets a ticket. When all tickets have
+overlap. So each device hands its operands to a callback and gets a receipt. When all receipts have
 been gathered, the first device to call back again runs the kernel for all.
 """
 
@@ -51,9 +51,9 @@ class Kernel:
         self._outcomes: dict[int, list[Array] | str] = {}
 
     def call(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        ticket = io_callback(self._hand_in, jax.ShapeDtypeStruct((2,), np.int32), *operands)
-        tickets = lax.all_gather(ticket, tuple(self._axes)) if self._axes else ticket[None]
-        results: Sequence[jax.Array] = io_callback(self._take, self._results, ticket, tickets)
+        receipt = io_callback(self._hand_in, jax.ShapeDtypeStruct((2,), np.int32), *operands)
+        receipts = lax.all_gather(receipt, tuple(self._axes)) if self._axes else receipt[None]
+        results: Sequence[jax.Array] = io_callback(self._take, self._results, receipt, receipts)
         return results
 
     def _hand_in(self, *operands: jax.Array) -> Array:
@@ -61,8 +61,8 @@ class Kernel:
         self._operands[number] = [*map(np.array, operands)]
         return np.array([jax.process_index(), number], np.int32)
 
-    def _take(self, ticket: jax.Array, tickets: jax.Array) -> list[Array]:
-        (_, own), (hosts, numbers) = np.asarray(ticket).tolist(), np.asarray(tickets).T.tolist()
+    def _take(self, receipt: jax.Array, receipts: jax.Array) -> list[Array]:
+        (_, own), (hosts, numbers) = np.asarray(receipt).tolist(), np.asarray(receipts).T.tolist()
         if len({*hosts}) > 1:
             self._operands.pop(own)
             raise NotImplementedError(
@@ -79,7 +79,7 @@ class Kernel:
         return [each[numbers.index(own)] for each in outcome]
 
     def _run(self, operands: Sequence[Sequence[Array]]) -> list[Array] | str:
-        """The results, which have a row for each device, or why there are none."""
+        """Returns the results, which have a row for each device, or the message of a failure."""
         try:
             with jax.enable_x64(self._x64), jax.transfer_guard("allow"):
                 results = self._program(*map(np.stack, zip(*operands, strict=True)))
@@ -87,7 +87,8 @@ class Kernel:
                 return [*map(np.asarray, results)]
         except Exception as error:
             pltpu.reset_tpu_interpret_mode_state()
-            dispatch.runtime_tokens.clear()  # They would pass the error on to the next kernel.
+            # The tokens would pass the error on to the next kernel.
+            dispatch.runtime_tokens.clear()
             return f"The Pallas kernel {self._name!r} failed in JAX's TPU interpreter: {error}"
 
     @functools.cached_property
@@ -106,7 +107,7 @@ class Kernel:
             )
         else:
             whole = on_one_device
-        # Not the cpu backend's, whose threads the interpreter's callbacks need.
+        # The devices are private ones, since the interpreter's callbacks need the cpu backend's.
         devices = np.array(_client_with(math.prod(self._axes.values())).devices())
         axes = self._axes or {"device": 1}
         on_cpus = jax.sharding.Mesh(devices.reshape(*axes.values()), tuple(axes))

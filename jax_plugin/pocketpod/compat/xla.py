@@ -33,20 +33,20 @@ Module: TypeAlias = ir.Module
 JAXLIB_VERSION: str = jaxlib.version.__version__
 
 IMPLIED_MEMBER = "pocketpod.implied"
-"""An attribute of those members of a sharding group that the user did not pin: derivatives."""
+"""This attribute marks the members of a sharding group that are derivatives, and pin nothing."""
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (jax, pocketpod))
 
 collect_garbage = _jax.collect_garbage
 load_lapack: Callable[[], None] = linalg.initialize_lapack
 
-# The steps of a run after `starter`'s. None is a Python function, so Ctrl-C cannot land between.
+# These steps follow the start of a run. None is Python code, so Ctrl-C cannot land between them.
 take_token = _jax.ExecuteResults.consume_token
 is_ready = xla_client.ArrayImpl.is_ready
 wait = operator.methodcaller("block_until_ready")
 
 
 def dialect_versions() -> dict[str, list[int]]:
-    """The plugin attributes that keep jaxlib from downgrading modules for an older compiler."""
+    """Returns the plugin attributes that keep jaxlib from downgrading a module's dialects."""
     sdy_version = sdy.get_version_from_compatibility_requirement(sdy.CompatibilityRequirement.NONE)
     versions = {
         "stablehlo_current_version": hlo.get_current_version(),
@@ -57,13 +57,13 @@ def dialect_versions() -> dict[str, list[int]]:
 
 
 def make_client(devices: int) -> Client:
-    """A CPU client of our own, whose arrays do not show in `jax.live_arrays("cpu")`."""
+    """Returns a private CPU client, whose arrays do not show in `jax.live_arrays("cpu")`."""
     client: Client = xla_client.make_cpu_client(num_devices=devices)
     return client
 
 
 def is_lapack(target: str) -> bool:
-    """Whether a custom call with this target runs one of the cpu backend's LAPACK kernels."""
+    """Returns whether a custom call's target is one of the cpu backend's LAPACK kernels."""
     return target.startswith("lapack_")
 
 
@@ -74,7 +74,7 @@ def parse_module(code: bytes) -> Module:
 
 
 def serialize_module(module: Module) -> bytes:
-    """As jaxlib hands it to the plugin."""
+    """Returns the portable artifact that jaxlib would hand to the plugin."""
     version = hlo.get_current_version()
     return bytes(_jax.mlir.serialize_portable_artifact(module, version, True))
 
@@ -106,7 +106,7 @@ def rename_module(module: Module, name: str) -> None:
 
 
 def module_text(module: Module) -> bytes:
-    """What a module computes, without its source locations."""
+    """Returns the module's text without its source locations."""
     text: Any = module.operation.get_asm(binary=True, enable_debug_info=False)
     return bytes(text)
 
@@ -117,7 +117,7 @@ def main_ops(module: Module) -> Iterable[Any]:
 
 
 def user_frames() -> Iterator[tuple[str, int]]:
-    """Those on this thread that are neither JAX's nor ours. The innermost comes first."""
+    """Yields this thread's frames that are neither JAX's nor ours, the innermost first."""
     for frame, line in traceback.walk_stack(sys._getframe()):
         path = frame.f_code.co_filename
         if not path.startswith(_LIBRARIES) and not path.startswith("<frozen"):
@@ -129,18 +129,18 @@ def user_line() -> tuple[str, int] | None:
 
 
 def user_source() -> str:
-    """Such as "train.py:41". Empty if there is none."""
+    """Returns the user's current line, such as "train.py:41", or an empty string."""
     line = user_line()
     return f"{line[0]}:{line[1]}" if line else ""
 
 
 class Signature(NamedTuple):
-    """What JAX says of one of main's parameters or results."""
+    """One of main's parameters or results, as JAX has annotated it."""
 
     dims: tuple[int, ...]
     memory_kind: str
     name: str
-    """Its path in the pytree, for a result."""
+    """A result's path in its pytree. It is empty for a parameter."""
 
 
 def signature(module: Module) -> tuple[list[Signature], list[Signature]]:
@@ -154,11 +154,11 @@ def signature(module: Module) -> tuple[list[Signature], list[Signature]]:
         dims = tuple(getattr(type_, "shape", ()))
         return Signature(dims, text("mhlo.memory_kind", "device"), text("jax.result_info", ""))
 
-    def ports(listed: Iterable[Any], key: str) -> list[Signature]:
+    def annotated(listed: Iterable[Any], key: str) -> list[Signature]:
         attributes = map(ir.DictAttr, ir.ArrayAttr(main[key])) if key in main else repeat({})
         return [*map(one, listed, attributes)]
 
-    return ports(types.inputs, "arg_attrs"), ports(types.results, "res_attrs")
+    return annotated(types.inputs, "arg_attrs"), annotated(types.results, "res_attrs")
 
 
 def assign_devices(options: CompileOptions, ids: Sequence[int]) -> None:
@@ -168,7 +168,7 @@ def assign_devices(options: CompileOptions, ids: Sequence[int]) -> None:
 
 
 def for_one_device(serialized: bytes, device: Device) -> CompileOptions:
-    """The user's options, for a program that is not to be partitioned."""
+    """Returns the user's options, changed for a program that is not to be partitioned."""
     options = CompileOptions.ParseFromString(serialized)
     options.num_partitions = 1
     build = options.executable_build_options
@@ -181,12 +181,12 @@ def for_one_device(serialized: bytes, device: Device) -> CompileOptions:
 
 
 def parse_sharding(text: bytes) -> bytes:
-    """From HLO's notation to a serialized OpSharding."""
+    """Converts a sharding in HLO's notation to a serialized OpSharding."""
     return bytes(xla_client.HloSharding.from_string(text.decode()).to_proto().SerializeToString())
 
 
 def tile_assignment(op_sharding: bytes) -> npt.NDArray[Any] | None:
-    """The devices on a grid: an axis for each dimension, and any more for replicas."""
+    """Returns the devices on a grid with an axis for each dimension, and more for replicas."""
     proto = xla_client.OpSharding()
     proto.ParseFromString(op_sharding)
     sharding = xla_client.HloSharding.from_proto(proto)
@@ -215,7 +215,7 @@ def compile_identity(
     minor_to_major: Sequence[int],
     devices: Sequence[Device],
 ) -> Executable:
-    """A program in which each device returns its row-major argument in another layout."""
+    """Compiles a program in which each device returns its row-major argument in another layout."""
     layout = f'mhlo.layout_mode = "{{{",".join(map(str, minor_to_major))}}}"'
     with mlir.make_ir_context(), ir.Location.unknown():
         tensor = ir.RankedTensorType.get(dims, mlir.dtype_to_ir_type(dtype))
@@ -228,7 +228,7 @@ def compile_identity(
 def compile_warmup_all_reduce(
     groups: Sequence[Sequence[int]], devices: Sequence[Device]
 ) -> Executable:
-    """A program in which each of these groups adds up its members' numbers."""
+    """Compiles a program with one all-reduce over these groups, which makes Gloo connect them."""
     width = max(map(len, groups))
     padded = [[*group, *[-1] * (width - len(group))] for group in groups]
     listed = f"dense<{padded}> : tensor<{len(groups)}x{width}xi64>"
@@ -270,12 +270,12 @@ def hlo_costs(client: Client, hlo_module: bytes) -> dict[str, float]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _carrier(
+def _joined_type(
     dims: tuple[int, ...], dtype: np.dtype[Any], devices: tuple[Device, ...]
 ) -> tuple[core.ShapedArray, jax.sharding.Sharding]:
-    """The type of one array that carries a piece for each device, joined along dimension 0.
+    """Returns the type and sharding of an array that joins each device's shard along axis 0.
 
-    Scalars can only be labelled replicated, although their pieces may differ.
+    Scalars can only be labelled replicated, although their shards may differ.
     """
     if len(devices) == 1:
         return core.ShapedArray(dims, dtype), sharding_impls.SingleDeviceSharding(devices[0])
@@ -286,28 +286,28 @@ def _carrier(
     return core.ShapedArray(joined, dtype), sharding_impls.GSPMDSharding(devices, tiles)
 
 
-def upload(pieces: Sequence[npt.NDArray[Any]], devices: tuple[Device, ...]) -> jax.Array:
-    """One array of `pieces`, which it reads in place if they are dense and 64-byte aligned.
+def upload(shards: Sequence[npt.NDArray[Any]], devices: tuple[Device, ...]) -> jax.Array:
+    """Returns one array of `shards`, which it reads in place if they are dense and aligned.
 
-    There is a piece for each of `devices` that is this process's.
+    There is a shard for each of `devices` that is this process's.
     """
-    aval, sharding = _carrier(pieces[0].shape, pieces[0].dtype, devices)
+    aval, sharding = _joined_type(shards[0].shape, shards[0].dtype, devices)
     local = sharding._addressable_device_assignment
     array: Any
     if len(devices) > 1 and not aval.shape:
-        # For an array that is labelled replicated, jaxlib would send the first piece everywhere.
-        shards = [upload([piece], (device,)) for piece, device in zip(pieces, local, strict=True)]
-        array = xla_client.ArrayImpl(aval, sharding, shards, committed=True, _skip_checks=True)
+        # For an array that is labelled replicated, jaxlib would send the first shard everywhere.
+        singles = [upload([shard], (device,)) for shard, device in zip(shards, local, strict=True)]
+        array = xla_client.ArrayImpl(aval, sharding, singles, committed=True, _skip_checks=True)
     else:
         with jax.transfer_guard_host_to_device("allow"):
-            array = _jax.batched_device_put(aval, sharding, pieces, local, enable_x64=True)
+            array = _jax.batched_device_put(aval, sharding, shards, local, enable_x64=True)
     return array  # type: ignore[no-any-return]
 
 
-def read(array: Any, piece: int) -> tuple[npt.NDArray[Any], bool]:
-    """A piece of a ready array, and whether it had to be copied."""
+def read(array: Any, shard: int) -> tuple[npt.NDArray[Any], bool]:
+    """Returns one shard of a ready array, and whether it had to be copied."""
     with jax.transfer_guard_device_to_host("allow"):
-        values, copied = array._arrays[piece]._single_device_array_to_np_array_did_copy()
+        values, copied = array._arrays[shard]._single_device_array_to_np_array_did_copy()
     return values, copied
 
 
@@ -325,11 +325,14 @@ def starter(
 def result_taker(
     results: Sequence[tuple[tuple[int, ...], np.dtype[Any]]], devices: tuple[Device, ...]
 ) -> Callable[[Any], list[jax.Array]]:
-    """Takes a run's results, each as one array: splitting them would double the cost of a call."""
+    """Returns a function that takes a run's results, each as one array for all devices.
+
+    Splitting them into shards would double the cost of a call.
+    """
     # Only the older jaxlib has this argument.
     unchecked = (True,) if "_skip_checks" in (_jax.array_result_handler.__doc__ or "") else ()
     handlers = [
-        _jax.array_result_handler(*_carrier(dims, dtype, devices), True, *unchecked)
+        _jax.array_result_handler(*_joined_type(dims, dtype, devices), True, *unchecked)
         for dims, dtype in results
     ]
     return operator.methodcaller("consume_with_handlers", handlers)

@@ -7,7 +7,7 @@ from jax.extend.mlir import ir
 
 
 def line_of(location: ir.Location) -> tuple[str, int] | None:
-    """The file and the line of the innermost frame."""
+    """Returns the file and the line of a location's innermost frame."""
     found = re.search(r'"([^"]+)":(\d+):\d+', str(location))
     if found is None:
         return None
@@ -17,6 +17,6 @@ def line_of(location: ir.Location) -> tuple[str, int] | None:
 
 
 def source_of(ops: Sequence[ir.Operation]) -> str:
-    """Such as " at train.py:41", for the innermost of `ops` that has a source line."""
+    """Returns a clause such as " at train.py:41", for the last of `ops` that has a source line."""
     line = next(filter(None, (line_of(op.location) for op in reversed(ops))), None)
     return f" at {line[0]}:{line[1]}" if line else ""

@@ -22,11 +22,11 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
-    """What spares an executor the work of compiling a program again."""
+    """The saved output of a compile, which spares a load the work of compiling again."""
 
     executor: str = ""
     machine_code: bytes = b""
-    """Empty if there is none that this machine can run."""
+    """The executor's code. It is empty if there is none that this machine can run."""
     view: bytes = b""
     """The partitioned view. It is empty for a program of one kernel, which needs none."""
 
@@ -61,7 +61,7 @@ def dump(stored: Stored, pod: str) -> bytes:
 
 
 def _open(serialized: bytes) -> tuple[dict[str, Any], bytes]:
-    """The header and the sections."""
+    """Checks the bytes, and returns the header and the sections."""
     body, digest = serialized[:-_DIGEST_SIZE], serialized[-_DIGEST_SIZE:]
     if not body.startswith(_MAGIC) or hashlib.sha256(body).digest() != digest:
         raise error(
@@ -80,13 +80,13 @@ def _open(serialized: bytes) -> tuple[dict[str, Any], bytes]:
 
 
 def device_ids(wrapped: bytes) -> Sequence[int]:
-    """Those of the executable that `wrapped` ends with, after a header of jaxlib's."""
+    """Returns the device ids of a saved executable, which comes after a header of jaxlib's."""
     header, _ = _open(wrapped[max(wrapped.find(_MAGIC), 0) :])
     return tuple(header["devices"])
 
 
 def load(serialized: bytes, pod: str) -> Stored:
-    """Raises unless `serialized` is whole, and was made for `pod` and with this jaxlib."""
+    """Reads an executable. Raises unless it is whole, and is for `pod` and for this jaxlib."""
     header, sections = _open(serialized)
     if header["pod"] != pod:
         raise error(
@@ -118,7 +118,7 @@ def refuse_callbacks(program: str) -> NoReturn:
 
 @functools.cache
 def _cpu() -> str:
-    """Names this processor's instruction set. Another's machine code could crash the process."""
+    """Returns a hash of this processor's features. Code for another could crash the process."""
     with Path("/proc/cpuinfo").open() as lines:
         flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     return hashlib.sha256(flags.encode()).hexdigest()[:16]

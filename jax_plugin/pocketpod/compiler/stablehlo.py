@@ -1,4 +1,4 @@
-"""Reading and editing a StableHLO module, for whichever executor."""
+"""Helpers that read and edit a StableHLO module."""
 
 from collections.abc import Collection
 from typing import Any
@@ -13,7 +13,7 @@ _ADVANCE = ir.WalkResult.ADVANCE
 
 
 def name_of(op: ir.Operation) -> str:
-    """For a custom call, its target's."""
+    """Returns the op's name, or for a custom call the name of its target."""
     name: str = op.name
     if name == _CUSTOM_CALL:
         return ir.StringAttr(op.attributes["call_target_name"]).value
@@ -65,7 +65,7 @@ def signature_attributes(module: ir.Module, name: str) -> list[ir.Attribute]:
 
 
 def signature_strings(module: ir.Module, name: str) -> set[str]:
-    """Like `signature_attributes`, for an attribute whose values are strings."""
+    """Returns the `signature_attributes` of an attribute whose values are strings."""
     return {ir.StringAttr(each).value for each in signature_attributes(module, name)}
 
 
@@ -86,7 +86,7 @@ def remove_signature_attribute(module: ir.Module, name: str, values: Collection[
 
 
 def remove_ops(module: ir.Module, names: Collection[str]) -> None:
-    """For ops that return their operand, or nothing."""
+    """Erases the ops with these names, and uses each one's operands in place of its results."""
     for op in find(module.operation, names):
         for result, operand in zip(op.results, op.operands, strict=False):
             result.replace_all_uses_with(operand)

@@ -53,7 +53,7 @@ class DryReads:
 
     @contextlib.contextmanager
     def moving(self) -> Iterator[None]:
-        """For reads by this thread that only carry an array to other devices."""
+        """Allows this thread's reads within the block, which only move arrays between devices."""
         self._thread.is_moving = True
         try:
             yield

@@ -86,9 +86,9 @@ def _ways_out(use: usage.Memory, array_bytes: int) -> Iterator[str]:
 
 def _largest_arrays(device_id: int, arguments: Mapping[int, str]) -> Iterator[usage.Buffer]:
     def rank(x: Any) -> tuple[int, int]:
-        """An array comes before its own shards."""
-        piece = x.sharding.shard_shape(x.shape)
-        on_chip, *_ = _native.lay_out_on_chip(dtypes.name(x.dtype), piece, ())
+        """Sorts by the size on the device, and puts an array before its own shards."""
+        shard = x.sharding.shard_shape(x.shape)
+        on_chip, *_ = _native.lay_out_on_chip(dtypes.name(x.dtype), shard, ())
         return on_chip, x.sharding.num_devices
 
     seen: set[int] = set()
@@ -112,9 +112,9 @@ def _largest_arrays(device_id: int, arguments: Mapping[int, str]) -> Iterator[us
 
 
 def _describe_sharding(x: Any) -> str:
-    sharding, piece = x.sharding, x.sharding.shard_shape(x.shape)
-    if isinstance(sharding, jax.NamedSharding) and math.prod(piece) < x.size:
+    sharding, shard = x.sharding, x.sharding.shard_shape(x.shape)
+    if isinstance(sharding, jax.NamedSharding) and math.prod(shard) < x.size:
         return (
             f"sharded P({', '.join(map(repr, sharding.spec))}) over {sharding.num_devices} devices"
         )
-    return usage.describe_sharding(x.shape, piece, sharding.num_devices)
+    return usage.describe_sharding(x.shape, shard, sharding.num_devices)

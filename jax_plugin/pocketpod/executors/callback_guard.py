@@ -38,7 +38,7 @@ class CallbackGuard:
         ]
 
     def guard_runner(self, runner: Runner) -> Runner:
-        """A runner whose `start` returns when the run has ended, or raises for its callback."""
+        """Returns a runner whose `start` waits for the run's end, and raises if a callback did."""
 
         def start(arguments: list[jax.Array], _with_token: bool) -> tuple[object, list[jax.Array]]:
             with self._one_run_at_a_time:

@@ -14,13 +14,13 @@ from pocketpod.executors import gloo_logging
 from pocketpod.executors.interface import Runner
 
 Groups = tuple[tuple[int, ...], ...]
-"""Places among a program's devices."""
+"""Each group lists the indices of its members among a program's devices."""
 
 _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
 
 
 class Connections:
-    """All hosts of a program have run the same ones on its devices, and know what is new."""
+    """Remembers the groups that are connected. All hosts of a group agree on that."""
 
     def __init__(self) -> None:
         self._made: set[tuple[tuple[xla.Device, ...], Groups]] = set()
@@ -28,7 +28,7 @@ class Connections:
     def before(
         self, runner: Runner, module: hlo.Message, devices: tuple[xla.Device, ...]
     ) -> Runner:
-        """A runner that first connects what `module` needs."""
+        """Returns a runner that first connects the groups of the collectives in `module`."""
         pending = sorted(_groups_in(module, len(devices)))
 
         def start(arguments: list[jax.Array], with_token: bool) -> object:

@@ -21,7 +21,7 @@ _WORDS = re.compile(
 
 @contextlib.contextmanager
 def dropped() -> Iterator[None]:
-    """For one thread at a time.
+    """Drops what Gloo prints within the block. Only one thread at a time may use it.
 
     If other C code prints meanwhile, all of it is passed on at the end, Gloo's part too.
     """

@@ -29,14 +29,14 @@ def without(options: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
 
 
 def drop_from_xla_flags() -> None:
-    """XLA aborts the process over a flag that it does not know."""
+    """Takes the TPU's flags out of XLA_FLAGS, since XLA aborts over one that it does not know."""
     if names := _FLAG.findall(os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = _FLAG.sub("", os.environ["XLA_FLAGS"]).strip()
         _note(names)
 
 
 def _note(names: Sequence[str]) -> None:
-    """Once in a process. It is no warning, which a filter could turn into an error."""
+    """Prints a note, once in a process. A warning could be turned into an error by a filter."""
     if names and _noted.acquire(blocking=False):
         more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
         listed = ", ".join(names[:_MOST_NAMED]) + more

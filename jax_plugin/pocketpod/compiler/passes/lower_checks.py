@@ -53,7 +53,7 @@ def _checks_in(parent: ir.Operation) -> list[ir.Operation]:
 def _with_sites(module: ir.Module) -> list[tuple[ir.Operation, ir.Operation]]:
     """Returns each check with the op that has the user's line.
 
-    JAX calls one stand-in from all lines that have the same op, so each call gets a copy of it.
+    JAX calls one emulating function from all lines that have the same op, so each call gets a copy.
     """
     symbols = ir.SymbolTable(module.operation)
     sites: dict[ir.Operation, ir.Operation] = {}
