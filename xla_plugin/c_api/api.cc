@@ -46,7 +46,7 @@ void Fill(Table& table) {
   Bind(api.PJRT_Plugin_Initialize, [](auto& /*args*/) { Installed(); });
   Bind(api.PJRT_Plugin_Attributes, [](auto& args) {
     args.num_attributes = 0;  // jaxlib aborts on an error from here.
-    if (installation) Answer(Installed().attributes, args.attributes, args.num_attributes);
+    if (installation) SetOutput(Installed().attributes, args.attributes, args.num_attributes);
   });
   AddBufferFunctions(api);
   AddClientFunctions(api);

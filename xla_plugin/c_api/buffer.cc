@@ -4,7 +4,7 @@
 #include "xla_plugin/c_api/handles.h"
 #include "xla_plugin/c_api/shapes.h"
 #include "xla_plugin/c_api/table.h"
-#include "xla_plugin/runtime/handover.h"
+#include "xla_plugin/runtime/scoped_hooks.h"
 
 namespace pocketpod::c_api {
 namespace {
@@ -13,7 +13,7 @@ Buffer& Unwrap(const PJRT_Buffer* handle) { return *handle->buffer; }
 
 void BufferIsDeleted(PJRT_Buffer_IsDeleted_Args& args) {
   const Buffer& buffer = Unwrap(args.buffer);
-  ScopedBufferCapture::Show(buffer, buffer.memory().device_id());
+  ScopedBufferCapture::Notify(buffer, buffer.memory().device_id());
   args.is_deleted = buffer.is_deleted();
 }
 
@@ -22,8 +22,8 @@ void BufferGetMemoryLayout(PJRT_Buffer_GetMemoryLayout_Args& args) {
   PJRT_Buffer_MemoryLayout_Tiled& tiled = args.layout.tiled;
   tiled = {};
   tiled.struct_size = PJRT_Buffer_MemoryLayout_Tiled_STRUCT_SIZE;
-  Answer(Unwrap(args.buffer).shape().minor_to_major(), tiled.minor_to_major,
-         tiled.minor_to_major_size);
+  SetOutput(Unwrap(args.buffer).shape().minor_to_major(), tiled.minor_to_major,
+            tiled.minor_to_major_size);
 }
 
 void BufferToHostBuffer(PJRT_Buffer_ToHostBuffer_Args& args) {
@@ -59,12 +59,12 @@ void AddBufferFunctions(PJRT_Api& api) {
   Bind(api.PJRT_Buffer_ElementType,
        [](auto& args) { args.type = ToBufferType(Unwrap(args.buffer).shape().type()); });
   Bind(api.PJRT_Buffer_Dimensions,
-       [](auto& args) { Answer(Unwrap(args.buffer).shape().dims(), args.dims, args.num_dims); });
+       [](auto& args) { SetOutput(Unwrap(args.buffer).shape().dims(), args.dims, args.num_dims); });
   Bind(api.PJRT_Buffer_UnpaddedDimensions, [](auto& args) {
-    Answer(Unwrap(args.buffer).shape().dims(), args.unpadded_dims, args.num_dims);
+    SetOutput(Unwrap(args.buffer).shape().dims(), args.unpadded_dims, args.num_dims);
   });
   Bind(api.PJRT_Buffer_DynamicDimensionIndices, [](auto& args) {
-    Answer(std::span<const size_t>(), args.dynamic_dim_indices, args.num_dynamic_dims);
+    SetOutput(std::span<const size_t>(), args.dynamic_dim_indices, args.num_dynamic_dims);
   });
   Bind<BufferGetMemoryLayout>(api.PJRT_Buffer_GetMemoryLayout);
   Bind(api.PJRT_Buffer_OnDeviceSizeInBytes,

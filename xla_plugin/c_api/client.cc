@@ -30,12 +30,12 @@ void ClientCreate(PJRT_Client_Create_Args& args) {
 
 void ClientLookupAddressableDevice(PJRT_Client_LookupAddressableDevice_Args& args) {
   const int index = args.local_hardware_id;
-  const Share& share = args.client->client.share();
-  if (index < 0 || index >= share.devices) {
+  const DeviceOwnership& ownership = args.client->client.ownership();
+  if (index < 0 || index >= ownership.devices_per_process) {
     throw Error(Code::kInvalidArgument, "There is no local device ", index, " among ",
-                share.devices, ".");
+                ownership.devices_per_process, ".");
   }
-  args.addressable_device = &args.client->devices[share.first() + index];
+  args.addressable_device = &args.client->devices[ownership.first_local() + index];
 }
 
 void ClientDefaultDeviceAssignment(PJRT_Client_DefaultDeviceAssignment_Args& args) {
@@ -81,27 +81,27 @@ void AddClientFunctions(PJRT_Api& api) {
   Bind<ClientCreate>(api.PJRT_Client_Create);
   Bind(api.PJRT_Client_Destroy, [](auto& args) { delete args.client; });
   Bind(api.PJRT_Client_PlatformName,
-       [](auto& args) { Answer(kPlatformName, args.platform_name, args.platform_name_size); });
+       [](auto& args) { SetOutput(kPlatformName, args.platform_name, args.platform_name_size); });
   Bind(api.PJRT_Client_PlatformVersion, [](auto& args) {
-    Answer(kPlatformVersion, args.platform_version, args.platform_version_size);
+    SetOutput(kPlatformVersion, args.platform_version, args.platform_version_size);
   });
   Bind(api.PJRT_Client_ProcessIndex,
-       [](auto& args) { args.process_index = args.client->client.share().process; });
+       [](auto& args) { args.process_index = args.client->client.ownership().process; });
   Bind(api.PJRT_Client_TopologyDescription,
        [](auto& args) { args.topology = &args.client->description; });
 
   Bind(api.PJRT_Client_Devices,
-       [](auto& args) { Answer(args.client->devices, args.devices, args.num_devices); });
+       [](auto& args) { SetOutput(args.client->devices, args.devices, args.num_devices); });
   Bind(api.PJRT_Client_AddressableDevices, [](auto& args) {
-    const Share& share = args.client->client.share();
-    args.addressable_devices = args.client->devices.data() + share.first();
-    args.num_addressable_devices = share.devices;
+    const DeviceOwnership& ownership = args.client->client.ownership();
+    args.addressable_devices = args.client->devices.data() + ownership.first_local();
+    args.num_addressable_devices = ownership.devices_per_process;
   });
   Bind(api.PJRT_Client_AddressableMemories, [](auto& args) {
-    const Share& share = args.client->client.share();
+    const DeviceOwnership& ownership = args.client->client.ownership();
     args.addressable_memories =
-        args.client->memories.data() + Memory::Id(share.first(), MemoryKind::kDevice);
-    args.num_addressable_memories = share.devices * kMemoryKindNames.size();
+        args.client->memories.data() + Memory::Id(ownership.first_local(), MemoryKind::kDevice);
+    args.num_addressable_memories = ownership.devices_per_process * kMemoryKindNames.size();
   });
   Bind(api.PJRT_Client_LookupDevice, [](auto& args) {
     args.device = &args.client->devices[args.client->client.IndexOfDevice(args.id)];
@@ -135,7 +135,7 @@ PJRT_Client::PJRT_Client(const pocketpod::TopologySpec& spec,
                          const pocketpod::Client::Limits& limits)
     : client(pocketpod::c_api::InstalledRuntime(), std::make_shared<pocketpod::Topology>(spec),
              limits),
-      description(client.shared_topology(), client.share()) {
+      description(client.shared_topology(), client.ownership()) {
   for (int index = 0; std::cmp_less(index, description.devices.size()); ++index) {
     PJRT_Device& device = devices.Add(*this, index);
     for (const std::string_view kind : pocketpod::kMemoryKindNames) {

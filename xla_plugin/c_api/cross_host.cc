@@ -49,7 +49,7 @@ void Receive(PJRT_Transfers_PJRT_Client_CrossHostReceiveBuffers_Args& args) {
 }
 
 // jaxlib falls back on the extension's older functions only if the newer ones are missing.
-Status Older() {
+Status LegacyTransferError() {
   return {Code::kUnimplemented,
           "pocketpod has CrossHostSendBuffers and CrossHostReceiveBuffers, "
           "and no transfers by descriptor."};
@@ -61,10 +61,11 @@ void AddCrossHostFunctions(PJRT_CrossHostTransfers_Extension& transfers) {
   Bind<Send>(transfers.PJRT_Transfers_PJRT_Client_CrossHostSendBuffers);
   Bind<Receive>(transfers.PJRT_Transfers_PJRT_Client_CrossHostReceiveBuffers);
   transfers.PJRT_Transfers_PJRT_Client_MakeCrossHostReceiveBuffers = [](auto* /*args*/) {
-    return ToError(Older());
+    return ToError(LegacyTransferError());
   };
   transfers.PJRT_Transfers_PJRT_Buffer_CopyToRemoteDevice = [](auto* args) {
-    args->on_done.on_done(ToError(Older()), /*sends_were_enqueued=*/false, args->on_done.user_arg);
+    args->on_done.on_done(ToError(LegacyTransferError()), /*sends_were_enqueued=*/false,
+                          args->on_done.user_arg);
   };
 }
 

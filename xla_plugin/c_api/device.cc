@@ -13,7 +13,7 @@ Memory& DeviceMemory(const PJRT_Device* device) {
 }
 
 void DeviceMemoryStats(PJRT_Device_MemoryStats_Args& args) {
-  const MemoryStats stats = DeviceMemory(args.device).ledger().stats();
+  const MemoryStats stats = DeviceMemory(args.device).account().stats();
   ZeroFrom(args, args.bytes_in_use);
   args.bytes_in_use = stats.bytes_in_use;
   args.peak_bytes_in_use = stats.peak_bytes_in_use;
@@ -34,17 +34,17 @@ void AddDeviceFunctions(PJRT_Api& api) {
   Bind(api.PJRT_Device_GetDescription,
        [](auto& args) { args.device_description = &Description(args.device); });
   Bind(api.PJRT_Device_GetAttributes, [](auto& args) {
-    Answer(Description(args.device).attributes, args.attributes, args.num_attributes);
+    SetOutput(Description(args.device).attributes, args.attributes, args.num_attributes);
     args.device_attributes = nullptr;
     args.attributes_deleter = KeepAlive;
   });
   Bind(api.PJRT_Device_IsAddressable, [](auto& args) {
-    args.is_addressable = args.device->client.client.share().Has(args.device->index);
+    args.is_addressable = args.device->client.client.ownership().IsLocal(args.device->index);
   });
   Bind(api.PJRT_Device_LocalHardwareId, [](auto& args) {
-    const Share& share = args.device->client.client.share();
+    const DeviceOwnership& ownership = args.device->client.client.ownership();
     const int index = args.device->index;
-    args.local_hardware_id = share.Has(index) ? index - share.first() : -1;
+    args.local_hardware_id = ownership.IsLocal(index) ? index - ownership.first_local() : -1;
   });
   Bind(api.PJRT_Device_AddressableMemories, [](auto& args) {
     args.memories = args.device->client.memories.data() + DeviceMemory(args.device).id();
@@ -55,7 +55,7 @@ void AddDeviceFunctions(PJRT_Api& api) {
   });
   Bind<DeviceMemoryStats>(api.PJRT_Device_MemoryStats);
   Bind(api.PJRT_Device_ClearMemoryStats,
-       [](auto& args) { DeviceMemory(args.device).ledger().ResetPeak(); });
+       [](auto& args) { DeviceMemory(args.device).account().ResetPeak(); });
 }
 
 }  // namespace pocketpod::c_api

@@ -19,7 +19,7 @@ constexpr PJRT_Error_FunctionTable kErrorFunctions = {
     .extension_start = nullptr,
     .destroy = [](PJRT_Error* error) { delete static_cast<ErrorHandle*>(error); },
     .message = [](const PJRT_Error* error, const char** message,
-                  size_t* size) { Answer(StatusOf(error).message, *message, *size); },
+                  size_t* size) { SetOutput(StatusOf(error).message, *message, *size); },
     .get_code =
         [](const PJRT_Error* error) { return static_cast<PJRT_Error_Code>(StatusOf(error).code); },
     // Our errors carry no payloads.

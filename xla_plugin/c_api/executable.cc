@@ -6,7 +6,7 @@
 #include "xla_plugin/c_api/handles.h"
 #include "xla_plugin/c_api/shapes.h"
 #include "xla_plugin/c_api/table.h"
-#include "xla_plugin/runtime/handover.h"
+#include "xla_plugin/runtime/scoped_hooks.h"
 
 namespace pocketpod::c_api {
 namespace {
@@ -16,7 +16,7 @@ void ExecutableOptimizedProgram(PJRT_Executable_OptimizedProgram_Args& args) {
   constexpr std::string_view kFormat = "hlo_with_config";
   const std::string& code = args.executable->info.hlo_module_with_config;
   PJRT_Program& program = *args.program;
-  Answer(kFormat, program.format, program.format_size);
+  SetOutput(kFormat, program.format, program.format_size);
   if (program.code != nullptr) {
     if (program.code_size < code.size()) {
       throw Error(Code::kInvalidArgument, "The program needs ", code.size(), " bytes, not ",
@@ -29,7 +29,7 @@ void ExecutableOptimizedProgram(PJRT_Executable_OptimizedProgram_Args& args) {
 
 void ExecutableGetCompiledMemoryStats(PJRT_Executable_GetCompiledMemoryStats_Args& args) {
   const ProgramInfo& info = args.executable->info;
-  ScopedProgramCapture::Show(args.executable->program);
+  ScopedProgramCapture::Notify(args.executable->program);
   ZeroFrom(args, args.generated_code_size_in_bytes);
   args.generated_code_size_in_bytes = info.device_memory.code;
   args.argument_size_in_bytes = info.device_memory.arguments;
@@ -47,18 +47,18 @@ void ExecutableGetCompiledMemoryStats(PJRT_Executable_GetCompiledMemoryStats_Arg
 void ExecutableSerialize(PJRT_Executable_Serialize_Args& args) {
   args.serialized_executable = new PJRT_SerializedExecutable{args.executable->program->Serialize()};
   args.serialized_executable_deleter = [](PJRT_SerializedExecutable* bytes) { delete bytes; };
-  Answer(args.serialized_executable->bytes, args.serialized_bytes, args.serialized_bytes_size);
+  SetOutput(args.serialized_executable->bytes, args.serialized_bytes, args.serialized_bytes_size);
 }
 
-void AnswerShardings(const StringList& list, auto& args, size_t& count) {
+void SetShardings(const StringList& list, auto& args, size_t& count) {
   // Null stands for a program that is not partitioned.
   args.shardings = list.starts.empty() ? nullptr : list.starts.data();
-  Answer(list.sizes, args.sharding_sizes, count);
+  SetOutput(list.sizes, args.sharding_sizes, count);
 }
 
-void AnswerMemoryKinds(const StringList& list, auto& args, size_t& count) {
+void SetMemoryKinds(const StringList& list, auto& args, size_t& count) {
   args.memory_kinds = list.starts.data();
-  Answer(list.sizes, args.memory_kind_sizes, count);
+  SetOutput(list.sizes, args.memory_kind_sizes, count);
 }
 
 }  // namespace
@@ -66,32 +66,32 @@ void AnswerMemoryKinds(const StringList& list, auto& args, size_t& count) {
 void AddExecutableFunctions(PJRT_Api& api, PJRT_Shardings_Extension& shardings) {
   Bind(api.PJRT_Compile, [](auto& args) {
     args.executable = new PJRT_Executable(
-        InstalledRuntime().engine().CompileOnly(ToSource(args), *args.topology->topology));
+        InstalledRuntime().engine().CompileOnly(ToProgramSource(args), *args.topology->topology));
   });
   Bind(api.PJRT_Executable_Destroy, [](auto& args) { delete args.executable; });
   Bind<ExecutableSerialize>(api.PJRT_Executable_Serialize);
 
   Bind(api.PJRT_Executable_Name, [](auto& args) {
-    Answer(args.executable->info.name, args.executable_name, args.executable_name_size);
+    SetOutput(args.executable->info.name, args.executable_name, args.executable_name_size);
   });
   Bind(api.PJRT_Executable_Fingerprint, [](auto& args) {
-    Answer(args.executable->info.fingerprint, args.executable_fingerprint,
-           args.executable_fingerprint_size);
+    SetOutput(args.executable->info.fingerprint, args.executable_fingerprint,
+              args.executable_fingerprint_size);
   });
   Bind(api.PJRT_Executable_NumReplicas,
        [](auto& args) { args.num_replicas = args.executable->info.replicas; });
   Bind(api.PJRT_Executable_NumPartitions,
        [](auto& args) { args.num_partitions = args.executable->info.partitions; });
   Bind(api.PJRT_Executable_GetCompileOptions, [](auto& args) {
-    Answer(args.executable->info.compile_options, args.serialized_bytes,
-           args.serialized_bytes_size);
+    SetOutput(args.executable->info.compile_options, args.serialized_bytes,
+              args.serialized_bytes_size);
     args.serialized_compile_options = nullptr;
     args.serialized_compile_options_deleter = KeepAlive;
   });
   Bind<ExecutableOptimizedProgram>(api.PJRT_Executable_OptimizedProgram);
 
   Bind(api.PJRT_Executable_GetCostAnalysis,
-       [](auto& args) { Answer(args.executable->costs, args.properties, args.num_properties); });
+       [](auto& args) { SetOutput(args.executable->costs, args.properties, args.num_properties); });
   Bind<ExecutableGetCompiledMemoryStats>(api.PJRT_Executable_GetCompiledMemoryStats);
   Bind(api.PJRT_Executable_SizeOfGeneratedCodeInBytes,
        [](auto& args) { args.size_in_bytes = args.executable->info.device_memory.code; });
@@ -104,37 +104,37 @@ void AddExecutableFunctions(PJRT_Api& api, PJRT_Shardings_Extension& shardings) 
   });
   Bind(api.PJRT_Executable_OutputDimensions, [](auto& args) {
     args.dims = args.executable->results.dims.data();
-    Answer(args.executable->results.ranks, args.dim_sizes, args.num_outputs);
+    SetOutput(args.executable->results.ranks, args.dim_sizes, args.num_outputs);
   });
   Bind(api.PJRT_Executable_ParameterMemoryKinds, [](auto& args) {
-    AnswerMemoryKinds(args.executable->parameters.memory_kinds, args, args.num_parameters);
+    SetMemoryKinds(args.executable->parameters.memory_kinds, args, args.num_parameters);
   });
   Bind(api.PJRT_Executable_OutputMemoryKinds, [](auto& args) {
-    AnswerMemoryKinds(args.executable->results.memory_kinds, args, args.num_outputs);
+    SetMemoryKinds(args.executable->results.memory_kinds, args, args.num_outputs);
   });
   Bind(shardings.PJRT_Shardings_PJRT_Executable_ParameterShardings, [](auto& args) {
-    AnswerShardings(args.executable->parameters.shardings, args, args.num_parameters);
+    SetShardings(args.executable->parameters.shardings, args, args.num_parameters);
   });
   Bind(shardings.PJRT_Shardings_PJRT_Executable_OutputShardings, [](auto& args) {
-    AnswerShardings(args.executable->results.shardings, args, args.num_outputs);
+    SetShardings(args.executable->results.shardings, args, args.num_outputs);
   });
 }
 
 }  // namespace pocketpod::c_api
 
-PJRT_Executable::Ports::Ports(const std::vector<pocketpod::ArraySpec>& ports,
-                              const std::vector<std::string>& shardings) {
-  for (const pocketpod::ArraySpec& port : ports) {
-    types.push_back(pocketpod::c_api::ToBufferType(port.shape->type()));
-    dims.insert(dims.end(), port.shape->dims().begin(), port.shape->dims().end());
-    ranks.push_back(port.shape->dims().size());
-    memory_kinds.Add(Name(port.memory_kind));
-    layouts.Add(*port.shape);
+PJRT_Executable::ArrayMetadata::ArrayMetadata(const std::vector<pocketpod::ArraySpec>& specs,
+                                              const std::vector<std::string>& shardings) {
+  for (const pocketpod::ArraySpec& spec : specs) {
+    types.push_back(pocketpod::c_api::ToBufferType(spec.shape->type()));
+    dims.insert(dims.end(), spec.shape->dims().begin(), spec.shape->dims().end());
+    ranks.push_back(spec.shape->dims().size());
+    memory_kinds.Add(Name(spec.memory_kind));
+    layouts.Add(*spec.shape);
   }
   for (const std::string& sharding : shardings) this->shardings.Add(sharding);
 }
 
-PJRT_Executable::PJRT_Executable(std::shared_ptr<const pocketpod::Program> program)
+PJRT_Executable::PJRT_Executable(std::shared_ptr<const pocketpod::CompiledProgram> program)
     : program(std::move(program)),
       info(this->program->info()),
       parameters(info.parameters, info.parameter_shardings),

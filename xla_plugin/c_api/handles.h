@@ -102,8 +102,9 @@ struct PJRT_DeviceDescription {
 struct PJRT_TopologyDescription {
   // The devices of an attached pod belong to the processes that `share` it, and those of any other
   // to their hosts.
-  explicit PJRT_TopologyDescription(std::shared_ptr<const pocketpod::Topology> pod,
-                                    std::optional<pocketpod::Share> share = std::nullopt);
+  explicit PJRT_TopologyDescription(
+      std::shared_ptr<const pocketpod::Topology> pod,
+      std::optional<pocketpod::DeviceOwnership> ownership = std::nullopt);
 
   std::shared_ptr<const pocketpod::Topology> topology;
   pocketpod::c_api::HandleList<PJRT_DeviceDescription> devices;
@@ -145,9 +146,9 @@ struct PJRT_Layouts_MemoryLayout {
 
 struct PJRT_Executable {
   // The program's parameters or its results.
-  struct Ports {
-    Ports(const std::vector<pocketpod::ArraySpec>& ports,
-          const std::vector<std::string>& shardings);
+  struct ArrayMetadata {
+    ArrayMetadata(const std::vector<pocketpod::ArraySpec>& specs,
+                  const std::vector<std::string>& shardings);
 
     std::vector<PJRT_Buffer_Type> types;
     std::vector<int64_t> dims;
@@ -157,12 +158,12 @@ struct PJRT_Executable {
     pocketpod::c_api::HandleList<PJRT_Layouts_MemoryLayout> layouts;
   };
 
-  explicit PJRT_Executable(std::shared_ptr<const pocketpod::Program> program);
+  explicit PJRT_Executable(std::shared_ptr<const pocketpod::CompiledProgram> program);
 
-  std::shared_ptr<const pocketpod::Program> program;
+  std::shared_ptr<const pocketpod::CompiledProgram> program;
   const pocketpod::ProgramInfo& info;
-  Ports parameters;
-  Ports results;
+  ArrayMetadata parameters;
+  ArrayMetadata results;
   pocketpod::c_api::NamedValues costs;
 };
 
@@ -171,7 +172,8 @@ struct PJRT_SerializedExecutable {
 };
 
 struct PJRT_LoadedExecutable {
-  PJRT_LoadedExecutable(PJRT_Client& client, std::shared_ptr<const pocketpod::Program> program);
+  PJRT_LoadedExecutable(PJRT_Client& client,
+                        std::shared_ptr<const pocketpod::CompiledProgram> program);
 
   PJRT_Client& client;
   pocketpod::Executable executable;

@@ -7,7 +7,7 @@ namespace pocketpod::c_api {
 void AddLayoutFunctions(PJRT_Layouts_Extension& layouts) {
   Bind(layouts.PJRT_Layouts_MemoryLayout_Destroy, [](auto& args) { delete args.layout; });
   Bind(layouts.PJRT_Layouts_MemoryLayout_Serialize, [](auto& args) {
-    Answer(args.layout->text, args.serialized_bytes, args.serialized_bytes_size);
+    SetOutput(args.layout->text, args.serialized_bytes, args.serialized_bytes_size);
     args.serialized_layout = nullptr;
     args.serialized_layout_deleter = KeepAlive;
   });

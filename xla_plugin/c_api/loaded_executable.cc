@@ -67,7 +67,7 @@ void AddLoadedExecutableFunctions(PJRT_Api& api) {
   Bind(api.PJRT_Client_Compile, [](auto& args) {
     const Client& client = args.client->client;
     args.executable = new PJRT_LoadedExecutable(
-        *args.client, client.runtime().engine().Compile(ToSource(args), client.topology()));
+        *args.client, client.runtime().engine().Compile(ToProgramSource(args), client.topology()));
   });
   Bind(api.PJRT_Client_Load, [](auto& args) {
     args.loaded_executable = Load(*args.client, args.executable->program->Serialize(),
@@ -85,19 +85,19 @@ void AddLoadedExecutableFunctions(PJRT_Api& api) {
     args.executable = new PJRT_Executable(args.loaded_executable->executable.program());
   });
   Bind(api.PJRT_LoadedExecutable_Fingerprint, [](auto& args) {
-    Answer(Info(args.executable).fingerprint, args.executable_fingerprint,
-           args.executable_fingerprint_size);
+    SetOutput(Info(args.executable).fingerprint, args.executable_fingerprint,
+              args.executable_fingerprint_size);
   });
   Bind(api.PJRT_LoadedExecutable_AddressableDevices, [](auto& args) {
-    Answer(args.executable->devices, args.addressable_devices, args.num_addressable_devices);
+    SetOutput(args.executable->devices, args.addressable_devices, args.num_addressable_devices);
   });
   Bind(api.PJRT_LoadedExecutable_AddressableDeviceLogicalIds, [](auto& args) {
     args.addressable_device_logical_ids = args.executable->logical_ids.data();
     args.num_addressable_device_logical_ids = args.executable->logical_ids.size();
   });
   Bind(api.PJRT_LoadedExecutable_GetDeviceAssignment, [](auto& args) {
-    Answer(Info(args.executable).device_assignment, args.serialized_bytes,
-           args.serialized_bytes_size);
+    SetOutput(Info(args.executable).device_assignment, args.serialized_bytes,
+              args.serialized_bytes_size);
     args.serialized_device_assignment = nullptr;
     args.serialized_device_assignment_deleter = KeepAlive;
   });
@@ -105,8 +105,8 @@ void AddLoadedExecutableFunctions(PJRT_Api& api) {
 
 }  // namespace pocketpod::c_api
 
-PJRT_LoadedExecutable::PJRT_LoadedExecutable(PJRT_Client& client,
-                                             std::shared_ptr<const pocketpod::Program> program)
+PJRT_LoadedExecutable::PJRT_LoadedExecutable(
+    PJRT_Client& client, std::shared_ptr<const pocketpod::CompiledProgram> program)
     : client(client), executable(client.client, std::move(program)) {
   const int partitions = executable.program()->info().partitions;
   for (const int index : executable.devices()) devices.push_back(&client.devices[index]);

@@ -39,16 +39,16 @@ MemoryHandle::MemoryHandle(Memory& memory, PJRT_Device& device)
 void AddMemoryFunctions(PJRT_Api& api) {
   Bind(api.PJRT_Memory_Id, [](auto& args) { args.id = MemoryHandle::Of(args.memory).memory.id(); });
   Bind(api.PJRT_Memory_Kind, [](auto& args) {
-    Answer(Name(MemoryHandle::Of(args.memory).memory.kind()), args.kind, args.kind_size);
+    SetOutput(Name(MemoryHandle::Of(args.memory).memory.kind()), args.kind, args.kind_size);
   });
   Bind(api.PJRT_Memory_Kind_Id, [](auto& args) {
     args.kind_id = static_cast<int>(MemoryHandle::Of(args.memory).memory.kind());
   });
   Bind(api.PJRT_Memory_DebugString, [](auto& args) {
-    Answer(MemoryHandle::Of(args.memory).name, args.debug_string, args.debug_string_size);
+    SetOutput(MemoryHandle::Of(args.memory).name, args.debug_string, args.debug_string_size);
   });
   Bind(api.PJRT_Memory_ToString, [](auto& args) {
-    Answer(MemoryHandle::Of(args.memory).name, args.to_string, args.to_string_size);
+    SetOutput(MemoryHandle::Of(args.memory).name, args.to_string, args.to_string_size);
   });
   Bind(api.PJRT_Memory_AddressableByDevices, [](auto& args) {
     args.devices = &MemoryHandle::Of(args.memory).device;

@@ -52,7 +52,7 @@ inline Status ToStatus(PJRT_Error_Code code, const char* message, size_t size) {
 }
 
 // The program and the options among a compile function's arguments.
-Source ToSource(const auto& args) {
+ProgramSource ToProgramSource(const auto& args) {
   return {.format = {args.program->format, args.program->format_size},
           .code = {args.program->code, args.program->code_size},
           .compile_options = {args.compile_options, args.compile_options_size}};
@@ -61,7 +61,7 @@ Source ToSource(const auto& args) {
 // An older caller's struct is shorter than ours. So `function` gets a copy in which the later
 // fields are zero, and only the caller's part is copied back.
 template <typename Args, typename Function>
-void CallWithWhole(Args& args, Function function) {
+void CallWithFullStruct(Args& args, Function function) {
   const size_t size = args.struct_size;
   if (size >= sizeof(Args)) return function(args);
   // No version lacks the first field after `struct_size` and `extension_start`.
@@ -77,7 +77,9 @@ void CallWithWhole(Args& args, Function function) {
 // Puts a lambda without captures into `slot`. What it throws becomes the function's PJRT_Error.
 template <typename Args, typename Function>
 void Bind(PJRT_Error* (*&slot)(Args*), Function /*function*/) {
-  slot = [](Args* args) { return ToError(Catch([args] { CallWithWhole(*args, Function()); })); };
+  slot = [](Args* args) {
+    return ToError(Catch([args] { CallWithFullStruct(*args, Function()); }));
+  };
 }
 
 // The same for a named function.
@@ -88,7 +90,7 @@ void Bind(PJRT_Error* (*&slot)(Args*)) {
 
 // Answers with a pointer and a size. `values` must outlive the call.
 template <typename Values, typename Pointer>
-void Answer(const Values& values, Pointer& data, size_t& size) {
+void SetOutput(const Values& values, Pointer& data, size_t& size) {
   data = values.data();
   size = values.size();
 }

@@ -59,23 +59,23 @@ void AddDeviceDescriptionFunctions(PJRT_Api& api, PJRT_MemoryDescriptions_Extens
     args.process_index = single_process_scopes > 0 ? 0 : args.device_description->process_index;
   });
   Bind(api.PJRT_DeviceDescription_Attributes, [](auto& args) {
-    Answer(args.device_description->attributes, args.attributes, args.num_attributes);
+    SetOutput(args.device_description->attributes, args.attributes, args.num_attributes);
   });
   Bind(api.PJRT_DeviceDescription_Kind, [](auto& args) {
-    Answer(args.device_description->kind, args.device_kind, args.device_kind_size);
+    SetOutput(args.device_description->kind, args.device_kind, args.device_kind_size);
   });
   Bind(api.PJRT_DeviceDescription_DebugString, [](auto& args) {
-    Answer(args.device_description->short_name, args.debug_string, args.debug_string_size);
+    SetOutput(args.device_description->short_name, args.debug_string, args.debug_string_size);
   });
   Bind(api.PJRT_DeviceDescription_ToString, [](auto& args) {
-    Answer(args.device_description->long_name, args.to_string, args.to_string_size);
+    SetOutput(args.device_description->long_name, args.to_string, args.to_string_size);
   });
   Bind(memories.PJRT_DeviceDescription_MemoryDescriptions, [](auto& args) {
-    Answer(kMemoryList, args.memory_descriptions, args.num_memory_descriptions);
+    SetOutput(kMemoryList, args.memory_descriptions, args.num_memory_descriptions);
     args.default_memory_index = 0;
   });
   Bind(memories.PJRT_MemoryDescription_Kind, [](auto& args) {
-    Answer(Name(args.memory_description->kind), args.kind, args.kind_size);
+    SetOutput(Name(args.memory_description->kind), args.kind, args.kind_size);
     args.kind_id = static_cast<int>(args.memory_description->kind);
   });
 }
@@ -96,24 +96,25 @@ void AddTopologyFunctions(PJRT_Api& api, PJRT_MemoryDescriptions_Extension& memo
   });
   Bind(api.PJRT_TopologyDescription_Destroy, [](auto& args) { delete args.topology; });
   Bind(api.PJRT_TopologyDescription_Serialize, [](auto& args) {
-    Answer(args.topology->serialized, args.serialized_bytes, args.serialized_bytes_size);
+    SetOutput(args.topology->serialized, args.serialized_bytes, args.serialized_bytes_size);
     args.serialized_topology = nullptr;
     args.serialized_topology_deleter = KeepAlive;
   });
   Bind(api.PJRT_TopologyDescription_Fingerprint,
        [](auto& args) { args.fingerprint = Fingerprint(args.topology->topology->spec()); });
   Bind(api.PJRT_TopologyDescription_PlatformName,
-       [](auto& args) { Answer(kPlatformName, args.platform_name, args.platform_name_size); });
+       [](auto& args) { SetOutput(kPlatformName, args.platform_name, args.platform_name_size); });
   Bind(api.PJRT_TopologyDescription_PlatformVersion, [](auto& args) {
-    Answer(kPlatformVersion, args.platform_version, args.platform_version_size);
+    SetOutput(kPlatformVersion, args.platform_version, args.platform_version_size);
   });
   Bind(api.PJRT_TopologyDescription_GetDeviceDescriptions, [](auto& args) {
-    Answer(args.topology->devices, args.descriptions, args.num_descriptions);
+    SetOutput(args.topology->devices, args.descriptions, args.num_descriptions);
   });
-  Bind(api.PJRT_TopologyDescription_Attributes,
-       [](auto& args) { Answer(args.topology->attributes, args.attributes, args.num_attributes); });
+  Bind(api.PJRT_TopologyDescription_Attributes, [](auto& args) {
+    SetOutput(args.topology->attributes, args.attributes, args.num_attributes);
+  });
   Bind(api.PJRT_TopologyDescription_GetMemorySpaceKindIds, [](auto& args) {
-    Answer(kMemoryKindIds, args.memory_space_kind_ids, args.num_memory_space_kind_ids);
+    SetOutput(kMemoryKindIds, args.memory_space_kind_ids, args.num_memory_space_kind_ids);
   });
 }
 
@@ -134,13 +135,14 @@ PJRT_DeviceDescription::PJRT_DeviceDescription(const pocketpod::Topology& topolo
                                   "), core_on_chip=", site.core_on_chip, ")")),
       attributes(pocketpod::c_api::DeviceAttributes(topology, site)) {}
 
-PJRT_TopologyDescription::PJRT_TopologyDescription(std::shared_ptr<const pocketpod::Topology> pod,
-                                                   std::optional<pocketpod::Share> share)
+PJRT_TopologyDescription::PJRT_TopologyDescription(
+    std::shared_ptr<const pocketpod::Topology> pod,
+    std::optional<pocketpod::DeviceOwnership> ownership)
     : topology(std::move(pod)),
       attributes(pocketpod::c_api::TopologyAttributes(topology->spec())),
       serialized(pocketpod::c_api::AsTopologyProto(topology->spec())) {
   for (const pocketpod::Site& site : topology->sites()) {
     const int index = static_cast<int>(devices.size());
-    devices.Add(*topology, site, share ? share->OwnerOf(index) : site.host);
+    devices.Add(*topology, site, ownership ? ownership->OwnerOf(index) : site.host);
   }
 }

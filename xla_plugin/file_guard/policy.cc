@@ -28,10 +28,10 @@ Run* CurrentRun() { return is_thread_lifted ? nullptr : guarded_run.load(); }
 using Statx = struct statx;
 
 // What the file system says of a file. The mode and the size are zero if there is none.
-class Facts : public Statx {
+class FileStat : public Statx {
  public:
-  explicit Facts(const Path& path) : Facts(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW) {}
-  explicit Facts(int descriptor) : Facts(descriptor, "", AT_EMPTY_PATH) {}
+  explicit FileStat(const Path& path) : FileStat(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW) {}
+  explicit FileStat(int descriptor) : FileStat(descriptor, "", AT_EMPTY_PATH) {}
 
   // Returns bytes that are the same for all names of a file.
   std::string_view inode() const {
@@ -39,7 +39,7 @@ class Facts : public Statx {
   }
 
  private:
-  Facts(int folder, const char* name, int flags) : Statx() {
+  FileStat(int folder, const char* name, int flags) : Statx() {
     ::statx(folder, name, flags, STATX_BASIC_STATS | STATX_BTIME, this);
     inode_ = {stx_dev_major, stx_dev_minor, stx_ino};
   }
@@ -48,45 +48,45 @@ class Facts : public Statx {
 };
 
 // Returns whether this is a regular file or a link from before the run, under whichever name.
-bool IsOld(const Run& run, const Path& path, const Facts& facts) {
+bool IsOld(const Run& run, const Path& path, const FileStat& info) {
   const auto is_early = [&](const statx_timestamp& time) {
     return time.tv_sec != 0 && (time.tv_sec * 1'000'000'000) + time.tv_nsec <= run.start;
   };
-  const bool has_birth_time = (facts.stx_mask & STATX_BTIME) != 0;
-  return (S_ISREG(facts.stx_mode) || S_ISLNK(facts.stx_mode)) &&
-         (is_early(facts.stx_ctime) || (has_birth_time && is_early(facts.stx_btime)) ||
-          run.old_files.Contains(facts.inode()) || run.old_files.Contains(path.c_str()));
+  const bool has_birth_time = (info.stx_mask & STATX_BTIME) != 0;
+  return (S_ISREG(info.stx_mode) || S_ISLNK(info.stx_mode)) &&
+         (is_early(info.stx_ctime) || (has_birth_time && is_early(info.stx_btime)) ||
+          run.old_files.Contains(info.inode()) || run.old_files.Contains(path.c_str()));
 }
 
 // Returns whether a shell has emptied the file for our output, so that /dev/stdout can be opened.
-bool IsOurOutput(const Facts& facts) {
+bool IsOurOutput(const FileStat& info) {
   return std::ranges::any_of(std::array{STDOUT_FILENO, STDERR_FILENO}, [&](int descriptor) {
-    return Facts(descriptor).inode() == facts.inode() &&
+    return FileStat(descriptor).inode() == info.inode() &&
            (fcntl(descriptor, F_GETFL) & O_APPEND) == 0;
   });
 }
 
 // Returns whether overwriting the file must be refused. An empty one has nothing to lose.
-bool HasGuardedBytes(const Run& run, const Path& path, const Facts& facts) {
+bool HasGuardedBytes(const Run& run, const Path& path, const FileStat& info) {
   // A name that the run has made may be a hard link to an old file.
-  const bool is_ours = facts.stx_nlink == 1 && run.new_names.Contains(path.c_str());
-  return facts.stx_size > 0 && IsOld(run, path, facts) && !is_ours && !IsOurOutput(facts) &&
+  const bool is_ours = info.stx_nlink == 1 && run.new_names.Contains(path.c_str());
+  return info.stx_size > 0 && IsOld(run, path, info) && !is_ours && !IsOurOutput(info) &&
          !IsDisposable(path, run.starting_folder);
 }
 
 // Notes a free or empty name as the run's, and a guarded file as old. Returns true for the latter.
-bool NoteAge(Run& run, const Path& path, const Facts& facts) {
-  if (facts.stx_size == 0) run.new_names.Insert(path.c_str());
-  if (!HasGuardedBytes(run, path, facts)) return false;
-  run.old_files.Insert(facts.inode());
+bool NoteAge(Run& run, const Path& path, const FileStat& info) {
+  if (info.stx_size == 0) run.new_names.Insert(path.c_str());
+  if (!HasGuardedBytes(run, path, info)) return false;
+  run.old_files.Insert(info.inode());
   run.old_files.Insert(path.c_str());
   return true;
 }
 
 // Returns whether `path` is a guarded file or a folder that holds one. It then names that file.
 bool FindGuarded(const Run& run, Path& path) {
-  if (const Facts facts(path); !S_ISDIR(facts.stx_mode)) {
-    return IsOld(run, path, facts) && !run.new_names.Contains(path.c_str()) &&
+  if (const FileStat info(path); !S_ISDIR(info.stx_mode)) {
+    return IsOld(run, path, info) && !run.new_names.Contains(path.c_str()) &&
            !IsDisposable(path, run.starting_folder);
   }
   DIR* const folder = opendir(path.c_str());
@@ -130,11 +130,11 @@ bool PocketpodRefusesOpen(int folder, const char* name, int flags, Refusal* refu
   Run* const run = CurrentRun();
   if (run == nullptr || (flags & (O_WRONLY | O_RDWR | O_TRUNC)) == 0) return false;
   const Path path(folder, name, Path::kFollowLink);
-  const Facts facts(path);
-  if (facts.stx_mode != 0 && !S_ISREG(facts.stx_mode)) return false;
+  const FileStat info(path);
+  if (info.stx_mode != 0 && !S_ISREG(info.stx_mode)) return false;
   const bool is_exclusive = (flags & (O_CREAT | O_EXCL)) == (O_CREAT | O_EXCL);
   const bool keeps_bytes = is_exclusive || (flags & (O_APPEND | O_TRUNC)) == O_APPEND;
-  const bool is_guarded = NoteAge(*run, path, facts);
+  const bool is_guarded = NoteAge(*run, path, info);
   return is_guarded && !keeps_bytes && Refuse("overwrite", path, *refusal);
 }
 
@@ -150,7 +150,7 @@ bool PocketpodRefusesRemoval(int folder, const char* name, const char* verb, Ref
 void PocketpodNoteAge(int folder, const char* name) {
   if (Run* const run = CurrentRun()) {
     const Path path(folder, name, Path::kFollowLink);
-    NoteAge(*run, path, Facts(path));
+    NoteAge(*run, path, FileStat(path));
   }
 }
 
@@ -159,9 +159,9 @@ void PocketpodNoteLink(int old_folder, const char* old_name, int new_folder, con
   if (run == nullptr) return;
   const Path file(old_folder, old_name, Path::kFollowLink);
   const Path link(new_folder, new_name, Path::kKeepLink);
-  if (Facts(link).stx_mode != 0) return;  // The call is going to fail.
+  if (FileStat(link).stx_mode != 0) return;  // The call is going to fail.
   run->new_names.Insert(link.c_str());
-  if (NoteAge(*run, file, Facts(file))) run->old_files.Insert(link.c_str());
+  if (NoteAge(*run, file, FileStat(file))) run->old_files.Insert(link.c_str());
 }
 
 }  // namespace pocketpod::file_guard

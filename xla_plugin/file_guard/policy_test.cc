@@ -85,7 +85,7 @@ TEST_F(PolicyTest, WhatIsNoFileIsLeftToTheSystem) {
 }
 
 TEST_F(PolicyTest, WithoutBirthTimesAFileStaysOldWhenAnotherProcessAppendsToIt) {
-  file_system = [](struct statx& facts) { facts.stx_mask &= ~STATX_BTIME; };
+  file_system = [](struct statx& info) { info.stx_mask &= ~STATX_BTIME; };
   const auto append = [&] {
     PocketpodStopGuard();
     const bool has_joined = PocketpodStartGuard(start_, id_) == id_;
@@ -112,7 +112,7 @@ TEST_F(PolicyTest, TheGuardNeedsNoDescriptor) {
 }
 
 TEST_F(PolicyTest, AFileStaysNewOnAServerWhoseClockIsLate) {
-  file_system = [](struct statx& facts) { facts.stx_btime.tv_sec = facts.stx_ctime.tv_sec -= 60; };
+  file_system = [](struct statx& info) { info.stx_btime.tv_sec = info.stx_ctime.tv_sec -= 60; };
   EXPECT_EQ(Open("draft"), "");
   std::ofstream("draft") << "new";
   EXPECT_EQ(Open("draft"), "");
@@ -131,11 +131,11 @@ TEST_F(PolicyTest, LiftingTheGuardFreesOnlyThatThread) {
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's --wrap asks for these names.
 extern "C" int __real_statx(int folder, const char* name, int flags, unsigned mask,
-                            struct statx* facts);
+                            struct statx* info);
 extern "C" int __wrap_statx(int folder, const char* name, int flags, unsigned mask,
-                            struct statx* facts) {
-  const int result = __real_statx(folder, name, flags, mask, facts);
-  if (result == 0 && file_system) file_system(*facts);
+                            struct statx* info) {
+  const int result = __real_statx(folder, name, flags, mask, info);
+  if (result == 0 && file_system) file_system(*info);
   return result;
 }
 // NOLINTEND(bugprone-reserved-identifier)

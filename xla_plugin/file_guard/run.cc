@@ -23,8 +23,8 @@ uint64_t Hash(std::string_view key) {
 Run* RunAt(void* memory) { return memory == MAP_FAILED ? nullptr : static_cast<Run*>(memory); }
 
 Run* Attach(int id) {
-  shmid_ds facts = {};
-  if (shmctl(id, IPC_STAT, &facts) != 0 || facts.shm_segsz != sizeof(Run)) return nullptr;
+  shmid_ds info = {};
+  if (shmctl(id, IPC_STAT, &info) != 0 || info.shm_segsz != sizeof(Run)) return nullptr;
   return RunAt(shmat(id, nullptr, 0));
 }
 

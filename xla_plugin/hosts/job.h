@@ -10,9 +10,9 @@
 #include <string>
 #include <vector>
 
-#include "xla_plugin/hosts/links.h"
-#include "xla_plugin/hosts/roll_call.h"
-#include "xla_plugin/hosts/shipping.h"
+#include "xla_plugin/hosts/control_connections.h"
+#include "xla_plugin/hosts/cross_host_transfer_manager.h"
+#include "xla_plugin/hosts/rendezvous_table.h"
 #include "xla_plugin/runtime/hosts.h"
 #include "xla_plugin/runtime/thread_pool.h"
 
@@ -24,8 +24,8 @@ class Job : public Hosts {
  public:
   struct Address {
     std::string ip;
-    uint16_t link_port = 0;
-    uint16_t shipping_port = 0;
+    uint16_t control_port = 0;
+    uint16_t transfer_port = 0;
   };
   struct Wait {
     std::vector<int> hosts;
@@ -44,10 +44,10 @@ class Job : public Hosts {
 
   int self() const override { return self_; }
   int count() const override { return static_cast<int>(members_.size()); }
-  std::shared_ptr<Event> Rendezvous(std::span<const int> peers, LaunchSignature intent) override;
-  void Send(const CrossHostTransfer& shipment, std::span<const ShardRef> windows) override;
-  std::vector<ShardRef> Receive(const CrossHostTransfer& shipment) override;
-  void Break(const Status& cause) override;
+  std::shared_ptr<Event> Rendezvous(std::span<const int> peers, LaunchSignature signature) override;
+  void Send(const CrossHostTransfer& spec, std::span<const ShardRef> shards) override;
+  std::vector<ShardRef> Receive(const CrossHostTransfer& spec) override;
+  void Abort(const Status& cause) override;
   Status failure() const override;
 
   // A meeting comes before a shipment, which comes before the end of the job.
@@ -62,7 +62,7 @@ class Job : public Hosts {
  private:
   struct Member {
     // Set once the host is leaving.
-    std::optional<uint64_t> shipments;
+    std::optional<uint64_t> transfer_count;
     bool has_left = false;
   };
   using Lock = std::unique_lock<std::mutex>;
@@ -78,22 +78,22 @@ class Job : public Hosts {
   // These need the lock.
   Status Refusal() const;
   void Broadcast(const std::string& frame) const;
-  std::vector<int> Staying() const;
+  std::vector<int> RemainingHosts() const;
 
   const int self_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Member> members_;
   Status failure_;
-  RendezvousTable roll_;
-  std::shared_ptr<Event> meeting_;
-  transfer::Deadline meeting_since_;
+  RendezvousTable rendezvous_table_;
+  std::shared_ptr<Event> rendezvous_;
+  transfer::Deadline rendezvous_since_;
   transfer::Deadline leaving_since_;
-  bool is_doomed_ = false;  // The meeting cannot succeed, and a worker is about to say so.
+  bool abort_pending_ = false;  // The meeting cannot succeed, and a worker is about to say so.
   bool is_closed_ = false;
 
-  CrossHostTransferManager shipping_;
-  Links links_;
+  CrossHostTransferManager transfer_manager_;
+  ControlConnections connections_;
   const Address address_;
   ThreadPool workers_;  // Last, so that they are joined first.
 };

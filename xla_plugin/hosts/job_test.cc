@@ -53,7 +53,7 @@ class Hosts {
   std::deque<FakePod> pods_;
 };
 
-TEST(Job, AMeetingWaitsForAllOfItsHostsAndNoOthers) {
+TEST(Job, ARendezvousWaitsForAllOfItsHostsAndNoOthers) {
   Hosts hosts(4);
   const auto first = hosts.Rendezvous(0, {1, 2}, "step");
   const auto second = hosts.Rendezvous(1, {0, 2}, "step");
@@ -65,7 +65,7 @@ TEST(Job, AMeetingWaitsForAllOfItsHostsAndNoOthers) {
   EXPECT_FALSE(hosts[0].CurrentWait());
 }
 
-TEST(Job, AHostMayComeWhileAnotherIsStillInAnEarlierMeeting) {
+TEST(Job, AHostMayArriveWhileAnotherIsStillInAnEarlierRendezvous) {
   Hosts hosts(4);
   const auto early = hosts.Rendezvous(2, {0}, "second");
   const auto first = hosts.Rendezvous(0, {1}, "first");
@@ -75,23 +75,23 @@ TEST(Job, AHostMayComeWhileAnotherIsStillInAnEarlierMeeting) {
 
 TEST(Job, ADisagreementFailsEveryHostForGood) {
   Hosts hosts(4);
-  const std::array meetings = {hosts.Rendezvous(0, {1, 2}, "train"),
-                               hosts.Rendezvous(1, {0, 2}, "eval"),
-                               hosts.Rendezvous(2, {0, 1}, "train")};
-  for (const auto& meeting : meetings) {
-    EXPECT_THAT(meeting->Wait().message,
+  const std::array events = {hosts.Rendezvous(0, {1, 2}, "train"),
+                             hosts.Rendezvous(1, {0, 2}, "eval"),
+                             hosts.Rendezvous(2, {0, 1}, "train")};
+  for (const auto& rendezvous : events) {
+    EXPECT_THAT(rendezvous->Wait().message,
                 AllOf(HasSubstr("hosts 0, 2: jit_train"), HasSubstr("host 1: jit_eval")));
   }
   EXPECT_THAT(hosts.Rendezvous(3, {0}, "later")->Wait().message, HasSubstr("host 1: jit_eval"));
 }
 
-TEST(Job, AHostThatDiesFailsMeetingsAndShipments) {
+TEST(Job, AHostThatDiesFailsRendezvousAndTransfers) {
   Hosts hosts(2);
-  const auto meeting = hosts.Rendezvous(0, {1}, "step");
+  const auto rendezvous = hosts.Rendezvous(0, {1}, "step");
   Client& client = hosts.pod(0).client;
   const Sharded expected = client.Receive({VectorShape(4)}, 2, client.memory(0));
   hosts[1].Close();
-  EXPECT_THAT(meeting->Wait().message, HasSubstr("Host 1 has crashed"));
+  EXPECT_THAT(rendezvous->Wait().message, HasSubstr("Host 1 has crashed"));
   EXPECT_FALSE(expected[0]->ready()->Wait().ok());
 }
 

@@ -33,8 +33,8 @@ struct Arrived {
 // The sender comes to no more meetings, and has no more shipments for the receiver than these.
 struct Leaving {
   static constexpr Type kType = Type::kLeaving;
-  uint64_t shipments = 0;
-  static auto Fields(auto& m) { return std::tie(m.shipments); }
+  uint64_t transfer_count = 0;
+  static auto Fields(auto& m) { return std::tie(m.transfer_count); }
 };
 
 // The sender needs nothing more, and may end the connection once it has heard this from all.

@@ -21,9 +21,9 @@ std::map<int, HostView> ViewBuffers(Runtime& runtime, const py::function& is_rea
 
 // Calls `put`, whose uploads from the `marks` of an ScopedUploadRedirect become windows onto
 // `pieces`.
-py::object AdoptPieces(Interpreter& python, const std::vector<py::array>& pieces,
-                       const std::string& element_type, const py::array& marks,
-                       const py::function& put);
+py::object RedirectUploads(Interpreter& python, const std::vector<py::array>& arrays,
+                           const std::string& element_type, const py::array& markers,
+                           const py::function& put);
 
 }  // namespace pocketpod::python
 

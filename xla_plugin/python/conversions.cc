@@ -33,21 +33,21 @@ py::tuple Tuple(const auto& values) { return py::make_tuple(values[0], values[1]
 
 }  // namespace
 
-std::vector<ArraySpec> ToArraySpecs(py::handle ports) {
+std::vector<ArraySpec> ToArraySpecs(py::handle specs) {
   std::vector<ArraySpec> converted;
-  for (const py::handle port : ports) {
-    const py::object shape = port.attr("shape");
+  for (const py::handle spec : specs) {
+    const py::object shape = spec.attr("shape");
     converted.push_back(
         {.shape = std::make_shared<Shape>(
              ElementType::Named(shape.attr("element_type").cast<std::string>()),
              shape.attr("dims").cast<std::vector<int64_t>>(),
              shape.attr("minor_to_major").cast<std::vector<int64_t>>()),
-         .memory_kind = MemoryKindNamed(port.attr("memory_kind").cast<std::string>()),
-         .form = port.attr("layout_id").cast<ArrayLayoutId>(),
-         .tiling = port.attr("tiling").cast<std::shared_ptr<Tiling>>(),
-         .donated = port.attr("donated").cast<bool>(),
-         .skipped = port.attr("skipped").cast<bool>(),
-         .name = std::make_shared<std::string>(port.attr("name").cast<std::string>())});
+         .memory_kind = MemoryKindNamed(spec.attr("memory_kind").cast<std::string>()),
+         .layout_id = spec.attr("layout_id").cast<ArrayLayoutId>(),
+         .tiling = spec.attr("tiling").cast<std::shared_ptr<Tiling>>(),
+         .donated = spec.attr("donated").cast<bool>(),
+         .skipped = spec.attr("skipped").cast<bool>(),
+         .name = std::make_shared<std::string>(spec.attr("name").cast<std::string>())});
   }
   return converted;
 }

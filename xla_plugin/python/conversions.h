@@ -14,7 +14,7 @@ namespace pocketpod::python {
 
 // From a pocketpod.engine.compiled_program.CompiledProgram.
 ProgramInfo ToProgramInfo(pybind11::handle program);
-std::vector<ArraySpec> ToArraySpecs(pybind11::handle ports);
+std::vector<ArraySpec> ToArraySpecs(pybind11::handle specs);
 
 // The arguments of pocketpod.topology.Topology and Chip.
 pybind11::dict ToPython(const Topology& topology);

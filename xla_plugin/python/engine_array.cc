@@ -6,31 +6,31 @@
 
 namespace pocketpod::python {
 
-EngineArray::EngineArray(std::shared_ptr<const Ref> read, py::object array, ArraySpec port,
-                         int64_t bytes, std::weak_ptr<const void> loan)
-    : Contents(port.form),
+EngineArray::EngineArray(std::shared_ptr<const Ref> read, py::object array, ArraySpec spec,
+                         int64_t bytes, std::weak_ptr<const void> borrowed)
+    : Contents(spec.layout_id),
       read_(std::move(read)),
       array_(read_->interpreter(), std::move(array), bytes),
-      port_(std::move(port)),
+      spec_(std::move(spec)),
       bytes_(bytes),
-      loan_(std::move(loan)) {}
+      borrowed_(std::move(borrowed)) {}
 
 EngineArray::~EngineArray() {
-  if (!loan_.expired()) array_.interpreter().Reclaim(loan_, bytes_);
+  if (!borrowed_.expired()) array_.interpreter().Reclaim(borrowed_, bytes_);
 }
 
-View EngineArray::Map(int piece) const {
-  if (!port_.tiling) return Read(piece);
+View EngineArray::Map(int shard_index) const {
+  if (!spec_.tiling) return Read(shard_index);
   const std::shared_ptr<const View> whole = ReadWhole();
-  return {port_.tiling->Tile(*whole, *port_.shape, piece), whole,
-          whole->in_place && !port_.tiling->has_replicas()};
+  return {spec_.tiling->Tile(*whole, *spec_.shape, shard_index), whole,
+          whole->in_place && !spec_.tiling->has_replicas()};
 }
 
-View EngineArray::Read(int piece) const {
+View EngineArray::Read(int shard_index) const {
   View view;
   Interpreter& python = array_.interpreter();
   const auto map = [&] {
-    const py::tuple read = Invoke(*read_, *array_, py::int_(piece));
+    const py::tuple read = Invoke(*read_, *array_, py::int_(shard_index));
     const py::array values = read[0];
     view.data = static_cast<const std::byte*>(values.data());
     view.strides.assign(values.strides(), values.strides() + values.ndim());

@@ -16,23 +16,23 @@ class EngineArray : public Contents {
  public:
   // `read` is the Runner's, and `bytes` is how much memory the array takes. An import has that
   // memory on `loan` from the plugin.
-  EngineArray(std::shared_ptr<const Ref> read, py::object array, ArraySpec port, int64_t bytes,
-              std::weak_ptr<const void> loan = {});
+  EngineArray(std::shared_ptr<const Ref> read, py::object array, ArraySpec spec, int64_t bytes,
+              std::weak_ptr<const void> borrowed = {});
   ~EngineArray() override;
 
   py::handle array() const { return *array_; }
 
-  View Map(int piece) const override;
+  View Map(int shard_index) const override;
 
  private:
-  View Read(int piece) const;
+  View Read(int shard_index) const;
   std::shared_ptr<const View> ReadWhole() const;
 
   std::shared_ptr<const Ref> read_;
   Ref array_;
-  ArraySpec port_;
+  ArraySpec spec_;
   int64_t bytes_;
-  std::weak_ptr<const void> loan_;
+  std::weak_ptr<const void> borrowed_;
   // Views of many tiles need only one call into Python. Holding it would rule out donation.
   mutable std::weak_ptr<const View> whole_;
   mutable std::mutex mutex_;

@@ -114,50 +114,50 @@ void Interpreter::Release(PyObject* object, std::optional<int64_t> bytes) {
   if (bytes) {
     const int64_t before = std::exchange(released_bytes_, released_bytes_ + *bytes + kObjectBytes);
     if (before < kUrgentBytes && released_bytes_ >= kUrgentBytes) {
-      PostChore([this] { Call([] {}); });
+      PostCleanup([this] { Call([] {}); });
     }
     return;
   }
   // Anything else may hold the user's objects. The main thread drops it when it next runs Python.
-  if (main_thread_told_) return;
+  if (main_thread_notified_) return;
   const auto drop = [](void* self) {
     auto& interpreter = *static_cast<Interpreter*>(self);
     {
       const std::scoped_lock lock(interpreter.mutex_);
-      interpreter.main_thread_told_ = false;
+      interpreter.main_thread_notified_ = false;
     }
     interpreter.DropReleased();
     return 0;
   };
-  main_thread_told_ = Py_AddPendingCall(drop, this) == 0;
+  main_thread_notified_ = Py_AddPendingCall(drop, this) == 0;
 }
 
-void Interpreter::Reclaim(std::weak_ptr<const void> loan, int64_t bytes) {
+void Interpreter::Reclaim(std::weak_ptr<const void> borrowed, int64_t bytes) {
   if (bytes < kUrgentBytes) return;
   const std::scoped_lock lock(mutex_);
   if (detached_) return;
-  loans_.push_back(std::move(loan));
-  if (loans_.size() == 1) PostChore([this] { CollectWhileOnLoan(); });
+  borrowed_buffers_.push_back(std::move(borrowed));
+  if (borrowed_buffers_.size() == 1) PostCleanup([this] { CollectWhileBorrowed(); });
 }
 
-void Interpreter::CollectWhileOnLoan() {
+void Interpreter::CollectWhileBorrowed() {
   for (auto pause = kFirstPause;; pause = std::min(2 * pause, kLongestPause)) {
     std::this_thread::sleep_for(pause);
     {
       const std::scoped_lock lock(mutex_);
-      std::erase_if(loans_, [](const auto& loan) { return loan.expired(); });
-      if (loans_.empty()) return;
+      std::erase_if(borrowed_buffers_, [](const auto& borrowed) { return borrowed.expired(); });
+      if (borrowed_buffers_.empty()) return;
     }
     Call([this] { collect_(); });
   }
 }
 
-void Interpreter::PostChore(std::function<void()> chore) {
-  ++janitors_;
-  janitor_.Post([this, chore = std::move(chore)] {
-    Catch(chore);
+void Interpreter::PostCleanup(std::function<void()> cleanup) {
+  ++pending_cleanups_;
+  cleanup_pool_.Post([this, cleanup = std::move(cleanup)] {
+    Catch(cleanup);
     const std::scoped_lock lock(mutex_);
-    --janitors_;
+    --pending_cleanups_;
   });
 }
 
@@ -178,7 +178,7 @@ void Interpreter::Detach() {
   WithoutGil([this] {
     std::unique_lock lock(mutex_);
     detached_ = true;
-    while (janitors_ > 0) {
+    while (pending_cleanups_ > 0) {
       lock.unlock();
       std::this_thread::yield();
       lock.lock();

@@ -59,7 +59,7 @@ class Interpreter {
   // Sees to it that the engine lets go of `loan`, which is `bytes` of our memory that it read in
   // place. If a run is still reading, jaxlib sets its reference aside at the run's end, for whoever
   // next collects, and tells nobody.
-  void Reclaim(std::weak_ptr<const void> loan, int64_t bytes);
+  void Reclaim(std::weak_ptr<const void> borrowed, int64_t bytes);
 
   // From here on calls fail and references are leaked. Needs the GIL.
   void Detach();
@@ -68,8 +68,8 @@ class Interpreter {
   // Needs the GIL.
   void DropReleased();
   // Needs the lock.
-  void PostChore(std::function<void()> chore);
-  void CollectWhileOnLoan();
+  void PostCleanup(std::function<void()> cleanup);
+  void CollectWhileBorrowed();
 
   py::object collect_;
   uint64_t main_thread_;
@@ -78,10 +78,10 @@ class Interpreter {
   std::vector<PyObject*> released_;
   std::atomic<bool> any_released_ = false;
   int64_t released_bytes_ = 0;
-  std::vector<std::weak_ptr<const void>> loans_;
-  bool main_thread_told_ = false;
-  int janitors_ = 0;
-  ThreadPool janitor_;
+  std::vector<std::weak_ptr<const void>> borrowed_buffers_;
+  bool main_thread_notified_ = false;
+  int pending_cleanups_ = 0;
+  ThreadPool cleanup_pool_;
 };
 
 // An owning reference that any thread may destroy.

@@ -14,8 +14,8 @@
 #include "xla_plugin/hosts/job.h"
 #include "xla_plugin/python/closable.h"
 #include "xla_plugin/python/interpreter.h"
-#include "xla_plugin/runtime/share.h"
-#include "xla_plugin/runtime/turns.h"
+#include "xla_plugin/runtime/device_ownership.h"
+#include "xla_plugin/runtime/launch_sequencer.h"
 
 namespace pocketpod::python {
 namespace {
@@ -26,7 +26,8 @@ using Address = std::tuple<std::string, uint16_t, uint16_t>;
 void Connect(Job& job, const std::vector<Address>& given) {
   std::vector<Job::Address> addresses;
   addresses.reserve(given.size());
-  for (const auto& [ip, links, shipping] : given) addresses.push_back({ip, links, shipping});
+  for (const auto& [ip, control_port, transfer_port] : given)
+    addresses.push_back({ip, control_port, transfer_port});
   Status status;
   Interpreter::WithoutGil([&] { status = Catch([&] { job.Connect(addresses); }); });
   ThrowIfError(status);
@@ -44,17 +45,17 @@ py::object CurrentWait(const Job& job) {
   return py::make_tuple(wait->hosts, wait->what, waited.count());
 }
 
-py::object Running(const LaunchSequencer& turns) {
-  const std::optional<LaunchSequencer::Running> running = turns.running();
+py::object Running(const LaunchSequencer& sequencer) {
+  const std::optional<LaunchSequencer::Running> running = sequencer.running();
   if (!running) return py::none();
-  return py::make_tuple(running->turn, running->peers, running->description);
+  return py::make_tuple(running->launch_number, running->peers, running->description);
 }
 
-bool Leave(Job& job, const LaunchSequencer& turns, int timeout_ms) {
+bool Leave(Job& job, const LaunchSequencer& sequencer, int timeout_ms) {
   const std::chrono::milliseconds timeout(timeout_ms);
   bool has_left = false;
   Interpreter::WithoutGil([&] {
-    const std::shared_ptr<Event> last = turns.last_ready();
+    const std::shared_ptr<Event> last = sequencer.last_ready();
     last->WaitFor(timeout);
     has_left = last->is_set() ? job.Leave(timeout) : !job.failure().ok();
   });
@@ -62,9 +63,9 @@ bool Leave(Job& job, const LaunchSequencer& turns, int timeout_ms) {
 }
 
 std::vector<int> OwnersOfDevices(int devices, int processes) {
-  const Share share = Share::Of(0, processes, devices);
+  const DeviceOwnership ownership = DeviceOwnership::Of(0, processes, devices);
   std::vector<int> owners(devices);
-  for (int device = 0; device < devices; ++device) owners[device] = share.OwnerOf(device);
+  for (int device = 0; device < devices; ++device) owners[device] = ownership.OwnerOf(device);
   return owners;
 }
 
@@ -85,8 +86,8 @@ void AddJobClasses(py::module_& module) {
       .def(py::init(&MakeClosable<Job, int, int, std::string, transfer::Key>))
       .def_property_readonly("address",
                              [](const Job& job) {
-                               const auto& [ip, links, shipping] = job.address();
-                               return Address(ip, links, shipping);
+                               const auto& [ip, control_port, transfer_port] = job.address();
+                               return Address(ip, control_port, transfer_port);
                              })
       .def("connect", Connect)
       .def("failure", Failure)

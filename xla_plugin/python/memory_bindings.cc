@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "xla_plugin/python/python_program.h"
-#include "xla_plugin/runtime/handover.h"
 #include "xla_plugin/runtime/padding.h"
+#include "xla_plugin/runtime/scoped_hooks.h"
 #include "xla_plugin/runtime/uncomputed.h"
 
 namespace pocketpod::python {
@@ -25,33 +25,33 @@ std::tuple<int64_t, int, int> LayOut(const std::string& element_type,
   return {layout.bytes, layout.rows, layout.columns};
 }
 
-using BufferFacts = std::tuple<uintptr_t, int64_t, std::string, std::optional<bool>>;
+using BufferDescription = std::tuple<uintptr_t, int64_t, std::string, std::optional<bool>>;
 
 // Returns nothing for an array that has values, and otherwise whether it is large.
 std::optional<bool> UncomputedAndLarge(const Storage& storage) {
-  if (!storage.ready()->is_set() || storage.form() != kUncomputed) return std::nullopt;
+  if (!storage.ready()->is_set() || storage.layout_id() != kUncomputed) return std::nullopt;
   return static_cast<const Uncomputed&>(storage.contents()).is_large();
 }
 
-std::map<int, BufferFacts> DescribeBuffers(const py::function& is_ready) {
-  std::map<int, BufferFacts> facts;
-  const ScopedBufferCapture witness([&](const Buffer& buffer, int device_id) {
+std::map<int, BufferDescription> DescribeBuffers(const py::function& is_ready) {
+  std::map<int, BufferDescription> descriptions;
+  const ScopedBufferCapture capture([&](const Buffer& buffer, int device_id) {
     Catch([&] {
-      const ShardRef window = buffer.window();
-      facts.try_emplace(device_id, reinterpret_cast<uintptr_t>(&buffer),
-                        buffer.shape().bytes_on_chip(), window.storage->name(),
-                        UncomputedAndLarge(*window.storage));
+      const ShardRef shard = buffer.shard();
+      descriptions.try_emplace(device_id, reinterpret_cast<uintptr_t>(&buffer),
+                               buffer.shape().bytes_on_chip(), shard.storage->name(),
+                               UncomputedAndLarge(*shard.storage));
     });
   });
   is_ready();
-  return facts;
+  return descriptions;
 }
 
-py::object ProgramBehind(const py::function& get_memory_stats) {
-  const ScopedProgramCapture witness;
+py::object ProgramOfExecutable(const py::function& get_memory_stats) {
+  const ScopedProgramCapture capture;
   get_memory_stats();
-  if (!witness.latest()) return py::none();
-  return py::reinterpret_borrow<py::object>(ObjectOf(*witness.latest()));
+  if (!capture.latest()) return py::none();
+  return py::reinterpret_borrow<py::object>(ObjectOf(*capture.latest()));
 }
 
 py::list DescribeElementTypes() {
@@ -68,7 +68,7 @@ void AddMemoryFunctions(py::module_& module) {
   module.def("describe_element_types", DescribeElementTypes);
   module.def("lay_out_on_chip", LayOut);
   module.def("describe_buffers", DescribeBuffers);
-  module.def("program_of_executable", ProgramBehind);
+  module.def("program_of_executable", ProgramOfExecutable);
   module.def("format_bytes", FormatBytes);
   module.def("uncomputed_element", [](bool is_large) {
     return HostView{{{UncomputedElement(is_large), {}}, nullptr}, kLargeElementOffset};

@@ -67,9 +67,9 @@ HostView Borrow(const Plugin& plugin, uintptr_t address, const std::string& elem
                 std::vector<int64_t> dims, std::vector<int64_t> minor_to_major) {
   const Shape shape(ElementType::Named(element_type), std::move(dims), std::move(minor_to_major));
   // NOLINTNEXTLINE(performance-no-int-to-ptr): it is only looked up.
-  const ShardRef window = plugin.runtime.exposed().Find(reinterpret_cast<void*>(address), shape);
-  if (!window.storage) throw py::buffer_error("The array has been deleted or donated.");
-  return {window.Map(), shape.bytes()};
+  const ShardRef shard = plugin.runtime.exposed().Find(reinterpret_cast<void*>(address), shape);
+  if (!shard.storage) throw py::buffer_error("The array has been deleted or donated.");
+  return {shard.Map(), shape.bytes()};
 }
 
 py::buffer_info AsBuffer(const HostView& host) {
@@ -88,9 +88,9 @@ std::span<const std::byte> Extent(const py::array& array) {
   return {start, end};
 }
 
-py::object UploadAsBatch(const std::vector<py::array>& steady, const py::function& upload) {
+py::object UploadAsBatch(const std::vector<py::array>& unchanging, const py::function& upload) {
   std::vector<std::span<const std::byte>> extents;
-  for (const py::array& array : steady) {
+  for (const py::array& array : unchanging) {
     if (array.size() > 0) extents.push_back(Extent(array));
   }
   const UploadBatch batch(extents);
@@ -125,20 +125,20 @@ PYBIND11_MODULE(_native, module) {
       .def("forget_workers", [](const Plugin& plugin) { plugin.runtime.queue().ForgetWorkers(); })
       .def("borrow", Borrow)
       .def(
-          "run_stats", [](const Plugin& plugin) { return &plugin.runtime.journal(); },
+          "run_stats", [](const Plugin& plugin) { return &plugin.runtime.run_stats(); },
           py::return_value_policy::reference)
       .def("join",
-           [](const Plugin& plugin, std::shared_ptr<LaunchSequencer> turns) {
-             plugin.runtime.Join(std::move(turns));
+           [](const Plugin& plugin, std::shared_ptr<LaunchSequencer> sequencer) {
+             plugin.runtime.Join(std::move(sequencer));
            })
       .def("view_buffers",
            [](const Plugin& plugin, const py::function& is_ready) {
              return ViewBuffers(plugin.runtime, is_ready);
            })
       .def("redirect_uploads",
-           [](const Plugin& plugin, const std::vector<py::array>& pieces,
-              const std::string& element_type, const py::array& marks, const py::function& put) {
-             return AdoptPieces(plugin.interpreter, pieces, element_type, marks, put);
+           [](const Plugin& plugin, const std::vector<py::array>& arrays,
+              const std::string& element_type, const py::array& markers, const py::function& put) {
+             return RedirectUploads(plugin.interpreter, arrays, element_type, markers, put);
            });
   module.def("install", Install);
   module.def("call_allowing_async_read", PythonEngine::CallAllowingAsyncRead);

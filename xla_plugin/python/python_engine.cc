@@ -11,7 +11,7 @@
 namespace pocketpod::python {
 namespace {
 
-std::string_view StableHlo(const Source& source) {
+std::string_view StableHlo(const ProgramSource& source) {
   if (source.format != "mlir") {
     throw Error(Code::kUnimplemented, "pocketpod compiles StableHLO, not the format ",
                 Quote(source.format), ".");
@@ -19,18 +19,18 @@ std::string_view StableHlo(const Source& source) {
   return source.code;
 }
 
-thread_local bool is_patient_reader = false;
+thread_local bool allows_async_read = false;
 
 }  // namespace
 
 bool PythonEngine::CallerMayWaitLocked() const {
-  return !is_patient_reader && (PyGILState_Check() != 0 || engine_.interpreter().IsMainThread());
+  return !allows_async_read && (PyGILState_Check() != 0 || engine_.interpreter().IsMainThread());
 }
 
 py::object PythonEngine::CallAllowingAsyncRead(const py::object& read, const py::object& array) {
-  const bool before = std::exchange(is_patient_reader, true);
+  const bool before = std::exchange(allows_async_read, true);
   PyObject* result = PyObject_CallOneArg(read.ptr(), array.ptr());
-  is_patient_reader = before;
+  allows_async_read = before;
   if (result == nullptr) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
 }
@@ -44,9 +44,9 @@ std::string PythonEngine::CallSite() {
 std::string PythonEngine::Explain(const OutOfMemoryInfo& info) {
   std::string message;
   engine_.interpreter().Call([&] {
-    const Ledger& ledger = info.memory.ledger();
-    const py::tuple figures = py::make_tuple(info.memory.device_id(), ledger.array_bytes(),
-                                             ledger.limit().value_or(0), info.wanted);
+    const MemoryAccount& account = info.memory.account();
+    const py::tuple figures = py::make_tuple(info.memory.device_id(), account.array_bytes(),
+                                             account.limit().value_or(0), info.wanted);
     py::object explained;
     if (info.program != nullptr) {
       py::list arguments;
@@ -70,25 +70,27 @@ void PythonEngine::AllowUncomputedRead(bool is_large, Reader reader) {
       [&] { (*engine_).attr("allow_uncomputed_read")(is_large, reader == Reader::kTransfer); });
 }
 
-std::shared_ptr<const Program> PythonEngine::Compile(const Source& source, const Topology& pod) {
+std::shared_ptr<const CompiledProgram> PythonEngine::Compile(const ProgramSource& source,
+                                                             const Topology& pod) {
   return Build("compile", StableHlo(source), source.compile_options, pod);
 }
 
-std::shared_ptr<const Program> PythonEngine::CompileOnly(const Source& source,
-                                                         const Topology& pod) {
+std::shared_ptr<const CompiledProgram> PythonEngine::CompileOnly(const ProgramSource& source,
+                                                                 const Topology& pod) {
   return Build("compile_only", StableHlo(source), source.compile_options, pod);
 }
 
-std::shared_ptr<const Program> PythonEngine::Deserialize(std::string_view bytes,
-                                                         std::string_view compile_options,
-                                                         const Topology& pod) {
+std::shared_ptr<const CompiledProgram> PythonEngine::Deserialize(std::string_view bytes,
+                                                                 std::string_view compile_options,
+                                                                 const Topology& pod) {
   return Build("deserialize", bytes, compile_options, pod);
 }
 
-std::shared_ptr<const Program> PythonEngine::Build(const char* method, std::string_view bytes,
-                                                   std::string_view compile_options,
-                                                   const Topology& pod) {
-  std::shared_ptr<const Program> program;
+std::shared_ptr<const CompiledProgram> PythonEngine::Build(const char* method,
+                                                           std::string_view bytes,
+                                                           std::string_view compile_options,
+                                                           const Topology& pod) {
+  std::shared_ptr<const CompiledProgram> program;
   Interpreter& python = engine_.interpreter();
   python.Call([&] {
     program = WrapProgram(python, *this,

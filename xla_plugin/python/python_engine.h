@@ -19,11 +19,13 @@ class PythonEngine : public Engine {
   PythonEngine(Interpreter& interpreter, py::object engine)
       : engine_(interpreter, std::move(engine)) {}
 
-  std::shared_ptr<const Program> Compile(const Source& source, const Topology& pod) override;
-  std::shared_ptr<const Program> CompileOnly(const Source& source, const Topology& pod) override;
-  std::shared_ptr<const Program> Deserialize(std::string_view bytes,
-                                             std::string_view compile_options,
-                                             const Topology& pod) override;
+  std::shared_ptr<const CompiledProgram> Compile(const ProgramSource& source,
+                                                 const Topology& pod) override;
+  std::shared_ptr<const CompiledProgram> CompileOnly(const ProgramSource& source,
+                                                     const Topology& pod) override;
+  std::shared_ptr<const CompiledProgram> Deserialize(std::string_view bytes,
+                                                     std::string_view compile_options,
+                                                     const Topology& pod) override;
   std::string CallSite() override;
   std::string Explain(const OutOfMemoryInfo& info) override;
   void AllowUncomputedRead(bool is_large, Reader reader) override;
@@ -38,8 +40,9 @@ class PythonEngine : public Engine {
   static py::object CallAllowingAsyncRead(const py::object& read, const py::object& array);
 
  private:
-  std::shared_ptr<const Program> Build(const char* method, std::string_view bytes,
-                                       std::string_view compile_options, const Topology& pod);
+  std::shared_ptr<const CompiledProgram> Build(const char* method, std::string_view bytes,
+                                               std::string_view compile_options,
+                                               const Topology& pod);
 
   Ref engine_;
 };

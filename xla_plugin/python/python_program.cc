@@ -49,14 +49,14 @@ class Runner {
         results_(ToArraySpecs(runner.attr("results"))),
         devices_(runner.attr("devices").cast<int>()),
         is_brief_(runner.attr("is_brief").cast<bool>()) {
-    for (const ArraySpec& port : results_) {
-      result_bytes_.push_back(port.tiling ? port.tiling->Whole(*port.shape).bytes()
-                                          : port.shape->bytes() * devices_);
+    for (const ArraySpec& spec : results_) {
+      result_bytes_.push_back(spec.tiling ? spec.tiling->Whole(*spec.shape).bytes()
+                                          : spec.shape->bytes() * devices_);
     }
   }
 
-  Program::Started Run(const py::list& arrays, bool idle) const {
-    Program::Started started;
+  CompiledProgram::Started Run(const py::list& arrays, bool idle) const {
+    CompiledProgram::Started started;
     // Waking a worker to wait for a brief run would take longer than the run.
     const bool brief = is_brief_ && idle;
     const bool with_token = !brief || devices_ > 1;
@@ -76,13 +76,13 @@ class Runner {
     return started;
   }
 
-  std::unique_ptr<Contents> Wrap(py::object array, const ArraySpec& port, int64_t bytes,
-                                 std::weak_ptr<const void> loan = {}) const {
+  std::unique_ptr<Contents> Wrap(py::object array, const ArraySpec& spec, int64_t bytes,
+                                 std::weak_ptr<const void> borrowed = {}) const {
     if (array.is_none()) {
-      return std::make_unique<Uncomputed>(engine_, port.shape->dims().size(),
+      return std::make_unique<Uncomputed>(engine_, spec.shape->dims().size(),
                                           bytes > kMaxSmallBytes);
     }
-    return std::make_unique<EngineArray>(read_, std::move(array), port, bytes, std::move(loan));
+    return std::make_unique<EngineArray>(read_, std::move(array), spec, bytes, std::move(borrowed));
   }
 
  private:
@@ -110,10 +110,10 @@ class Runner {
   bool is_brief_;
 };
 
-class PythonProgram : public Program {
+class PythonProgram : public CompiledProgram {
  public:
   PythonProgram(Interpreter& python, Engine& engine, const py::object& program)
-      : Program(ToProgramInfo(program)),
+      : CompiledProgram(ToProgramInfo(program)),
         python_(python),
         engine_(engine),
         program_(python, program),
@@ -131,25 +131,27 @@ class PythonProgram : public Program {
 
   std::unique_ptr<Contents> Import(int parameter, const HostArrays& host) const override {
     const Runner& runner = this->runner();
-    ArraySpec port = info().parameters[parameter];
-    if (!host.stacking.empty()) port.form = kStack;
+    ArraySpec spec = info().parameters[parameter];
+    if (!host.stacking.empty()) spec.layout_id = kStack;
     std::unique_ptr<Contents> contents;
     const auto import_array = [&] {
       py::list views;
-      const auto loan = std::make_shared<const std::vector<View>>(host.arrays);
+      const auto borrowed = std::make_shared<const std::vector<View>>(host.arrays);
       for (View view : host.arrays) {
-        view.owner = loan;
+        view.owner = borrowed;
         views.append(HostView{std::move(view), host.bytes});
       }
       py::object array = (*executable_).attr("import_array")(parameter, views, host.stacking);
-      contents = runner.Wrap(std::move(array), port, host.bytes * std::ssize(host.arrays), loan);
+      contents =
+          runner.Wrap(std::move(array), spec, host.bytes * std::ssize(host.arrays), borrowed);
     };
     python_.Call(import_array, OnInterrupt::kRetry);
     return contents;
   }
 
   Started Run(std::span<const Contents* const> arguments, bool idle) const override {
-    if (info().is_dry || std::ranges::find(arguments, kStack, &Contents::form) != arguments.end()) {
+    if (info().is_dry ||
+        std::ranges::find(arguments, kStack, &Contents::layout_id) != arguments.end()) {
       return RunSpecialized(arguments, idle);
     }
     Started started;
@@ -198,12 +200,12 @@ class PythonProgram : public Program {
 
 }  // namespace
 
-std::shared_ptr<const Program> WrapProgram(Interpreter& python, Engine& engine,
-                                           const py::object& program) {
+std::shared_ptr<const CompiledProgram> WrapProgram(Interpreter& python, Engine& engine,
+                                                   const py::object& program) {
   return std::make_shared<PythonProgram>(python, engine, program);
 }
 
-py::handle ObjectOf(const Program& program) {
+py::handle ObjectOf(const CompiledProgram& program) {
   return static_cast<const PythonProgram&>(program).object();
 }
 

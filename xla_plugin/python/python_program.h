@@ -19,11 +19,11 @@ struct HostView {
 
 // The Program whose work is done by a pocketpod.engine.compiled_program.CompiledProgram. Needs the
 // GIL.
-std::shared_ptr<const Program> WrapProgram(Interpreter& python, Engine& engine,
-                                           const py::object& program);
+std::shared_ptr<const CompiledProgram> WrapProgram(Interpreter& python, Engine& engine,
+                                                   const py::object& program);
 
 // The object that `program` was made from, which must be one of WrapProgram's. Needs the GIL.
-py::handle ObjectOf(const Program& program);
+py::handle ObjectOf(const CompiledProgram& program);
 
 }  // namespace pocketpod::python
 

@@ -8,7 +8,7 @@
 #include <tuple>
 #include <utility>
 
-#include "xla_plugin/runtime/journal.h"
+#include "xla_plugin/runtime/run_stats.h"
 
 namespace pocketpod::python {
 namespace {
@@ -29,8 +29,8 @@ void ExitWithInPlaceOfZero(int code) {
 void AddReportFunctions(pybind11::module_& module) {
   pybind11::class_<RunStats>(module, "RunStats")
       .def("open", &RunStats::Open)
-      .def("read", [](const RunStats& journal) {
-        auto [calls, hbm_bytes, calls_per_sample] = journal.Read();
+      .def("read", [](const RunStats& run_stats) {
+        auto [calls, hbm_bytes, calls_per_sample] = run_stats.Read();
         return std::tuple(std::move(calls), std::move(hbm_bytes), calls_per_sample);
       });
   module.def("exit_with_in_place_of_zero", ExitWithInPlaceOfZero);

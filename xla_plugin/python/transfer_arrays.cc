@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "xla_plugin/hosts/pieces.h"
+#include "xla_plugin/hosts/provide_shard.h"
 #include "xla_plugin/python/interpreter.h"
-#include "xla_plugin/runtime/handover.h"
+#include "xla_plugin/runtime/scoped_hooks.h"
 #include "xla_plugin/runtime/strided.h"
 
 namespace pocketpod::python {
@@ -14,7 +14,7 @@ namespace {
 // Copying less takes no longer than giving up the GIL and getting it back.
 constexpr int64_t kLongCopyBytes = 1 << 16;
 
-Error Unfit(std::string_view how) {
+Error IncompatibleJaxlib(std::string_view how) {
   return Error(Code::kInternal, "pocketpod.transfer does not fit this jaxlib, which ", how,
                " in a new way. Upgrade pocketpod.");
 }
@@ -36,18 +36,18 @@ void Outgoing::Share(const py::list& arrays, const py::function& is_ready) {
   for (size_t leaf = 0; leaf < arrays.size(); ++leaf) {
     const std::unordered_map<int, size_t>& slots = tree_->leaf(leaf).slot_of_device;
     if (slots.empty()) continue;
-    std::vector<ShardRef> windows(slots.size());
+    std::vector<ShardRef> shards(slots.size());
     {
-      const ScopedBufferCapture witness([&](const Buffer& buffer, int device_id) {
+      const ScopedBufferCapture capture([&](const Buffer& buffer, int device_id) {
         const auto slot = slots.find(device_id);
-        if (slot == slots.end() || windows[slot->second].storage) return;
-        Catch([&] { windows[slot->second] = buffer.Share(); });
+        if (slot == slots.end() || shards[slot->second].storage) return;
+        Catch([&] { shards[slot->second] = buffer.Share(); });
       });
       is_ready(arrays[leaf]);
     }
-    for (size_t slot = 0; slot < windows.size(); ++slot) {
-      if (!windows[slot].storage) throw Unfit("asks whether an array is ready");
-      hosts::ProvideWhenReady(offer_, leaf, slot, windows[slot]);
+    for (size_t slot = 0; slot < shards.size(); ++slot) {
+      if (!shards[slot].storage) throw IncompatibleJaxlib("asks whether an array is ready");
+      hosts::ProvideWhenReady(offer_, leaf, slot, shards[slot]);
     }
   }
 }
@@ -78,11 +78,11 @@ Incoming::Incoming(std::shared_ptr<const Tree> tree, BlockRecycler& memory)
     constexpr size_t kAlignment = Allocator::kAlignment;
     const size_t pitch = (tile.bytes() + kAlignment - 1) / kAlignment * kAlignment;
     const Block all = memory.Allocate(pitch * count);
-    first_windows_.push_back(windows_.size());
+    first_shards_.push_back(shards_.size());
     for (size_t slot = 0; slot < count; ++slot) {
       const Block block(all, all.get() + (slot * pitch));
       destination_.Add({block.get(), static_cast<size_t>(tile.bytes())}, block);
-      windows_.push_back({Storage::InBlock(block, tile, ready_)});
+      shards_.push_back({Storage::InBlock(block, tile, ready_)});
     }
   }
 }
@@ -92,11 +92,11 @@ transfer::Pull Incoming::ToPull(uint64_t uuid, std::optional<transfer::Duration>
           [ready = std::move(promise_)](const Status& status) { ready->Set(status); }};
 }
 
-std::span<const ShardRef> Incoming::Windows(size_t leaf) const {
-  return std::span(windows_).subspan(first_windows_.at(leaf), tree_->leaf(leaf).spec.tiles.size());
+std::span<const ShardRef> Incoming::Shards(size_t leaf) const {
+  return std::span(shards_).subspan(first_shards_.at(leaf), tree_->leaf(leaf).spec.tiles.size());
 }
 
-py::list Incoming::Adopt(const py::function& put, const py::list& plans) const {
+py::list Incoming::RedirectUploads(const py::function& put, const py::list& plans) const {
   py::list arrays;
   for (size_t leaf = 0; leaf < tree_->leaves.size(); ++leaf) {
     const py::object plan = plans[tree_->leaves[leaf]];
@@ -104,16 +104,17 @@ py::list Incoming::Adopt(const py::function& put, const py::list& plans) const {
       arrays.append(plan);
       continue;
     }
-    const auto [marks, devices, arguments] = plan.cast<std::tuple<py::array, size_t, py::tuple>>();
-    const std::span<const ShardRef> windows = Windows(leaf);
-    if (devices > windows.size()) {
-      for (const ShardRef& window : windows) window.storage->TryShare();
+    const auto [markers, devices, arguments] =
+        plan.cast<std::tuple<py::array, size_t, py::tuple>>();
+    const std::span<const ShardRef> shards = Shards(leaf);
+    if (devices > shards.size()) {
+      for (const ShardRef& shard : shards) shard.storage->TryShare();
     }
-    const ScopedUploadRedirect adoption(static_cast<const std::byte*>(marks.data()), windows);
+    const ScopedUploadRedirect redirect(static_cast<const std::byte*>(markers.data()), shards);
     PyObject* const array = PyObject_Call(put.ptr(), arguments.ptr(), nullptr);
     if (array == nullptr) throw py::error_already_set();
     arrays.append(py::reinterpret_steal<py::object>(array));
-    if (adoption.claims() != devices) throw Unfit("uploads arrays");
+    if (redirect.redirect_count() != devices) throw IncompatibleJaxlib("uploads arrays");
   }
   return arrays;
 }
@@ -126,11 +127,11 @@ bool Incoming::Wait(transfer::Duration timeout) const {
 }
 
 HostView Incoming::Tile(size_t leaf, size_t slot) const {
-  const std::span<const ShardRef> windows = Windows(leaf);
-  if (!ready_->is_set() || slot >= windows.size()) {
+  const std::span<const ShardRef> shards = Shards(leaf);
+  if (!ready_->is_set() || slot >= shards.size()) {
     throw Error(Code::kFailedPrecondition, "That shard has not arrived.");
   }
-  return {windows[slot].Map(), tree_->leaf(leaf).tile.bytes()};
+  return {shards[slot].Map(), tree_->leaf(leaf).tile.bytes()};
 }
 
 }  // namespace pocketpod::python

@@ -68,19 +68,19 @@ class Incoming {
   // Once.
   transfer::Pull ToPull(uint64_t uuid, std::optional<transfer::Duration> timeout);
 
-  py::list Adopt(const py::function& put, const py::list& plans) const;
+  py::list RedirectUploads(const py::function& put, const py::list& plans) const;
   bool Wait(transfer::Duration timeout) const;
   HostView Tile(size_t leaf, size_t slot) const;
 
  private:
-  std::span<const ShardRef> Windows(size_t leaf) const;
+  std::span<const ShardRef> Shards(size_t leaf) const;
 
   std::shared_ptr<const Tree> tree_;
   std::shared_ptr<Event> ready_ = std::make_shared<Event>();
   // Fails the arrays when the last copy of it goes, unless their pull has ended by then.
   std::shared_ptr<Event> promise_;
-  std::vector<ShardRef> windows_;
-  std::vector<size_t> first_windows_;
+  std::vector<ShardRef> shards_;
+  std::vector<size_t> first_shards_;
   transfer::Destination destination_;
 };
 

@@ -15,7 +15,7 @@
 #include "xla_plugin/python/interpreter.h"
 #include "xla_plugin/python/transfer_arrays.h"
 #include "xla_plugin/python/transfer_secrets.h"
-#include "xla_plugin/runtime/handover.h"
+#include "xla_plugin/runtime/scoped_hooks.h"
 #include "xla_plugin/transfer/peer.h"
 #include "xla_plugin/transfer/server.h"
 
@@ -61,10 +61,10 @@ std::shared_ptr<Server> MakeServer(std::string host, uint16_t port, Secret secre
 }
 
 bool AwaitPulled(const Server& server, uint64_t uuid, double seconds) {
-  std::optional<Status> fate;
-  Interpreter::WithoutGil([&] { fate = server.offers().Await(uuid, ToDeadline(seconds)); });
-  ThrowIfError(fate.value_or(Status()));
-  return fate.has_value();
+  std::optional<Status> final_status;
+  Interpreter::WithoutGil([&] { final_status = server.offers().Await(uuid, ToDeadline(seconds)); });
+  ThrowIfError(final_status.value_or(Status()));
+  return final_status.has_value();
 }
 
 std::shared_ptr<Peer> MakePeer(std::string name, const std::vector<std::string>& hosts,
@@ -107,7 +107,7 @@ void AddTransferClasses(py::module_& module) {
       .def("fail", &Outgoing::Fail);
   py::class_<Incoming>(module, "Incoming")
       .def(py::init<std::shared_ptr<Tree>, BlockRecycler&>())
-      .def("redirect_uploads", &Incoming::Adopt)
+      .def("redirect_uploads", &Incoming::RedirectUploads)
       .def("wait", &Incoming::Wait)
       .def("tile", &Incoming::Tile);
   py::class_<Server, std::shared_ptr<Server>>(module, "Server")

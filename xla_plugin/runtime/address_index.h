@@ -12,7 +12,7 @@ namespace pocketpod {
 // Finds windows again by an address, without keeping them alive.
 class AddressIndex {
  public:
-  void Add(const void* address, const Shape& shape, const ShardRef& window);
+  void Add(const void* address, const Shape& shape, const ShardRef& shard);
 
   // The window added last for `address`, if it has this shape and is alive. If not, the result
   // has no storage.
@@ -21,7 +21,7 @@ class AddressIndex {
  private:
   struct Entry {
     std::weak_ptr<Storage> storage;
-    int piece;
+    int shard_index;
     Shape shape;
   };
 

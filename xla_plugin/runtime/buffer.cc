@@ -3,8 +3,8 @@
 #include <cstring>
 #include <utility>
 
+#include "xla_plugin/runtime/out_of_memory.h"
 #include "xla_plugin/runtime/runtime.h"
-#include "xla_plugin/runtime/shortage.h"
 #include "xla_plugin/runtime/strided.h"
 
 namespace pocketpod {
@@ -14,10 +14,10 @@ Status Deleted() { return {Code::kInvalidArgument, "Buffer has been deleted or d
 
 // Calls `read` with the window once it is ready, unless it failed or has no bytes.
 template <typename Read>
-std::shared_ptr<Event> WhenReady(const ShardRef& window, size_t bytes, Read read) {
+std::shared_ptr<Event> WhenReady(const ShardRef& shard, size_t bytes, Read read) {
   auto done = std::make_shared<Event>();
-  window.storage->ready()->OnSet([window, bytes, read, done](const Status& status) {
-    done->Set(status.ok() && bytes > 0 ? Catch([&] { read(window); }) : status);
+  shard.storage->ready()->OnSet([shard, bytes, read, done](const Status& status) {
+    done->Set(status.ok() && bytes > 0 ? Catch([&] { read(shard); }) : status);
   });
   return done;
 }
@@ -33,38 +33,38 @@ ShardRef Duplicate(const ShardRef& source, const Shape& shape, Allocator& alloca
 
 }  // namespace
 
-Buffer::Buffer(Memory& memory, std::shared_ptr<const Shape> shape, ShardRef window)
-    : memory_(memory), shape_(std::move(shape)), window_(std::move(window)) {
-  const int64_t held = memory_.ledger().Charge(shape_->bytes_on_chip());
-  if (memory_.kind() == MemoryKind::kDevice) memory_.runtime().journal().NoteHbm(held);
+Buffer::Buffer(Memory& memory, std::shared_ptr<const Shape> shape, ShardRef shard)
+    : memory_(memory), shape_(std::move(shape)), shard_(std::move(shard)) {
+  const int64_t held = memory_.account().Charge(shape_->bytes_on_chip());
+  if (memory_.kind() == MemoryKind::kDevice) memory_.runtime().run_stats().RecordHbm(held);
 }
 
-ShardRef Buffer::window() const {
+ShardRef Buffer::shard() const {
   const std::scoped_lock lock(mutex_);
-  if (!window_.storage) ThrowIfError(Deleted());
-  return window_;
+  if (!shard_.storage) ThrowIfError(Deleted());
+  return shard_;
 }
 
 std::shared_ptr<Event> Buffer::ready() const {
   const std::scoped_lock lock(mutex_);
-  return window_.storage ? window_.storage->ready() : Event::Finished(Deleted());
+  return shard_.storage ? shard_.storage->ready() : Event::Finished(Deleted());
 }
 
 void Buffer::Delete() {
   const std::scoped_lock lock(mutex_);
-  if (!window_.storage) return;
-  memory_.ledger().Release(shape_->bytes_on_chip());
-  window_ = {};
-  LeaveImport();
+  if (!shard_.storage) return;
+  memory_.account().Release(shape_->bytes_on_chip());
+  shard_ = {};
+  LeaveImportCache();
 }
 
 bool Buffer::is_deleted() const {
   const std::scoped_lock lock(mutex_);
-  return !window_.storage;
+  return !shard_.storage;
 }
 
 ShardRef Buffer::Share() const {
-  ShardRef source = window();
+  ShardRef source = shard();
   if (source.storage->TryShare()) return source;
   return Duplicate(source, *shape_, memory_.runtime().allocator());
 }
@@ -82,7 +82,7 @@ std::shared_ptr<Event> Buffer::Read(const Shape& host_shape, std::span<std::byte
   const auto copy = [host_shape, out](const ShardRef& ready) {
     CopyToDense(ready.Map(), host_shape, out.data());
   };
-  return WhenReady(memory_.runtime().MakeSafeToRead(window()), shape_->bytes(), copy);
+  return WhenReady(memory_.runtime().MakeSafeToRead(shard()), shape_->bytes(), copy);
 }
 
 std::shared_ptr<Event> Buffer::ReadRaw(int64_t offset, std::span<std::byte> out) const {
@@ -97,15 +97,15 @@ std::shared_ptr<Event> Buffer::ReadRaw(int64_t offset, std::span<std::byte> out)
     const View view = Densify(ready.Map(Reader::kTransfer), *shape, runtime.allocator());
     std::memcpy(out.data(), view.data + offset, out.size());
   };
-  return WhenReady(runtime.MakeSafeToRead(window()), out.size(), copy);
+  return WhenReady(runtime.MakeSafeToRead(shard()), out.size(), copy);
 }
 
 View Buffer::Expose() {
   Runtime& runtime = memory_.runtime();
   while (true) {
-    const ShardRef current = window();
+    const ShardRef current = shard();
     ThrowIfError(runtime.AwaitInterruptibly(*current.storage->ready()));
-    if (current.storage->form() == kUncomputed) {
+    if (current.storage->layout_id() == kUncomputed) {
       throw Error(Code::kFailedPrecondition,
                   "This array has no address: dry mode did not compute it.");
     }
@@ -116,9 +116,9 @@ View Buffer::Expose() {
     }
     ShardRef own = Duplicate(current, *shape_, runtime.allocator());
     const std::scoped_lock lock(mutex_);
-    if (window_.storage == current.storage) {
-      window_ = std::move(own);
-      LeaveImport();
+    if (shard_.storage == current.storage) {
+      shard_ = std::move(own);
+      LeaveImportCache();
     }
   }
 }
@@ -137,28 +137,30 @@ void Buffer::RemoveExternalReference() {
   external_references_.pop_back();
 }
 
-std::shared_ptr<Import> Buffer::JointImport(std::span<Buffer* const> buffers, ArrayLayoutId form) {
-  std::shared_ptr<Import> joint;
+std::shared_ptr<ImportCache> Buffer::SharedImportCache(std::span<Buffer* const> buffers,
+                                                       ArrayLayoutId layout_id) {
+  std::shared_ptr<ImportCache> cache;
   for (size_t i = 0; i < buffers.size(); ++i) {
     const std::scoped_lock lock(buffers[i]->mutex_);
-    if (i == 0) joint = buffers[0]->import_;
-    if (buffers[i]->import_ != joint || buffers[i]->import_position_ != i) joint = nullptr;
+    if (i == 0) cache = buffers[0]->import_cache_;
+    if (buffers[i]->import_cache_ != cache || buffers[i]->import_cache_position_ != i)
+      cache = nullptr;
   }
   // A form fixes the number of pieces, so these are all of the import's buffers.
-  if (joint && joint->form() == form) return joint;
+  if (cache && cache->layout_id() == layout_id) return cache;
 
-  joint = std::make_shared<Import>(form);
+  cache = std::make_shared<ImportCache>(layout_id);
   for (size_t i = 0; i < buffers.size(); ++i) {
     const std::scoped_lock lock(buffers[i]->mutex_);
-    buffers[i]->LeaveImport();
-    buffers[i]->import_ = joint;
-    buffers[i]->import_position_ = i;
+    buffers[i]->LeaveImportCache();
+    buffers[i]->import_cache_ = cache;
+    buffers[i]->import_cache_position_ = i;
   }
-  return joint;
+  return cache;
 }
 
-void Buffer::LeaveImport() {
-  if (import_) std::exchange(import_, nullptr)->Revoke();
+void Buffer::LeaveImportCache() {
+  if (import_cache_) std::exchange(import_cache_, nullptr)->Revoke();
 }
 
 }  // namespace pocketpod

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "xla_plugin/runtime/event.h"
-#include "xla_plugin/runtime/import.h"
+#include "xla_plugin/runtime/import_cache.h"
 #include "xla_plugin/runtime/memory.h"
 #include "xla_plugin/runtime/shape.h"
 #include "xla_plugin/runtime/storage.h"
@@ -20,7 +20,7 @@ namespace pocketpod {
 class Buffer {
  public:
   // Whoever makes one must have seen to it that `memory` has room.
-  Buffer(Memory& memory, std::shared_ptr<const Shape> shape, ShardRef window);
+  Buffer(Memory& memory, std::shared_ptr<const Shape> shape, ShardRef shard);
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
   ~Buffer() { Delete(); }
@@ -29,7 +29,7 @@ class Buffer {
   const Shape& shape() const { return *shape_; }
 
   // Throws if the buffer is deleted.
-  ShardRef window() const;
+  ShardRef shard() const;
 
   // Set when the values are there, with the error of whatever failed to produce them.
   std::shared_ptr<Event> ready() const;
@@ -58,18 +58,19 @@ class Buffer {
 
   // The import that `buffers`, one for each device, have in common in this order and `form`. If
   // they have none, they leave the ones that they had and get a new one.
-  static std::shared_ptr<Import> JointImport(std::span<Buffer* const> buffers, ArrayLayoutId form);
+  static std::shared_ptr<ImportCache> SharedImportCache(std::span<Buffer* const> buffers,
+                                                        ArrayLayoutId layout_id);
 
  private:
-  void LeaveImport();  // Needs the lock.
+  void LeaveImportCache();  // Needs the lock.
 
   Memory& memory_;
   std::shared_ptr<const Shape> shape_;
 
   mutable std::mutex mutex_;
-  ShardRef window_;
-  std::shared_ptr<Import> import_;
-  size_t import_position_ = 0;
+  ShardRef shard_;
+  std::shared_ptr<ImportCache> import_cache_;
+  size_t import_cache_position_ = 0;
   std::vector<View> external_references_;
 };
 

@@ -15,14 +15,14 @@ namespace {
 
 class BufferTest : public testing::Test, public FakePod {
  protected:
-  MemoryStats Stats(int device) { return client.memory(device).ledger().stats(); }
+  MemoryStats Stats(int device) { return client.memory(device).account().stats(); }
 };
 
 TEST_F(BufferTest, CopiesShareStorageButEachDeviceIsCharged) {
   const auto original = Upload({1, 2, 3});
   const auto copy = original->CopyTo(client.memory(1));
   const auto offloaded = original->CopyTo(client.memory(1, MemoryKind::kPinnedHost));
-  EXPECT_EQ(copy->window().storage, original->window().storage);
+  EXPECT_EQ(copy->shard().storage, original->shard().storage);
   EXPECT_EQ(Stats(1).bytes_in_use, 512);
 
   original->Delete();
@@ -38,26 +38,26 @@ TEST_F(BufferTest, ReplicasAreStoredOnceUnlessTheSourceChanged) {
   const auto second = Upload(values, 1);
   values.back() = 6;
   const auto third = Upload(values, 2);
-  EXPECT_EQ(second->window().storage, first->window().storage);
+  EXPECT_EQ(second->shard().storage, first->shard().storage);
   EXPECT_EQ(Read(*second), Ints(1000, 5));
   EXPECT_EQ(Read(*third), values);
 }
 
 TEST_F(BufferTest, ABatchTrustsOnlyTheMemoryThatItCoversAndOnlyWhileItLasts) {
-  Ints steady(4, 1);
+  Ints unchanging(4, 1);
   Ints other(4, 1);
   std::unique_ptr<Buffer> first;
   {
-    const std::vector ranges = {std::as_bytes(std::span(steady))};
+    const std::vector ranges = {std::as_bytes(std::span(unchanging))};
     const UploadBatch batch(ranges);
-    first = Upload(steady, 0);
-    EXPECT_EQ(Upload(steady, 1)->window().storage, first->window().storage);
+    first = Upload(unchanging, 0);
+    EXPECT_EQ(Upload(unchanging, 1)->shard().storage, first->shard().storage);
     const auto before = Upload(other);
     other[0] = 2;
     EXPECT_EQ(Read(*Upload(other)), other);
   }
-  steady[0] = 3;
-  EXPECT_EQ(Read(*Upload(steady)), steady);
+  unchanging[0] = 3;
+  EXPECT_EQ(Read(*Upload(unchanging)), unchanging);
   EXPECT_EQ(Read(*first), Ints(4, 1));
 }
 
@@ -80,7 +80,7 @@ TEST_F(BufferTest, AWriteThroughAnExposedAddressShowsInNoOtherArray) {
 TEST_F(BufferTest, AnExternalReferenceOutlivesDeletion) {
   const auto buffer = Upload({7});
   buffer->AddExternalReference();
-  const std::weak_ptr<Storage> storage = buffer->window().storage;
+  const std::weak_ptr<Storage> storage = buffer->shard().storage;
   buffer->Delete();
   EXPECT_FALSE(storage.expired());
   buffer->RemoveExternalReference();
@@ -94,13 +94,13 @@ class EverySecond : public Contents {
   EverySecond() : Contents(ArrayLayoutId{7}) {}
 
  private:
-  View Map(int /*piece*/) const override {
+  View Map(int /*shard_index*/) const override {
     return {{reinterpret_cast<const std::byte*>(values_.data()), {8}}, nullptr};
   }
   Ints values_ = {0, 1, 2, 3, 4, 5};
 };
 
-TEST_F(BufferTest, AStridedWindowIsMadeDenseForRawAccess) {
+TEST_F(BufferTest, AStridedShardIsMadeDenseForRawAccess) {
   auto storage = std::make_shared<Storage>(ArrayLayoutId{7}, Event::Finished(), Event::Finished());
   storage->Place(std::make_unique<EverySecond>());
   Buffer buffer(client.memory(0), std::make_shared<Shape>(VectorShape(3)), {storage});

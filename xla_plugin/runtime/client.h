@@ -11,9 +11,9 @@
 
 #include "xla_plugin/runtime/address_index.h"
 #include "xla_plugin/runtime/buffer.h"
+#include "xla_plugin/runtime/device_ownership.h"
 #include "xla_plugin/runtime/memory.h"
 #include "xla_plugin/runtime/runtime.h"
-#include "xla_plugin/runtime/share.h"
 #include "xla_plugin/topology/topology.h"
 
 namespace pocketpod {
@@ -35,9 +35,9 @@ class Client {
   const Topology& topology() const { return *topology_; }
   const std::shared_ptr<const Topology>& shared_topology() const { return topology_; }
 
-  const Share& share() const { return share_; }
+  const DeviceOwnership& ownership() const { return ownership_; }
   // Throws if this process has the whole pod.
-  LaunchSequencer& turns() const;
+  LaunchSequencer& sequencer() const;
 
   Memory& memory(int device_index, MemoryKind kind = MemoryKind::kDevice) {
     return memories_[Memory::Id(device_index, kind)];
@@ -61,7 +61,7 @@ class Client {
 
  private:
   bool IsTooBigToKeep(const Shape& shape) const;
-  ShardRef UncomputedWindow(const Shape& shape, bool is_part_of_large = false);
+  ShardRef UncomputedShard(const Shape& shape, bool is_part_of_large = false);
 
   // A copy of `array`, which may be one that an earlier upload made.
   ShardRef Store(const StridedArray& array, const Shape& shape);
@@ -69,8 +69,8 @@ class Client {
   Runtime& runtime_;
   std::shared_ptr<const Topology> topology_;
   Limits limits_;
-  std::shared_ptr<LaunchSequencer> turns_;
-  Share share_;
+  std::shared_ptr<LaunchSequencer> sequencer_;
+  DeviceOwnership ownership_;
   std::deque<Memory> memories_;
   std::unordered_map<int, int> index_of_id_;
   AddressIndex uploads_;

@@ -15,8 +15,8 @@
 #include <vector>
 
 #include "xla_plugin/runtime/memory.h"
+#include "xla_plugin/runtime/out_of_memory.h"
 #include "xla_plugin/runtime/shape.h"
-#include "xla_plugin/runtime/shortage.h"
 #include "xla_plugin/runtime/storage.h"
 #include "xla_plugin/runtime/tiling.h"
 #include "xla_plugin/topology/topology.h"
@@ -27,7 +27,7 @@ namespace pocketpod {
 struct ArraySpec {
   std::shared_ptr<const Shape> shape;
   MemoryKind memory_kind = MemoryKind::kDevice;
-  ArrayLayoutId form = kPluginMemory;
+  ArrayLayoutId layout_id = kPluginMemory;
   // Set if the program is folded, and so has the array whole and not in a piece for each device.
   std::shared_ptr<const Tiling> tiling = nullptr;
   // For a parameter: whether a result takes over its memory.
@@ -59,7 +59,8 @@ struct ProgramInfo {
   std::vector<int> device_ids;
   std::vector<ArraySpec> parameters;
   std::vector<ArraySpec> results;
-  // Whether the program calls back into its host, or Program::Run may not return before it ends.
+  // Whether the program calls back into its host, or CompiledProgram::Run may not return before it
+  // ends.
   bool may_block = false;
   bool has_callbacks = false;
   // Whether it takes and returns uncomputed arrays.
@@ -106,7 +107,7 @@ class Completion {
   virtual void Wait() = 0;
 };
 
-class Program {
+class CompiledProgram {
  public:
   struct Started {
     std::vector<std::unique_ptr<Contents>> results;
@@ -114,8 +115,8 @@ class Program {
     std::unique_ptr<Completion> completion;
   };
 
-  explicit Program(ProgramInfo info) : info_(std::move(info)) {}
-  virtual ~Program() = default;
+  explicit CompiledProgram(ProgramInfo info) : info_(std::move(info)) {}
+  virtual ~CompiledProgram() = default;
 
   const ProgramInfo& info() const { return info_; }
 
@@ -135,7 +136,7 @@ class Program {
   ProgramInfo info_;
 };
 
-struct Source {
+struct ProgramSource {
   std::string_view format;
   std::string_view code;
   std::string_view compile_options;
@@ -146,22 +147,24 @@ class Engine {
   virtual ~Engine() = default;
 
   // A program that runs on the attached `pod`.
-  virtual std::shared_ptr<const Program> Compile(const Source& source, const Topology& pod) = 0;
+  virtual std::shared_ptr<const CompiledProgram> Compile(const ProgramSource& source,
+                                                         const Topology& pod) = 0;
 
   // A program for a `pod` that is not attached. It can be inspected and serialized, but not run.
-  virtual std::shared_ptr<const Program> CompileOnly(const Source& source, const Topology& pod) = 0;
+  virtual std::shared_ptr<const CompiledProgram> CompileOnly(const ProgramSource& source,
+                                                             const Topology& pod) = 0;
 
   // Loads either kind for the attached `pod`. `compile_options` replace its own unless empty.
-  virtual std::shared_ptr<const Program> Deserialize(std::string_view bytes,
-                                                     std::string_view compile_options,
-                                                     const Topology& pod) = 0;
+  virtual std::shared_ptr<const CompiledProgram> Deserialize(std::string_view bytes,
+                                                             std::string_view compile_options,
+                                                             const Topology& pod) = 0;
 
   // Where the user's code on this thread is, as in ", called at train.py:52", or nothing. It is
   // asked for each program that spans hosts, and throws if this thread is not allowed to call one.
   virtual std::string CallSite() = 0;
 
   // A message that says what takes up the memory, and what to do.
-  virtual std::string Explain(const OutOfMemoryInfo& out_of_memory) = 0;
+  virtual std::string Explain(const OutOfMemoryInfo& info) = 0;
 
   // Zeros are about to be read in place of an uncomputed array. Warns the user, or throws.
   // `is_large` is as in uncomputed.h.

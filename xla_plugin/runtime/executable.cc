@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "xla_plugin/runtime/shortage.h"
+#include "xla_plugin/runtime/out_of_memory.h"
 
 namespace pocketpod {
 namespace {
@@ -31,35 +31,35 @@ void CheckDonations(const std::string& program, Executable::Arguments buffers,
   }
 }
 
-int64_t BytesInHbm(const ArraySpec& port) {
-  return port.memory_kind == MemoryKind::kDevice ? port.shape->bytes_on_chip() : 0;
+int64_t BytesInHbm(const ArraySpec& spec) {
+  return spec.memory_kind == MemoryKind::kDevice ? spec.shape->bytes_on_chip() : 0;
 }
 
 }  // namespace
 
-Executable::Executable(Client& client, std::shared_ptr<const Program> program)
+Executable::Executable(Client& client, std::shared_ptr<const CompiledProgram> program)
     : client_(client), program_(std::move(program)) {
   const std::vector<int>& ids = program_->info().device_ids;
   std::set<int> peers;
   for (int position = 0; position < std::ssize(ids); ++position) {
     const int index = client.IndexOfDevice(ids[position]);
-    if (client.share().Has(index)) {
+    if (client.ownership().IsLocal(index)) {
       devices_.push_back(index);
       positions_.push_back(position);
     } else {
-      peers.insert(client.share().OwnerOf(index));
+      peers.insert(client.ownership().OwnerOf(index));
     }
   }
   peers_.assign(peers.begin(), peers.end());
 }
 
-std::optional<SequencedLaunch::Spec> Executable::PlanTurn() const {
+std::optional<SequencedLaunch::Spec> Executable::MakeSequencedSpec() const {
   if (peers_.empty()) return std::nullopt;
-  ThrowIfError(client_.turns().hosts().failure());
+  ThrowIfError(client_.sequencer().hosts().failure());
   const ProgramInfo& info = program_->info();
   const std::string description = info.name + info.origin + client_.runtime().engine().CallSite();
   return SequencedLaunch::Spec{.peers = peers_,
-                               .intent = {info.cross_host_fingerprint, description},
+                               .signature = {info.cross_host_fingerprint, description},
                                .has_callbacks = info.has_callbacks};
 }
 
@@ -71,12 +71,12 @@ void Executable::CheckRoom(Arguments buffers, const std::vector<Argument>& argum
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].donated) wanted -= BytesInHbm(info.parameters[i]);
   }
-  for (size_t piece = 0; piece < devices.size(); ++piece) {
-    Memory& memory = client_.memory(devices[piece]);
-    if (memory.ledger().HasRoom(wanted)) continue;
+  for (size_t shard_index = 0; shard_index < devices.size(); ++shard_index) {
+    Memory& memory = client_.memory(devices[shard_index]);
+    if (memory.account().HasRoom(wanted)) continue;
     OutOfMemoryInfo out_of_memory = {
         .memory = memory, .what = info.name, .wanted = wanted, .program = program_.get()};
-    for (size_t i = piece; i < buffers.size(); i += devices.size()) {
+    for (size_t i = shard_index; i < buffers.size(); i += devices.size()) {
       out_of_memory.arguments.push_back(buffers[i]);
     }
     Refuse(out_of_memory);
@@ -86,9 +86,9 @@ void Executable::CheckRoom(Arguments buffers, const std::vector<Argument>& argum
 
 Argument Executable::Gather(size_t parameter, Arguments buffers, std::span<const int> devices,
                             bool kept) const {
-  const ArraySpec& port = program_->info().parameters[parameter];
+  const ArraySpec& spec = program_->info().parameters[parameter];
   Argument argument;
-  argument.pieces.reserve(buffers.size());
+  argument.shards.reserve(buffers.size());
   bool whole = true;
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Buffer& buffer = *buffers[i];
@@ -97,52 +97,52 @@ Argument Executable::Gather(size_t parameter, Arguments buffers, std::span<const
                   program_->info().name, " ", reason..., ".");
     };
     // JAX stands in for a token with an empty array.
-    const bool is_empty = port.shape->bytes() == 0 && buffer.shape().bytes() == 0;
-    if (!is_empty && !buffer.shape().Matches(*port.shape)) {
-      reject("is ", buffer.shape().ToString(), ", not ", port.shape->ToString());
+    const bool is_empty = spec.shape->bytes() == 0 && buffer.shape().bytes() == 0;
+    if (!is_empty && !buffer.shape().Matches(*spec.shape)) {
+      reject("is ", buffer.shape().ToString(), ", not ", spec.shape->ToString());
     }
     if (buffer.memory().device_index() != devices[i]) {
       const auto sites = client_.topology().sites();
       reject("is on device ", sites[buffer.memory().device_index()].id, ", not on device ",
              sites[devices[i]].id);
     }
-    const ShardRef& window = argument.pieces.emplace_back(buffer.window());
-    whole =
-        whole && window.storage == argument.pieces[0].storage && std::cmp_equal(window.piece, i);
+    const ShardRef& shard = argument.shards.emplace_back(buffer.shard());
+    whole = whole && shard.storage == argument.shards[0].storage && std::cmp_equal(shard.index, i);
   }
-  if (whole && argument.pieces[0].storage->form() == port.form && !(port.donated && kept)) {
-    argument.whole = argument.pieces[0].storage;
-    argument.pieces.clear();
-  } else if (!port.donated) {
-    argument.import = Buffer::JointImport(buffers, port.form);
+  if (whole && argument.shards[0].storage->layout_id() == spec.layout_id &&
+      !(spec.donated && kept)) {
+    argument.whole = argument.shards[0].storage;
+    argument.shards.clear();
+  } else if (!spec.donated) {
+    argument.import_cache = Buffer::SharedImportCache(buffers, spec.layout_id);
   }
   // The program consumes an import of a kept buffer, so the buffer itself is not donated.
-  argument.donated = port.donated && !kept;
+  argument.donated = spec.donated && !kept;
   return argument;
 }
 
-void Executable::Account(std::span<const int> devices, const std::shared_ptr<Event>& end) const {
+void Executable::RecordCall(std::span<const int> devices, const std::shared_ptr<Event>& end) const {
   const ProgramInfo& info = program_->info();
   const int64_t temporaries = info.device_memory.temporaries;
   if (temporaries > 0) {
-    for (const int index : devices) client_.memory(index).ledger().ChargeUntil(temporaries, end);
+    for (const int index : devices) client_.memory(index).account().ChargeUntil(temporaries, end);
   }
-  RunStats& journal = client_.runtime().journal();
-  if (!journal.is_open()) return;
+  RunStats& run_stats = client_.runtime().run_stats();
+  if (!run_stats.is_open()) return;
   for (const int index : devices) {
-    journal.NoteHbm(client_.memory(index).ledger().array_bytes() + temporaries);
+    run_stats.RecordHbm(client_.memory(index).account().array_bytes() + temporaries);
   }
-  journal.NoteCall(info.stats_index);
+  run_stats.RecordCall(info.stats_index);
 }
 
 void Executable::Submit(std::unique_ptr<Launch> launch,
-                        std::optional<SequencedLaunch::Spec>& turn) const {
+                        std::optional<SequencedLaunch::Spec>& sequenced) const {
   Runtime& runtime = client_.runtime();
-  if (turn) {
-    turn->placed = launch->placed();
-    turn->ready = launch->ready();
-    launch->Await(
-        client_.turns().Take(*std::move(turn), [&](Event& event) { runtime.Await(event); }));
+  if (sequenced) {
+    sequenced->placed = launch->placed();
+    sequenced->ready = launch->ready();
+    launch->Await(client_.sequencer().Enqueue(*std::move(sequenced),
+                                              [&](Event& event) { runtime.Await(event); }));
   }
   runtime.queue().Submit(std::move(launch));
 }
@@ -159,7 +159,7 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
                 " in all on ", count, ".");
   }
   if (count == 0) return {.buffers = {}, .done = Event::Finished()};  // It is all other hosts'.
-  std::optional<SequencedLaunch::Spec> turn = PlanTurn();
+  std::optional<SequencedLaunch::Spec> sequenced = MakeSequencedSpec();
   Runtime& runtime = client_.runtime();
   std::vector<Argument> gathered;
   gathered.reserve(info.parameters.size());
@@ -171,12 +171,12 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
     CheckDonations(info.name, arguments, gathered);
     CheckRoom(arguments, gathered, devices);
   });
-  if (!refusal.ok() && turn) {
+  if (!refusal.ok() && sequenced) {
     // If this host just left the call out, the others would run it with this host's next one.
     auto refused =
         std::make_unique<Launch>(program_, std::vector<Argument>(), count, runtime.allocator());
     refused->Refuse(refusal);
-    Submit(std::move(refused), turn);
+    Submit(std::move(refused), sequenced);
   }
   ThrowIfError(refusal);
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -187,14 +187,14 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
   Results results = {.buffers = {}, .done = launch->ready()};
   results.buffers.reserve(info.results.size() * count);
   for (size_t i = 0; i < info.results.size(); ++i) {
-    for (size_t piece = 0; piece < count; ++piece) {
+    for (size_t shard_index = 0; shard_index < count; ++shard_index) {
       results.buffers.push_back(std::make_unique<Buffer>(
-          client_.memory(devices[piece], info.results[i].memory_kind), info.results[i].shape,
-          ShardRef{launch->results()[i], static_cast<int>(piece)}));
+          client_.memory(devices[shard_index], info.results[i].memory_kind), info.results[i].shape,
+          ShardRef{launch->results()[i], static_cast<int>(shard_index)}));
     }
   }
-  Account(devices, results.done);
-  Submit(std::move(launch), turn);
+  RecordCall(devices, results.done);
+  Submit(std::move(launch), sequenced);
   return results;
 }
 

@@ -25,9 +25,9 @@ class Executable {
     std::shared_ptr<Event> done;
   };
 
-  Executable(Client& client, std::shared_ptr<const Program> program);
+  Executable(Client& client, std::shared_ptr<const CompiledProgram> program);
 
-  const std::shared_ptr<const Program>& program() const { return program_; }
+  const std::shared_ptr<const CompiledProgram>& program() const { return program_; }
 
   // This process's, as indices among the topology's sites. Empty if the program runs on any one.
   std::span<const int> devices() const { return devices_; }
@@ -46,13 +46,14 @@ class Executable {
   void CheckRoom(Arguments buffers, const std::vector<Argument>& arguments,
                  std::span<const int> devices) const;
   // Charges a call's temporaries until its `end`, and notes it in the journal.
-  void Account(std::span<const int> devices, const std::shared_ptr<Event>& end) const;
+  void RecordCall(std::span<const int> devices, const std::shared_ptr<Event>& end) const;
   // Nothing unless the program spans hosts.
-  std::optional<SequencedLaunch::Spec> PlanTurn() const;
-  void Submit(std::unique_ptr<Launch> launch, std::optional<SequencedLaunch::Spec>& turn) const;
+  std::optional<SequencedLaunch::Spec> MakeSequencedSpec() const;
+  void Submit(std::unique_ptr<Launch> launch,
+              std::optional<SequencedLaunch::Spec>& sequenced) const;
 
   Client& client_;
-  std::shared_ptr<const Program> program_;
+  std::shared_ptr<const CompiledProgram> program_;
   std::vector<int> devices_;
   std::vector<int> positions_;
   // The other hosts that have devices of the program.

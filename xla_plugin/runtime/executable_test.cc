@@ -10,7 +10,7 @@ namespace {
 
 class ExecutableTest : public testing::Test, public FakePod {
  protected:
-  static const void* Address(const Sharded& array) { return array[0]->window().Map().data; }
+  static const void* Address(const Sharded& array) { return array[0]->shard().Map().data; }
 
   std::shared_ptr<FakeProgram> increment_ = Adder();
   std::shared_ptr<FakeProgram> donating_ = Adder({.donates = true});
@@ -24,7 +24,7 @@ TEST_F(ExecutableTest, ImportsAnUploadOnceAndAResultNever) {
   EXPECT_EQ(increment_->imports, 1);
 }
 
-TEST_F(ExecutableTest, PiecesInAnotherOrderOrCompanyAreNotTakenForTheOldArray) {
+TEST_F(ExecutableTest, ReorderedOrReplacedShardsAreNotTakenForTheOldArray) {
   Sharded x = Shard(1);
   const Sharded y = Call(increment_, {&x});
   Sharded swapped;
@@ -35,13 +35,13 @@ TEST_F(ExecutableTest, PiecesInAnotherOrderOrCompanyAreNotTakenForTheOldArray) {
   EXPECT_EQ(Firsts(Call(increment_, {&x})), (Ints{2, 101}));
 }
 
-TEST_F(ExecutableTest, AResultThatComesOutInAnotherFormIsImportedByWhatWaitedForIt) {
-  const auto surprising = Adder({.may_block = true});
+TEST_F(ExecutableTest, AResultWithAnUnexpectedLayoutIdIsImportedByWhatWaitedForIt) {
+  const auto other_layout = Adder({.may_block = true});
   Event go;
-  surprising->during_run = [&] { go.Wait(); };
-  surprising->surprising_form = 99;
+  other_layout->during_run = [&] { go.Wait(); };
+  other_layout->result_layout_override = 99;
   const Sharded x = Shard(1);
-  const Sharded y = Call(surprising, {&x});
+  const Sharded y = Call(other_layout, {&x});
   const Sharded z = Call(increment_, {&y});
   go.Set();
   EXPECT_EQ(Firsts(z), (Ints{3, 13}));
@@ -55,7 +55,7 @@ TEST_F(ExecutableTest, DonationReusesMemoryThatNothingElseSees) {
   const Sharded z = Call(donating_, {&y});
   EXPECT_EQ(Address(z), address);
   EXPECT_TRUE(y[0]->is_deleted());
-  EXPECT_EQ(client.memory(0).ledger().stats().peak_bytes_in_use, (2 * 512) + 123);
+  EXPECT_EQ(client.memory(0).account().stats().peak_bytes_in_use, (2 * 512) + 123);
 }
 
 TEST_F(ExecutableTest, DonationSparesCopiesExternalReferencesAndKeptArguments) {

@@ -26,21 +26,21 @@ inline Shape VectorShape(int64_t length) { return {ElementType::Named("s32"), {l
 
 class FakeArray : public Contents {
  public:
-  using Pieces = std::vector<Ints>;
+  using Shards = std::vector<Ints>;
 
-  explicit FakeArray(std::shared_ptr<Pieces> pieces,
-                     std::optional<ArrayLayoutId> form = std::nullopt)
-      : Contents(form.value_or(std::ssize(*pieces))), pieces(std::move(pieces)) {}
+  explicit FakeArray(std::shared_ptr<Shards> shards,
+                     std::optional<ArrayLayoutId> layout_id = std::nullopt)
+      : Contents(layout_id.value_or(std::ssize(*shards))), shards(std::move(shards)) {}
 
-  View Map(int piece) const override {
-    return {{reinterpret_cast<const std::byte*>((*pieces)[piece].data()), {4}}, pieces};
+  View Map(int shard_index) const override {
+    return {{reinterpret_cast<const std::byte*>((*shards)[shard_index].data()), {4}}, shards};
   }
 
-  std::shared_ptr<Pieces> pieces;
+  std::shared_ptr<Shards> shards;
 };
 
 // Returns the sum of its parameters, plus one. If the first is donated, it is overwritten.
-class FakeProgram : public Program {
+class FakeProgram : public CompiledProgram {
  public:
   static constexpr int64_t kLength = 4;
 
@@ -53,36 +53,36 @@ class FakeProgram : public Program {
     std::string cross_host_fingerprint = {};
   };
 
-  explicit FakeProgram(const Spec& spec) : Program(Describe(spec)) {}
+  explicit FakeProgram(const Spec& spec) : CompiledProgram(Describe(spec)) {}
 
   std::string Serialize() const override { return "fake"; }
 
   std::unique_ptr<Contents> Import(int /*parameter*/, const HostArrays& host) const override {
     ++imports;
     const std::vector<View>& views = host.arrays;
-    auto pieces = std::make_shared<FakeArray::Pieces>(views.size(), Ints(kLength));
+    auto shards = std::make_shared<FakeArray::Shards>(views.size(), Ints(kLength));
     for (size_t i = 0; i < views.size(); ++i) {
-      std::memcpy((*pieces)[i].data(), views[i].data, kLength * sizeof(int32_t));
+      std::memcpy((*shards)[i].data(), views[i].data, kLength * sizeof(int32_t));
     }
-    return std::make_unique<FakeArray>(pieces);
+    return std::make_unique<FakeArray>(shards);
   }
 
   Started Run(std::span<const Contents* const> arguments, bool /*idle*/) const override {
     ++runs;
     if (during_run) during_run();
-    const auto pieces = [&](size_t i) {
-      return static_cast<const FakeArray*>(arguments[i])->pieces;
+    const auto shards = [&](size_t i) {
+      return static_cast<const FakeArray*>(arguments[i])->shards;
     };
     const auto sum =
-        info().parameters[0].donated ? pieces(0) : std::make_shared<FakeArray::Pieces>(*pieces(0));
+        info().parameters[0].donated ? shards(0) : std::make_shared<FakeArray::Shards>(*shards(0));
     for (size_t device = 0; device < sum->size(); ++device) {
       for (int64_t j = 0; j < kLength; ++j) {
         ++(*sum)[device][j];
-        for (size_t i = 1; i < arguments.size(); ++i) (*sum)[device][j] += (*pieces(i))[device][j];
+        for (size_t i = 1; i < arguments.size(); ++i) (*sum)[device][j] += (*shards(i))[device][j];
       }
     }
     Started started;
-    started.results.push_back(std::make_unique<FakeArray>(sum, surprising_form));
+    started.results.push_back(std::make_unique<FakeArray>(sum, result_layout_override));
     if (gate) started.completion = std::make_unique<Gated>(gate);
     return started;
   }
@@ -91,7 +91,7 @@ class FakeProgram : public Program {
   std::shared_ptr<Event> gate;
   std::function<void()> during_run;
   // If set, results have this form and not their port's.
-  std::optional<ArrayLayoutId> surprising_form;
+  std::optional<ArrayLayoutId> result_layout_override;
   mutable std::atomic<int> imports = 0;
   mutable std::atomic<int> runs = 0;
 
@@ -109,11 +109,11 @@ class FakeProgram : public Program {
     info.device_ids = spec.devices;
     info.may_block = info.has_callbacks = spec.may_block;
     info.cross_host_fingerprint = spec.cross_host_fingerprint;
-    const ArraySpec port = {.shape = std::make_shared<Shape>(VectorShape(kLength)),
-                            .form = std::ssize(spec.devices)};
-    info.parameters.assign(spec.parameters, port);
+    const ArraySpec array_spec = {.shape = std::make_shared<Shape>(VectorShape(kLength)),
+                                  .layout_id = std::ssize(spec.devices)};
+    info.parameters.assign(spec.parameters, array_spec);
     info.parameters[0].donated = spec.donates;
-    info.results = {port};
+    info.results = {array_spec};
     info.device_memory.temporaries = 123;
     info.peak_bytes = 456;
     return info;
@@ -122,22 +122,24 @@ class FakeProgram : public Program {
 
 class FakeEngine : public Engine {
  public:
-  std::shared_ptr<const Program> Compile(const Source& source, const Topology& /*pod*/) override {
+  std::shared_ptr<const CompiledProgram> Compile(const ProgramSource& source,
+                                                 const Topology& /*pod*/) override {
     if (source.code != "fake") throw Error(Code::kInvalidArgument, "no such program");
     return std::make_shared<FakeProgram>(FakeProgram::Spec());
   }
-  std::shared_ptr<const Program> CompileOnly(const Source& source, const Topology& pod) override {
+  std::shared_ptr<const CompiledProgram> CompileOnly(const ProgramSource& source,
+                                                     const Topology& pod) override {
     return Compile(source, pod);
   }
-  std::shared_ptr<const Program> Deserialize(std::string_view bytes, std::string_view options,
-                                             const Topology& pod) override {
+  std::shared_ptr<const CompiledProgram> Deserialize(std::string_view bytes,
+                                                     std::string_view options,
+                                                     const Topology& pod) override {
     return Compile({"mlir", bytes, options}, pod);
   }
   std::string CallSite() override { return ", called here"; }
-  std::string Explain(const OutOfMemoryInfo& out_of_memory) override {
+  std::string Explain(const OutOfMemoryInfo& info) override {
     if (!explains) throw Error(Code::kCancelled, "no words");
-    return StrCat(out_of_memory.what, " wants ", out_of_memory.wanted, " for ",
-                  out_of_memory.arguments.size());
+    return StrCat(info.what, " wants ", info.wanted, " for ", info.arguments.size());
   }
   void AllowUncomputedRead(bool is_large, Reader reader) override {
     if (is_large) throw Error(Code::kFailedPrecondition, "too large");
@@ -162,9 +164,9 @@ using Sharded = std::vector<std::unique_ptr<Buffer>>;
 class FakePod {
  public:
   FakePod() = default;
-  explicit FakePod(std::shared_ptr<LaunchSequencer> turns)
+  explicit FakePod(std::shared_ptr<LaunchSequencer> sequencer)
       : runtime(std::make_shared<FakeEngine>()),
-        client(Joined(runtime, std::move(turns)), Pod(), kLimits) {}
+        client(Joined(runtime, std::move(sequencer)), Pod(), kLimits) {}
   explicit FakePod(const Client::Limits& limits) : client(runtime, Pod(), limits) {}
 
   FakeEngine& engine() { return static_cast<FakeEngine&>(runtime.engine()); }
@@ -219,8 +221,8 @@ class FakePod {
   static std::shared_ptr<Topology> Pod() {
     return std::make_shared<Topology>(ParseTopology("v5e:2x2"));
   }
-  static Runtime& Joined(Runtime& runtime, std::shared_ptr<LaunchSequencer> turns) {
-    runtime.Join(std::move(turns));
+  static Runtime& Joined(Runtime& runtime, std::shared_ptr<LaunchSequencer> sequencer) {
+    runtime.Join(std::move(sequencer));
     return runtime;
   }
 };

@@ -45,15 +45,16 @@ class Hosts {
   // Gives an event that is set once each of `peers` has come to its next meeting with this host. It
   // has an error unless all intend the same and can do it. A host is in one meeting at a time.
   // This sets no other event, so the caller may hold locks that their callbacks take.
-  virtual std::shared_ptr<Event> Rendezvous(std::span<const int> peers, LaunchSignature intent) = 0;
+  virtual std::shared_ptr<Event> Rendezvous(std::span<const int> peers,
+                                            LaunchSignature signature) = 0;
 
   // Shipments between two hosts pair up in the order of these calls. Neither waits for a program
   // or holds one up, except by being its input.
-  virtual void Send(const CrossHostTransfer& shipment, std::span<const ShardRef> windows) = 0;
-  virtual std::vector<ShardRef> Receive(const CrossHostTransfer& shipment) = 0;
+  virtual void Send(const CrossHostTransfer& spec, std::span<const ShardRef> shards) = 0;
+  virtual std::vector<ShardRef> Receive(const CrossHostTransfer& spec) = 0;
 
   // Ends the job, on all hosts. Meetings and shipments fail from then on, with the first `cause`.
-  virtual void Break(const Status& cause) = 0;
+  virtual void Abort(const Status& cause) = 0;
   virtual Status failure() const = 0;
 };
 

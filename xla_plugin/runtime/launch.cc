@@ -9,46 +9,46 @@
 namespace pocketpod {
 namespace {
 
-HostArrays PieceByPiece(std::span<const View> pieces, const Shape& shape, Allocator& allocator) {
+HostArrays ShardByShard(std::span<const View> shards, const Shape& shape, Allocator& allocator) {
   HostArrays host = {.arrays = {}, .bytes = shape.bytes(), .stacking = {}};
-  host.arrays.reserve(pieces.size());
+  host.arrays.reserve(shards.size());
   // Replicas of a folded result share one dense copy.
   std::unordered_map<const std::byte*, size_t> first_at;
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    const size_t first = first_at.try_emplace(pieces[i].data, i).first->second;
-    const bool is_replica = first != i && Coincide(pieces[first], pieces[i], shape);
-    host.arrays.push_back(is_replica ? host.arrays[first] : Densify(pieces[i], shape, allocator));
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const size_t first = first_at.try_emplace(shards[i].data, i).first->second;
+    const bool is_replica = first != i && Coincide(shards[first], shards[i], shape);
+    host.arrays.push_back(is_replica ? host.arrays[first] : Densify(shards[i], shape, allocator));
   }
   return host;
 }
 
-HostArrays InOnePiece(std::span<const View> pieces, const Shape& shape, const Tiling& tiling,
-                      Allocator& allocator) {
+HostArrays AssembleWhole(std::span<const View> shards, const Shape& shape, const Tiling& tiling,
+                         Allocator& allocator) {
   const auto assemble = [&](const Tiling& by) -> HostArrays {
-    return {{by.Assemble(pieces, shape, allocator)}, by.Whole(shape).bytes(), {}};
+    return {{by.Assemble(shards, shape, allocator)}, by.Whole(shape).bytes(), {}};
   };
-  if (tiling.ReplicasAgree(pieces, shape)) return assemble(tiling);
-  const Tiling stack = Tiling::Stacking(pieces, shape);
+  if (tiling.ReplicasAgree(shards, shape)) return assemble(tiling);
+  const Tiling stack = Tiling::Stacking(shards, shape);
   HostArrays host = assemble(stack);
   host.stacking.assign(stack.tiles().begin(), stack.tiles().end());
   return host;
 }
 
-HostArrays ToHost(std::span<const ShardRef> windows, const ArraySpec& port, Allocator& allocator) {
-  const Shape shape = port.shape->WithLayout();
-  if (shape.bytes() == 0) return {std::vector<View>(port.tiling ? 1 : windows.size()), 0, {}};
-  std::vector<View> pieces;
-  pieces.reserve(windows.size());
-  for (const ShardRef& window : windows) pieces.push_back(window.Map());
-  return port.tiling ? InOnePiece(pieces, shape, *port.tiling, allocator)
-                     : PieceByPiece(pieces, shape, allocator);
+HostArrays ToHost(std::span<const ShardRef> shards, const ArraySpec& spec, Allocator& allocator) {
+  const Shape shape = spec.shape->WithLayout();
+  if (shape.bytes() == 0) return {std::vector<View>(spec.tiling ? 1 : shards.size()), 0, {}};
+  std::vector<View> views;
+  views.reserve(shards.size());
+  for (const ShardRef& shard : shards) views.push_back(shard.Map());
+  return spec.tiling ? AssembleWhole(views, shape, *spec.tiling, allocator)
+                     : ShardByShard(views, shape, allocator);
 }
 
-bool IsUncomputed(const ShardRef& window) { return window.storage->form() == kUncomputed; }
+bool IsUncomputed(const ShardRef& shard) { return shard.storage->layout_id() == kUncomputed; }
 
 }  // namespace
 
-Launch::Launch(std::shared_ptr<const Program> program, std::vector<Argument> arguments,
+Launch::Launch(std::shared_ptr<const CompiledProgram> program, std::vector<Argument> arguments,
                size_t devices, Allocator& allocator)
     : program_(std::move(program)),
       arguments_(std::move(arguments)),
@@ -56,7 +56,7 @@ Launch::Launch(std::shared_ptr<const Program> program, std::vector<Argument> arg
       allocator_(allocator) {
   results_.reserve(program_->info().results.size());
   for (const ArraySpec& result : program_->info().results) {
-    results_.push_back(std::make_shared<Storage>(result.form, placed_, ready_, result.name));
+    results_.push_back(std::make_shared<Storage>(result.layout_id, placed_, ready_, result.name));
   }
 }
 
@@ -71,42 +71,43 @@ std::shared_ptr<Event> Launch::NextDependency() {
     if (argument.whole) {
       const Storage& whole = *argument.whole;
       if (is_pending(*whole.ready()) && is_pending(*whole.placed())) return whole.placed();
-      const bool fits = whole.form() == program_->info().parameters[settled_arguments_].form;
+      const bool fits =
+          whole.layout_id() == program_->info().parameters[settled_arguments_].layout_id;
       if (fits && (!argument.donated || argument.whole.use_count() == 1)) continue;
       // It came out in another form, or something else still sees it. So the program gets an
       // import.
-      for (int piece = 0; piece < local_devices_; ++piece) {
-        argument.pieces.push_back({argument.whole, piece});
+      for (int index = 0; index < local_devices_; ++index) {
+        argument.shards.push_back({argument.whole, index});
       }
       argument.whole.reset();
     }
-    for (const ShardRef& piece : argument.pieces) {
-      if (is_pending(*piece.storage->ready())) return piece.storage->ready();
+    for (const ShardRef& shard : argument.shards) {
+      if (is_pending(*shard.storage->ready())) return shard.storage->ready();
     }
   }
-  if (auto obstacle = allocator_.machine().Obstacle(program_->info().machine_bytes))
-    return obstacle;
-  return turn_ ? turn_->NextDependency(input_status_) : nullptr;
+  if (auto status = allocator_.machine().NextDependency(program_->info().machine_bytes))
+    return status;
+  return sequenced_ ? sequenced_->NextDependency(input_status_) : nullptr;
 }
 
 std::shared_ptr<const Contents> Launch::Resolve(int parameter) const {
   const Argument& argument = arguments_[parameter];
-  const ArraySpec& port = program_->info().parameters[parameter];
+  const ArraySpec& spec = program_->info().parameters[parameter];
   if (program_->info().is_dry &&
-      (port.skipped || std::ranges::any_of(argument.pieces, IsUncomputed))) {
+      (spec.skipped || std::ranges::any_of(argument.shards, IsUncomputed))) {
     return nullptr;
   }
   if (argument.whole) return {argument.whole, &argument.whole->contents()};
-  if (argument.import) {
-    if (auto array = argument.import->array()) return array;
+  if (argument.import_cache) {
+    if (auto array = argument.import_cache->array()) return array;
   }
   std::shared_ptr<const Contents> array =
-      program_->Import(parameter, ToHost(argument.pieces, port, allocator_));
-  if (argument.import) argument.import->Remember(array);
+      program_->Import(parameter, ToHost(argument.shards, spec, allocator_));
+  if (argument.import_cache) argument.import_cache->Store(array);
   return array;
 }
 
-Program::Started Launch::Run(bool engine_is_idle) const {
+CompiledProgram::Started Launch::Run(bool engine_is_idle) const {
   std::vector<std::shared_ptr<const Contents>> owners(arguments_.size());
   std::vector<const Contents*> arrays(arguments_.size());
   for (size_t i = 0; i < arguments_.size(); ++i) {
@@ -116,20 +117,21 @@ Program::Started Launch::Run(bool engine_is_idle) const {
   // Execute has asked already, but the programs before this one have taken their share since.
   const ProgramInfo& info = program_->info();
   allocator_.machine().Require(info.machine_bytes, info.name);
-  Program::Started started = program_->Run(arrays, engine_is_idle);
+  CompiledProgram::Started started = program_->Run(arrays, engine_is_idle);
   allocator_.machine().Occupy(info.machine_bytes, ready_, info.may_block);
   return started;
 }
 
 std::unique_ptr<Completion> Launch::Start(bool engine_is_idle) {
-  const Status& obstacle = turn_ && input_status_.ok() ? turn_->agreement() : input_status_;
-  if (!obstacle.ok()) {
-    Fail(obstacle);
+  const Status& status =
+      sequenced_ && input_status_.ok() ? sequenced_->rendezvous_status() : input_status_;
+  if (!status.ok()) {
+    Fail(status);
     return nullptr;
   }
-  Program::Started started;
+  CompiledProgram::Started started;
   const auto run = [&] { started = Run(engine_is_idle); };
-  turn_ ? turn_->Play(run) : run();
+  sequenced_ ? sequenced_->Run(run) : run();
   for (size_t i = 0; i < results_.size(); ++i) results_[i]->Place(std::move(started.results.at(i)));
 
   // Let go before anyone hears of it, or a launch that donates one of these would find it shared.

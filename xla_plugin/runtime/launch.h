@@ -6,9 +6,9 @@
 
 #include "xla_plugin/runtime/engine.h"
 #include "xla_plugin/runtime/event.h"
-#include "xla_plugin/runtime/import.h"
+#include "xla_plugin/runtime/import_cache.h"
+#include "xla_plugin/runtime/launch_sequencer.h"
 #include "xla_plugin/runtime/storage.h"
-#include "xla_plugin/runtime/turns.h"
 
 namespace pocketpod {
 
@@ -17,8 +17,8 @@ struct Argument {
   // Set if the value is all of one engine array, in the parameter's form.
   std::shared_ptr<Storage> whole;
   // Otherwise each device's piece, and where to remember their import unless they are donated.
-  std::vector<ShardRef> pieces;
-  std::shared_ptr<Import> import;
+  std::vector<ShardRef> shards;
+  std::shared_ptr<ImportCache> import_cache;
   bool donated = false;
 };
 
@@ -26,15 +26,15 @@ struct Argument {
 class Launch {
  public:
   // `devices` counts this process's.
-  Launch(std::shared_ptr<const Program> program, std::vector<Argument> arguments, size_t devices,
-         Allocator& allocator);
+  Launch(std::shared_ptr<const CompiledProgram> program, std::vector<Argument> arguments,
+         size_t devices, Allocator& allocator);
 
   // For a program that spans hosts.
-  void Await(std::unique_ptr<SequencedLaunch> turn) { turn_ = std::move(turn); }
+  void Await(std::unique_ptr<SequencedLaunch> sequenced) { sequenced_ = std::move(sequenced); }
   // Makes it fail without running, and with it the same launch of any other hosts.
   void Refuse(Status cause) { input_status_ = std::move(cause); }
-  bool spans_hosts() const { return turn_ != nullptr; }
-  bool awaits_other_hosts() const { return turn_ && turn_->is_meeting(); }
+  bool spans_hosts() const { return sequenced_ != nullptr; }
+  bool awaits_other_hosts() const { return sequenced_ && sequenced_->in_rendezvous(); }
 
   const std::vector<std::shared_ptr<Storage>>& results() const { return results_; }
 
@@ -58,12 +58,12 @@ class Launch {
 
  private:
   std::shared_ptr<const Contents> Resolve(int parameter) const;
-  Program::Started Run(bool engine_is_idle) const;
+  CompiledProgram::Started Run(bool engine_is_idle) const;
 
-  std::shared_ptr<const Program> program_;
+  std::shared_ptr<const CompiledProgram> program_;
   std::vector<Argument> arguments_;
   int local_devices_;
-  std::unique_ptr<SequencedLaunch> turn_;
+  std::unique_ptr<SequencedLaunch> sequenced_;
   Allocator& allocator_;
   size_t settled_arguments_ = 0;
   Status input_status_;

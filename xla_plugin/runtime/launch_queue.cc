@@ -56,11 +56,11 @@ void LaunchQueue::Submit(std::unique_ptr<Launch> launch) {
   Schedule();
   if (lane->waiting.size() > kMaxWaiting) {
     lock.unlock();
-    engine_.WhileUnlocked([&] { SlowDown(*lane); });
+    engine_.WhileUnlocked([&] { ApplyBackpressure(*lane); });
   }
 }
 
-void LaunchQueue::SlowDown(const Lane& lane) {
+void LaunchQueue::ApplyBackpressure(const Lane& lane) {
   // The wait is bounded so that Ctrl-C gets through, and is skipped when nothing is running: the
   // missing input may be this very thread's to deliver.
   Lock lock(*mutex_);
@@ -110,14 +110,15 @@ std::shared_ptr<LaunchQueue::Lane> LaunchQueue::LaneOfThisThread() {
 bool LaunchQueue::HasRoom(const Lane& lane, const Launch& launch) const {
   if (in_flight_ < kMaxInFlight) return true;
   // All that is in flight may be waiting for a callback, which must get to run its own launches.
-  return in_flight_that_may_block_ > 0 && lane.flights.empty() &&
+  return in_flight_that_may_block_ > 0 && lane.in_flight_launches.empty() &&
          (launch.devices() == 1 || in_flight_ < kMaxInFlightForCallbacks);
 }
 
 Status LaunchQueue::Start(Lock& lock, Lane& lane, std::unique_ptr<Launch> launch) {
-  Flight flight = {.completion = {}, .ready = launch->ready(), .may_block = launch->may_block()};
+  InFlightLaunch in_flight = {
+      .completion = {}, .ready = launch->ready(), .may_block = launch->may_block()};
   const bool idle = in_flight_++ == 0;
-  if (flight.may_block) {
+  if (in_flight.may_block) {
     ++in_flight_that_may_block_;
     // Its callbacks may run on this thread, and what they launch must not land in this lane.
     if (lane.owner == std::this_thread::get_id()) lane.owner = {};
@@ -125,22 +126,22 @@ Status LaunchQueue::Start(Lock& lock, Lane& lane, std::unique_ptr<Launch> launch
   }
   lock.unlock();
 
-  Status status = Catch([&] { flight.completion = launch->Start(idle); });
+  Status status = Catch([&] { in_flight.completion = launch->Start(idle); });
   if (!status.ok()) launch->Fail(status);
   launch.reset();
 
   lock.lock();
-  if (flight.completion) {
-    lane.flights.push_back(std::move(flight));
+  if (in_flight.completion) {
+    lane.in_flight_launches.push_back(std::move(in_flight));
   } else {
-    Retire(flight);
+    Retire(in_flight);
   }
   return status;
 }
 
-void LaunchQueue::Retire(const Flight& flight) {
+void LaunchQueue::Retire(const InFlightLaunch& in_flight) {
   --in_flight_;
-  if (flight.may_block) --in_flight_that_may_block_;
+  if (in_flight.may_block) --in_flight_that_may_block_;
 }
 
 void LaunchQueue::Schedule() {
@@ -150,13 +151,14 @@ void LaunchQueue::Schedule() {
       lane->starting = true;
       workers_.Post([this, lane] { StartWaiting(lane); });
     }
-    if (!lane->flights.empty() && !lane->landing) {
-      lane->landing = true;
-      workers_.Post([this, lane] { Land(*lane); });
+    if (!lane->in_flight_launches.empty() && !lane->awaiting_completion) {
+      lane->awaiting_completion = true;
+      workers_.Post([this, lane] { AwaitCompletions(*lane); });
     }
   }
-  lanes_.remove_if(
-      [](const auto& lane) { return lane->waiting.empty() && !lane->starting && !lane->landing; });
+  lanes_.remove_if([](const auto& lane) {
+    return lane->waiting.empty() && !lane->starting && !lane->awaiting_completion;
+  });
   changed_.notify_all();
 }
 
@@ -183,18 +185,18 @@ void LaunchQueue::StartWaiting(const std::shared_ptr<Lane>& lane) {
   dependency->OnSet(std::move(resume));
 }
 
-void LaunchQueue::Land(Lane& lane) {
+void LaunchQueue::AwaitCompletions(Lane& lane) {
   Lock lock(*mutex_);
-  while (!lane.flights.empty()) {
-    Flight& flight = lane.flights.front();
+  while (!lane.in_flight_launches.empty()) {
+    InFlightLaunch& in_flight = lane.in_flight_launches.front();
     lock.unlock();
-    Status status = Catch([&] { flight.completion->Wait(); });
-    flight.completion.reset();
-    flight.ready->Set(std::move(status));
+    Status status = Catch([&] { in_flight.completion->Wait(); });
+    in_flight.completion.reset();
+    in_flight.ready->Set(std::move(status));
     lock.lock();
-    Retire(flight);
-    lane.flights.pop_front();
-    lane.landing = !lane.flights.empty();
+    Retire(in_flight);
+    lane.in_flight_launches.pop_front();
+    lane.awaiting_completion = !lane.in_flight_launches.empty();
     Schedule();
   }
 }

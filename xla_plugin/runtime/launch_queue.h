@@ -50,7 +50,7 @@ class LaunchQueue {
   bool AwaitIdle(std::chrono::milliseconds timeout);
 
  private:
-  struct Flight {
+  struct InFlightLaunch {
     std::unique_ptr<Completion> completion;
     std::shared_ptr<Event> ready;
     bool may_block;
@@ -58,10 +58,10 @@ class LaunchQueue {
   struct Lane {
     std::thread::id owner;
     std::list<std::unique_ptr<Launch>> waiting;
-    std::list<Flight> flights;
-    bool starting = false;  // A thread is starting this lane's launches.
-    bool parked = false;    // The first of `waiting` waits for an input.
-    bool landing = false;   // A thread is waiting for `flights`.
+    std::list<InFlightLaunch> in_flight_launches;
+    bool starting = false;             // A thread is starting this lane's launches.
+    bool parked = false;               // The first of `waiting` waits for an input.
+    bool awaiting_completion = false;  // A thread is waiting for `flights`.
   };
   using Lock = std::unique_lock<std::mutex>;
 
@@ -69,14 +69,14 @@ class LaunchQueue {
   std::shared_ptr<Lane> LaneOfThisThread();
   bool HasRoom(const Lane& lane, const Launch& launch) const;
   Status Start(Lock& lock, Lane& lane, std::unique_ptr<Launch> launch);
-  void Retire(const Flight& flight);
+  void Retire(const InFlightLaunch& in_flight);
   void Schedule();
 
   // The workers' tasks.
   void StartWaiting(const std::shared_ptr<Lane>& lane);
-  void Land(Lane& lane);
+  void AwaitCompletions(Lane& lane);
 
-  void SlowDown(const Lane& lane);
+  void ApplyBackpressure(const Lane& lane);
 
   Engine& engine_;
   // Shared with the callbacks of parked lanes, whose events may outlive the queue.

@@ -109,8 +109,8 @@ TEST_F(LaunchQueueTest, ClosingCancelsOnlyWhatCanNeverStart) {
   const auto program = Adder();
   program->gate = std::make_shared<Event>();
   const Sharded x = Shard(0);
-  Sharded flying = Shard(0);
-  for (int i = 0; i < 20; ++i) flying = Call(program, {&flying});
+  Sharded running = Shard(0);
+  for (int i = 0; i < 20; ++i) running = Call(program, {&running});
   const Sharded late = Pending();
   const Sharded waiting = Call(program, {&late});
 
@@ -121,7 +121,7 @@ TEST_F(LaunchQueueTest, ClosingCancelsOnlyWhatCanNeverStart) {
   while (!runtime.queue().AwaitIdle(std::chrono::milliseconds(1))) {
     runtime.queue().Close(/*cancel=*/false);
   }
-  EXPECT_EQ(Firsts(flying), (Ints{20, 30}));
+  EXPECT_EQ(Firsts(running), (Ints{20, 30}));
   EXPECT_ERROR(Firsts(waiting), Code::kCancelled, "exited before");
 }
 

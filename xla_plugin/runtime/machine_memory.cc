@@ -18,7 +18,7 @@ constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max() / 2;
 
 // Arrays that were just deleted are freed by another thread, which this gives the time.
 constexpr std::chrono::milliseconds kPause(20);
-constexpr int kMostPauses = 50;
+constexpr int kMaxPauses = 50;
 
 // The number after `key` at the start of a line, or without a key the file's first.
 std::optional<int64_t> Number(const std::string& path, std::string_view key = "") {
@@ -89,7 +89,7 @@ void MachineMemory::Require(int64_t bytes, std::string_view what) {
   unchecked_bytes_ = 0;
   const int64_t wanted = std::max(bytes, kStepBytes);
   int64_t available = 0;
-  for (int pauses = 0; pauses <= kMostPauses; ++pauses) {
+  for (int pauses = 0; pauses <= kMaxPauses; ++pauses) {
     // In this order, a program that ends in between counts twice rather than not at all.
     const int64_t occupied = Occupied();
     available = Available();
@@ -105,7 +105,7 @@ void MachineMemory::Require(int64_t bytes, std::string_view what) {
               "HBM at full size without computing big arrays: --mode dry, or POCKETPOD_MODE=dry.");
 }
 
-std::shared_ptr<Event> MachineMemory::Obstacle(int64_t bytes) const {
+std::shared_ptr<Event> MachineMemory::NextDependency(int64_t bytes) const {
   if (bytes < kStepBytes) return nullptr;
   const std::scoped_lock lock(mutex_);
   const int64_t running = running_.Total();

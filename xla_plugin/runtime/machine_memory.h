@@ -32,7 +32,7 @@ class MachineMemory {
   void Require(int64_t bytes, std::string_view what);
 
   // The end of a running program that one of `bytes` has to wait for, or null.
-  std::shared_ptr<Event> Obstacle(int64_t bytes) const;
+  std::shared_ptr<Event> NextDependency(int64_t bytes) const;
 
   // A program has started, which may not have touched its memory yet. Nothing must wait for one
   // that `may_block`, since that may be waiting for a callback's own programs.

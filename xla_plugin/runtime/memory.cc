@@ -16,12 +16,12 @@ MemoryKind MemoryKindNamed(std::string_view name) {
   return static_cast<MemoryKind>(known - kMemoryKindNames.begin());
 }
 
-int64_t Ledger::array_bytes() const {
+int64_t MemoryAccount::array_bytes() const {
   const std::scoped_lock lock(mutex_);
   return stats_.bytes_in_use;
 }
 
-int64_t Ledger::Charge(int64_t bytes) {
+int64_t MemoryAccount::Charge(int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   stats_.bytes_in_use += bytes;
   stats_.peak_bytes_in_use = std::max(stats_.peak_bytes_in_use, stats_.bytes_in_use);
@@ -30,25 +30,25 @@ int64_t Ledger::Charge(int64_t bytes) {
   return stats_.bytes_in_use;
 }
 
-void Ledger::Release(int64_t bytes) {
+void MemoryAccount::Release(int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   stats_.bytes_in_use -= bytes;
 }
 
-void Ledger::ChargeUntil(int64_t bytes, std::shared_ptr<Event> end) {
+void MemoryAccount::ChargeUntil(int64_t bytes, std::shared_ptr<Event> end) {
   const std::scoped_lock lock(mutex_);
   stats_.peak_bytes_in_use = std::max(stats_.peak_bytes_in_use, stats_.bytes_in_use + bytes);
   temporaries_.Add(bytes, std::move(end));
 }
 
-void Ledger::ResetPeak() {
+void MemoryAccount::ResetPeak() {
   const std::scoped_lock lock(mutex_);
   stats_.peak_bytes_in_use = stats_.bytes_in_use;
   stats_.largest_alloc_size = 0;
   stats_.num_allocs = 0;
 }
 
-MemoryStats Ledger::stats() const {
+MemoryStats MemoryAccount::stats() const {
   const std::scoped_lock lock(mutex_);
   MemoryStats stats = stats_;
   // Arrays that came after a program that is still running would have waited for its memory.

@@ -39,9 +39,9 @@ struct MemoryStats {
 //
 // A device runs one program at a time, and an allocation would wait for that to end. So whether
 // there is room goes by the arrays alone, and never by how far the programs have got.
-class Ledger {
+class MemoryAccount {
  public:
-  explicit Ledger(std::optional<int64_t> limit) { stats_.bytes_limit = limit; }
+  explicit MemoryAccount(std::optional<int64_t> limit) { stats_.bytes_limit = limit; }
 
   std::optional<int64_t> limit() const { return stats_.bytes_limit; }
   int64_t array_bytes() const;
@@ -74,14 +74,14 @@ class Memory {
         device_index_(device_index),
         device_id_(device_id),
         kind_(kind),
-        ledger_(limit) {}
+        account_(limit) {}
 
   Runtime& runtime() const { return runtime_; }
   // The device's place among the topology's sites.
   int device_index() const { return device_index_; }
   int device_id() const { return device_id_; }
   MemoryKind kind() const { return kind_; }
-  Ledger& ledger() { return ledger_; }
+  MemoryAccount& account() { return account_; }
 
   // Dense, and unique within the client.
   int id() const { return Id(device_index_, kind_); }
@@ -94,7 +94,7 @@ class Memory {
   int device_index_;
   int device_id_;
   MemoryKind kind_;
-  Ledger ledger_;
+  MemoryAccount account_;
 };
 
 }  // namespace pocketpod

@@ -33,7 +33,7 @@ TEST(PaddingTest, CoversEveryWidthAndDoesNotOverflow) {
   EXPECT_GT(OnChip("c128", std::vector<int64_t>(55, 2)), int64_t{1} << 55);
 }
 
-TEST(LedgerTest, ARefusedCallLeavesItsArgumentsAndTheCountsAlone) {
+TEST(MemoryAccountTest, ARefusedCallLeavesItsArgumentsAndTheCountsAlone) {
   FakePod pod({.hbm_bytes = (2 * kVector) + kTemporaries});
   const Sharded x = pod.Shard(1);
   const auto donating = FakePod::Adder({.donates = true});
@@ -41,31 +41,31 @@ TEST(LedgerTest, ARefusedCallLeavesItsArgumentsAndTheCountsAlone) {
   EXPECT_ERROR(pod.Call(FakePod::Adder(), {&x}), Code::kResourceExhausted, "add wants 635 for 1");
   EXPECT_ERROR(pod.Call(donating, {&x}, std::array<int64_t, 1>{0}), Code::kResourceExhausted,
                "add");
-  EXPECT_EQ(pod.client.memory(0).ledger().stats().peak_bytes_in_use, kVector);
+  EXPECT_EQ(pod.client.memory(0).account().stats().peak_bytes_in_use, kVector);
   EXPECT_EQ(FakePod::Firsts(pod.Call(donating, {&x})), (Ints{2, 12}));
 }
 
-TEST(LedgerTest, HasWordsOfItsOwnIfTheEngineHasNone) {
+TEST(MemoryAccountTest, FallsBackToItsOwnMessageIfTheEngineGivesNone) {
   FakePod pod({.hbm_bytes = 100});
   pod.engine().explains = false;
   EXPECT_ERROR(pod.Upload({1}, 3), Code::kResourceExhausted, "s32[1], device 3 would hold 512 B");
 }
 
-TEST(LedgerTest, CountsTemporariesOnceAndOnlyUntilTheProgramsEnd) {
+TEST(MemoryAccountTest, CountsTemporariesOnceAndOnlyUntilTheProgramsEnd) {
   FakePod pod;
   const auto program = FakePod::Adder({.donates = true});
   program->gate = std::make_shared<Event>();
   Sharded x = pod.Shard(1);
   for (int i = 0; i < 3; ++i) x = pod.Call(program, {&x});
-  const Ledger& ledger = pod.client.memory(1).ledger();
-  EXPECT_EQ(ledger.stats().bytes_in_use, kVector + kTemporaries);
+  const MemoryAccount& account = pod.client.memory(1).account();
+  EXPECT_EQ(account.stats().bytes_in_use, kVector + kTemporaries);
   program->gate->Set();
   EXPECT_EQ(FakePod::Firsts(x), (Ints{4, 14}));
-  EXPECT_EQ(ledger.stats().bytes_in_use, kVector);
-  EXPECT_EQ(ledger.stats().peak_bytes_in_use, kVector + kTemporaries);
+  EXPECT_EQ(account.stats().bytes_in_use, kVector);
+  EXPECT_EQ(account.stats().peak_bytes_in_use, kVector + kTemporaries);
 }
 
-TEST(UncomputedTest, ABigUploadIsChargedAndReadsAsZerosWithTheEnginesLeave) {
+TEST(UncomputedTest, ABigUploadIsChargedAndReadsAsZerosIfTheEngineAllows) {
   FakePod pod({.dry_bytes = 8});
   const auto small = pod.Upload({1, 2});
   const auto big = pod.Upload({1, 2, 3})->CopyTo(pod.client.memory(1));
@@ -73,7 +73,7 @@ TEST(UncomputedTest, ABigUploadIsChargedAndReadsAsZerosWithTheEnginesLeave) {
   EXPECT_EQ(pod.engine().uncomputed_reads, 0);
   EXPECT_EQ(FakePod::Read(*big), (Ints{0, 0, 0}));
   EXPECT_EQ(pod.engine().uncomputed_reads, 1);
-  EXPECT_EQ(pod.client.memory(1).ledger().array_bytes(), kVector);
+  EXPECT_EQ(pod.client.memory(1).account().array_bytes(), kVector);
   EXPECT_ERROR(big->Expose(), Code::kFailedPrecondition, "dry mode");
 }
 
@@ -81,7 +81,7 @@ TEST(UncomputedTest, TheEngineHearsOfALargeArrayAndOfATransfer) {
   FakePod pod({.dry_bytes = 8});
   const auto most = pod.Upload(Ints(kMaxSmallBytes / sizeof(int32_t)));
   EXPECT_EQ(FakePod::Read(*most)[0], 0);
-  EXPECT_ERROR(most->window().Map(Reader::kTransfer), Code::kFailedPrecondition, "no transfer");
+  EXPECT_ERROR(most->shard().Map(Reader::kTransfer), Code::kFailedPrecondition, "no transfer");
   const auto large = pod.Upload(Ints((kMaxSmallBytes / sizeof(int32_t)) + 1));
   EXPECT_ERROR(FakePod::Read(*large), Code::kFailedPrecondition, "too large");
 }
@@ -129,10 +129,10 @@ TEST_F(MachineMemoryTest, AProgramWaitsForOthersRatherThanBeingRefusedBecauseOfT
   const auto end = std::make_shared<Event>();
   machine_.Occupy(5 * kGib, end, /*may_block=*/false);
   machine_.Require(9 * kGib, "f");
-  EXPECT_EQ(machine_.Obstacle(2 * kGib), nullptr);
-  EXPECT_EQ(machine_.Obstacle(4 * kGib), end);
+  EXPECT_EQ(machine_.NextDependency(2 * kGib), nullptr);
+  EXPECT_EQ(machine_.NextDependency(4 * kGib), end);
   end->Set();
-  EXPECT_EQ(machine_.Obstacle(4 * kGib), nullptr);
+  EXPECT_EQ(machine_.NextDependency(4 * kGib), nullptr);
 }
 
 TEST_F(MachineMemoryTest, ManyModestArraysAreNoticedToo) {

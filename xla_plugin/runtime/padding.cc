@@ -13,7 +13,7 @@ constexpr int64_t kColumns = 128;
 constexpr int kWordBits = 32;
 
 // Far beyond any memory, and low enough for sums not to overflow.
-constexpr int64_t kMostBytes = int64_t{1} << 56;
+constexpr int64_t kMaxBytes = int64_t{1} << 56;
 
 int64_t RoundUp(int64_t length, int64_t step) { return (length + step - 1) / step * step; }
 
@@ -23,7 +23,7 @@ int64_t Padded(int64_t length, int64_t shortest_tile, int64_t longest_tile) {
   return RoundUp(length, std::max(shortest_tile, std::min(longest_tile, fitting)));
 }
 
-int64_t Times(int64_t a, int64_t b) { return a > kMostBytes / b ? kMostBytes : a * b; }
+int64_t Times(int64_t a, int64_t b) { return a > kMaxBytes / b ? kMaxBytes : a * b; }
 
 }  // namespace
 

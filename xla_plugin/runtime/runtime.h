@@ -10,9 +10,9 @@
 #include "xla_plugin/runtime/allocator.h"
 #include "xla_plugin/runtime/engine.h"
 #include "xla_plugin/runtime/event.h"
-#include "xla_plugin/runtime/journal.h"
 #include "xla_plugin/runtime/launch_queue.h"
-#include "xla_plugin/runtime/turns.h"
+#include "xla_plugin/runtime/launch_sequencer.h"
+#include "xla_plugin/runtime/run_stats.h"
 
 namespace pocketpod {
 
@@ -24,16 +24,16 @@ class Runtime {
   Engine& engine() { return *engine_; }
   Allocator& allocator() { return *allocator_; }
   LaunchQueue& queue() { return queue_; }
-  RunStats& journal() { return journal_; }
+  RunStats& run_stats() { return run_stats_; }
 
   // Clients that are made from now on share their pod with other hosts, unless `turns` is null.
-  void Join(std::shared_ptr<LaunchSequencer> turns) {
+  void Join(std::shared_ptr<LaunchSequencer> sequencer) {
     const std::scoped_lock lock(mutex_);
-    turns_.swap(turns);
+    sequencer_.swap(sequencer);
   }
-  std::shared_ptr<LaunchSequencer> turns() const {
+  std::shared_ptr<LaunchSequencer> sequencer() const {
     const std::scoped_lock lock(mutex_);
-    return turns_;
+    return sequencer_;
   }
 
   // The windows whose addresses Buffer::Expose has handed out.
@@ -56,19 +56,19 @@ class Runtime {
 
   // Returns `window`, having waited for its values if the caller's own wait for a read of them
   // could keep them from coming.
-  ShardRef MakeSafeToRead(ShardRef window) {
-    Event& ready = *window.storage->ready();
+  ShardRef MakeSafeToRead(ShardRef shard) {
+    Event& ready = *shard.storage->ready();
     if (!ready.is_set() && engine_->CallerMayWaitLocked()) AwaitInterruptibly(ready);
-    return window;
+    return shard;
   }
 
  private:
   std::shared_ptr<Engine> engine_;
   std::shared_ptr<Allocator> allocator_ = std::make_shared<Allocator>();
   AddressIndex exposed_;
-  RunStats journal_;
+  RunStats run_stats_;
   mutable std::mutex mutex_;
-  std::shared_ptr<LaunchSequencer> turns_;
+  std::shared_ptr<LaunchSequencer> sequencer_;
   LaunchQueue queue_;
 };
 

@@ -8,7 +8,7 @@ class BlockContents : public Contents {
   BlockContents(Block block, Strides strides)
       : Contents(kPluginMemory), block_(std::move(block)), strides_(std::move(strides)) {}
 
-  View Map(int /*piece*/) const override { return {{block_.get(), strides_}, block_}; }
+  View Map(int /*shard_index*/) const override { return {{block_.get(), strides_}, block_}; }
 
  private:
   Block block_;
@@ -32,7 +32,7 @@ bool Storage::TryClaim(Use use) {
 View ShardRef::Map(Reader reader) const {
   ThrowIfError(storage->ready()->status());
   storage->contents().CheckRead(reader);
-  View view = storage->contents().Map(piece);
+  View view = storage->contents().Map(index);
   view.owner = std::make_shared<std::pair<ShardRef, decltype(view.owner)>>(*this, view.owner);
   return view;
 }

@@ -35,35 +35,38 @@ enum class Reader : uint8_t { kThisProcess, kTransfer };
 // Values, in a piece for each device: plugin memory, or an array of the engine's.
 class Contents {
  public:
-  explicit Contents(ArrayLayoutId form) : form_(form) {}
+  explicit Contents(ArrayLayoutId layout_id) : layout_id_(layout_id) {}
   virtual ~Contents() = default;
 
-  ArrayLayoutId form() const { return form_; }
+  ArrayLayoutId layout_id() const { return layout_id_; }
 
   // Throws if `reader` must not see the values.
   virtual void CheckRead(Reader /*reader*/) const {}
 
   // Called only once the values are ready.
-  virtual View Map(int piece) const = 0;
+  virtual View Map(int shard_index) const = 0;
 
  private:
-  ArrayLayoutId form_;
+  ArrayLayoutId layout_id_;
 };
 
 // Immutable values that any number of buffers share, and that may be yet to come.
 class Storage {
  public:
   // For a launch to fill. It calls Place and sets `placed`, and sets `ready` once it has run.
-  Storage(ArrayLayoutId form, std::shared_ptr<Event> placed, std::shared_ptr<Event> ready,
+  Storage(ArrayLayoutId layout_id, std::shared_ptr<Event> placed, std::shared_ptr<Event> ready,
           std::shared_ptr<const std::string> name = nullptr)
-      : form_(form), placed_(std::move(placed)), ready_(std::move(ready)), name_(std::move(name)) {}
+      : layout_id_(layout_id),
+        placed_(std::move(placed)),
+        ready_(std::move(ready)),
+        name_(std::move(name)) {}
 
   // A single piece, dense in `block`, which holds its values once `ready` is set.
   static std::shared_ptr<Storage> InBlock(Block block, const Shape& shape,
                                           const std::shared_ptr<Event>& ready = Event::Finished());
 
   // Until the contents are placed, the one that they are expected to have.
-  ArrayLayoutId form() const { return form_; }
+  ArrayLayoutId layout_id() const { return layout_id_; }
 
   // Such as "result['w'] of jit_init", or nothing.
   std::string name() const { return name_ ? *name_ : ""; }
@@ -73,7 +76,7 @@ class Storage {
   const std::shared_ptr<Event>& ready() const { return ready_; }
 
   void Place(std::unique_ptr<Contents> contents) {
-    form_ = contents->form();
+    layout_id_ = contents->layout_id();
     contents_ = std::move(contents);
   }
   const Contents& contents() const { return *contents_; }
@@ -88,7 +91,7 @@ class Storage {
 
   bool TryClaim(Use use);
 
-  std::atomic<ArrayLayoutId> form_;
+  std::atomic<ArrayLayoutId> layout_id_;
   std::shared_ptr<Event> placed_;
   std::shared_ptr<Event> ready_;
   std::shared_ptr<const std::string> name_;
@@ -100,7 +103,7 @@ class Storage {
 // donated buffers is that launch's to overwrite, so whatever reads a storage holds a window.
 struct ShardRef {
   std::shared_ptr<Storage> storage;
-  int piece = 0;
+  int index = 0;
 
   // Requires storage that is ready, and throws its error. The view holds the window.
   View Map(Reader reader = Reader::kThisProcess) const;

@@ -40,43 +40,43 @@ StridedArray Tiling::Tile(const StridedArray& whole, const Shape& tile, int devi
   return {data, {whole.strides.begin() + stacked, whole.strides.end()}};
 }
 
-bool Tiling::ReplicasAgree(std::span<const View> pieces, const Shape& tile) const {
+bool Tiling::ReplicasAgree(std::span<const View> shards, const Shape& tile) const {
   // For each tile, the last replica that was compared: runs of them often share their memory.
   std::vector<int> compared = holders_;
   for (int device = 0; std::cmp_less(device, tiles_.size()); ++device) {
     const int other = std::exchange(compared[tiles_[device]], device);
-    if (!Equals(pieces[device], pieces[other], tile)) return false;
+    if (!Equals(shards[device], shards[other], tile)) return false;
   }
   return true;
 }
 
-View Tiling::Assemble(std::span<const View> pieces, const Shape& tile, Allocator& allocator) const {
+View Tiling::Assemble(std::span<const View> shards, const Shape& tile, Allocator& allocator) const {
   const Shape shape = Whole(tile);
-  const StridedArray in_place = {pieces[holders_[0]].data, shape.strides()};
+  const StridedArray in_place = {shards[holders_[0]].data, shape.strides()};
   const auto lies_in_place = [&](int device) {
-    return Coincide(pieces[device], Tile(in_place, tile, device), tile);
+    return Coincide(shards[device], Tile(in_place, tile, device), tile);
   };
   if (std::ranges::all_of(holders_, lies_in_place)) {
     auto owners = std::make_shared<std::vector<decltype(View::owner)>>();
-    for (const int device : holders_) owners->push_back(pieces[device].owner);
+    for (const int device : holders_) owners->push_back(shards[device].owner);
     return {in_place, std::move(owners)};
   }
   const Block block = allocator.Allocate(shape.bytes());
   const StridedArray whole = {block.get(), in_place.strides};
   for (const int device : holders_) {
     const StridedArray place = Tile(whole, tile, device);
-    Copy(pieces[device], tile, block.get() + (place.data - whole.data), place.strides);
+    Copy(shards[device], tile, block.get() + (place.data - whole.data), place.strides);
   }
   return {whole, block, /*in_place=*/false};
 }
 
-Tiling Tiling::Stacking(std::span<const View> pieces, const Shape& tile) {
+Tiling Tiling::Stacking(std::span<const View> shards, const Shape& tile) {
   // Going by addresses and not by values keeps the stacking the same from one step to the next.
   std::map<std::pair<const std::byte*, Strides>, int> numbers;
   std::vector<int> tiles;
-  tiles.reserve(pieces.size());
-  for (const View& piece : pieces) {
-    tiles.push_back(numbers.try_emplace({piece.data, piece.strides}, numbers.size()).first->second);
+  tiles.reserve(shards.size());
+  for (const View& shard : shards) {
+    tiles.push_back(numbers.try_emplace({shard.data, shard.strides}, numbers.size()).first->second);
   }
   std::vector<int64_t> grid(tile.dims().size() + 1, 1);
   grid[0] = std::ssize(numbers);

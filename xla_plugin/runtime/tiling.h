@@ -30,13 +30,13 @@ class Tiling {
   StridedArray Tile(const StridedArray& whole, const Shape& tile, int device) const;
 
   // Whether the replicas among `pieces`, one for each device, hold the same bits.
-  bool ReplicasAgree(std::span<const View> pieces, const Shape& tile) const;
+  bool ReplicasAgree(std::span<const View> shards, const Shape& tile) const;
 
   // The dense array that `pieces` make up. It is their own memory if they already lie that way.
-  View Assemble(std::span<const View> pieces, const Shape& tile, Allocator& allocator) const;
+  View Assemble(std::span<const View> shards, const Shape& tile, Allocator& allocator) const;
 
   // A stack that has a tile for each of `pieces` that lies in memory of its own.
-  static Tiling Stacking(std::span<const View> pieces, const Shape& tile);
+  static Tiling Stacking(std::span<const View> shards, const Shape& tile);
 
  private:
   std::vector<int64_t> grid_;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "xla_plugin/runtime/out_of_memory.h"
 #include "xla_plugin/runtime/runtime.h"
-#include "xla_plugin/runtime/shortage.h"
 
 namespace pocketpod {
 

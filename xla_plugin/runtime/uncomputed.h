@@ -34,7 +34,7 @@ class Uncomputed : public Contents {
 
   void CheckRead(Reader reader) const override { engine_.AllowUncomputedRead(is_large_, reader); }
 
-  View Map(int /*piece*/) const override {
+  View Map(int /*shard_index*/) const override {
     return {{UncomputedElement(is_large_), Strides(rank_, 0)}, nullptr, /*in_place=*/false};
   }
 

@@ -13,9 +13,9 @@ thread_local UploadBatch* innermost = nullptr;
 
 }  // namespace
 
-UploadBatch::UploadBatch(std::span<const std::span<const std::byte>> steady)
+UploadBatch::UploadBatch(std::span<const std::span<const std::byte>> unchanging)
     : outer_(std::exchange(innermost, this)) {
-  for (const std::span<const std::byte> range : steady) {
+  for (const std::span<const std::byte> range : unchanging) {
     const std::byte*& end = end_by_start_[range.data()];
     end = std::max(end, range.data() + range.size(), std::less());
   }
@@ -31,12 +31,12 @@ UploadBatch* UploadBatch::Covering(const std::byte* address) {
   return covered ? innermost : nullptr;
 }
 
-ShardRef& UploadBatch::WindowOf(const StridedArray& array, const Shape& shape) {
+ShardRef& UploadBatch::ShardOf(const StridedArray& array, const Shape& shape) {
   std::vector<Upload>& uploads = uploads_[array.data];
   for (Upload& upload : uploads) {
-    if (upload.shape == shape && upload.strides == array.strides) return upload.window;
+    if (upload.shape == shape && upload.strides == array.strides) return upload.shard;
   }
-  return uploads.emplace_back(Upload{array.strides, shape, {}}).window;
+  return uploads.emplace_back(Upload{array.strides, shape, {}}).shard;
 }
 
 }  // namespace pocketpod

@@ -20,7 +20,7 @@ namespace pocketpod {
 // jaxlib's next temporary in the place of its last.
 class UploadBatch {
  public:
-  explicit UploadBatch(std::span<const std::span<const std::byte>> steady);
+  explicit UploadBatch(std::span<const std::span<const std::byte>> unchanging);
   UploadBatch(const UploadBatch&) = delete;
   UploadBatch& operator=(const UploadBatch&) = delete;
   ~UploadBatch();
@@ -29,13 +29,13 @@ class UploadBatch {
   static UploadBatch* Covering(const std::byte* address);
 
   // The window of an earlier upload of `array`, without storage if there was none.
-  ShardRef& WindowOf(const StridedArray& array, const Shape& shape);
+  ShardRef& ShardOf(const StridedArray& array, const Shape& shape);
 
  private:
   struct Upload {
     Strides strides;
     Shape shape;
-    ShardRef window;
+    ShardRef shard;
   };
 
   UploadBatch* outer_;

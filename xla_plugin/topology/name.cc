@@ -56,7 +56,7 @@ std::optional<Coords> AsShape(const Chip& chip, const std::vector<int>& numbers)
 // A valid name for `chip` that keeps as much of `numbers` as it can.
 std::string Suggest(const Chip& chip, const std::vector<int>& numbers) {
   if (numbers.size() == 1) {
-    const int64_t chips = NearestRentedCount(chip, numbers[0] / chip.units_per_chip);
+    const int64_t chips = NearestCloudChipCount(chip, numbers[0] / chip.units_per_chip);
     return StrCat(chip.name, "-", chips * chip.units_per_chip);
   }
   if (const auto shape = AsShape(chip, numbers)) {
@@ -65,8 +65,8 @@ std::string Suggest(const Chip& chip, const std::vector<int>& numbers) {
   }
   int64_t chips = numbers.empty() ? 4 : 1;
   for (const int n : numbers) chips = std::min<int64_t>(chips * n, kHuge);
-  return SliceName(chip,
-                   RentedShape(chip, NearestRentedCount(chip, chips)).value_or(chip.largest_slice));
+  return SliceName(
+      chip, CloudShape(chip, NearestCloudChipCount(chip, chips)).value_or(chip.largest_slice));
 }
 
 // Splits at the last separator, since a chip's name may hold some: "tpu-v5-lite:2x2".
@@ -119,7 +119,7 @@ NamedSlice ParseName(std::string_view name) {
     reject("the chip must be followed by a shape or a size, and by nothing else");
 
   if (numbers.size() == 1) {
-    const auto shape = RentedShape(*chip, numbers[0] / chip->units_per_chip);
+    const auto shape = CloudShape(*chip, numbers[0] / chip->units_per_chip);
     if (shape && numbers[0] % chip->units_per_chip == 0) {
       const bool one_host = chip->axes == 2 && Volume(*shape) <= kChipsOfLargestSingleHost;
       return {chip, *shape, one_host ? *shape : DefaultHostBounds(*shape)};

@@ -14,9 +14,9 @@ constexpr Coords kHostBounds = {2, 2, 1};
 constexpr int kCubeEdge = 4;
 constexpr int kCubeChips = kCubeEdge * kCubeEdge * kCubeEdge;
 
-constexpr std::array<Coords, 8> kRentedPlanes = {
+constexpr std::array<Coords, 8> kCloudShapes2D = {
     {{1, 1, 1}, {2, 2, 1}, {2, 4, 1}, {4, 4, 1}, {4, 8, 1}, {8, 8, 1}, {8, 16, 1}, {16, 16, 1}}};
-constexpr std::array<Coords, 5> kRentedPartsOfCube = {
+constexpr std::array<Coords, 5> kCloudSubcubeShapes = {
     {{1, 1, 1}, {2, 2, 1}, {2, 2, 2}, {2, 2, 4}, {2, 4, 4}}};
 
 std::string Extent(const Chip& chip, const Coords& shape) {
@@ -88,23 +88,24 @@ Coords NearestShape(const Chip& chip, const Coords& shape) {
   return FitsInPod(chip, nearest) ? nearest : chip.largest_slice;
 }
 
-std::optional<Coords> RentedShape(const Chip& chip, int64_t chips) {
+std::optional<Coords> CloudShape(const Chip& chip, int64_t chips) {
   if (chips < 1 || chips > Volume(chip.largest_slice)) return std::nullopt;
   if (chip.axes == 3 && chips % kCubeChips == 0) {
     return MostCubic(static_cast<int>(chips / kCubeChips));
   }
   using Shapes = std::span<const Coords>;
-  for (const Coords& shape : chip.axes == 2 ? Shapes(kRentedPlanes) : Shapes(kRentedPartsOfCube)) {
+  for (const Coords& shape :
+       chip.axes == 2 ? Shapes(kCloudShapes2D) : Shapes(kCloudSubcubeShapes)) {
     if (Volume(shape) == chips) return shape;
   }
   return std::nullopt;
 }
 
-int64_t NearestRentedCount(const Chip& chip, int64_t chips) {
+int64_t NearestCloudChipCount(const Chip& chip, int64_t chips) {
   chips = std::clamp<int64_t>(chips, 1, Volume(chip.largest_slice));
   for (int64_t distance = 0;; ++distance) {
-    if (RentedShape(chip, chips + distance)) return chips + distance;
-    if (RentedShape(chip, chips - distance)) return chips - distance;
+    if (CloudShape(chip, chips + distance)) return chips + distance;
+    if (CloudShape(chip, chips - distance)) return chips - distance;
   }
 }
 

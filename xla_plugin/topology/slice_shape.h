@@ -31,10 +31,10 @@ std::optional<std::string> WhyImpossible(const Chip& chip, const Coords& shape,
 Coords NearestShape(const Chip& chip, const Coords& shape);
 
 // The shape in which the cloud rents out this many chips, if it does.
-std::optional<Coords> RentedShape(const Chip& chip, int64_t chips);
+std::optional<Coords> CloudShape(const Chip& chip, int64_t chips);
 
 // The count nearest to `chips` that has a RentedShape.
-int64_t NearestRentedCount(const Chip& chip, int64_t chips);
+int64_t NearestCloudChipCount(const Chip& chip, int64_t chips);
 
 }  // namespace pocketpod
 

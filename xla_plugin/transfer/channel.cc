@@ -54,13 +54,13 @@ std::optional<Frame> Channel::Receive(Deadline deadline) {
     const auto [unsent, next_flush] = Flush();
     const bool listens = side_ == Side::kClient || unsent < kMaxUnsentBytes;
     const auto events = static_cast<int16_t>((listens ? POLLIN : 0) | (unsent > 0 ? POLLOUT : 0));
-    std::array<pollfd, 2> watched = {{{socket().fd(), events, 0}, {bell_.fd(), POLLIN, 0}}};
+    std::array<pollfd, 2> watched = {{{socket().fd(), events, 0}, {wakeup_.fd(), POLLIN, 0}}};
     poll(watched.data(), watched.size(), MillisecondsUntil(std::min(deadline, next_flush)));
     if ((watched[0].revents & ~POLLOUT) != 0) {
       iovec part = {incoming_.data(), incoming_.size()};
       parser_.Feed({incoming_.data(), socket().TryRead({&part, 1})});
     }
-    if (watched[1].revents != 0) bell_.Silence();
+    if (watched[1].revents != 0) wakeup_.Clear();
     if (watched[1].revents != 0 || Clock::now() >= deadline) return parser_.Next();
   }
 }

@@ -37,7 +37,7 @@ class Channel {
 
   // Nothing at the deadline, or after Wake. Throws when the connection has ended.
   std::optional<Frame> Receive(Deadline deadline = kNever);
-  void Wake() const { bell_.Ring(); }
+  void Wake() const { wakeup_.Signal(); }
 
  private:
   // Writes what it can. Gives how much is left, and when to call it again.
@@ -46,7 +46,7 @@ class Channel {
 
   Session session_;  // The lock guards its outgoing half, so frames leave in their tags' order.
   Side side_;
-  WakeupFd bell_;
+  WakeupFd wakeup_;
   FrameParser parser_;
   std::array<char, size_t{1} << 16> incoming_ = {};
 

@@ -4,10 +4,10 @@
 
 namespace pocketpod::transfer {
 
-void Destination::Add(std::span<std::byte> piece, std::shared_ptr<const void> owner) {
-  if (piece.empty()) return;
-  pieces_.emplace_back(piece.data(), std::move(owner));
-  starts_.push_back(bytes() + std::ssize(piece));
+void Destination::Add(std::span<std::byte> shard, std::shared_ptr<const void> owner) {
+  if (shard.empty()) return;
+  shards_.emplace_back(shard.data(), std::move(owner));
+  starts_.push_back(bytes() + std::ssize(shard));
 }
 
 std::vector<iovec> Destination::Range(int64_t offset, int64_t length) const {
@@ -15,7 +15,7 @@ std::vector<iovec> Destination::Range(int64_t offset, int64_t length) const {
   size_t i = std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1;
   for (const int64_t end = offset + length; offset < end; offset = starts_[++i]) {
     const auto size = static_cast<size_t>(std::min(end, starts_[i + 1]) - offset);
-    parts.push_back({pieces_[i].first + (offset - starts_[i]), size});
+    parts.push_back({shards_[i].first + (offset - starts_[i]), size});
   }
   return parts;
 }

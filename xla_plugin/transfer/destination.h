@@ -16,7 +16,7 @@ namespace pocketpod::transfer {
 // Where a pull's bytes go: memory for each piece in order, which lives as long as this does.
 class Destination {
  public:
-  void Add(std::span<std::byte> piece, std::shared_ptr<const void> owner);
+  void Add(std::span<std::byte> shard, std::shared_ptr<const void> owner);
 
   int64_t bytes() const { return starts_.back(); }
 
@@ -27,7 +27,7 @@ class Destination {
   void Fill(std::string_view bytes) const;
 
  private:
-  std::vector<std::pair<std::byte*, std::shared_ptr<const void>>> pieces_;
+  std::vector<std::pair<std::byte*, std::shared_ptr<const void>>> shards_;
   std::vector<int64_t> starts_ = {0};
 };
 

@@ -53,46 +53,46 @@ void CheckUser(const Socket& socket) {
 
 }  // namespace
 
-Handshake Admit(std::shared_ptr<const Socket> socket, const ServerKey& own, uint64_t local_socket,
-                const CancellationCheck& patience) {
+Handshake ServerHandshake(std::shared_ptr<const Socket> socket, const ServerKey& own,
+                          uint64_t local_socket, const CancellationCheck& check_cancelled) {
   try {
     CheckUser(*socket);
     const KeyPair pair;
     const Greeting greeting = {own.salt, pair.public_key()};
-    socket->Write(Encode(greeting), patience);
+    socket->Write(Encode(greeting), check_cancelled);
 
     // The client proves itself first, so a stranger gets nothing to test guesses against.
-    const auto hello = Decode<Hello>(ReadFrame(*socket, nullptr, patience));
+    const auto hello = Decode<Hello>(ReadFrame(*socket, nullptr, check_cancelled));
     KeySchedule keys(own.key, pair.Exchange(KeyPair::Role::kServer, hello.public_key), greeting);
     if (!AreEqual(hello.proof, keys.Prove(hello))) throw WrongProof();
 
     Welcome welcome = {.local_socket = local_socket};
     welcome.proof = keys.Prove(welcome);
-    socket->Write(Encode(welcome), patience);
+    socket->Write(Encode(welcome), check_cancelled);
     return {{socket, keys.ServerFrames(), keys.ClientFrames()}, hello.is_stream != 0, local_socket};
   } catch (const Error& error) {
-    TurnAway(*socket, {error.code(), error.what()});
+    RejectConnection(*socket, {error.code(), error.what()});
     throw;
   }
 }
 
-void TurnAway(const Socket& socket, const Status& error) {
+void RejectConnection(const Socket& socket, const Status& error) {
   Catch([&] { socket.TryWrite(Encode(Failure::Of(0, error))); });
 }
 
-Handshake Introduce(Socket socket, const std::function<Key(const Salt&)>& key_for, bool is_stream,
-                    const CancellationCheck& patience) {
+Handshake ClientHandshake(Socket socket, const std::function<Key(const Salt&)>& key_for,
+                          bool is_stream, const CancellationCheck& check_cancelled) {
   CheckUser(socket);
   const KeyPair pair;
-  const auto greeting = Decode<Greeting>(ReadFrame(socket, nullptr, patience));
+  const auto greeting = Decode<Greeting>(ReadFrame(socket, nullptr, check_cancelled));
   const Key exchanged = pair.Exchange(KeyPair::Role::kClient, greeting.public_key);
   KeySchedule keys(key_for(greeting.salt), exchanged, greeting);
 
   Hello hello = {.public_key = pair.public_key(), .is_stream = is_stream};
   hello.proof = keys.Prove(hello);
-  socket.Write(Encode(hello), patience);
+  socket.Write(Encode(hello), check_cancelled);
 
-  const auto welcome = Decode<Welcome>(ReadFrame(socket, nullptr, patience));
+  const auto welcome = Decode<Welcome>(ReadFrame(socket, nullptr, check_cancelled));
   if (!AreEqual(welcome.proof, keys.Prove(welcome))) throw WrongProof();
   return {{std::make_shared<Socket>(std::move(socket)), keys.ClientFrames(), keys.ServerFrames()},
           is_stream,

@@ -32,15 +32,15 @@ struct Handshake {
 };
 
 // Takes the server's side. If that fails, it tells the client why before it throws.
-Handshake Admit(std::shared_ptr<const Socket> socket, const ServerKey& own, uint64_t local_socket,
-                const CancellationCheck& patience);
+Handshake ServerHandshake(std::shared_ptr<const Socket> socket, const ServerKey& own,
+                          uint64_t local_socket, const CancellationCheck& check_cancelled);
 
 // Tells a client why it gets no session, if that takes no waiting.
-void TurnAway(const Socket& socket, const Status& error);
+void RejectConnection(const Socket& socket, const Status& error);
 
 // Takes the client's side. `key_for` is called at most once, with the server's salt.
-Handshake Introduce(Socket socket, const std::function<Key(const Salt&)>& key_for, bool is_stream,
-                    const CancellationCheck& patience);
+Handshake ClientHandshake(Socket socket, const std::function<Key(const Salt&)>& key_for,
+                          bool is_stream, const CancellationCheck& check_cancelled);
 
 }  // namespace pocketpod::transfer
 

@@ -89,7 +89,7 @@ TEST_F(HandshakeTest, AStreamsFramesAreCoveredAndItsBareBytesAreNot) {
 TEST_F(HandshakeTest, AFrameIsGoodOnlyOnceInItsPlaceDirectionAndConnection) {
   const std::string cancel = Encode(Cancel{7});
   const std::string pull = Encode(PullRequest{8, 1, 0, Vector(1)});
-  Actor other = Actor::Dial(server_.port(), false);
+  ManualEndpoint other = ManualEndpoint::Dial(server_.port(), false);
   const std::map<std::string, std::function<std::string(Session&)>> faults = {
       {"without tags", [&](Session&) { return std::string(pull); }},
       {"replayed",
@@ -111,7 +111,7 @@ TEST_F(HandshakeTest, AFrameIsGoodOnlyOnceInItsPlaceDirectionAndConnection) {
   };
   OfferOn(server_, 1, 1);
   for (const auto& [name, make] : faults) {
-    Actor puller = Actor::Dial(server_.port(), false);
+    ManualEndpoint puller = ManualEndpoint::Dial(server_.port(), false);
     puller.SendBare(make(puller.session));
     // The type is read without the keys, which one of the faults has used up.
     std::string header(kFrameHeaderBytes, '\0');

@@ -26,7 +26,7 @@ struct Limits {
   // For a pull without a timeout: until it warns that it has no offer, and until it fails for
   // lack of any news.
   Duration warning = std::chrono::seconds(30);
-  Duration patience = std::chrono::minutes(10);
+  Duration idle_timeout = std::chrono::minutes(10);
 };
 
 }  // namespace pocketpod::transfer

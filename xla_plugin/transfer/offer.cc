@@ -7,16 +7,16 @@ namespace pocketpod::transfer {
 Offer::Offer(Manifest manifest) : manifest_(std::move(manifest)) {
   Validate(manifest_);
   for (size_t leaf = 0; leaf < manifest_.leaves.size(); ++leaf) {
-    first_pieces_.push_back(missing_);
+    first_shards_.push_back(missing_);
     missing_ += manifest_.leaf(leaf).tiles.size();
   }
-  pieces_.resize(missing_);
+  shards_.resize(missing_);
   if (missing_ == 0) outcome_ = Status();
 }
 
-void Offer::Provide(size_t leaf, size_t slot, Piece piece) {
+void Offer::Provide(size_t leaf, size_t slot, Shard shard) {
   std::unique_lock lock(mutex_);
-  pieces_[first_pieces_[leaf] + slot] = std::move(piece);
+  shards_[first_shards_[leaf] + slot] = std::move(shard);
   if (--missing_ == 0) Settle(std::move(lock), {});
 }
 

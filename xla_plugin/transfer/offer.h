@@ -15,7 +15,7 @@
 namespace pocketpod::transfer {
 
 // A tile's values, which stay as they are for as long as `owner` lives.
-struct Piece {
+struct Shard {
   const std::byte* data = nullptr;
   std::vector<int64_t> strides;  // In bytes.
   std::shared_ptr<const void> owner;
@@ -29,7 +29,7 @@ class Offer {
   const Manifest& manifest() const { return manifest_; }
 
   // `slot` counts a leaf's tiles, and each is provided once.
-  void Provide(size_t leaf, size_t slot, Piece piece);
+  void Provide(size_t leaf, size_t slot, Shard shard);
   void Fail(const Status& error);
 
   // Nothing until all pieces are there or one has failed.
@@ -39,16 +39,16 @@ class Offer {
   void OnOutcome(std::function<void()> callback);
 
   // Requires an outcome that is ok.
-  const Piece& piece(size_t leaf, size_t slot) const { return pieces_[first_pieces_[leaf] + slot]; }
+  const Shard& shard(size_t leaf, size_t slot) const { return shards_[first_shards_[leaf] + slot]; }
 
  private:
   void Settle(std::unique_lock<std::mutex> lock, const Status& outcome);
 
   Manifest manifest_;
-  std::vector<size_t> first_pieces_;
+  std::vector<size_t> first_shards_;
 
   mutable std::mutex mutex_;
-  std::vector<Piece> pieces_;
+  std::vector<Shard> shards_;
   size_t missing_ = 0;
   std::optional<Status> outcome_;
   std::function<void()> callback_;

@@ -10,10 +10,10 @@ namespace {
 
 constexpr uint64_t kMaxTimeoutMilliseconds = uint64_t{1} << 40;
 constexpr Duration kGraceForDone = std::chrono::milliseconds(250);
-constexpr Duration kPatienceWithPuller = std::chrono::seconds(2);
+constexpr Duration kAcknowledgementTimeout = std::chrono::seconds(2);
 
 // The first and the last line. Of a traceback, those are the ones that name the cause.
-std::string Gist(std::string_view message) {
+std::string FirstAndLastLine(std::string_view message) {
   constexpr size_t kMaxLineBytes = 600;
   message = message.substr(0, message.find_last_not_of('\n') + 1);
   const std::string_view first = message.substr(0, message.find('\n'));
@@ -23,8 +23,8 @@ std::string Gist(std::string_view message) {
 }
 
 // What a pull is told of an offer that is gone.
-Status Refusal(const Status& fate) {
-  if (!fate.ok()) return fate;
+Status Refusal(const Status& final_status) {
+  if (!final_status.ok()) return final_status;
   return {Code::kFailedPrecondition,
           "This uuid was already pulled. An offer serves one pull, so use a new uuid for each."};
 }
@@ -39,7 +39,7 @@ void OfferTable::Add(uint64_t uuid, const std::shared_ptr<Offer>& offer, Deadlin
     }
   });
   std::unique_lock lock(mutex_);
-  if (IsPendingStill(uuid, lock)) {
+  if (IsStillPending(uuid, lock)) {
     throw Error(Code::kAlreadyExists, "The uuid ", uuid,
                 " is offered twice. Use a new one for each offer, or cancel the first.");
   }
@@ -61,7 +61,7 @@ void OfferTable::Add(uint64_t uuid, const std::shared_ptr<Offer>& offer, Deadlin
 
 bool OfferTable::Withdraw(uint64_t uuid) {
   std::unique_lock lock(mutex_);
-  if (!IsPendingStill(uuid, lock)) return false;
+  if (!IsStillPending(uuid, lock)) return false;
   Retire(uuid, {Code::kCancelled, "The offer was cancelled."});
   return true;
 }
@@ -70,7 +70,8 @@ std::optional<Status> OfferTable::Await(uint64_t uuid, Deadline deadline) {
   std::unique_lock lock(mutex_);
   const auto is_gone = [&] { return !entries_.contains(uuid) || !entries_.at(uuid).offer; };
   if (!changed_.wait_until(lock, deadline, is_gone)) return std::nullopt;
-  if (const auto fate = fates_.find(uuid); fate != fates_.end()) return fate->second;
+  if (const auto final_status = final_statuses_.find(uuid); final_status != final_statuses_.end())
+    return final_status->second;
   return Status{Code::kNotFound, StrCat("The uuid ", uuid, " was never offered, or long ago.")};
 }
 
@@ -144,9 +145,9 @@ void OfferTable::Close() {
   }
 }
 
-bool OfferTable::IsPendingStill(uint64_t uuid, std::unique_lock<std::mutex>& lock) {
+bool OfferTable::IsStillPending(uint64_t uuid, std::unique_lock<std::mutex>& lock) {
   const auto is_known = [&] { return !entries_.contains(uuid) || !IsAnswered(entries_.at(uuid)); };
-  if (!changed_.wait_until(lock, Clock::now() + kPatienceWithPuller, is_known)) {
+  if (!changed_.wait_until(lock, Clock::now() + kAcknowledgementTimeout, is_known)) {
     Finish(entries_.at(uuid).queue.front());
   }
   return entries_.contains(uuid) && entries_.at(uuid).offer;
@@ -163,8 +164,9 @@ void OfferTable::Enqueue(Channel& channel, PullRequest request, size_t bytes) {
   if (pulls_.contains(key)) throw Malformed();
   const auto entry = entries_.find(request.uuid);
   const std::shared_ptr<Offer> offer = entry == entries_.end() ? nullptr : entry->second.offer;
-  if (const auto fate = fates_.find(request.uuid); !offer && fate != fates_.end()) {
-    return channel.Send(Encode(Failure::Of(request.id, Refusal(fate->second))));
+  if (const auto final_status = final_statuses_.find(request.uuid);
+      !offer && final_status != final_statuses_.end()) {
+    return channel.Send(Encode(Failure::Of(request.id, Refusal(final_status->second))));
   }
   if (pulls_.size() >= limits_.waiting_pulls || pull_bytes_ + bytes > limits_.waiting_bytes) {
     const std::string message = StrCat(
@@ -208,7 +210,8 @@ void OfferTable::Advance(uint64_t uuid) {
   }
   const std::optional<Status> outcome = offer->outcome();
   if (outcome && !outcome->ok()) {
-    Retire(uuid, {outcome->code, StrCat("An offered array failed: ", Gist(outcome->message))});
+    Retire(uuid, {outcome->code,
+                  StrCat("An offered array failed: ", FirstAndLastLine(outcome->message))});
   } else if (outcome && !queue.empty() && !pulls_.at(queue.front()).is_served) {
     Serve(queue.front(), offer);
   }
@@ -248,16 +251,17 @@ void OfferTable::Refuse(PullKey key, const Status& error) {
   Drop(key);
 }
 
-void OfferTable::Retire(uint64_t uuid, const Status& fate) {
+void OfferTable::Retire(uint64_t uuid, const Status& final_status) {
   const Entry& entry = entries_.at(uuid);
-  while (!entry.queue.empty()) Refuse(entry.queue.front(), Refusal(fate));
+  while (!entry.queue.empty()) Refuse(entry.queue.front(), Refusal(final_status));
   offer_deadlines_.erase({entry.deadline, uuid});
   if (entry.offer) --offers_;
   entries_.erase(uuid);
-  if (fates_.insert_or_assign(uuid, fate).second) fate_order_.push_back(uuid);
-  if (fate_order_.size() > limits_.remembered_uuids) {
-    fates_.erase(fate_order_.front());
-    fate_order_.pop_front();
+  if (final_statuses_.insert_or_assign(uuid, final_status).second)
+    final_status_order_.push_back(uuid);
+  if (final_status_order_.size() > limits_.remembered_uuids) {
+    final_statuses_.erase(final_status_order_.front());
+    final_status_order_.pop_front();
   }
   changed_.notify_all();
 }
@@ -265,7 +269,7 @@ void OfferTable::Retire(uint64_t uuid, const Status& fate) {
 void OfferTable::WakeBy(Deadline deadline) {
   if (deadline >= next_expiry_) return;
   next_expiry_ = deadline;
-  bell_.Ring();
+  wakeup_.Signal();
 }
 
 }  // namespace pocketpod::transfer

@@ -53,7 +53,7 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
   // Ends what is past its deadline. It must be called again at the time that it gives, and
   // whenever `bell` rings.
   Deadline Expire();
-  const WakeupFd& bell() const { return bell_; }
+  const WakeupFd& wakeup() const { return wakeup_; }
 
   // Drops all offers, and takes no more.
   void Close();
@@ -82,7 +82,7 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
   // For an offer that is about to go. If its bytes went out with an answer, the puller either has
   // them or had given up, and knows which before we do. So this waits for its word, and takes
   // silence for success.
-  bool IsPendingStill(uint64_t uuid, std::unique_lock<std::mutex>& lock);
+  bool IsStillPending(uint64_t uuid, std::unique_lock<std::mutex>& lock);
   bool IsAnswered(const Entry& entry) const;
   void Enqueue(Channel& channel, PullRequest request, size_t bytes);
   // Refuses a pull that does not match the offer.
@@ -93,11 +93,11 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
   // Gives its uuid.
   uint64_t Drop(PullKey key);
   void Refuse(PullKey key, const Status& error);
-  void Retire(uint64_t uuid, const Status& fate);
+  void Retire(uint64_t uuid, const Status& final_status);
   void WakeBy(Deadline deadline);
 
   const Limits limits_;
-  const WakeupFd bell_;
+  const WakeupFd wakeup_;
 
   std::mutex mutex_;
   std::condition_variable changed_;  // A pull or an offer has gone.
@@ -111,8 +111,8 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
   std::set<std::pair<Deadline, PullKey>> pull_deadlines_;
   Deadline next_expiry_ = kNever;
   // What became of the latest offers that are gone.
-  std::unordered_map<uint64_t, Status> fates_;
-  std::deque<uint64_t> fate_order_;
+  std::unordered_map<uint64_t, Status> final_statuses_;
+  std::deque<uint64_t> final_status_order_;
 };
 
 }  // namespace pocketpod::transfer

@@ -13,7 +13,7 @@ constexpr Duration kBetweenChecks = std::chrono::milliseconds(5);
 
 double Seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
 
-std::string_view Obstacle(Stage stage, bool is_connected) {
+std::string_view WaitReason(Stage stage, bool is_connected) {
   if (!is_connected) return "the server has not answered";
   if (stage == Stage::kAsked) return "no offer with that uuid was found, or the server has stalled";
   if (stage == Stage::kFound) return "the offer is there, but its arrays have not become ready";
@@ -23,7 +23,7 @@ std::string_view Obstacle(Stage stage, bool is_connected) {
 }  // namespace
 
 bool OpenPull::Advance(Stage next) {
-  last_news = Clock::now();
+  last_progress = Clock::now();
   Stage before = stage;
   while (before < next && !stage.compare_exchange_weak(before, next)) {
   }
@@ -75,11 +75,11 @@ std::vector<std::pair<std::shared_ptr<OpenPull>, Status>> OpenPulls::Overdue(boo
   if (now < next_check_) return overdue;
   Deadline next = kNever;
   for (const auto& [_, open] : pulls_) {
-    const std::string_view obstacle = Obstacle(open->stage, is_connected);
+    const std::string_view reason = WaitReason(open->stage, is_connected);
     if (WarningOf(*open) <= now) {
       open->has_warned = true;
-      warn_(StrCat(Name(*open), " has waited ", Seconds(limits_.warning), " s: ", obstacle,
-                   ". It fails after ", Seconds(limits_.patience), " s."));
+      warn_(StrCat(Name(*open), " has waited ", Seconds(limits_.warning), " s: ", reason,
+                   ". It fails after ", Seconds(limits_.idle_timeout), " s."));
     }
     if (DeadlineOf(*open) > now) {
       next = std::min({next, DeadlineOf(*open), WarningOf(*open)});
@@ -87,8 +87,8 @@ std::vector<std::pair<std::shared_ptr<OpenPull>, Status>> OpenPulls::Overdue(boo
     }
     const std::optional<Duration>& timeout = open->pull.timeout;
     const std::string message =
-        StrCat("It timed out after ", Seconds(timeout.value_or(limits_.patience)), " s: ", obstacle,
-               timeout ? "." : ". To wait longer, pass a timeout.");
+        StrCat("It timed out after ", Seconds(timeout.value_or(limits_.idle_timeout)),
+               " s: ", reason, timeout ? "." : ". To wait longer, pass a timeout.");
     overdue.emplace_back(open, Status{Code::kDeadlineExceeded, message});
   }
   next_check_ = std::max(next, now + kBetweenChecks);
@@ -102,7 +102,7 @@ Deadline OpenPulls::next_check() const {
 
 Deadline OpenPulls::DeadlineOf(const OpenPull& open) const {
   const std::optional<Duration>& timeout = open.pull.timeout;
-  return timeout ? open.start + *timeout : open.last_news.load() + limits_.patience;
+  return timeout ? open.start + *timeout : open.last_progress.load() + limits_.idle_timeout;
 }
 
 Deadline OpenPulls::WarningOf(const OpenPull& open) const {

@@ -40,7 +40,7 @@ struct OpenPull {
   const uint64_t id;
   const Pull pull;
   const Deadline start = Clock::now();
-  std::atomic<Deadline> last_news = start;
+  std::atomic<Deadline> last_progress = start;
   std::atomic<Stage> stage = Stage::kAsked;
   std::atomic<int64_t> missing_bytes = pull.destination.bytes();
   bool has_warned = false;

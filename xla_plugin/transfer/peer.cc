@@ -84,7 +84,7 @@ void Peer::Run() {
     if (backlog_.empty()) return;
     lock.unlock();
     std::optional<StreamPool> streams;
-    const Status end = Catch([&] { Converse(streams); });
+    const Status end = Catch([&] { RunConnection(streams); });
 
     lock.lock();
     link_ = Link::kNone;
@@ -99,9 +99,10 @@ void Peer::Run() {
   }
 }
 
-Handshake Peer::Route::Open(bool is_stream, const CancellationCheck& patience) const {
+Handshake Peer::Route::Open(bool is_stream, const CancellationCheck& check_cancelled) const {
   const auto known = [this](const Salt& /*salt*/) { return key; };
-  return Introduce(Socket::Dial(endpoint, patience), known, is_stream, patience);
+  return ClientHandshake(Socket::Dial(endpoint, check_cancelled), known, is_stream,
+                         check_cancelled);
 }
 
 Handshake Peer::ConnectByTcp(Route& route, const CancellationCheck& while_wanted) const {
@@ -123,7 +124,7 @@ Handshake Peer::ConnectByTcp(Route& route, const CancellationCheck& while_wanted
     return route.key;
   };
   try {
-    return Introduce(*std::move(socket), key_for, /*is_stream=*/false, while_wanted);
+    return ClientHandshake(*std::move(socket), key_for, /*is_stream=*/false, while_wanted);
   } catch (const Error&) {
     if (!was_slow) throw;
   }
@@ -143,12 +144,12 @@ Session Peer::Connect(Route& route, const CancellationCheck& while_wanted) const
   return std::move(first.session);
 }
 
-void Peer::Converse(std::optional<StreamPool>& streams) {
+void Peer::RunConnection(std::optional<StreamPool>& streams) {
   Route route;
   std::shared_ptr<Channel> channel;
   bool is_unwanted = false;
   const CancellationCheck while_wanted = [&] {
-    KeepTime();
+    CheckDeadlines();
     is_unwanted = pulls_.empty();
     if (is_unwanted) throw Error(Code::kCancelled, "No pull is left.");
   };
@@ -159,8 +160,8 @@ void Peer::Converse(std::optional<StreamPool>& streams) {
   if (is_unwanted) return;  // A pull that has come since gets an attempt of its own.
   ThrowIfError(attempt);
 
-  const auto dial = [route](const CancellationCheck& patience) {
-    return route.Open(/*is_stream=*/true, patience).session;
+  const auto dial = [route](const CancellationCheck& check_cancelled) {
+    return route.Open(/*is_stream=*/true, check_cancelled).session;
   };
   streams.emplace(dial, options_.streams);
   {
@@ -171,7 +172,7 @@ void Peer::Converse(std::optional<StreamPool>& streams) {
   }
   const Status end = Catch([&] {
     while (true) {
-      KeepTime();
+      CheckDeadlines();
       if (const auto frame = channel->Receive(pulls_.next_check()))
         Handle(*frame, *channel, *streams);
     }
@@ -221,12 +222,12 @@ void Peer::Fetch(const std::shared_ptr<OpenPull>& open, uint64_t ticket, StreamP
     streams.Post({
         .range = {ticket, offset, length},
         .destination = {open, &open->pull.destination},
-        .patience =
+        .check_cancelled =
             [open] {
               if (open->stage == Stage::kEnded)
                 throw Error(Code::kCancelled, "The pull has ended.");
             },
-        .progress = [open] { open->last_news = Clock::now(); },
+        .progress = [open] { open->last_progress = Clock::now(); },
         .done =
             [this, open, length](const Status& status) {
               if (status.code == Code::kUnavailable) {
@@ -255,7 +256,7 @@ void Peer::Abandon(OpenPull& open, const Status& error) {
   if (closes_when_idle_ && channel_) channel_->Wake();
 }
 
-void Peer::KeepTime() {
+void Peer::CheckDeadlines() {
   for (const auto& [open, error] : pulls_.Overdue(link_ != Link::kNone)) Abandon(*open, error);
   const std::scoped_lock lock(mutex_);
   if (is_closed_ || (closes_when_idle_ && pulls_.empty())) throw Closed();

@@ -65,12 +65,12 @@ class Peer {
     Endpoint endpoint;
     Key key = {};
 
-    Handshake Open(bool is_stream, const CancellationCheck& patience) const;
+    Handshake Open(bool is_stream, const CancellationCheck& check_cancelled) const;
   };
 
   void Run();
   // Throws when the connection fails or ends, and returns if it is not needed after all.
-  void Converse(std::optional<StreamPool>& streams);
+  void RunConnection(std::optional<StreamPool>& streams);
   Session Connect(Route& route, const CancellationCheck& while_wanted) const;
   Handshake ConnectByTcp(Route& route, const CancellationCheck& while_wanted) const;
 
@@ -79,7 +79,7 @@ class Peer {
   // Ends a pull on our side first, and tells the server.
   void Abandon(OpenPull& open, const Status& error);
   // Ends the pulls that are overdue, and throws if we are closed.
-  void KeepTime();
+  void CheckDeadlines();
   void Send(const std::string& frame);
 
   const Options options_;

@@ -10,11 +10,11 @@ namespace pocketpod::transfer {
 
 class Secret::StretchedKeys {
  public:
-  Key Get(std::string_view password, const Salt& salt, const CancellationCheck& patience) {
+  Key Get(std::string_view password, const Salt& salt, const CancellationCheck& check_cancelled) {
     std::unique_lock lock(mutex_);
     while (!changed_.wait_for(lock, kPause, [&] { return !is_busy_ || keys_.contains(salt); })) {
       lock.unlock();
-      if (patience) patience();
+      if (check_cancelled) check_cancelled();
       lock.lock();
     }
     if (const auto known = keys_.find(salt); known != keys_.end()) return known->second;
@@ -54,8 +54,9 @@ Secret Secret::For(std::string_view purpose, const Key& key) {
   return Random(std::string(AsBytes(KeyedHash(AsBytes(key), purpose))));
 }
 
-Key Secret::KeyFor(const Salt& salt, const CancellationCheck& patience) const {
-  return stretched_ ? stretched_->Get(bytes_, salt, patience) : KeyedHash(AsBytes(salt), bytes_);
+Key Secret::KeyFor(const Salt& salt, const CancellationCheck& check_cancelled) const {
+  return stretched_ ? stretched_->Get(bytes_, salt, check_cancelled)
+                    : KeyedHash(AsBytes(salt), bytes_);
 }
 
 }  // namespace pocketpod::transfer

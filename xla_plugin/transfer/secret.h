@@ -24,7 +24,7 @@ class Secret {
 
   // A typed secret is stretched once for each salt, and for one salt at a time, which bounds the
   // memory that this takes. `patience` is called while another thread has its turn.
-  Key KeyFor(const Salt& salt, const CancellationCheck& patience = nullptr) const;
+  Key KeyFor(const Salt& salt, const CancellationCheck& check_cancelled = nullptr) const;
 
  private:
   class StretchedKeys;

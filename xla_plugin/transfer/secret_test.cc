@@ -86,7 +86,7 @@ TEST_F(SecretTest, APeerThatWasSlowToStretchDialsAgainWithTheSameKey) {
   Peer peer(options);
   const Pulled pulled = PullFrom(peer, 1, 1);
   AcceptNext(listener)->Write(Encode(Greeting{own.salt, KeyPair().public_key()}), nullptr);
-  Actor server = Actor::Accept(listener, own);
+  ManualEndpoint server = ManualEndpoint::Accept(listener, own);
   server.Send(Inline{server.Expect<PullRequest>().id, std::string(4, '\0')});
   EXPECT_TRUE(pulled.Counts());
   EXPECT_EQ(stretches, 2);
@@ -97,9 +97,10 @@ TEST_F(SecretTest, AStreamDoesNotStretchForAnotherSalt) {
   const ServerKey own(Secret::Typed("word"));
   Peer peer(To(listener.port(), Secret::Typed("word")));
   const Pulled pulled = PullFrom(peer, 1, 20'000);
-  Actor server = Actor::Accept(listener, own);
+  ManualEndpoint server = ManualEndpoint::Accept(listener, own);
   server.Send(Grant{server.Expect<PullRequest>().id, 5});
-  EXPECT_ERROR(Actor::Accept(listener, ServerKey(kSecret)), Code::kUnauthenticated, "same secret");
+  EXPECT_ERROR(ManualEndpoint::Accept(listener, ServerKey(kSecret)), Code::kUnauthenticated,
+               "same secret");
   EXPECT_TRUE(pulled.Fails(Code::kUnauthenticated, "same secret"));
   EXPECT_EQ(stretches, 2);
 }

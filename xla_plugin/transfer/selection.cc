@@ -55,12 +55,12 @@ Selection::Runs Selection::RunsAt(size_t leaf, const std::vector<int64_t>& origi
     tiles_per_cell *= offered.cuts(dim);
   }
   const bool is_complete = std::ssize(offered.tiles) == tiles_per_cell;
-  const Piece& piece = offer_->piece(
+  const Shard& shard = offer_->shard(
       leaf,
       is_complete ? tile : std::ranges::lower_bound(offered.tiles, tile) - offered.tiles.begin());
 
-  const std::byte* data = piece.data;
-  for (size_t dim = 0; dim < rank; ++dim) data += within[dim] * piece.strides[dim];
+  const std::byte* data = shard.data;
+  for (size_t dim = 0; dim < rank; ++dim) data += within[dim] * shard.strides[dim];
   // The run takes in one dimension after another, for as long as it has all of each.
   Runs runs;
   int64_t bytes = wanted.item_bytes;
@@ -68,8 +68,8 @@ Selection::Runs Selection::RunsAt(size_t leaf, const std::vector<int64_t>& origi
   for (size_t dim = rank; dim-- > 0;) {
     const int64_t length =
         std::min(wanted.tile_dims[dim] - index[dim], offered.tile_dims[dim] - within[dim]);
-    if (length > 1 && piece.strides[dim] != bytes) {
-      if (skipped == 0) runs = {{}, length, piece.strides[dim]};
+    if (length > 1 && shard.strides[dim] != bytes) {
+      if (skipped == 0) runs = {{}, length, shard.strides[dim]};
       break;
     }
     bytes *= length;

@@ -36,7 +36,7 @@ void Server::Close() {
   std::call_once(close_once_, [this] {
     offers_->Close();
     is_closed_ = true;
-    offers_->bell().Ring();
+    offers_->wakeup().Signal();
     thread_.join();
     // A forked child may have these too, and would keep them listening.
     for (const Socket& listener : listeners_) listener.Shutdown();
@@ -46,11 +46,11 @@ void Server::Close() {
 
 void Server::Listen() {
   std::list<Connection> connections;
-  std::vector<pollfd> watched = {{offers_->bell().fd(), POLLIN, 0}};
+  std::vector<pollfd> watched = {{offers_->wakeup().fd(), POLLIN, 0}};
   for (const Socket& listener : listeners_) watched.push_back({listener.fd(), POLLIN, 0});
   while (!is_closed_) {
     poll(watched.data(), watched.size(), MillisecondsUntil(offers_->Expire()));
-    offers_->bell().Silence();
+    offers_->wakeup().Clear();
     connections.remove_if([](const Connection& each) { return each.has_ended.load(); });
     for (const Socket& listener : listeners_) {
       // Without a descriptor or a thread to spare, a connection has to wait for one.
@@ -66,7 +66,7 @@ void Server::Accept(const Socket& listener, std::list<Connection>& connections) 
   std::optional<Socket> socket = listener.TryAccept();
   if (!socket) return;
   if (connections.size() >= options_.limits.connections) {
-    return TurnAway(
+    return RejectConnection(
         *socket, {Code::kResourceExhausted, StrCat("The server has reached its limit of ",
                                                    options_.limits.connections, " connections.")});
   }
@@ -74,20 +74,20 @@ void Server::Accept(const Socket& listener, std::list<Connection>& connections) 
   Connection& connection = added.front();
   connection.socket = std::make_shared<Socket>(*std::move(socket));
   connection.thread = StartThread([this, &connection] {
-    Catch([&] { Converse(connection.socket); });
+    Catch([&] { ServeConnection(connection.socket); });
     connection.socket->Shutdown();
     connection.has_ended = true;
-    offers_->bell().Ring();
+    offers_->wakeup().Signal();
   });
   connections.splice(connections.end(), added);
 }
 
-void Server::Converse(const std::shared_ptr<const Socket>& socket) {
-  const CancellationCheck briefly = [deadline = Clock::now() + options_.limits.handshake] {
+void Server::ServeConnection(const std::shared_ptr<const Socket>& socket) {
+  const CancellationCheck check_deadline = [deadline = Clock::now() + options_.limits.handshake] {
     if (Clock::now() > deadline)
       throw Error(Code::kDeadlineExceeded, "The handshake took too long.");
   };
-  Handshake admitted = Admit(socket, key_, local_socket_, briefly);
+  Handshake admitted = ServerHandshake(socket, key_, local_socket_, check_deadline);
   admitted.is_stream ? ServeStream(admitted.session) : ServeControl(std::move(admitted.session));
 }
 
@@ -112,7 +112,7 @@ void Server::ServeStream(Session& session) {
       claim = offers_->Find(fetch.ticket);
       if (!claim) throw Revoked();
     });
-    if (!asked.ok()) return session.SayWhy(asked);
+    if (!asked.ok()) return session.TrySendFailure(asked);
     const CancellationCheck while_claimed = [&] {
       if (claim->is_revoked) throw Revoked();
     };

@@ -48,7 +48,7 @@ class Server {
 
   void Listen();
   void Accept(const Socket& listener, std::list<Connection>& connections);
-  void Converse(const std::shared_ptr<const Socket>& socket);
+  void ServeConnection(const std::shared_ptr<const Socket>& socket);
   void ServeControl(Session session);
   void ServeStream(Session& session);
 

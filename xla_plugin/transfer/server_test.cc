@@ -64,14 +64,14 @@ TEST_P(TransferTest, AWrongPullLeavesTheOffer) {
 TEST_P(TransferTest, APullerThatDiesOrStallsLeavesTheOfferToTheNext) {
   OfferOn(server_, 1, size_);
   const auto claim = [&](uint64_t timeout_ms) {
-    Actor puller = Actor::Dial(server_.port(), false);
+    ManualEndpoint puller = ManualEndpoint::Dial(server_.port(), false);
     puller.Send(PullRequest{1, 1, timeout_ms, Vector(size_)});
     while (puller.session.Read(nullptr).type == Type::kFound) {
     }
     return puller;
   };
   claim(0);
-  const Actor stalled = claim(300);
+  const ManualEndpoint stalled = claim(300);
   EXPECT_TRUE(PullFrom(peer_, 1, size_).Counts());
 }
 
@@ -99,13 +99,13 @@ TEST_F(ServerTest, DeadlinesPassWithoutOtherTraffic) {
   const auto values = OfferOn(server_, 1, kSmall, Clock::now() + 20ms);
   EXPECT_TRUE(IsFreedSoon(values));
   EXPECT_TRUE(PullFrom(peer_, 1, kSmall).Fails(Code::kDeadlineExceeded, "has expired"));
-  const Pulled patient = PullFrom(peer_, 3, kSmall);
+  const Pulled waiting = PullFrom(peer_, 3, kSmall);
   EXPECT_TRUE(
       PullFrom(peer_, 2, kSmall, 20ms).Fails(Code::kDeadlineExceeded, "no offer with that uuid"));
   OfferOn(server_, 2, kSmall);
   EXPECT_TRUE(PullFrom(peer_, 2, kSmall).Counts());
   server_.Close();
-  EXPECT_TRUE(patient.Fails(Code::kUnavailable, "server was closed"));
+  EXPECT_TRUE(waiting.Fails(Code::kUnavailable, "server was closed"));
   EXPECT_TRUE(PullFrom(peer_, 4, kSmall).Fails(Code::kUnavailable, ""));
 }
 
@@ -113,7 +113,7 @@ TEST_F(ServerTest, WithoutATimeoutAPullWarnsAndThenFails) {
   std::vector<std::string> warnings;
   Peer::Options options = To(server_.port());
   options.warn = [&](const std::string& text) { warnings.push_back(text); };
-  options.limits = {.warning = 20ms, .patience = 300ms};
+  options.limits = {.warning = 20ms, .idle_timeout = 300ms};
   Peer peer(options);
   EXPECT_TRUE(PullFrom(peer, 5, 1, std::nullopt).Fails(Code::kDeadlineExceeded, "pass a timeout"));
   ASSERT_EQ(warnings.size(), 1);
@@ -130,8 +130,8 @@ TEST_F(ServerTest, AnArrayThatFailsFailsItsPull) {
 
 TEST_F(ServerTest, AnOfferThatIsWithdrawnHalfwayIsFreedAndNeverConfirmed) {
   const auto values = OfferOn(server_, 1, 4 * kLarge);
-  Actor control = Actor::Dial(server_.port(), false);
-  Actor stream = Actor::Dial(server_.port(), true);
+  ManualEndpoint control = ManualEndpoint::Dial(server_.port(), false);
+  ManualEndpoint stream = ManualEndpoint::Dial(server_.port(), true);
   control.Send(PullRequest{7, 1, 0, Vector(4 * kLarge)});
   stream.Send(Fetch{control.Expect<Grant>().ticket, 0, 16 * kLarge});
   stream.Expect<Data>();
@@ -142,7 +142,7 @@ TEST_F(ServerTest, AnOfferThatIsWithdrawnHalfwayIsFreedAndNeverConfirmed) {
 }
 
 TEST_F(ServerTest, AnAnswerThatCrossesACancelDoesNotCountAsAPull) {
-  Actor puller = Actor::Dial(server_.port(), false);
+  ManualEndpoint puller = ManualEndpoint::Dial(server_.port(), false);
   OfferOn(server_, 1, 1);
   puller.Send(PullRequest{7, 1, 0, Vector(1)});
   puller.Expect<Inline>();
@@ -155,11 +155,11 @@ TEST_F(ServerTest, AnAnswerThatCrossesACancelDoesNotCountAsAPull) {
 }
 
 TEST_F(ServerTest, AnOfferThatWentToAStalledPullerStillExpires) {
-  Actor stalled = Actor::Dial(server_.port(), false);
+  ManualEndpoint stalled = ManualEndpoint::Dial(server_.port(), false);
   OfferOn(server_, 1, 1, Clock::now() + 500ms);
   stalled.Send(PullRequest{7, 1, 0, Vector(1)});
-  const Status fate = server_.offers().Await(1, Clock::now() + 60s).value_or(Status());
-  EXPECT_TRUE(IsError(fate, Code::kDeadlineExceeded, "has expired"));
+  const Status final_status = server_.offers().Await(1, Clock::now() + 60s).value_or(Status());
+  EXPECT_TRUE(IsError(final_status, Code::kDeadlineExceeded, "has expired"));
 }
 
 TEST_F(ServerTest, APeerThatIsLetGoFinishesItsPullsFirst) {
@@ -174,7 +174,7 @@ TEST_F(ServerTest, APeerThatIsLetGoFinishesItsPullsFirst) {
 
 TEST_F(ServerTest, AStreamGetsNothingWithoutATicket) {
   OfferOn(server_, 1, kSmall);
-  Actor guesser = Actor::Dial(server_.port(), true);
+  ManualEndpoint guesser = ManualEndpoint::Dial(server_.port(), true);
   guesser.Send(Fetch{12345, 0, 4});
   EXPECT_ERROR(guesser.Expect<Data>(), Code::kAborted, "");
   EXPECT_TRUE(PullFrom(peer_, 1, kSmall).Counts());
@@ -220,9 +220,9 @@ TEST_F(BadServerTest, OneThatDiesOrStallsHalfway) {
   for (const bool dies : {true, false}) {
     Peer peer(To(listener_.port()));
     const Pulled pulled = PullFrom(peer, 1, 100'000, dies ? 60s : 2s);
-    Actor control = Actor::Accept(listener_, key_);
+    ManualEndpoint control = ManualEndpoint::Accept(listener_, key_);
     control.Send(Grant{control.Expect<PullRequest>().id, 5});
-    Actor stream = Actor::Accept(listener_, key_);
+    ManualEndpoint stream = ManualEndpoint::Accept(listener_, key_);
     EXPECT_EQ(stream.Expect<Fetch>().length, 400'000);
     stream.Send(Data{});
     stream.SendBare(std::string(1000, 'x'));
@@ -236,7 +236,7 @@ TEST_F(BadServerTest, OneThatSendsTheWrongAmountOrConfirmsEarly) {
   for (const std::string& answer : {Encode(Inline{1, "12345"}), Encode(Confirm{1})}) {
     Peer peer(To(listener_.port()));
     const Pulled pulled = PullFrom(peer, 1, 1);
-    Actor control = Actor::Accept(listener_, key_);
+    ManualEndpoint control = ManualEndpoint::Accept(listener_, key_);
     control.session.Write(answer, nullptr);
     EXPECT_TRUE(pulled.Fails(Code::kDataLoss, "malformed"));
   }
@@ -255,7 +255,7 @@ bool Forbid(uint32_t call) {
          prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0;
 }
 
-TEST(FallbackTest, PagesAreCopiedWhereTheyMayNotBeLent) {
+TEST(FallbackTest, PagesAreCopiedWhereTheyMayNotBeSpliced) {
   for (const uint32_t call : {SYS_vmsplice, SYS_splice}) {
     std::jthread([call] {
       if (!Forbid(call)) GTEST_SKIP() << "This system has no seccomp.";

@@ -76,13 +76,13 @@ Message ExpectPlain(const Socket& socket) {
 }
 
 // A client or a server that a test plays by hand.
-struct Actor {
-  static Actor Dial(uint16_t port, bool is_stream) {
+struct ManualEndpoint {
+  static ManualEndpoint Dial(uint16_t port, bool is_stream) {
     const auto key_for = [](const Salt& salt) { return kSecret.KeyFor(salt); };
-    return {Introduce(DialLoopback(port), key_for, is_stream, nullptr).session};
+    return {ClientHandshake(DialLoopback(port), key_for, is_stream, nullptr).session};
   }
-  static Actor Accept(const Socket& listener, const ServerKey& own) {
-    return {Admit(AcceptNext(listener), own, 0, nullptr).session};
+  static ManualEndpoint Accept(const Socket& listener, const ServerKey& own) {
+    return {ServerHandshake(AcceptNext(listener), own, 0, nullptr).session};
   }
   void Send(const auto& message) { session.Write(Encode(message), nullptr); }
   void SendBare(std::string_view bytes) const { session.socket->Write(bytes, nullptr); }

@@ -12,16 +12,18 @@ namespace pocketpod::transfer {
 
 // Reads one small frame, and not a byte beyond it. Only the handshake has no `authenticator`.
 Frame ReadFrame(const Socket& socket, Authenticator* authenticator,
-                const CancellationCheck& patience);
+                const CancellationCheck& check_cancelled);
 
 // A connection whose handshake has succeeded, so that all of its frames carry tags. One thread uses
 // it at a time. A Channel takes over a session that several threads send on.
 struct Session {
-  void Write(std::string_view frame, const CancellationCheck& patience);
-  Frame Read(const CancellationCheck& patience) { return ReadFrame(*socket, &incoming, patience); }
+  void Write(std::string_view frame, const CancellationCheck& check_cancelled);
+  Frame Read(const CancellationCheck& check_cancelled) {
+    return ReadFrame(*socket, &incoming, check_cancelled);
+  }
 
   // Tells the peer why the connection ends, if that takes no waiting.
-  void SayWhy(const Status& error);
+  void TrySendFailure(const Status& error);
 
   std::shared_ptr<const Socket> socket;
   Authenticator outgoing;

@@ -19,7 +19,7 @@
 namespace pocketpod::transfer {
 namespace {
 
-constexpr int kPatienceMilliseconds = 20;
+constexpr int kPollMilliseconds = 20;
 constexpr int kFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 struct Address {
@@ -87,11 +87,11 @@ WakeupFd::WakeupFd() : descriptor_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
   if (fd() < 0) throw SystemError("Cannot open a file descriptor");
 }
 
-void WakeupFd::Ring() const { eventfd_write(fd(), 1); }
+void WakeupFd::Signal() const { eventfd_write(fd(), 1); }
 
-void WakeupFd::Silence() const {
-  eventfd_t rings = 0;
-  eventfd_read(fd(), &rings);
+void WakeupFd::Clear() const {
+  eventfd_t signals = 0;
+  eventfd_read(fd(), &signals);
 }
 
 Socket::Socket(int fd, bool is_local) : descriptor_(fd), is_local_(is_local) {
@@ -121,12 +121,12 @@ Socket Socket::Listen(const Endpoint& endpoint) {
   return listener;
 }
 
-Socket Socket::Dial(const Endpoint& endpoint, const CancellationCheck& patience) {
+Socket Socket::Dial(const Endpoint& endpoint, const CancellationCheck& check_cancelled) {
   const Address address(endpoint);
   Socket dialer(socket(address.storage.ss_family, SOCK_STREAM | kFlags, 0), endpoint.host.empty());
   int error = connect(dialer.fd(), address.get(), address.size) == 0 ? 0 : errno;
   if (error == EINPROGRESS) {
-    dialer.Await(POLLOUT, patience);
+    dialer.Await(POLLOUT, check_cancelled);
     socklen_t size = sizeof(error);
     getsockopt(dialer.fd(), SOL_SOCKET, SO_ERROR, &error, &size);
   }
@@ -173,14 +173,14 @@ size_t Socket::TryWrite(std::string_view bytes) const {
   throw SystemError("The connection to the peer is lost");
 }
 
-void Socket::Await(int16_t events, const CancellationCheck& patience) const {
+void Socket::Await(int16_t events, const CancellationCheck& check_cancelled) const {
   pollfd watched = {fd(), events, 0};
   do {
-    if (patience) patience();
-  } while (poll(&watched, 1, patience ? kPatienceMilliseconds : -1) <= 0);
+    if (check_cancelled) check_cancelled();
+  } while (poll(&watched, 1, check_cancelled ? kPollMilliseconds : -1) <= 0);
 }
 
-void Socket::Read(std::span<iovec> parts, const CancellationCheck& patience,
+void Socket::Read(std::span<iovec> parts, const CancellationCheck& check_cancelled,
                   const std::function<void()>& progress) const {
   for (size_t count = 0;;) {
     for (; !parts.empty() && count >= parts[0].iov_len; parts = parts.subspan(1)) {
@@ -189,15 +189,15 @@ void Socket::Read(std::span<iovec> parts, const CancellationCheck& patience,
     if (parts.empty()) return;
     parts[0] = {static_cast<char*>(parts[0].iov_base) + count, parts[0].iov_len - count};
     count = TryRead(parts);
-    if (count == 0) Await(POLLIN, patience);
+    if (count == 0) Await(POLLIN, check_cancelled);
     if (count > 0 && progress) progress();
   }
 }
 
-void Socket::Write(std::string_view bytes, const CancellationCheck& patience) const {
+void Socket::Write(std::string_view bytes, const CancellationCheck& check_cancelled) const {
   while (!bytes.empty()) {
     bytes.remove_prefix(TryWrite(bytes));
-    if (!bytes.empty()) Await(POLLOUT, patience);
+    if (!bytes.empty()) Await(POLLOUT, check_cancelled);
   }
 }
 

@@ -55,8 +55,8 @@ class WakeupFd {
   WakeupFd();
 
   int fd() const { return descriptor_.fd(); }
-  void Ring() const;
-  void Silence() const;
+  void Signal() const;
+  void Clear() const;
 
  private:
   Descriptor descriptor_;
@@ -72,7 +72,7 @@ struct Endpoint {
 class Socket {
  public:
   static Socket Listen(const Endpoint& endpoint);
-  static Socket Dial(const Endpoint& endpoint, const CancellationCheck& patience);
+  static Socket Dial(const Endpoint& endpoint, const CancellationCheck& check_cancelled);
 
   int fd() const { return descriptor_.fd(); }
   bool is_local() const { return is_local_; }
@@ -88,11 +88,11 @@ class Socket {
   size_t TryWrite(std::string_view bytes) const;
 
   // `events` are those of `poll`.
-  void Await(int16_t events, const CancellationCheck& patience) const;
+  void Await(int16_t events, const CancellationCheck& check_cancelled) const;
   // Calls `progress` whenever something has arrived.
-  void Read(std::span<iovec> parts, const CancellationCheck& patience,
+  void Read(std::span<iovec> parts, const CancellationCheck& check_cancelled,
             const std::function<void()>& progress = nullptr) const;
-  void Write(std::string_view bytes, const CancellationCheck& patience) const;
+  void Write(std::string_view bytes, const CancellationCheck& check_cancelled) const;
 
   // Fails all reads and writes, also those that other threads are waiting in.
   void Shutdown() const;

@@ -31,7 +31,7 @@ void StreamPool::Work() {
     jobs_.pop_front();
     lock.unlock();
 
-    if (!Catch(job.patience).ok()) continue;
+    if (!Catch(job.check_cancelled).ok()) continue;
     const Status status = Catch([&] { Run(job, stream); });
     if (!status.ok()) stream.reset();  // It is somewhere in the middle of the bytes.
     job.done(status);
@@ -39,11 +39,11 @@ void StreamPool::Work() {
 }
 
 void StreamPool::Run(const Job& job, std::optional<Session>& stream) const {
-  if (!stream) stream = dial_(job.patience);
-  stream->Write(Encode(job.range), job.patience);
-  Decode<Data>(stream->Read(job.patience));
+  if (!stream) stream = dial_(job.check_cancelled);
+  stream->Write(Encode(job.range), job.check_cancelled);
+  Decode<Data>(stream->Read(job.check_cancelled));
   std::vector<iovec> parts = job.destination->Range(job.range.offset, job.range.length);
-  stream->socket->Read(parts, job.patience, job.progress);
+  stream->socket->Read(parts, job.check_cancelled, job.progress);
 }
 
 }  // namespace pocketpod::transfer

@@ -25,7 +25,7 @@ class StreamPool {
     Fetch range;
     std::shared_ptr<const Destination> destination;
     // Throws once the bytes are no longer wanted, which it must soon after the pool's end is near.
-    CancellationCheck patience;
+    CancellationCheck check_cancelled;
     std::function<void()> progress;
     std::function<void(const Status&)> done;
   };

@@ -25,12 +25,12 @@ StreamWriter::StreamWriter(const Socket& socket) : socket_(socket) {
 }
 
 void StreamWriter::Write(const Selection& selection, int64_t offset, int64_t length,
-                         const CancellationCheck& patience) {
+                         const CancellationCheck& check_cancelled) {
   const auto flush = [&] {
     // Once the last byte is out, the pull may end at any moment, and that must not end the stream.
     if (gathered_.empty()) return;
-    patience();
-    socket_.Write(gathered_, patience);
+    check_cancelled();
+    socket_.Write(gathered_, check_cancelled);
     gathered_.clear();
   };
   selection.ForEachRun(offset, length, [&](std::string_view run) {
@@ -40,13 +40,13 @@ void StreamWriter::Write(const Selection& selection, int64_t offset, int64_t len
       return;
     }
     flush();
-    Lend(run, patience);
-    socket_.Write(run, patience);
+    Splice(run, check_cancelled);
+    socket_.Write(run, check_cancelled);
   });
   flush();
 }
 
-void StreamWriter::Lend(std::string_view& run, const CancellationCheck& patience) {
+void StreamWriter::Splice(std::string_view& run, const CancellationCheck& check_cancelled) {
   for (ssize_t in_pipe = 0; !run.empty() && into_pipe_.fd() >= 0;) {
     const iovec pages = {const_cast<char*>(run.data()), run.size()};
     if (in_pipe == 0) in_pipe = vmsplice(into_pipe_.fd(), &pages, 1, SPLICE_F_NONBLOCK);
@@ -57,7 +57,7 @@ void StreamWriter::Lend(std::string_view& run, const CancellationCheck& patience
       run.remove_prefix(sent);
       in_pipe -= sent;
     } else if (sent < 0 && errno == EAGAIN) {
-      socket_.Await(POLLOUT, patience);
+      socket_.Await(POLLOUT, check_cancelled);
     } else {  // If it is the connection that failed, a plain write says so.
       into_pipe_ = Descriptor();
       out_of_pipe_ = Descriptor();

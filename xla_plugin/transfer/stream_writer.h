@@ -20,11 +20,11 @@ class StreamWriter {
   explicit StreamWriter(const Socket& socket);
 
   void Write(const Selection& selection, int64_t offset, int64_t length,
-             const CancellationCheck& patience);
+             const CancellationCheck& check_cancelled);
 
  private:
   // Takes from `run` what it has sent, which is not all if the system forbids lending.
-  void Lend(std::string_view& run, const CancellationCheck& patience);
+  void Splice(std::string_view& run, const CancellationCheck& check_cancelled);
 
   const Socket& socket_;
   std::string gathered_;

@@ -1,5 +1,5 @@
-#ifndef XLA_PLUGIN_HOSTS_PIECES_H_
-#define XLA_PLUGIN_HOSTS_PIECES_H_
+#ifndef XLA_PLUGIN_HOSTS_PROVIDE_SHARD_H_
+#define XLA_PLUGIN_HOSTS_PROVIDE_SHARD_H_
 
 #include <cstddef>
 #include <memory>
@@ -11,8 +11,8 @@ namespace pocketpod::hosts {
 
 // Makes `window` a piece of `offer` once its values are ready, or fails the offer with their error.
 void ProvideWhenReady(const std::shared_ptr<transfer::Offer>& offer, size_t leaf, size_t slot,
-                      const ShardRef& window);
+                      const ShardRef& shard);
 
 }  // namespace pocketpod::hosts
 
-#endif  // XLA_PLUGIN_HOSTS_PIECES_H_
+#endif  // XLA_PLUGIN_HOSTS_PROVIDE_SHARD_H_

@@ -1,5 +1,5 @@
-#ifndef XLA_PLUGIN_RUNTIME_IMPORT_H_
-#define XLA_PLUGIN_RUNTIME_IMPORT_H_
+#ifndef XLA_PLUGIN_RUNTIME_IMPORT_CACHE_H_
+#define XLA_PLUGIN_RUNTIME_IMPORT_CACHE_H_
 
 #include <memory>
 #include <mutex>
@@ -11,18 +11,18 @@ namespace pocketpod {
 
 // Remembers the engine array that a set of buffers was imported as, so that passing them to
 // programs again and again costs one import. The buffers hold it jointly.
-class Import {
+class ImportCache {
  public:
-  explicit Import(ArrayLayoutId form) : form_(form) {}
+  explicit ImportCache(ArrayLayoutId layout_id) : layout_id_(layout_id) {}
 
-  ArrayLayoutId form() const { return form_; }
+  ArrayLayoutId layout_id() const { return layout_id_; }
 
   std::shared_ptr<const Contents> array() const {
     const std::scoped_lock lock(mutex_);
     return array_;
   }
 
-  void Remember(std::shared_ptr<const Contents> array) {
+  void Store(std::shared_ptr<const Contents> array) {
     const std::scoped_lock lock(mutex_);
     if (!revoked_) array_.swap(array);
   }
@@ -36,7 +36,7 @@ class Import {
   }
 
  private:
-  ArrayLayoutId form_;
+  ArrayLayoutId layout_id_;
   mutable std::mutex mutex_;
   std::shared_ptr<const Contents> array_;
   bool revoked_ = false;
@@ -44,4 +44,4 @@ class Import {
 
 }  // namespace pocketpod
 
-#endif  // XLA_PLUGIN_RUNTIME_IMPORT_H_
+#endif  // XLA_PLUGIN_RUNTIME_IMPORT_CACHE_H_

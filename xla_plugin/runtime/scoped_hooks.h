@@ -1,8 +1,8 @@
 // Ways between JAX's objects and ours behind them. jaxlib has none, so these ride on PJRT calls
 // that it makes on the calling thread. Whoever uses one must check that those calls came.
 
-#ifndef XLA_PLUGIN_RUNTIME_HANDOVER_H_
-#define XLA_PLUGIN_RUNTIME_HANDOVER_H_
+#ifndef XLA_PLUGIN_RUNTIME_SCOPED_HOOKS_H_
+#define XLA_PLUGIN_RUNTIME_SCOPED_HOOKS_H_
 
 #include <cstddef>
 #include <functional>
@@ -19,17 +19,17 @@ namespace pocketpod {
 // that of all of an array's buffers, to tell whether the array is ready.
 class ScopedBufferCapture {
  public:
-  using See = std::function<void(const Buffer& buffer, int device_id)>;
+  using Callback = std::function<void(const Buffer& buffer, int device_id)>;
 
-  explicit ScopedBufferCapture(See see);
+  explicit ScopedBufferCapture(Callback callback);
   ScopedBufferCapture(const ScopedBufferCapture&) = delete;
   ScopedBufferCapture& operator=(const ScopedBufferCapture&) = delete;
   ~ScopedBufferCapture();
 
-  static void Show(const Buffer& buffer, int device_id);
+  static void Notify(const Buffer& buffer, int device_id);
 
  private:
-  See see_;
+  Callback callback_;
   ScopedBufferCapture* outer_;
 };
 
@@ -41,11 +41,11 @@ class ScopedProgramCapture {
   ScopedProgramCapture& operator=(const ScopedProgramCapture&) = delete;
   ~ScopedProgramCapture();
 
-  static void Show(const std::shared_ptr<const Program>& program);
-  const std::shared_ptr<const Program>& latest() const { return latest_; }
+  static void Notify(const std::shared_ptr<const CompiledProgram>& program);
+  const std::shared_ptr<const CompiledProgram>& latest() const { return latest_; }
 
  private:
-  std::shared_ptr<const Program> latest_;
+  std::shared_ptr<const CompiledProgram> latest_;
   ScopedProgramCapture* outer_;
 };
 
@@ -55,22 +55,22 @@ class ScopedUploadRedirect {
  public:
   static constexpr size_t kMarkerBytes = 16;
 
-  ScopedUploadRedirect(const std::byte* first_mark, std::span<const ShardRef> windows);
+  ScopedUploadRedirect(const std::byte* first_marker, std::span<const ShardRef> shards);
   ScopedUploadRedirect(const ScopedUploadRedirect&) = delete;
   ScopedUploadRedirect& operator=(const ScopedUploadRedirect&) = delete;
   ~ScopedUploadRedirect();
 
   // Null for an ordinary upload.
-  static const ShardRef* Claim(const std::byte* address);
-  size_t claims() const { return claims_; }
+  static const ShardRef* Redirect(const std::byte* address);
+  size_t redirect_count() const { return redirect_count_; }
 
  private:
-  const std::byte* first_mark_;
-  std::span<const ShardRef> windows_;
-  size_t claims_ = 0;
+  const std::byte* first_marker_;
+  std::span<const ShardRef> shards_;
+  size_t redirect_count_ = 0;
   ScopedUploadRedirect* outer_;
 };
 
 }  // namespace pocketpod
 
-#endif  // XLA_PLUGIN_RUNTIME_HANDOVER_H_
+#endif  // XLA_PLUGIN_RUNTIME_SCOPED_HOOKS_H_

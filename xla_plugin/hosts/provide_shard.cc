@@ -1,23 +1,23 @@
-#include "xla_plugin/hosts/pieces.h"
+#include "xla_plugin/hosts/provide_shard.h"
 
 #include <utility>
 
 namespace pocketpod::hosts {
 
 void ProvideWhenReady(const std::shared_ptr<transfer::Offer>& offer, size_t leaf, size_t slot,
-                      const ShardRef& window) {
+                      const ShardRef& shard) {
   // This is the one step that may need the engine, and so is not left to the transport's threads.
-  const auto provide = [weak = std::weak_ptr(offer), leaf, slot, window](const Status& status) {
+  const auto provide = [weak = std::weak_ptr(offer), leaf, slot, shard](const Status& status) {
     const std::shared_ptr<transfer::Offer> offer = weak.lock();
     if (!offer) return;
     const Status mapped = Catch([&] {
       ThrowIfError(status);
-      View view = offer->manifest().leaf(leaf).bytes() > 0 ? window.Map(Reader::kTransfer) : View();
+      View view = offer->manifest().leaf(leaf).bytes() > 0 ? shard.Map(Reader::kTransfer) : View();
       offer->Provide(leaf, slot, {view.data, std::move(view.strides), std::move(view.owner)});
     });
     if (!mapped.ok()) offer->Fail(mapped);
   };
-  window.storage->ready()->OnSet(provide);
+  shard.storage->ready()->OnSet(provide);
 }
 
 }  // namespace pocketpod::hosts

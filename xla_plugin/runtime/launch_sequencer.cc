@@ -1,4 +1,4 @@
-#include "xla_plugin/runtime/turns.h"
+#include "xla_plugin/runtime/launch_sequencer.h"
 
 #include <csignal>
 
@@ -6,29 +6,29 @@ namespace pocketpod {
 
 std::shared_ptr<Event> SequencedLaunch::NextDependency(const Status& inputs) {
   if (!previous_->is_set()) return previous_;
-  if (!meeting_) {
-    LaunchSignature intent = state_->spec.intent;
-    intent.status = inputs;
-    meeting_ = hosts_->Rendezvous(state_->spec.peers, std::move(intent));
+  if (!rendezvous_) {
+    LaunchSignature signature = state_->spec.signature;
+    signature.status = inputs;
+    rendezvous_ = hosts_->Rendezvous(state_->spec.peers, std::move(signature));
   }
-  return meeting_->is_set() ? nullptr : meeting_;
+  return rendezvous_->is_set() ? nullptr : rendezvous_;
 }
 
-void SequencedLaunch::Play(const std::function<void()>& run) {
+void SequencedLaunch::Run(const std::function<void()>& run) {
   const Spec& spec = state_->spec;
   state_->has_started = true;
   const Status status = Catch(run);
   if (spec.has_callbacks) {
     // Where a callback raised, the program went on with zeros, and these have reached every host.
-    const LaunchSignature end = {"the end of " + spec.intent.fingerprint,
-                                 "the end of " + spec.intent.description, status};
+    const LaunchSignature end = {"the end of " + spec.signature.fingerprint,
+                                 "the end of " + spec.signature.description, status};
     const Status all = hosts_->Rendezvous(spec.peers, end)->Wait();
     return ThrowIfError(status.ok() ? all : status);
   }
   // Any other failure leaves the hosts' collectives out of step for good.
-  const auto check = [hosts = hosts_, what = spec.intent.description](const Status& outcome) {
+  const auto check = [hosts = hosts_, what = spec.signature.description](const Status& outcome) {
     if (outcome.ok()) return;
-    hosts->Break(
+    hosts->Abort(
         {outcome.code, StrCat("Host ", hosts->self(), " failed in ", what, ": ", outcome.message)});
   };
   check(status);
@@ -36,8 +36,8 @@ void SequencedLaunch::Play(const std::function<void()>& run) {
   spec.ready->OnSet(check);
 }
 
-std::unique_ptr<SequencedLaunch> LaunchSequencer::Take(SequencedLaunch::Spec spec,
-                                                       const std::function<void(Event&)>& await) {
+std::unique_ptr<SequencedLaunch> LaunchSequencer::Enqueue(
+    SequencedLaunch::Spec spec, const std::function<void(Event&)>& await) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Event> placed = std::exchange(last_placed_, spec.placed);
   const std::shared_ptr<Event> ready = std::exchange(last_ready_, spec.ready);
@@ -45,7 +45,7 @@ std::unique_ptr<SequencedLaunch> LaunchSequencer::Take(SequencedLaunch::Spec spe
   auto state = std::make_shared<SequencedLaunch::State>();
   state->spec = std::move(spec);
   recent_.push_back(state);
-  const bool is_fatal = ++taken_ == fatal_launch_;
+  const bool is_fatal = ++launch_count_ == fatal_launch_;
   lock.unlock();
   if (is_fatal) {
     await(*ready);  // So that it is certain what the job had done by then.
@@ -61,12 +61,12 @@ std::shared_ptr<Event> LaunchSequencer::last_ready() const {
 
 std::optional<LaunchSequencer::Running> LaunchSequencer::running() const {
   const std::scoped_lock lock(mutex_);
-  int64_t turn = taken_ - std::ssize(recent_);
+  int64_t launch_number = launch_count_ - std::ssize(recent_);
   for (const auto& state : recent_) {
-    ++turn;
+    ++launch_number;
     if (state->spec.ready->is_set()) continue;
     if (!state->has_started) break;
-    return Running{turn, state->spec.peers, state->spec.intent.description};
+    return Running{launch_number, state->spec.peers, state->spec.signature.description};
   }
   return std::nullopt;
 }

@@ -1,5 +1,5 @@
-#ifndef XLA_PLUGIN_HOSTS_SHIPPING_H_
-#define XLA_PLUGIN_HOSTS_SHIPPING_H_
+#ifndef XLA_PLUGIN_HOSTS_CROSS_HOST_TRANSFER_MANAGER_H_
+#define XLA_PLUGIN_HOSTS_CROSS_HOST_TRANSFER_MANAGER_H_
 
 #include <cstdint>
 #include <map>
@@ -37,8 +37,8 @@ class CrossHostTransferManager {
   // Before any shipment. It connects to a host only when it first receives from it.
   void SetEndpoints(std::vector<transfer::Endpoint> endpoints);
 
-  void Send(const CrossHostTransfer& shipment, std::span<const ShardRef> windows);
-  std::vector<ShardRef> Receive(const CrossHostTransfer& shipment);
+  void Send(const CrossHostTransfer& spec, std::span<const ShardRef> shards);
+  std::vector<ShardRef> Receive(const CrossHostTransfer& spec);
 
   uint64_t sent_to(int host) const;
   std::vector<Expected> expected() const;
@@ -65,4 +65,4 @@ class CrossHostTransferManager {
 
 }  // namespace pocketpod::hosts
 
-#endif  // XLA_PLUGIN_HOSTS_SHIPPING_H_
+#endif  // XLA_PLUGIN_HOSTS_CROSS_HOST_TRANSFER_MANAGER_H_

@@ -1,4 +1,4 @@
-#include "xla_plugin/hosts/links.h"
+#include "xla_plugin/hosts/control_connections.h"
 
 #include <gtest/gtest.h>
 
@@ -14,13 +14,13 @@ namespace {
 
 constexpr transfer::Key kKey = {1, 2};
 
-TEST(Links, AnAlteredFrameBreaksTheJobOnBothHostsAndSaysWhy) {
+TEST(ControlConnections, AnAlteredFrameAbortsTheJobOnBothHostsAndSaysWhy) {
   Job first(0, 2, "127.0.0.1", kKey);
   Job second(1, 2, "127.0.0.1", kKey);
   // This byte is in the first frame after the Greeting and the Welcome.
-  const transfer::Relay relay(first.address().link_port, {{0, false, 60 + 52 + 30}});
+  const transfer::Relay relay(first.address().control_port, {{0, false, 60 + 52 + 30}});
   std::vector addresses = {first.address(), second.address()};
-  addresses[0].link_port = relay.port();
+  addresses[0].control_port = relay.port();
   {
     const std::jthread connecting([&] { first.Connect(addresses); });
     second.Connect(addresses);
@@ -32,7 +32,7 @@ TEST(Links, AnAlteredFrameBreaksTheJobOnBothHostsAndSaysWhy) {
   }
 }
 
-TEST(Links, NeitherAnotherKeyNorAnotherPortOfTheJobWillDo) {
+TEST(ControlConnections, NeitherAnotherKeyNorAnotherPortOfTheJobWillDo) {
   Job first(0, 2, "127.0.0.1", kKey);
   Job second(1, 2, "127.0.0.1", kKey);
   const std::vector addresses = {first.address(), second.address()};
@@ -42,16 +42,17 @@ TEST(Links, NeitherAnotherKeyNorAnotherPortOfTheJobWillDo) {
   EXPECT_ERROR(stranger.Connect(addresses), Code::kUnauthenticated, "cannot reach host 0");
 
   std::vector misled = addresses;
-  misled[0].link_port = misled[0].shipping_port;
+  misled[0].control_port = misled[0].transfer_port;
   EXPECT_ERROR(second.Connect(misled), Code::kUnauthenticated, "cannot reach host 0");
   second.Connect(addresses);
 }
 
-TEST(Links, AConnectionThatIsLedToAnotherHostFails) {
-  Links first("127.0.0.1", kKey);
-  Links second("127.0.0.1", kKey);
-  Links third("127.0.0.1", kKey);
-  const Links::Listener deaf = {[](int, const transfer::Frame&) {}, [](int, const Status&) {}};
+TEST(ControlConnections, AConnectionThatIsLedToAnotherHostFails) {
+  ControlConnections first("127.0.0.1", kKey);
+  ControlConnections second("127.0.0.1", kKey);
+  ControlConnections third("127.0.0.1", kKey);
+  const ControlConnections::Listener deaf = {[](int, const transfer::Frame&) {},
+                                             [](int, const Status&) {}};
   const std::vector<transfer::Endpoint> right = {
       {"127.0.0.1", first.port()}, {"127.0.0.1", second.port()}, {"127.0.0.1", third.port()}};
   const std::jthread first_connecting([&] { first.Connect(0, right, deaf); });

@@ -2,8 +2,8 @@
 // once all of its hosts are ready to start the same one. XLA's collectives check neither: they
 // would hang, or add up the wrong numbers.
 
-#ifndef XLA_PLUGIN_RUNTIME_TURNS_H_
-#define XLA_PLUGIN_RUNTIME_TURNS_H_
+#ifndef XLA_PLUGIN_RUNTIME_LAUNCH_SEQUENCER_H_
+#define XLA_PLUGIN_RUNTIME_LAUNCH_SEQUENCER_H_
 
 #include <atomic>
 #include <cstdint>
@@ -26,9 +26,9 @@ class SequencedLaunch {
  public:
   struct Spec {
     std::vector<int> peers;
-    LaunchSignature intent;
-    // Whether the program has callbacks. It then ends within Program::Run, and may fail on some of
-    // its hosts alone.
+    LaunchSignature signature;
+    // Whether the program has callbacks. It then ends within CompiledProgram::Run, and may fail on
+    // some of its hosts alone.
     bool has_callbacks = false;
     // `placed` is set when the engine has the launch, and `ready` when its program has ended.
     std::shared_ptr<Event> placed = nullptr;
@@ -48,18 +48,18 @@ class SequencedLaunch {
   // Returns the next event that the launch must wait for once its `inputs` have settled, or null.
   std::shared_ptr<Event> NextDependency(const Status& inputs);
 
-  bool is_meeting() const { return meeting_ != nullptr; }
+  bool in_rendezvous() const { return rendezvous_ != nullptr; }
   // Requires that there is no dependency left.
-  const Status& agreement() const { return meeting_->status(); }
+  const Status& rendezvous_status() const { return rendezvous_->status(); }
 
   // Calls `run`, which starts the program, and sees to it that a failure reaches the other hosts.
-  void Play(const std::function<void()>& run);
+  void Run(const std::function<void()>& run);
 
  private:
   std::shared_ptr<Hosts> hosts_;
   std::shared_ptr<State> state_;
   std::shared_ptr<Event> previous_;
-  std::shared_ptr<Event> meeting_;
+  std::shared_ptr<Event> rendezvous_;
 };
 
 class LaunchSequencer {
@@ -71,15 +71,15 @@ class LaunchSequencer {
   Hosts& hosts() const { return *hosts_; }
 
   // The launch must then be submitted, or fail. `await` waits for an event on the calling thread.
-  std::unique_ptr<SequencedLaunch> Take(SequencedLaunch::Spec spec,
-                                        const std::function<void(Event&)>& await);
+  std::unique_ptr<SequencedLaunch> Enqueue(SequencedLaunch::Spec spec,
+                                           const std::function<void(Event&)>& await);
 
   // Set when the latest turn's program has ended.
   std::shared_ptr<Event> last_ready() const;
 
   struct Running {
     // The turn's number, counted from 1.
-    int64_t turn;
+    int64_t launch_number;
     std::vector<int> peers;
     std::string description;
   };
@@ -90,7 +90,7 @@ class LaunchSequencer {
   const std::shared_ptr<Hosts> hosts_;
   const int64_t fatal_launch_;
   mutable std::mutex mutex_;
-  int64_t taken_ = 0;
+  int64_t launch_count_ = 0;
   // These are the latest turns, from the oldest that had not ended when the last was taken.
   std::deque<std::shared_ptr<const SequencedLaunch::State>> recent_;
   std::shared_ptr<Event> last_placed_ = Event::Finished();
@@ -99,4 +99,4 @@ class LaunchSequencer {
 
 }  // namespace pocketpod
 
-#endif  // XLA_PLUGIN_RUNTIME_TURNS_H_
+#endif  // XLA_PLUGIN_RUNTIME_LAUNCH_SEQUENCER_H_

@@ -1,8 +1,8 @@
-#include "xla_plugin/hosts/shipping.h"
+#include "xla_plugin/hosts/cross_host_transfer_manager.h"
 
 #include <chrono>
 
-#include "xla_plugin/hosts/pieces.h"
+#include "xla_plugin/hosts/provide_shard.h"
 
 namespace pocketpod::hosts {
 namespace {
@@ -13,13 +13,13 @@ uint64_t Uuid(int receiver, uint64_t number) {
   return (static_cast<uint64_t>(receiver) << 48) | number;
 }
 
-transfer::Manifest ToManifest(const CrossHostTransfer& shipment) {
+transfer::Manifest ToManifest(const CrossHostTransfer& spec) {
   transfer::Manifest manifest;
-  manifest.containers = StrCat(shipment.shapes.size(), " arrays from device ",
-                               shipment.from_device_id, " to device ", shipment.to_device_id);
-  for (size_t i = 0; i < shipment.shapes.size(); ++i) {
-    const Shape& shape = shipment.shapes[i];
-    if (i == 0 || !shape.Matches(shipment.shapes[i - 1])) {
+  manifest.containers = StrCat(spec.shapes.size(), " arrays from device ", spec.from_device_id,
+                               " to device ", spec.to_device_id);
+  for (size_t i = 0; i < spec.shapes.size(); ++i) {
+    const Shape& shape = spec.shapes[i];
+    if (i == 0 || !shape.Matches(spec.shapes[i - 1])) {
       const std::vector<int64_t> dims(shape.dims().begin(), shape.dims().end());
       manifest.specs.push_back(
           {std::string(shape.type().name()), shape.type().bytes(), dims, dims, {0}});
@@ -32,9 +32,9 @@ transfer::Manifest ToManifest(const CrossHostTransfer& shipment) {
 }
 
 // A slow sender is waited for. It is the job that tells of it, and that knows when one is gone.
-transfer::Limits Patient() {
-  constexpr std::chrono::years kForEver(10);
-  return {.warning = kForEver, .patience = kForEver};
+transfer::Limits NoTimeouts() {
+  constexpr std::chrono::years kForever(10);
+  return {.warning = kForever, .idle_timeout = kForever};
 }
 
 transfer::Secret SecretOf(int sender, const transfer::Key& key) {
@@ -57,29 +57,29 @@ void CrossHostTransferManager::SetEndpoints(std::vector<transfer::Endpoint> endp
   }
 }
 
-void CrossHostTransferManager::Send(const CrossHostTransfer& shipment,
-                                    std::span<const ShardRef> windows) {
-  const auto offer = std::make_shared<transfer::Offer>(ToManifest(shipment));
+void CrossHostTransferManager::Send(const CrossHostTransfer& spec,
+                                    std::span<const ShardRef> shards) {
+  const auto offer = std::make_shared<transfer::Offer>(ToManifest(spec));
   {
     const std::scoped_lock lock(mutex_);
-    uint64_t& sent = partners_.at(shipment.host).sent;
-    server_.offers().Add(Uuid(shipment.host, sent), offer, transfer::kNever);
+    uint64_t& sent = partners_.at(spec.host).sent;
+    server_.offers().Add(Uuid(spec.host, sent), offer, transfer::kNever);
     ++sent;
   }
-  for (size_t i = 0; i < windows.size(); ++i) ProvideWhenReady(offer, i, 0, windows[i]);
+  for (size_t i = 0; i < shards.size(); ++i) ProvideWhenReady(offer, i, 0, shards[i]);
 }
 
-std::vector<ShardRef> CrossHostTransferManager::Receive(const CrossHostTransfer& shipment) {
-  const int host = shipment.host;
+std::vector<ShardRef> CrossHostTransferManager::Receive(const CrossHostTransfer& spec) {
+  const int host = spec.host;
   const auto arrived = std::make_shared<Event>();
   transfer::Pull pull;
-  pull.wanted = ToManifest(shipment);
-  std::vector<ShardRef> windows;
-  windows.reserve(shipment.shapes.size());
-  for (const Shape& shape : shipment.shapes) {
+  pull.wanted = ToManifest(spec);
+  std::vector<ShardRef> shards;
+  shards.reserve(spec.shapes.size());
+  for (const Shape& shape : spec.shapes) {
     const Block block = allocator_->Allocate(shape.bytes());
     pull.destination.Add({block.get(), static_cast<size_t>(shape.bytes())}, block);
-    windows.push_back({Storage::InBlock(block, shape, arrived)});
+    shards.push_back({Storage::InBlock(block, shape, arrived)});
   }
 
   std::unique_lock lock(mutex_);
@@ -89,7 +89,7 @@ std::vector<ShardRef> CrossHostTransferManager::Receive(const CrossHostTransfer&
         .name = StrCat("host ", host),
         .endpoints = {partner.endpoint},
         .secret = SecretOf(host, key_),
-        .limits = Patient(),
+        .limits = NoTimeouts(),
     });
   }
   const std::shared_ptr<transfer::Peer> peer = partner.peer;
@@ -113,7 +113,7 @@ std::vector<ShardRef> CrossHostTransferManager::Receive(const CrossHostTransfer&
   pull.done = done;
   const Status started = Catch([&] { peer->Start(std::move(pull)); });
   if (!started.ok()) done(started);
-  return windows;
+  return shards;
 }
 
 uint64_t CrossHostTransferManager::sent_to(int host) const {

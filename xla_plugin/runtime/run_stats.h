@@ -1,5 +1,5 @@
-#ifndef XLA_PLUGIN_RUNTIME_JOURNAL_H_
-#define XLA_PLUGIN_RUNTIME_JOURNAL_H_
+#ifndef XLA_PLUGIN_RUNTIME_RUN_STATS_H_
+#define XLA_PLUGIN_RUNTIME_RUN_STATS_H_
 
 #include <atomic>
 #include <cstdint>
@@ -14,7 +14,7 @@ class RunStats {
  public:
   static constexpr int kMaxSamples = 512;
 
-  struct Contents {
+  struct Snapshot {
     // By ProgramInfo::stats_index.
     std::vector<int64_t> calls;
     // The most that any device held during each stretch of `calls_per_sample` calls.
@@ -26,21 +26,21 @@ class RunStats {
   bool is_open() const { return is_open_.load(std::memory_order_relaxed); }
 
   // A device holds this much. That counts towards the next call.
-  void NoteHbm(int64_t bytes);
+  void RecordHbm(int64_t bytes);
   // `entry` is negative for a program that the report does not list.
-  void NoteCall(int entry);
+  void RecordCall(int stats_index);
 
   // What has been noted since the last call makes a sample of its own.
-  Contents Read() const;
+  Snapshot Read() const;
 
  private:
   std::atomic<bool> is_open_ = false;
   std::atomic<int64_t> pending_bytes_ = 0;
   mutable std::mutex mutex_;
-  Contents contents_;
+  Snapshot snapshot_;
   int64_t total_calls_ = 0;
 };
 
 }  // namespace pocketpod
 
-#endif  // XLA_PLUGIN_RUNTIME_JOURNAL_H_
+#endif  // XLA_PLUGIN_RUNTIME_RUN_STATS_H_

@@ -1,5 +1,5 @@
-#ifndef XLA_PLUGIN_HOSTS_ROLL_CALL_H_
-#define XLA_PLUGIN_HOSTS_ROLL_CALL_H_
+#ifndef XLA_PLUGIN_HOSTS_RENDEZVOUS_TABLE_H_
+#define XLA_PLUGIN_HOSTS_RENDEZVOUS_TABLE_H_
 
 #include <deque>
 #include <span>
@@ -13,14 +13,14 @@ namespace pocketpod::hosts {
 // other are the same one, whoever else is in them.
 class RendezvousTable {
  public:
-  RendezvousTable(int self, int hosts) : self_(self), heard_(hosts) {}
+  RendezvousTable(int self, int hosts) : self_(self), arrivals_(hosts) {}
 
   // At any time: others may be meetings ahead.
-  void Hear(int host, LaunchSignature intent);
+  void RecordArrival(int host, LaunchSignature signature);
 
   // The rest is about the meeting from Open to Close.
   void Open(std::span<const int> peers, LaunchSignature own);
-  const LaunchSignature& own() const { return heard_[self_].front(); }
+  const LaunchSignature& own() const { return arrivals_[self_].front(); }
 
   std::vector<int> Missing() const;
   bool Disagrees() const;
@@ -32,10 +32,10 @@ class RendezvousTable {
 
  private:
   int self_;
-  std::vector<std::deque<LaunchSignature>> heard_;
+  std::vector<std::deque<LaunchSignature>> arrivals_;
   std::vector<int> members_;
 };
 
 }  // namespace pocketpod::hosts
 
-#endif  // XLA_PLUGIN_HOSTS_ROLL_CALL_H_
+#endif  // XLA_PLUGIN_HOSTS_RENDEZVOUS_TABLE_H_

@@ -1,5 +1,5 @@
-#ifndef XLA_PLUGIN_HOSTS_LINKS_H_
-#define XLA_PLUGIN_HOSTS_LINKS_H_
+#ifndef XLA_PLUGIN_HOSTS_CONTROL_CONNECTIONS_H_
+#define XLA_PLUGIN_HOSTS_CONTROL_CONNECTIONS_H_
 
 #include <cstdint>
 #include <functional>
@@ -18,7 +18,7 @@ namespace pocketpod::hosts {
 
 // A control connection to every other host. A host that dies ends its connections, so nobody has
 // to wait for a heartbeat to know.
-class Links {
+class ControlConnections {
  public:
   // Each host's calls come in order, on a thread of that host's own.
   struct Listener {
@@ -27,8 +27,8 @@ class Links {
   };
 
   // Listens on `ip`.
-  Links(const std::string& ip, const transfer::Key& key);
-  ~Links() { Close(); }
+  ControlConnections(const std::string& ip, const transfer::Key& key);
+  ~ControlConnections() { Close(); }
 
   uint16_t port() const { return port_; }
 
@@ -43,21 +43,21 @@ class Links {
   void Close();
 
  private:
-  struct Link {
+  struct Connection {
     std::unique_ptr<transfer::Channel> channel;
     std::jthread thread;
   };
 
   void Add(int host, transfer::Session session);
   void AcceptOne(int self, const transfer::ServerKey& own,
-                 const transfer::CancellationCheck& patience);
+                 const transfer::CancellationCheck& check_cancelled);
 
   const transfer::Key key_;
   const transfer::Socket listening_;
   const uint16_t port_;
-  std::vector<Link> links_;
+  std::vector<Connection> connections_;
 };
 
 }  // namespace pocketpod::hosts
 
-#endif  // XLA_PLUGIN_HOSTS_LINKS_H_
+#endif  // XLA_PLUGIN_HOSTS_CONTROL_CONNECTIONS_H_

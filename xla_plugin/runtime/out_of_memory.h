@@ -1,7 +1,7 @@
 // Refusing what a device of the real pod would have no room for.
 
-#ifndef XLA_PLUGIN_RUNTIME_SHORTAGE_H_
-#define XLA_PLUGIN_RUNTIME_SHORTAGE_H_
+#ifndef XLA_PLUGIN_RUNTIME_OUT_OF_MEMORY_H_
+#define XLA_PLUGIN_RUNTIME_OUT_OF_MEMORY_H_
 
 #include <cstdint>
 #include <string>
@@ -13,7 +13,7 @@
 namespace pocketpod {
 
 class Buffer;
-class Program;
+class CompiledProgram;
 
 struct OutOfMemoryInfo {
   Memory& memory;
@@ -23,16 +23,16 @@ struct OutOfMemoryInfo {
   int64_t wanted = 0;
   // Either of these is set: the array that has no room, or the program that has none.
   const Shape* shape = nullptr;
-  const Program* program = nullptr;
+  const CompiledProgram* program = nullptr;
   std::vector<const Buffer*> arguments = {};  // The program's, on this device.
 };
 
 // Throws RESOURCE_EXHAUSTED, in the engine's words if it has any.
-[[noreturn]] void Refuse(const OutOfMemoryInfo& out_of_memory);
+[[noreturn]] void Refuse(const OutOfMemoryInfo& info);
 
 // Throws unless `memory` has room for one more array.
 void RequireRoom(Memory& memory, const Shape& shape);
 
 }  // namespace pocketpod
 
-#endif  // XLA_PLUGIN_RUNTIME_SHORTAGE_H_
+#endif  // XLA_PLUGIN_RUNTIME_OUT_OF_MEMORY_H_
