@@ -20,30 +20,30 @@ class Tiling:
     def __init__(self, grid: Sequence[int], tiles: Sequence[int], /) -> None: ...
 
 class RunStats:
-    """See xla_plugin/runtime/journal.h."""
+    """A run's call counts and its HBM use over time. See xla_plugin/runtime/run_stats.h."""
 
     def open(self) -> None: ...
     def read(self) -> tuple[list[int], list[int], int]:
-        """The fields of its Contents."""
+        """Returns the calls of each program, the samples of HBM use, and the calls per sample."""
 
 class Plugin:
     def run_stats(self) -> RunStats: ...
     def shutdown(self, timeout_ms: int, cancel: bool, /) -> bool:
-        """Refuses new launches. True once the others have ended and Python is let go of."""
+        """Refuses new launches. Returns True once all have ended and Python is detached."""
 
     def forget_workers(self) -> None:
-        """For a forked child, which has none of the plugin's threads."""
+        """Makes callers run their own launches, since a forked child has no worker threads."""
 
     def borrow(
         self, address: int, element_type: str, dims: Sequence[int], minor_to_major: Sequence[int], /
     ) -> HostView:
-        """The memory behind an array's `unsafe_buffer_pointer()`, safe from its deletion."""
+        """Returns the memory at an array's `unsafe_buffer_pointer()`, and keeps it alive."""
 
     def join(self, sequencer: LaunchSequencer | None, /) -> None:
-        """Clients that are made from now on share their pod with that job's other hosts."""
+        """Makes clients created from now on share their pod with the sequencer's other hosts."""
 
     def view_buffers(self, is_ready: Callable[[], object], /) -> dict[int, HostView]:
-        """The row-major shards of the array whose method that is, by device id."""
+        """Returns an array's row-major shards by device id, given its `is_ready` method."""
 
     def redirect_uploads(
         self,
@@ -53,10 +53,13 @@ class Plugin:
         put: Callable[[], Any],
         /,
     ) -> Any:
-        """`put()`, whose upload from each mark takes a piece's memory and does not copy it."""
+        """Returns `put()`, during which an upload from the i-th marker aliases the i-th array."""
 
 class Job:
-    """See xla_plugin/hosts/job.h. An address is an IP address and two ports."""
+    """This process's connections to the other hosts of its job. See xla_plugin/hosts/job.h.
+
+    An address is an IP address, a control port and a transfer port.
+    """
 
     def __init__(self, host: int, count: int, ip: str, key: Sequence[int], /) -> None: ...
     @property
@@ -64,25 +67,25 @@ class Job:
     def connect(self, addresses: Sequence[tuple[str, int, int]], /) -> None: ...
     def failure(self) -> str | None: ...
     def current_wait(self) -> tuple[list[int], str, float] | None:
-        """For which hosts, in what, and for how many seconds by now."""
+        """Returns which hosts this one is waiting for, in what, and for how many seconds so far."""
 
     def leave(self, sequencer: LaunchSequencer, timeout_ms: int, /) -> bool:
-        """True once this host's programs have ended and all have left, or the job is broken."""
+        """Returns True once this host's programs have ended and all have left, or on a failure."""
 
     def close(self) -> None: ...
 
 class LaunchSequencer:
-    """See xla_plugin/runtime/turns.h."""
+    """Orders the launches that span hosts. See xla_plugin/runtime/launch_sequencer.h."""
 
     def __init__(self, job: Job, fatal_launch: int, /) -> None: ...
     def running(self) -> tuple[int, list[int], str] | None:
-        """The turn, the other hosts and the description of the oldest program that is running."""
+        """Returns the number, the other hosts and the description of the oldest running launch."""
 
 def owners_of_devices(devices: int, processes: int, /) -> list[int]:
     """Returns the process that owns each of a pod's devices, in the topology's order."""
 
 def point_c_stdout_at(descriptor: int, /) -> int:
-    """Makes the C library's `stdout` write there, and returns where it wrote before."""
+    """Makes the C library's `stdout` write to `descriptor`, and returns the previous one."""
 
 def install(
     engine: Engine, collect: Callable[[], object], attributes: Mapping[str, Sequence[int]], /
@@ -90,7 +93,7 @@ def install(
     """Gives the plugin its engine, once. `collect` is called after references are dropped."""
 
 def call_allowing_async_read(read: Callable[[Any], object], array: object, /) -> object:
-    """`read(array)`, which promises not to hold the GIL while it waits for the array."""
+    """Returns `read(array)`, which must not hold the GIL while it waits for the array."""
 
 def call_as_single_process(function: Callable[[], object], /) -> object:
     """Returns `function()`, during which every device seems to belong to process 0."""
@@ -102,37 +105,47 @@ def await_callbacks(timeout_ms: int, /) -> bool:
     """Returns whether this thread's programs with callbacks have ended within that time."""
 
 def upload_as_batch(steady: Sequence[NDArray[Any]], upload: Callable[[], object], /) -> object:
-    """`upload()`, with the promise that `steady` do not change before it returns."""
+    """Returns `upload()`. The caller promises that the given arrays do not change meanwhile."""
 
 def lay_out_on_chip(
     element_type: str, dims: Sequence[int], minor_to_major: Sequence[int], /
 ) -> tuple[int, int, int]:
-    """The fields of a ChipLayout, in xla_plugin/runtime/padding.h."""
+    """Returns an array's padded size on a TPU, and the dimensions along a tile's rows and columns.
+
+    See ChipLayout in xla_plugin/runtime/padding.h.
+    """
 
 def describe_buffers(
     is_ready: Callable[[], object], /
 ) -> dict[int, tuple[int, int, str, bool | None]]:
-    """The buffers of the array whose method that is, by device id.
+    """Describes an array's buffers by device id, given its `is_ready` method.
 
     Each has its identity, its size on the chip, and its name. The last item is None for a buffer
     that has values or is not ready, and otherwise says whether the uncomputed array is large.
     """
 
 def program_of_executable(get_memory_stats: Callable[[], object], /) -> CompiledProgram | None:
-    """That of the executable whose method that is, if it is one of ours."""
+    """Returns the program of the method's executable, or None if that is another backend's."""
 
 def exit_with_in_place_of_zero(code: int, /) -> None: ...
 def format_bytes(count: int, /) -> str: ...
 def uncomputed_element(is_large: bool, /) -> HostView:
-    """Zeros, an upload from which is an uncomputed array; see xla_plugin/runtime/uncomputed.h."""
+    """Returns zeros whose upload makes an uncomputed array. See xla_plugin/runtime/uncomputed.h."""
 
 MAX_SMALL_BYTES: int
 
 def lower_groups(groups: Groups, /) -> tuple[list[int], list[int], list[tuple[str, int]]]:
-    """The fields of a Lowering, in xla_plugin/sharding/lowering.h. Raises ValueError."""
+    """Returns each member's new group, the members that need a copy, and warnings.
+
+    Raises ValueError for a group that the compiler would refuse. See
+    xla_plugin/sharding/lowering.h.
+    """
 
 def plan_ties(labels: Sequence[Sequence[int]], /) -> list[list[tuple[int, int | None]]]:
-    """Groups of an array's index and maybe a dimension; see xla_plugin/sharding/ties.h."""
+    """Returns the groups that tie dimensions with equal labels. See xla_plugin/sharding/ties.h.
+
+    A member is an array's index, and one of its dimensions or None for the whole array.
+    """
 
 def describe_topology(name: bytes, slices: int, /) -> dict[str, Any]: ...
 def deserialize_topology(line: str, /) -> dict[str, Any]: ...
@@ -146,14 +159,16 @@ MARKER_BYTES: int
 class Allocator: ...
 
 class BlockRecycler:
-    """See xla_plugin/runtime/block_recycler.h."""
+    """Reuses large blocks that a loop has just freed. See xla_plugin/runtime/block_recycler.h."""
 
     def __init__(self, allocator: Allocator, /) -> None: ...
     def close(self) -> None: ...
 
 class LeafSpec:
-    """A Spec of xla_plugin/transfer/manifest.h. For an array on the pod, `slot_of_device` has the
-    id of one device for each of `tiles`."""
+    """A leaf's type, shape and tiles. See Spec in xla_plugin/transfer/manifest.h.
+
+    For an array on the pod, `slot_of_device` has the id of one device for each of `tiles`.
+    """
 
     def __init__(
         self,
@@ -167,7 +182,7 @@ class LeafSpec:
     ) -> None: ...
 
 class Tree:
-    """A Manifest."""
+    """Describes a tree of arrays. See Manifest in xla_plugin/transfer/manifest.h."""
 
     def __init__(
         self, names: bytes, containers: bytes, specs: Sequence[LeafSpec], leaves: Sequence[int], /
@@ -178,7 +193,7 @@ class Outgoing:
 
     def __init__(self, tree: Tree, allocator: Allocator, /) -> None: ...
     def share(self, leaves: list[Any], is_ready: Callable[[Any], bool], /) -> None:
-        """Takes those that are on the pod, without a copy and without waiting."""
+        """Provides the leaves that are on the pod, without a copy and without waiting."""
 
     def copy(self, leaf: int, slot: int, values: NDArray[Any], /) -> None: ...
     def fail(self, message: bytes, /) -> None: ...
@@ -188,10 +203,10 @@ class Incoming:
 
     def __init__(self, tree: Tree, memory: BlockRecycler, /) -> None: ...
     def redirect_uploads(self, put: Callable[..., Any], plans: list[Any], /) -> list[Any]:
-        """For each leaf an array on the pod that gets ready with the pull, or None.
+        """Returns for each leaf an array on the pod that becomes ready with the pull, or None.
 
         Each spec has None or a plan: markers, a count of devices, and arguments with which `put`
-        uploads each device's piece from `MARKER_BYTES * slot` bytes into the markers.
+        uploads each device's shard from `MARKER_BYTES * slot` bytes into the markers.
         """
 
     def wait(self, seconds: float, /) -> bool: ...
@@ -200,7 +215,7 @@ class Incoming:
 TRANSFER_PROTOCOL_VERSION: int
 
 class Secret:
-    """See xla_plugin/transfer/secret.h."""
+    """The secret that a server and its peers share. See xla_plugin/transfer/secret.h."""
 
     @staticmethod
     def random(text: bytes, /) -> Secret: ...
@@ -209,7 +224,7 @@ class Secret:
     def key_for(self, salt: bytes, /) -> bytes: ...
 
 class KeyPair:
-    """See xla_plugin/transfer/crypto.h."""
+    """A fresh X25519 key pair. See xla_plugin/transfer/crypto.h."""
 
     @property
     def public_key(self) -> bytes: ...
@@ -243,7 +258,7 @@ class Peer:
     @property
     def is_idle(self) -> bool: ...
     def pull(self, uuid: int, incoming: Incoming, seconds: float | None, /) -> int:
-        """Gives an id for `cancel`."""
+        """Starts a pull without waiting, and returns an id for `cancel`."""
 
     def cancel(self, id: int, /) -> None: ...
     def close_when_idle(self) -> None: ...

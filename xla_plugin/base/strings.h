@@ -27,7 +27,7 @@ std::string StrJoin(const Range& parts, std::string_view separator) {
   return std::move(out).str();
 }
 
-// As in "12 B" or "1.5 GiB".
+// Returns text such as "12 B" or "1.5 GiB".
 inline std::string FormatBytes(int64_t bytes) {
   constexpr std::string_view kPrefixes = "KMGTPE";
   if (bytes < 1024) return StrCat(bytes, " B");
@@ -37,8 +37,8 @@ inline std::string FormatBytes(int64_t bytes) {
   return StrCat(std::fixed, std::setprecision(1), amount, " ", kPrefixes[prefix], "iB");
 }
 
-// Anyone's text, for a message. It is cut short if it is long, and stays valid UTF-8 without
-// control characters whatever came in, since Python has to decode the message.
+// Makes untrusted text fit for a message. The result is truncated if it is long, and is always
+// valid UTF-8 without control characters, since Python has to decode the message.
 inline std::string Printable(std::string_view text, size_t max_bytes = 200) {
   constexpr std::string_view kTimes = "×";
   constexpr std::string_view kHex = "0123456789abcdef";
@@ -58,7 +58,7 @@ inline std::string Printable(std::string_view text, size_t max_bytes = 200) {
   return at < text.size() ? shown + "..." : shown;
 }
 
-// A user's input, in quotes.
+// Returns a user's input in quotes, made printable.
 inline std::string Quote(std::string_view text) { return StrCat("'", Printable(text, 80), "'"); }
 
 }  // namespace pocketpod

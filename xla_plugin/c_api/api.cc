@@ -17,8 +17,8 @@ struct Installation {
   NamedValues attributes;
 };
 
-// A mutable global, since PJRT's entry point takes no argument to carry an engine in.
-// It is never destroyed, since JAX frees buffers until the very end of the process.
+// This is a mutable global, since PJRT's entry point has no argument that could carry an engine. It
+// is never destroyed, since JAX frees buffers until the very end of the process.
 std::atomic<Installation*> installation = nullptr;
 
 Installation& Installed() {

@@ -13,11 +13,11 @@ namespace pocketpod::c_api {
 const PJRT_Api& Api();
 
 // Gives the plugin its engine, once and for the life of the process. No client can be created
-// before. `attributes` are what PJRT_Plugin_Attributes answers.
+// before that. PJRT_Plugin_Attributes returns `attributes`.
 Runtime& Install(std::shared_ptr<Engine> engine, const Options& attributes);
 
-// While one lives, every device tells this thread that it belongs to process 0. jaxlib gives
-// memories only to those compile-only devices, and silently drops the others' memory kinds.
+// While one is in scope, every device reports process index 0 to this thread. jaxlib gives memories
+// only to the compile-only devices of process 0, and silently drops the others' memory kinds.
 class ScopedSingleProcess {
  public:
   ScopedSingleProcess();

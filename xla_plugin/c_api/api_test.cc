@@ -25,7 +25,7 @@ Status Consume(PJRT_Error* error) {
   return status;
 }
 
-// Calls `function` with the arguments that `fill` sets, and returns them with its answers.
+// Calls `function` with the arguments that `fill` sets, and returns them with its outputs.
 template <typename Args, typename Fill>
 Args Call(PJRT_Error* (*function)(Args*), Fill fill) {
   Args args = {};

@@ -28,7 +28,7 @@ void BufferGetMemoryLayout(PJRT_Buffer_GetMemoryLayout_Args& args) {
 
 void BufferToHostBuffer(PJRT_Buffer_ToHostBuffer_Args& args) {
   const Buffer& buffer = Unwrap(args.src);
-  // A null destination asks for the size, but is also all that an empty array's caller may have.
+  // A null destination asks for the size, but the destination of an empty array may be null too.
   if (args.dst == nullptr) {
     args.dst_size = buffer.shape().bytes();
     args.event = nullptr;
@@ -76,7 +76,7 @@ void AddBufferFunctions(PJRT_Api& api) {
   Bind(api.PJRT_Buffer_Memory, [](auto& args) {
     args.memory = &args.buffer->client.memories[Unwrap(args.buffer).memory().id()];
   });
-  // jaxlib would take yes as leave to read the memory in place, which no TPU allows.
+  // If this were true, jaxlib would read the memory in place, which no TPU allows.
   Bind(api.PJRT_Buffer_IsOnCpu, [](auto& args) { args.is_on_cpu = false; });
 
   Bind<BufferToHostBuffer>(api.PJRT_Buffer_ToHostBuffer);

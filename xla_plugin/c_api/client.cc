@@ -49,7 +49,7 @@ void ClientDefaultDeviceAssignment(PJRT_Client_DefaultDeviceAssignment_Args& arg
   for (int64_t i = 0; i < count; ++i) args.default_assignment[i] = topology.sites()[i].id;
 }
 
-// PJRT names a buffer's place by a memory, or else by a device.
+// Returns the memory for a new buffer. PJRT names it directly, or else by a device.
 Memory& Destination(const auto& args) {
   if (args.memory != nullptr) return MemoryHandle::Of(args.memory).memory;
   if (args.device != nullptr) return args.client->client.memory(args.device->index);
@@ -122,7 +122,7 @@ void AddClientFunctions(PJRT_Api& api) {
   });
 
   // These succeed with nothing to do: the devices can already reach all of the host's memory, and
-  // hosts learn of each other's fate over their own connections.
+  // hosts detect each other's failures over their own connections.
   const auto nothing_to_do = [](auto& /*args*/) {};
   Bind(api.PJRT_Client_DmaMap, nothing_to_do);
   Bind(api.PJRT_Client_DmaUnmap, nothing_to_do);

@@ -1,5 +1,5 @@
 // The cross-host transfers extension. jaxlib calls it once for each pair of devices, with that
-// pair's pieces of all the arrays in one device_put.
+// pair's shards of all the arrays in one device_put.
 
 #include <algorithm>
 #include <span>
@@ -28,7 +28,7 @@ void Send(PJRT_Transfers_PJRT_Client_CrossHostSendBuffers_Args& args) {
   std::vector<const Buffer*> buffers(args.num_buffers);
   for (size_t i = 0; i < buffers.size(); ++i) buffers[i] = args.buffers[i]->buffer.get();
   client.Send(buffers, OtherDevice(client, {args.dst_global_device_ids, args.num_buffers}));
-  // The shipment holds the values, so the buffers are free to go.
+  // The transfer holds the values, so the caller may delete the buffers at once.
   for (size_t i = 0; i < buffers.size(); ++i)
     args.send_events[i] = new PJRT_Event{Event::Finished()};
 }

@@ -1,7 +1,7 @@
 // The structs that PJRT leaves opaque. Each holds a runtime object, and the arrays and strings that
-// PJRT's getters answer with, since those must live as long as the handle.
+// PJRT's getters return, since those must live as long as the handle.
 //
-// A handle that PJRT's caller owns is made with `new` and ends in its _Destroy function.
+// A handle that PJRT's caller owns is made with `new`, and deleted by its _Destroy function.
 
 #ifndef XLA_PLUGIN_C_API_HANDLES_H_
 #define XLA_PLUGIN_C_API_HANDLES_H_
@@ -32,7 +32,7 @@ namespace pocketpod::c_api {
 inline constexpr std::string_view kPlatformName = "pocketpod";
 inline constexpr std::string_view kPlatformVersion = "pocketpod";
 
-// Handles that never move, and the array of pointers to them that PJRT lists them by.
+// Owns handles at stable addresses, and the array of pointers to them that PJRT's getters return.
 template <typename Handle, typename Pointer = Handle*>
 class HandleList {
  public:
@@ -53,7 +53,7 @@ class HandleList {
   std::vector<Pointer> pointers_;
 };
 
-// Strings that live elsewhere, as PJRT lists them.
+// Lists strings that live elsewhere as the parallel arrays that PJRT expects.
 struct StringList {
   void Add(std::string_view text) {
     starts.push_back(text.data());
@@ -64,7 +64,7 @@ struct StringList {
   std::vector<size_t> sizes;
 };
 
-// PJRT_Memory is not opaque, but the start of the plugin's own struct.
+// PJRT_Memory is not opaque: it is the first part of the plugin's own struct.
 struct MemoryHandle : PJRT_Memory {
   MemoryHandle(Memory& memory, PJRT_Device& device);
 
@@ -100,8 +100,8 @@ struct PJRT_DeviceDescription {
 };
 
 struct PJRT_TopologyDescription {
-  // The devices of an attached pod belong to the processes that `share` it, and those of any other
-  // to their hosts.
+  // An attached pod passes `ownership`, which gives each device's process index. In any other pod,
+  // a device's process index is its host.
   explicit PJRT_TopologyDescription(
       std::shared_ptr<const pocketpod::Topology> pod,
       std::optional<pocketpod::DeviceOwnership> ownership = std::nullopt);
@@ -145,7 +145,7 @@ struct PJRT_Layouts_MemoryLayout {
 };
 
 struct PJRT_Executable {
-  // The program's parameters or its results.
+  // Describes the program's parameters or its results as the arrays that PJRT's getters return.
   struct ArrayMetadata {
     ArrayMetadata(const std::vector<pocketpod::ArraySpec>& specs,
                   const std::vector<std::string>& shardings);

@@ -11,7 +11,7 @@ namespace pocketpod::c_api {
 
 PJRT_Buffer_Type ToBufferType(ElementType type);
 
-// `layout` may be null, for row-major.
+// Converts a PJRT shape. A null `layout` means row-major.
 Shape ToShape(PJRT_Buffer_Type type, const int64_t* dims, size_t rank,
               const PJRT_Buffer_MemoryLayout* layout = nullptr);
 

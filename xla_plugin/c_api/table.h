@@ -1,4 +1,4 @@
-// How functions get into the PJRT table. Each handle's file adds its own.
+// The PJRT function table, and helpers that fill it. Each handle's file adds its own functions.
 
 #ifndef XLA_PLUGIN_C_API_TABLE_H_
 #define XLA_PLUGIN_C_API_TABLE_H_
@@ -41,17 +41,17 @@ void AddTopologyFunctions(PJRT_Api& api, PJRT_MemoryDescriptions_Extension& memo
 void AddTransferManagerFunctions(PJRT_Api& api);
 void AddUnimplementedFunctions(PJRT_Api& api);
 
-// Throws until Install has been called.
+// Returns the process's runtime. Throws until Install has been called.
 Runtime& InstalledRuntime();
 
-// Null for success. The caller owns the result.
+// Returns null for success, and otherwise an error that the caller owns.
 PJRT_Error* ToError(Status status);
 
 inline Status ToStatus(PJRT_Error_Code code, const char* message, size_t size) {
   return {static_cast<Code>(code), std::string(message, size)};
 }
 
-// The program and the options among a compile function's arguments.
+// Extracts the program and the options from a compile function's arguments.
 ProgramSource ToProgramSource(const auto& args) {
   return {.format = {args.program->format, args.program->format_size},
           .code = {args.program->code, args.program->code_size},
@@ -82,20 +82,20 @@ void Bind(PJRT_Error* (*&slot)(Args*), Function /*function*/) {
   };
 }
 
-// The same for a named function.
+// Puts the named function `kFunction` into `slot` in the same way.
 template <auto kFunction, typename Args>
 void Bind(PJRT_Error* (*&slot)(Args*)) {
   Bind(slot, [](Args& args) { kFunction(args); });
 }
 
-// Answers with a pointer and a size. `values` must outlive the call.
+// Sets a pair of output fields to the data and the size of `values`, which must outlive the call.
 template <typename Values, typename Pointer>
 void SetOutput(const Values& values, Pointer& data, size_t& size) {
   data = values.data();
   size = values.size();
 }
 
-// The deleter for an answer that its handle owns.
+// Does nothing. This is the deleter for an output that its handle owns.
 template <typename T>
 void KeepAlive(T* /*owned_by_handle*/) {}
 

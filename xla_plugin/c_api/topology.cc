@@ -34,7 +34,7 @@ Options TopologyAttributes(const TopologySpec& spec) {
           {"wrap", List(spec.wrap)}};
 }
 
-// A protobuf field that holds a string or a message.
+// Encodes a protobuf field that holds a string or a message.
 std::string Field(int number, std::string_view value) {
   std::string field(1, static_cast<char>((number << 3) | 2));
   size_t size = value.size();

@@ -14,7 +14,7 @@ TransferManager& Manager(const auto& args) { return args.transfer_manager->manag
 void CreateBuffers(PJRT_Client_CreateBuffersForAsyncHostToDevice_Args& args) {
   std::vector<Shape> shapes;
   for (size_t i = 0; i < args.num_shape_specs; ++i) {
-    // The caller's version of the struct sets the array's stride.
+    // The array's stride is the size of the caller's version of the struct.
     const auto& spec = *reinterpret_cast<const PJRT_ShapeSpec*>(
         reinterpret_cast<const char*>(args.shape_specs) +
         (i * ((args.shape_specs->struct_size + 7) / 8 * 8)));

@@ -1,4 +1,4 @@
-// The functions that JAX has no use for on a pod like this one.
+// Adds stubs for the functions that JAX has no use for on a pod like this one.
 
 #include "xla_plugin/c_api/table.h"
 

@@ -6,7 +6,7 @@
 
 namespace pocketpod::file_guard {
 
-// An absolute path without links in its folders, or an empty one that stands for no file.
+// An absolute path with no symlinks among its folders, or an empty one that stands for no file.
 class Path {
  public:
   enum Link : bool { kKeepLink, kFollowLink };

@@ -27,7 +27,7 @@ Run* CurrentRun() { return is_thread_lifted ? nullptr : guarded_run.load(); }
 
 using Statx = struct statx;
 
-// What the file system says of a file. The mode and the size are zero if there is none.
+// The result of statx for a file. The mode and the size are zero if the file does not exist.
 class FileStat : public Statx {
  public:
   explicit FileStat(const Path& path) : FileStat(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW) {}
@@ -83,7 +83,7 @@ bool NoteAge(Run& run, const Path& path, const FileStat& info) {
   return true;
 }
 
-// Returns whether `path` is a guarded file or a folder that holds one. It then names that file.
+// Returns whether `path` is a guarded file or a folder that holds one, and sets it to that file.
 bool FindGuarded(const Run& run, Path& path) {
   if (const FileStat info(path); !S_ISDIR(info.stx_mode)) {
     return IsOld(run, path, info) && !run.new_names.Contains(path.c_str()) &&

@@ -1,6 +1,6 @@
 // Decides which changes to files a dry run may make: none that loses a file from before the run.
 // Python's audit hook and the wrappers of libc's functions both ask here, just before each change.
-// The policy takes it that a change which it allows is then made.
+// The policy assumes that a change which it allows is then made.
 
 #ifndef XLA_PLUGIN_FILE_GUARD_POLICY_H_
 #define XLA_PLUGIN_FILE_GUARD_POLICY_H_
@@ -13,7 +13,7 @@ namespace pocketpod::file_guard {
 
 // pocketpod/file_guard/policy.py declares the same struct.
 struct Refusal {
-  // This is an error message that goes on with the file's name.
+  // An error message, to which the caller appends the file's name.
   std::array<char, 256> reason;
   std::array<char, PATH_MAX> file;
 };
@@ -22,12 +22,12 @@ struct Refusal {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Guards the files that were made until `start`, as a part of the run with that `id` if it is still
-// there. Returns the id to give to child processes. See Run::Join.
+// Starts guarding the files that were made until `start`, as a part of the run with that `id` if it
+// still exists. Returns the id to give to child processes. See Run::Join.
 int PocketpodStartGuard(int64_t start, int id);
 void PocketpodStopGuard();
 
-// Says whether the calling thread may change any file, and returns whether it could before.
+// Sets whether the calling thread may change any file, and returns the previous setting.
 bool PocketpodLiftGuard(bool is_lifted);
 
 // Returns true, and fills `refusal`, if opening the file with these flags could lose its bytes.

@@ -20,7 +20,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Changes what the file system says of a file.
+// A test sets this to alter the results of statx.
 std::function<void(struct statx&)> file_system;
 
 int64_t Now(clockid_t clock) {

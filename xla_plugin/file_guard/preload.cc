@@ -28,8 +28,8 @@ namespace {
   }
 }
 
-// Returns whether the policy lets a call go on. Its caller would only learn of EPERM, and may well
-// keep that to itself, so the cause goes to standard error.
+// Returns whether the policy allows a call. The program would only see EPERM, and may not report
+// that, so the cause goes to standard error.
 template <typename How>
 bool Allows(bool (*refuses)(int, const char*, How, Refusal*), int folder, const char* name,
             How how) {
@@ -60,7 +60,7 @@ int FlagsOf(const char* mode) {
 
 }  // namespace
 
-// Gives the function that would have been called without this library.
+// Evaluates to the function that would have been called without this library.
 #define NEXT(name)                                           \
   [] {                                                       \
     static std::atomic<void*> next = nullptr;                \
@@ -123,7 +123,7 @@ EXPORT(PocketpodFtruncate, ftruncate);
 EXPORT(PocketpodFtruncate, ftruncate64);
 
 int PocketpodUnlinkAt(int folder, const char* name, int flags) {
-  const bool is_rmdir = (flags & AT_REMOVEDIR) != 0;  // That only works on an empty folder.
+  const bool is_rmdir = (flags & AT_REMOVEDIR) != 0;  // rmdir only works on an empty folder.
   if (!is_rmdir && !MayRemove(folder, name, "delete")) return -1;
   return NEXT(unlinkat)(folder, name, flags);
 }

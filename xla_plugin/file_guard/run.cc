@@ -52,7 +52,7 @@ Run* Run::Join(int64_t start, int id) {
   }
   id = shmget(IPC_PRIVATE, sizeof(Run), IPC_CREAT | 0600);
   Run* run = Attach(id);
-  shmctl(id, IPC_RMID, nullptr);  // Linux still lets others attach, for as long as one process is.
+  shmctl(id, IPC_RMID, nullptr);  // Others can still attach while any process is attached.
   if (run == nullptr) {  // In a sandbox that forbids this, each program keeps notes of its own.
     run = RunAt(
         mmap(nullptr, sizeof(Run), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));

@@ -25,14 +25,14 @@ class SharedSet {
   std::array<std::array<std::atomic<uint64_t>, kBucketSize>, kBuckets> buckets_;
 };
 
-// What the processes of one dry run share. It lives in System V shared memory, which a child can
-// find by a number, and which goes away with the last of them.
+// The state that the processes of one dry run share. It lives in System V shared memory, which a
+// child can find by a number, and which goes away with the last of them.
 struct Run {
   // Returns the run that has this start and id. If it is gone, this makes another, with a new id.
   // Returns null if there is no memory for that.
   static Run* Join(int64_t start, int id);
 
-  // The time is in nanoseconds of CLOCK_REALTIME.
+  // The run's start, in nanoseconds of CLOCK_REALTIME.
   int64_t start;
   int id;
   Path starting_folder;

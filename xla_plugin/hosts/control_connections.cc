@@ -40,7 +40,7 @@ void ControlConnections::Connect(int self, std::span<const transfer::Endpoint> e
   connections_.resize(endpoints.size());
   const CancellationCheck check_cancelled = CancelAfter(
       kConnecting, "The hosts have not all connected. Each must reach the others on any TCP port.");
-  // Each dials those before it, so none waits for one that is waiting for it.
+  // Each host dials only lower-numbered hosts, so no two wait for each other.
   for (int host = 0; host < self; ++host) {
     const Status status = Catch([&] {
       const auto key_for = [&](const transfer::Salt& salt) {
@@ -82,7 +82,7 @@ void ControlConnections::AcceptOne(int self, const transfer::ServerKey& own,
   listening_.Await(POLLIN, check_cancelled);
   std::optional<Socket> socket = listening_.TryAccept();
   if (!socket) return;
-  Catch([&] {  // Whoever is not one of ours is dropped.
+  Catch([&] {  // A connection that is not from a host of this job is dropped.
     const CancellationCheck check_deadline =
         CancelAfter(transfer::Limits().handshake, "The handshake took too long.");
     const auto accepted = std::make_shared<Socket>(*std::move(socket));

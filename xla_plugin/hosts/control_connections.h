@@ -16,11 +16,11 @@
 
 namespace pocketpod::hosts {
 
-// A control connection to every other host. A host that dies ends its connections, so nobody has
-// to wait for a heartbeat to know.
+// Keeps a control connection to every other host. A host that dies closes its connections, so the
+// others notice without a heartbeat.
 class ControlConnections {
  public:
-  // Each host's calls come in order, on a thread of that host's own.
+  // The callbacks for each host run in order, on a thread dedicated to that host.
   struct Listener {
     std::function<void(int host, const transfer::Frame&)> on_frame;
     std::function<void(int host, const Status& cause)> on_end;
@@ -36,10 +36,10 @@ class ControlConnections {
   // reached.
   void Connect(int self, std::span<const transfer::Endpoint> endpoints, const Listener& listener);
 
-  // Never waits.
+  // Sends `frame` to `host` without blocking.
   void Send(int host, std::string_view frame) const;
 
-  // Returns when the listener's calls have ended.
+  // Closes the connections, and returns when the listener's callbacks have ended.
   void Close();
 
  private:

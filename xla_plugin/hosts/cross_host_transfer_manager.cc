@@ -7,8 +7,8 @@
 namespace pocketpod::hosts {
 namespace {
 
-// JAX numbers its transfers too, but by a count that each process keeps of all that it has seen.
-// Those numbers drift apart once a host sits out a device_put that does not concern it.
+// JAX's own transfer keys are of no use, since each process counts all transfers that it has seen.
+// Those counts drift apart once a host sits out a device_put that does not concern it.
 uint64_t Uuid(int receiver, uint64_t number) {
   return (static_cast<uint64_t>(receiver) << 48) | number;
 }
@@ -31,7 +31,7 @@ transfer::Manifest ToManifest(const CrossHostTransfer& spec) {
   return manifest;
 }
 
-// A slow sender is waited for. It is the job that tells of it, and that knows when one is gone.
+// A pull waits for a slow sender indefinitely. The Job reports the wait, and detects a dead host.
 transfer::Limits NoTimeouts() {
   constexpr std::chrono::years kForever(10);
   return {.warning = kForever, .idle_timeout = kForever};

@@ -17,14 +17,14 @@
 
 namespace pocketpod::hosts {
 
-// Moves shipments between hosts: the sender offers each, and the receiver pulls it.
-// All methods are thread-safe.
+// Moves arrays between hosts: the sender offers each batch, and the receiver pulls it. All methods
+// are thread-safe.
 class CrossHostTransferManager {
  public:
-  // A shipment that has not arrived.
+  // A transfer that has been asked for and has not arrived.
   struct Expected {
     int host;
-    uint64_t number;  // Among those from that host.
+    uint64_t number;  // Its sequence number among the transfers from that host.
     transfer::Deadline since;
     std::shared_ptr<Event> arrived;
   };
@@ -34,7 +34,7 @@ class CrossHostTransferManager {
 
   uint16_t port() const { return server_.port(); }
 
-  // Before any shipment. It connects to a host only when it first receives from it.
+  // Must be called before any transfer. A host is dialled only on the first Receive from it.
   void SetEndpoints(std::vector<transfer::Endpoint> endpoints);
 
   void Send(const CrossHostTransfer& spec, std::span<const ShardRef> shards);
@@ -43,7 +43,7 @@ class CrossHostTransferManager {
   uint64_t sent_to(int host) const;
   std::vector<Expected> expected() const;
 
-  // Fails what is expected, and returns when all threads have ended.
+  // Fails the expected transfers, and returns when all threads have ended.
   void Close();
 
  private:

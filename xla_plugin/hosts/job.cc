@@ -13,7 +13,7 @@ using transfer::Clock;
 using transfer::Decode;
 using transfer::Encode;
 
-// Once two hosts disagree, the others get this long to arrive and be named too.
+// Once two hosts disagree, the others get this long to arrive and be named in the error too.
 constexpr std::chrono::seconds kStragglerTimeout(1);
 
 Status HostExitedError(int gone, int waiting, std::string_view what) {
@@ -65,7 +65,7 @@ void Job::Advance(Lock lock) {
   const std::vector<int> missing = rendezvous_table_.Missing();
   const auto gone = std::ranges::find_if(
       missing, [this](int host) { return members_[host].transfer_count.has_value(); });
-  // Breaking the job sets other events, which the caller of Rendezvous cannot have.
+  // A worker aborts the job, since that sets other events, which Rendezvous promises not to do.
   abort_pending_ = rendezvous_table_.Disagrees() || gone != missing.end();
   if (rendezvous_table_.Disagrees()) {
     workers_.Post([this] { ReportDisagreement(); });

@@ -18,8 +18,8 @@
 
 namespace pocketpod::hosts {
 
-// This process's part in a job of several. It waits for a slow host without end, and fails as soon
-// as it is certain that one will never come.
+// Implements Hosts over TCP for one process of a multi-process job. It waits for a slow host
+// indefinitely, and fails as soon as it is certain that a host will never arrive.
 class Job : public Hosts {
  public:
   struct Address {
@@ -39,7 +39,7 @@ class Job : public Hosts {
 
   const Address& address() const { return address_; }
 
-  // Once, before all else. Returns when all hosts have called it.
+  // Connects to the other hosts, and returns when all have called this. Call it once, and first.
   void Connect(std::span<const Address> addresses);
 
   int self() const override { return self_; }
@@ -50,18 +50,18 @@ class Job : public Hosts {
   void Abort(const Status& cause) override;
   Status failure() const override;
 
-  // A meeting comes before a shipment, which comes before the end of the job.
+  // Returns what this host is waiting for: a rendezvous, or else a transfer, or else the job's end.
   std::optional<Wait> CurrentWait() const;
 
-  // Takes no more meetings or shipments, and goes on serving those that others still need. Call it
-  // until it returns true, which it does when all hosts have left or the job is broken.
+  // Refuses any new rendezvous or transfer, but keeps serving the transfers that others still need.
+  // Call it until it returns true, which it does when all hosts have left or the job is aborted.
   bool Leave(transfer::Duration timeout);
 
   void Close();
 
  private:
   struct Member {
-    // Set once the host is leaving.
+    // The number of transfers that the host has sent here in all. Set once the host is leaving.
     std::optional<uint64_t> transfer_count;
     bool has_left = false;
   };
@@ -69,13 +69,13 @@ class Job : public Hosts {
 
   void Handle(int host, const transfer::Frame& frame);
   void HandleEnd(int host, const Status& cause);
-  // Ends the meeting if it can, and lets go of the lock.
+  // Completes the current rendezvous if it can, and releases the lock.
   void Advance(Lock lock);
   void ReportDisagreement();
-  // Fails the shipments that can no longer arrive.
+  // Fails the transfers that can no longer arrive.
   void CheckExpected();
 
-  // These need the lock.
+  // These three require the lock.
   Status Refusal() const;
   void Broadcast(const std::string& frame) const;
   std::vector<int> RemainingHosts() const;
@@ -89,13 +89,13 @@ class Job : public Hosts {
   std::shared_ptr<Event> rendezvous_;
   transfer::Deadline rendezvous_since_;
   transfer::Deadline leaving_since_;
-  bool abort_pending_ = false;  // The meeting cannot succeed, and a worker is about to say so.
+  bool abort_pending_ = false;  // The rendezvous cannot succeed, and a worker will abort the job.
   bool is_closed_ = false;
 
   CrossHostTransferManager transfer_manager_;
   ControlConnections connections_;
   const Address address_;
-  ThreadPool workers_;  // Last, so that they are joined first.
+  ThreadPool workers_;  // Declared last, so that the threads are joined first.
 };
 
 }  // namespace pocketpod::hosts

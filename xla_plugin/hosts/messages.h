@@ -1,4 +1,4 @@
-// What hosts tell each other. docs/transfer-protocol.md describes it.
+// The messages between the hosts of a job. docs/transfer-protocol.md describes them.
 
 #ifndef XLA_PLUGIN_HOSTS_MESSAGES_H_
 #define XLA_PLUGIN_HOSTS_MESSAGES_H_
@@ -20,7 +20,7 @@ struct Joined {
   static auto Fields(auto& m) { return std::tie(m.host); }
 };
 
-// The sender has come to its next meeting with the receiver.
+// The sender has reached its next rendezvous with the receiver.
 struct Arrived {
   static constexpr Type kType = Type::kArrived;
   std::string fingerprint;
@@ -30,7 +30,7 @@ struct Arrived {
   static auto Fields(auto& m) { return std::tie(m.fingerprint, m.description, m.code, m.error); }
 };
 
-// The sender comes to no more meetings, and has no more shipments for the receiver than these.
+// The sender joins no further rendezvous, and has sent the receiver this many transfers in all.
 struct Leaving {
   static constexpr Type kType = Type::kLeaving;
   uint64_t transfer_count = 0;
@@ -43,6 +43,7 @@ struct Left {
   static auto Fields(auto& /*m*/) { return std::tie(); }
 };
 
+// The sender has aborted the job, for this cause.
 struct Broken {
   static constexpr Type kType = Type::kBroken;
   uint8_t code = 0;

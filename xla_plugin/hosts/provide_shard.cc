@@ -6,7 +6,7 @@ namespace pocketpod::hosts {
 
 void ProvideWhenReady(const std::shared_ptr<transfer::Offer>& offer, size_t leaf, size_t slot,
                       const ShardRef& shard) {
-  // This is the one step that may need the engine, and so is not left to the transport's threads.
+  // Mapping is the one step that may need the engine, so it is not left to the transport's threads.
   const auto provide = [weak = std::weak_ptr(offer), leaf, slot, shard](const Status& status) {
     const std::shared_ptr<transfer::Offer> offer = weak.lock();
     if (!offer) return;

@@ -9,7 +9,7 @@
 
 namespace pocketpod::hosts {
 
-// Makes `window` a piece of `offer` once its values are ready, or fails the offer with their error.
+// Provides `shard` to `offer` once its values are ready, or fails the offer with their error.
 void ProvideWhenReady(const std::shared_ptr<transfer::Offer>& offer, size_t leaf, size_t slot,
                       const ShardRef& shard);
 

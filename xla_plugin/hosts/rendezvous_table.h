@@ -9,25 +9,25 @@
 
 namespace pocketpod::hosts {
 
-// Who has come to this host's meeting, and with what in mind. Two hosts' n-th meetings with each
-// other are the same one, whoever else is in them.
+// Records which hosts have reached this host's rendezvous, and with which signatures. Two hosts'
+// n-th rendezvous with each other is the same one, whoever else takes part.
 class RendezvousTable {
  public:
   RendezvousTable(int self, int hosts) : self_(self), arrivals_(hosts) {}
 
-  // At any time: others may be meetings ahead.
+  // Queues a host's arrival. It may come at any time, since other hosts may be running ahead.
   void RecordArrival(int host, LaunchSignature signature);
 
-  // The rest is about the meeting from Open to Close.
+  // Begins a rendezvous with `peers`. The methods below refer to it, until Close.
   void Open(std::span<const int> peers, LaunchSignature own);
   const LaunchSignature& own() const { return arrivals_[self_].front(); }
 
   std::vector<int> Missing() const;
   bool Disagrees() const;
-  // Says what each of those who have come intends.
+  // Returns an error that lists the signature of each host that has arrived.
   Status Disagreement() const;
 
-  // Requires that none is missing. Gives the error of the first that cannot play its part.
+  // Ends the rendezvous, and returns the first error among the signatures. No host may be missing.
   Status Close();
 
  private:

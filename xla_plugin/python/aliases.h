@@ -1,4 +1,4 @@
-// Arrays of the pod and of the cpu backend that are the same memory. Neither side writes to it.
+// Aliases memory between arrays of the pod and of the cpu backend. Neither side writes to it.
 
 #ifndef XLA_PLUGIN_PYTHON_ALIASES_H_
 #define XLA_PLUGIN_PYTHON_ALIASES_H_
@@ -16,11 +16,11 @@
 
 namespace pocketpod::python {
 
-// The row-major values of each buffer that `is_ready` asks, once they are there, by device id.
+// Calls `is_ready`, waits for each buffer that it queries, and returns their row-major values by
+// device id.
 std::map<int, HostView> ViewBuffers(Runtime& runtime, const py::function& is_ready);
 
-// Calls `put`, whose uploads from the `marks` of an ScopedUploadRedirect become windows onto
-// `pieces`.
+// Returns `put()`, during which an upload from the i-th of `markers` aliases the i-th of `arrays`.
 py::object RedirectUploads(Interpreter& python, const std::vector<py::array>& arrays,
                            const std::string& element_type, const py::array& markers,
                            const py::function& put);

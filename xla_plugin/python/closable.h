@@ -1,4 +1,4 @@
-// Objects that wait for their threads when they are closed. Those may be waiting for the GIL.
+// Binds objects whose Close joins threads. Those may be waiting for the GIL, so it is released.
 
 #ifndef XLA_PLUGIN_PYTHON_CLOSABLE_H_
 #define XLA_PLUGIN_PYTHON_CLOSABLE_H_
@@ -12,7 +12,7 @@
 
 namespace pocketpod::python {
 
-// A forked child has none of the threads, and leaves alone what it has inherited.
+// A forked child has none of the threads, so it leaks the object instead of destroying it.
 template <typename Closable, typename... Arguments>
 std::shared_ptr<Closable> MakeClosable(Arguments&&... arguments) {
   return {new Closable(std::forward<Arguments>(arguments)...),

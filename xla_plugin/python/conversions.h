@@ -1,4 +1,4 @@
-// Between the runtime's values and their Python counterparts. All of these need the GIL.
+// Converts between the runtime's values and their Python counterparts. All of these need the GIL.
 
 #ifndef XLA_PLUGIN_PYTHON_CONVERSIONS_H_
 #define XLA_PLUGIN_PYTHON_CONVERSIONS_H_
@@ -12,11 +12,11 @@
 
 namespace pocketpod::python {
 
-// From a pocketpod.engine.compiled_program.CompiledProgram.
+// Reads a pocketpod.engine.compiled_program.CompiledProgram.
 ProgramInfo ToProgramInfo(pybind11::handle program);
 std::vector<ArraySpec> ToArraySpecs(pybind11::handle specs);
 
-// The arguments of pocketpod.topology.Topology and Chip.
+// These return the keyword arguments of pocketpod.topology.Topology and Chip.
 pybind11::dict ToPython(const Topology& topology);
 pybind11::dict ToPython(const Chip& chip);
 

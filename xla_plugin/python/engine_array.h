@@ -11,11 +11,11 @@
 
 namespace pocketpod::python {
 
-// An array of XLA:CPU's: a piece on each of its devices, or for a folded program the whole on one.
+// An XLA:CPU array. It has a shard on each device or, for a folded program, is whole on one.
 class EngineArray : public Contents {
  public:
-  // `read` is the Runner's, and `bytes` is how much memory the array takes. An import has that
-  // memory on `loan` from the plugin.
+  // `read` is the Runner's method, and `bytes` is the array's size. If the array was imported,
+  // `borrowed` is the plugin memory that it reads in place.
   EngineArray(std::shared_ptr<const Ref> read, py::object array, ArraySpec spec, int64_t bytes,
               std::weak_ptr<const void> borrowed = {});
   ~EngineArray() override;
@@ -33,7 +33,7 @@ class EngineArray : public Contents {
   ArraySpec spec_;
   int64_t bytes_;
   std::weak_ptr<const void> borrowed_;
-  // Views of many tiles need only one call into Python. Holding it would rule out donation.
+  // Views of many tiles share one call into Python. A strong reference would rule out donation.
   mutable std::weak_ptr<const View> whole_;
   mutable std::mutex mutex_;
 };

@@ -11,8 +11,8 @@
 namespace pocketpod::python {
 namespace {
 
-// Small arrays wait for the next call, which is cheapest. From this much memory on, a thread of
-// ours frees them at once.
+// Small arrays are freed by the next call into Python, which is cheapest. Once this much memory is
+// waiting, a cleanup thread frees it at once.
 constexpr int64_t kUrgentBytes = 1 << 20;
 constexpr int64_t kObjectBytes = 1024;
 
@@ -26,7 +26,7 @@ constexpr auto kCodeNames = std::to_array<std::string_view>(
      "ALREADY_EXISTS", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED",
      "OUT_OF_RANGE", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS", "UNAUTHENTICATED"});
 
-// XLA's errors start with their code, which JAX will put in front again.
+// Converts a Python exception. XLA's messages start with their code, which JAX will prepend again.
 Error ToError(const py::error_already_set& error) {
   const std::string text =
       py::bytes(py::str(error.value()).attr("encode")("utf-8", "backslashreplace"));

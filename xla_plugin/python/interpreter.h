@@ -21,21 +21,21 @@ namespace pocketpod::python {
 
 namespace py = pybind11;
 
-// An exception translator for pybind11: an Error becomes what JAX makes of a PJRT_Error.
+// Translates an Error for pybind11 into the exception that JAX raises for a PJRT_Error.
 void RaiseAsJaxError(std::exception_ptr thrown);
 
-// Lets any thread call Python and let go of Python objects, up to the interpreter's exit.
-// It must outlive all that refers to it, and so is never destroyed.
+// Lets any thread call Python and release Python objects, until the interpreter exits. It must
+// outlive all that refers to it, and so is never destroyed.
 class Interpreter {
  public:
-  // `collect` frees what the engine has set aside for a thread that has the GIL.
+  // `collect` frees the objects whose release the engine has deferred to a thread with the GIL.
   explicit Interpreter(py::object collect);
 
   // What to do if a signal handler raises, as Ctrl-C does, in the middle of a call. Either way the
   // exception reaches the user's code afterwards.
   enum class OnInterrupt : uint8_t {
     kGiveUp,
-    // For work whose failure would stick to an array that is perfectly good.
+    // Retries the work, for when its failure would poison an array that is perfectly good.
     kRetry,
   };
 
@@ -52,22 +52,22 @@ class Interpreter {
   static void WithoutGil(const std::function<void()>& wait);
 
   // Drops a reference soon, and never takes the GIL to do it: jaxlib destroys buffers while it
-  // holds locks that a thread with the GIL may want. `bytes` is how much memory that may free, if
-  // that is all there is to it.
+  // holds locks that a thread with the GIL may want. Pass `bytes`, the memory that this may free,
+  // only if the object holds nothing but memory.
   void Release(PyObject* object, std::optional<int64_t> bytes);
 
-  // Sees to it that the engine lets go of `loan`, which is `bytes` of our memory that it read in
-  // place. If a run is still reading, jaxlib sets its reference aside at the run's end, for whoever
-  // next collects, and tells nobody.
+  // Keeps collecting until the engine has released `borrowed`, which is `bytes` of our memory that
+  // it read in place. If a run is still reading, jaxlib defers the release past the run's end until
+  // the next collection, and notifies nobody.
   void Reclaim(std::weak_ptr<const void> borrowed, int64_t bytes);
 
-  // From here on calls fail and references are leaked. Needs the GIL.
+  // Makes later calls fail and later releases leak. Needs the GIL.
   void Detach();
 
  private:
-  // Needs the GIL.
+  // Drops the references that Release has queued. Needs the GIL.
   void DropReleased();
-  // Needs the lock.
+  // Runs `cleanup` on the cleanup pool. Requires the lock.
   void PostCleanup(std::function<void()> cleanup);
   void CollectWhileBorrowed();
 
@@ -104,7 +104,7 @@ class Ref {
   std::optional<int64_t> bytes_;
 };
 
-// Needs the GIL. pybind11's own call builds a tuple, which shows in the cost of a launch.
+// Calls `function`, and needs the GIL. pybind11's call builds a tuple, which slows a launch down.
 py::object Invoke(const Ref& function, const auto&... arguments) {
   const std::array<PyObject*, sizeof...(arguments)> stack = {arguments.ptr()...};
   PyObject* result = PyObject_Vectorcall((*function).ptr(), stack.data(), stack.size(), nullptr);

@@ -69,8 +69,8 @@ std::vector<int> OwnersOfDevices(int devices, int processes) {
   return owners;
 }
 
-// freopen would replace descriptor 1 itself, which Python writes to as well. The field is glibc's,
-// as jaxlib's wheels are.
+// Points C's stdout at `descriptor`, and returns the previous one. freopen would replace descriptor
+// 1 itself, which Python writes to as well. `_fileno` is glibc's, which jaxlib's wheels need too.
 int PointStdoutAt(int descriptor) {
   flockfile(stdout);
   std::fflush(stdout);

@@ -30,7 +30,7 @@
 namespace pocketpod::python {
 namespace {
 
-// What Python keeps of the installed engine. Neither part is ever destroyed.
+// Python's handle to the installed engine. Neither member is ever destroyed.
 struct Plugin {
   Interpreter& interpreter;
   Runtime& runtime;
@@ -78,7 +78,7 @@ py::buffer_info AsBuffer(const HostView& host) {
   return {reinterpret_cast<const uint8_t*>(data), host.bytes};
 }
 
-// From the lowest to the highest address of an array that is not empty.
+// Returns the range from the lowest to the highest address of an array that is not empty.
 std::span<const std::byte> Extent(const py::array& array) {
   const auto* start = static_cast<const std::byte*>(array.data());
   const std::byte* end = start + array.itemsize();

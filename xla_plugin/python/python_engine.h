@@ -13,7 +13,7 @@
 
 namespace pocketpod::python {
 
-// The Engine whose work is done by a pocketpod.engine.Engine.
+// An Engine that forwards its calls to a pocketpod.engine.Engine.
 class PythonEngine : public Engine {
  public:
   PythonEngine(Interpreter& interpreter, py::object engine)

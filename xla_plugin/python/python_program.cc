@@ -18,7 +18,7 @@ namespace {
 
 using OnInterrupt = Interpreter::OnInterrupt;
 
-// The form of an import that is a stack. No port has it.
+// The layout id of an imported stack of shards. No parameter or result has it.
 constexpr ArrayLayoutId kStack = -3;
 
 class EngineRun : public Completion {
@@ -35,7 +35,7 @@ class EngineRun : public Completion {
   Ref token_;
 };
 
-// A pocketpod.executors.interface.Runner. Every method needs the GIL.
+// Wraps a pocketpod.executors.interface.Runner. Every method needs the GIL.
 class Runner {
  public:
   Runner(Interpreter& python, Engine& engine, py::handle runner)
@@ -86,7 +86,7 @@ class Runner {
   }
 
  private:
-  // A failure is left for the completion to report, to the results and not to the caller.
+  // Waits for a run. A failure is left for the Completion, which reports it through the results.
   bool Succeeds(py::handle token) const {
     try {
       Invoke(*wait_, token);

@@ -17,12 +17,11 @@ struct HostView {
   int64_t bytes;
 };
 
-// The Program whose work is done by a pocketpod.engine.compiled_program.CompiledProgram. Needs the
-// GIL.
+// Wraps a pocketpod.engine.compiled_program.CompiledProgram for the runtime. Needs the GIL.
 std::shared_ptr<const CompiledProgram> WrapProgram(Interpreter& python, Engine& engine,
                                                    const py::object& program);
 
-// The object that `program` was made from, which must be one of WrapProgram's. Needs the GIL.
+// Returns the Python object behind `program`, which must come from WrapProgram. Needs the GIL.
 py::handle ObjectOf(const CompiledProgram& program);
 
 }  // namespace pocketpod::python

@@ -13,7 +13,7 @@
 namespace pocketpod::python {
 namespace {
 
-// Python's exit handlers can neither see the exit code nor change it.
+// Replaces an exit code of zero with `code`. Python's exit handlers cannot see or change the code.
 void ExitWithInPlaceOfZero(int code) {
   const auto handler = [](int status, void* argument) {
     const std::unique_ptr<int> replacement(static_cast<int*>(argument));

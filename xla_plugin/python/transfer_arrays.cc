@@ -11,7 +11,7 @@
 namespace pocketpod::python {
 namespace {
 
-// Copying less takes no longer than giving up the GIL and getting it back.
+// A smaller copy keeps the GIL, since it takes no longer than releasing and reacquiring it.
 constexpr int64_t kLongCopyBytes = 1 << 16;
 
 Error IncompatibleJaxlib(std::string_view how) {
@@ -74,7 +74,7 @@ Incoming::Incoming(std::shared_ptr<const Tree> tree, BlockRecycler& memory)
   for (size_t leaf = 0; leaf < tree_->leaves.size(); ++leaf) {
     const Shape& tile = tree_->leaf(leaf).tile;
     const size_t count = tree_->leaf(leaf).spec.tiles.size();
-    // One block for all tiles of a leaf, since it is the large blocks that get huge pages.
+    // All tiles of a leaf share one block, since only large blocks get huge pages.
     constexpr size_t kAlignment = Allocator::kAlignment;
     const size_t pitch = (tile.bytes() + kAlignment - 1) / kAlignment * kAlignment;
     const Block all = memory.Allocate(pitch * count);

@@ -25,14 +25,15 @@
 
 namespace pocketpod::python {
 
-// A transfer::Spec, with what only this end knows.
+// A transfer::Spec, together with the facts that only this end of the transfer knows.
 struct LeafSpec {
   transfer::Spec spec;
   Shape tile;
-  // For each tile, one pocketpod device that holds it, by its id. Empty for any other array.
+  // Maps the id of one device that holds each tile to its slot. Empty for an array not on the pod.
   std::unordered_map<int, size_t> slot_of_device;
 };
 
+// A transfer::Manifest whose specs are LeafSpecs.
 struct Tree {
   std::string names;
   std::string containers;
@@ -43,7 +44,7 @@ struct Tree {
   transfer::Manifest ToManifest() const;
 };
 
-// An offer's side.
+// The sending side of a transfer, which fills an offer.
 class Outgoing {
  public:
   Outgoing(std::shared_ptr<const Tree> tree, std::shared_ptr<Allocator> allocator);
@@ -60,12 +61,12 @@ class Outgoing {
   std::shared_ptr<transfer::Offer> offer_;
 };
 
-// A pull's side: memory for each tile, which becomes ready all at once.
+// The receiving side of a transfer. It owns memory for each tile, and all become ready at once.
 class Incoming {
  public:
   Incoming(std::shared_ptr<const Tree> tree, BlockRecycler& memory);
 
-  // Once.
+  // Returns the pull that fills this memory. It may be called only once.
   transfer::Pull ToPull(uint64_t uuid, std::optional<transfer::Duration> timeout);
 
   py::list RedirectUploads(const py::function& put, const py::list& plans) const;
@@ -77,7 +78,7 @@ class Incoming {
 
   std::shared_ptr<const Tree> tree_;
   std::shared_ptr<Event> ready_ = std::make_shared<Event>();
-  // Fails the arrays when the last copy of it goes, unless their pull has ended by then.
+  // Destroying the last copy of this fails the arrays, unless their pull has ended by then.
   std::shared_ptr<Event> promise_;
   std::vector<ShardRef> shards_;
   std::vector<size_t> first_shards_;

@@ -9,13 +9,13 @@
 
 namespace pocketpod {
 
-// Finds windows again by an address, without keeping them alive.
+// Finds shards by the address of their data, without keeping them alive.
 class AddressIndex {
  public:
   void Add(const void* address, const Shape& shape, const ShardRef& shard);
 
-  // The window added last for `address`, if it has this shape and is alive. If not, the result
-  // has no storage.
+  // Returns the shard added last for `address`, if it has this shape and is alive. Otherwise the
+  // result has no storage.
   ShardRef Find(const void* address, const Shape& shape) const;
 
  private:

@@ -12,7 +12,8 @@ namespace pocketpod {
 
 Block Allocator::Allocate(size_t bytes) {
   if (bytes < kLargeBytes) {
-    // One plain allocation, where an aligned one and its count would be a slow one and a second.
+    // Aligning by hand takes one plain allocation. An aligned one is slow, and its reference count
+    // would need a second.
     size_t room = bytes + kAlignment;
     auto owner = std::make_shared_for_overwrite<std::byte[]>(room);
     void* data = owner.get();

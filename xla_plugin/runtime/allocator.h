@@ -11,7 +11,7 @@
 
 namespace pocketpod {
 
-// Uninitialized plugin memory.
+// A block of uninitialized memory that the plugin owns.
 using Block = std::shared_ptr<std::byte>;
 
 // Hands out blocks that XLA:CPU can read in place, which takes 64-byte alignment.

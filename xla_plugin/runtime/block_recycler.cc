@@ -19,7 +19,7 @@ Block BlockRecycler::Allocate(size_t bytes) {
     block = std::move(match->block);
     dropped_.erase(match);
   }
-  // Fresh memory displaces as much that is kept, so that keeping does not raise the peak.
+  // A fresh block evicts as many bytes of kept ones, so that keeping does not raise the peak.
   size_t displaced = 0;
   for (auto old = dropped_.begin(); !block && displaced < bytes && old != dropped_.end(); ++old) {
     if (!old->block) continue;
@@ -43,7 +43,7 @@ Block BlockRecycler::Allocate(size_t bytes) {
 }
 
 void BlockRecycler::NoteDropped(size_t bytes, Block block) {
-  // The pages count as available from here on. A part of a huge page would split it.
+  // The pages count as available from here on. Advising only part of a huge page would split it.
   if (block) madvise(block.get(), bytes - (bytes % Allocator::kLargeBytes), MADV_FREE);
   const std::scoped_lock lock(mutex_);
   if (is_closed_) return;

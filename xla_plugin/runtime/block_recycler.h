@@ -34,19 +34,19 @@ class BlockRecycler : public std::enable_shared_from_this<BlockRecycler> {
   // Blocks may outlive the recycler. Throws if this machine has no room.
   Block Allocate(size_t bytes);
 
-  // Frees what is kept, and keeps nothing from now on.
+  // Frees the kept blocks, and keeps none from now on.
   void Close();
 
  private:
   struct Dropped {
     size_t bytes;
     Clock::time_point expiry;
-    Block block;  // It is null if only the size is remembered.
+    Block block;  // Null if only the size is remembered.
   };
 
   void NoteDropped(size_t bytes, Block block);
   void FreeOnExpiry();
-  // Removes the entries that have expired. Needs the lock, and the caller frees them without it.
+  // Removes and returns the expired entries, for the caller to free unlocked. Requires the lock.
   std::list<Dropped> TakeExpired();
 
   const std::shared_ptr<Allocator> allocator_;
@@ -56,7 +56,7 @@ class BlockRecycler : public std::enable_shared_from_this<BlockRecycler> {
   std::condition_variable changed_;
   std::list<Dropped> dropped_;  // The oldest comes first.
   bool is_closed_ = false;
-  std::jthread thread_;  // It is started when the first block is kept.
+  std::jthread thread_;  // The thread starts when the first block is kept.
 };
 
 }  // namespace pocketpod

@@ -12,7 +12,7 @@ namespace {
 
 Status Deleted() { return {Code::kInvalidArgument, "Buffer has been deleted or donated."}; }
 
-// Calls `read` with the window once it is ready, unless it failed or has no bytes.
+// Calls `read` with the shard once it is ready, unless it failed or has no bytes.
 template <typename Read>
 std::shared_ptr<Event> WhenReady(const ShardRef& shard, size_t bytes, Read read) {
   auto done = std::make_shared<Event>();
@@ -22,7 +22,7 @@ std::shared_ptr<Event> WhenReady(const ShardRef& shard, size_t bytes, Read read)
   return done;
 }
 
-// A window onto new storage, which gets the values of `source` once they are ready.
+// Returns a shard of new storage, which gets the values of `source` once they are ready.
 ShardRef Duplicate(const ShardRef& source, const Shape& shape, Allocator& allocator) {
   const Block block = allocator.Allocate(shape.bytes());
   const auto copied = WhenReady(source, shape.bytes(), [shape, block](const ShardRef& ready) {
@@ -146,7 +146,7 @@ std::shared_ptr<ImportCache> Buffer::SharedImportCache(std::span<Buffer* const> 
     if (buffers[i]->import_cache_ != cache || buffers[i]->import_cache_position_ != i)
       cache = nullptr;
   }
-  // A form fixes the number of pieces, so these are all of the import's buffers.
+  // A layout id fixes the number of shards, so these are all of the cache's buffers.
   if (cache && cache->layout_id() == layout_id) return cache;
 
   cache = std::make_shared<ImportCache>(layout_id);

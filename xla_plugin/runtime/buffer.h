@@ -15,11 +15,11 @@
 
 namespace pocketpod {
 
-// One device's array: a shape, a memory that is charged for it, and a window onto storage.
-// All methods are thread-safe.
+// One device's array: a shape, a memory that is charged for it, and a reference to its shard of a
+// Storage. All methods are thread-safe.
 class Buffer {
  public:
-  // Whoever makes one must have seen to it that `memory` has room.
+  // The caller must have checked that `memory` has room.
   Buffer(Memory& memory, std::shared_ptr<const Shape> shape, ShardRef shard);
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
@@ -31,38 +31,38 @@ class Buffer {
   // Throws if the buffer is deleted.
   ShardRef shard() const;
 
-  // Set when the values are there, with the error of whatever failed to produce them.
+  // Returns an event that is set when the values are ready, or with the error that prevented them.
   std::shared_ptr<Event> ready() const;
 
-  // Gives up the storage. Reads, copies and launches that are under way keep their own hold.
+  // Releases the storage. Reads, copies and launches in progress keep their own references.
   void Delete();
   bool is_deleted() const;
 
-  // These share the storage, ready or not. Only an exposed buffer's values are really copied.
+  // Share and CopyTo alias the storage, ready or not. They copy only an exposed buffer's values.
   ShardRef Share() const;
   std::unique_ptr<Buffer> CopyTo(Memory& memory) const;
 
   // Once the values are ready, writes them to `out` in the layout of `host_shape`.
   std::shared_ptr<Event> Read(const Shape& host_shape, std::span<std::byte> out) const;
 
-  // Likewise for a range of the bytes that the buffer's own layout gives.
+  // Like Read, but for a range of the bytes in the buffer's own layout.
   std::shared_ptr<Event> ReadRaw(int64_t offset, std::span<std::byte> out) const;
 
-  // Waits for the values and gives their address, which is dense, is no other array's, and stays
-  // the same until the buffer is deleted.
+  // Waits for the values and returns a view of them. Its memory is dense, belongs to no other
+  // array, and keeps its address until the buffer is deleted.
   View Expose();
 
   // While a buffer has external references, its memory is neither freed nor reused.
   void AddExternalReference();
   void RemoveExternalReference();
 
-  // The import that `buffers`, one for each device, have in common in this order and `form`. If
-  // they have none, they leave the ones that they had and get a new one.
+  // Returns the cache that `buffers`, one for each device, share in this order and for `layout_id`.
+  // If they share none, they leave their old caches and get a new one.
   static std::shared_ptr<ImportCache> SharedImportCache(std::span<Buffer* const> buffers,
                                                         ArrayLayoutId layout_id);
 
  private:
-  void LeaveImportCache();  // Needs the lock.
+  void LeaveImportCache();  // Requires the lock.
 
   Memory& memory_;
   std::shared_ptr<const Shape> shape_;

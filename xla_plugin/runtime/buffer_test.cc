@@ -88,7 +88,7 @@ TEST_F(BufferTest, AnExternalReferenceOutlivesDeletion) {
   EXPECT_ERROR(buffer->RemoveExternalReference(), Code::kFailedPrecondition, "no external");
 }
 
-// Every second element of six, as a window onto a larger array would see them.
+// Exposes every second element of six, as a tile of a larger array would.
 class EverySecond : public Contents {
  public:
   EverySecond() : Contents(ArrayLayoutId{7}) {}

@@ -11,11 +11,11 @@
 namespace pocketpod {
 namespace {
 
-// Below this, looking for a replica costs more than storing it.
+// Below this size, looking for a replica costs more than storing it.
 constexpr int64_t kMinSharedUploadBytes = 1024;
 
 std::unique_ptr<Buffer> MakeBuffer(Memory& memory, const Shape& shape, ShardRef shard) {
-  // The pieces of an array come one after another, and can share their shape.
+  // The shards of an array are created one after another, so they can share one Shape.
   thread_local std::shared_ptr<const Shape> latest;
   if (!latest || *latest != shape) latest = std::make_shared<Shape>(shape);
   return std::make_unique<Buffer>(memory, latest, std::move(shard));
@@ -134,7 +134,7 @@ std::vector<std::unique_ptr<Buffer>> Client::Receive(std::vector<Shape> shapes, 
   std::vector<std::unique_ptr<Buffer>> buffers;
   buffers.reserve(shards.size());
   for (size_t i = 0; i < shards.size(); ++i) {
-    // Only now, or this host would fall out of step with the sender.
+    // Checking before the Receive would leave this host out of step with the sender on failure.
     RequireRoom(memory, spec.shapes[i]);
     buffers.push_back(MakeBuffer(memory, spec.shapes[i], std::move(shards[i])));
   }

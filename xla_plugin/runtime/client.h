@@ -18,14 +18,14 @@
 
 namespace pocketpod {
 
-// An attached pod: its devices' memories, and the ways to get an array into one.
-// A device is known by its index among the topology's sites.
+// An attached pod. It owns the devices' memories and creates buffers in them. A device is
+// identified by its index among the topology's sites.
 class Client {
  public:
   struct Limits {
-    // Each device's.
+    // The HBM capacity of each device.
     std::optional<int64_t> hbm_bytes = std::nullopt;
-    // In dry mode, the largest upload whose values are kept.
+    // The size of the largest upload whose values dry mode keeps.
     std::optional<int64_t> dry_bytes = std::nullopt;
   };
 
@@ -45,16 +45,16 @@ class Client {
 
   int IndexOfDevice(int id) const;
 
-  // Takes the values before it returns. JAX uploads a replicated array once for each device, and
+  // Copies the values before it returns. JAX uploads a replicated array once for each device, and
   // those buffers share one storage.
   std::unique_ptr<Buffer> Upload(const StridedArray& array, const Shape& shape, Memory& memory);
 
   std::unique_ptr<Buffer> Zeros(const Shape& shape, Memory& memory);
 
-  // A buffer that gives `error` to whatever depends on it.
+  // Returns a buffer that passes `error` on to whatever depends on it.
   static std::unique_ptr<Buffer> Poisoned(const Status& error, const Shape& shape, Memory& memory);
 
-  // The two ends of a copy between a device of this host and one of another.
+  // Send and Receive are the two ends of a copy between devices of different hosts.
   void Send(std::span<const Buffer* const> buffers, int to_device);
   std::vector<std::unique_ptr<Buffer>> Receive(std::vector<Shape> shapes, int from_device,
                                                Memory& memory);
@@ -63,7 +63,7 @@ class Client {
   bool IsTooBigToKeep(const Shape& shape) const;
   ShardRef UncomputedShard(const Shape& shape, bool is_part_of_large = false);
 
-  // A copy of `array`, which may be one that an earlier upload made.
+  // Returns a copy of `array`, reusing one that an earlier upload made if it can.
   ShardRef Store(const StridedArray& array, const Shape& shape);
 
   Runtime& runtime_;

@@ -3,7 +3,7 @@
 
 namespace pocketpod {
 
-// A process's part of a pod. Each has an equal run of the topology's sites.
+// Says which process owns each device. Each owns an equal, contiguous run of the topology's sites.
 struct DeviceOwnership {
   int process = 0;
   int devices_per_process = 0;

@@ -1,4 +1,4 @@
-// The one table of element types, which Python reads too.
+// A row of the table of element types, which Python reads too.
 
 #ifndef XLA_PLUGIN_RUNTIME_ELEMENT_TYPE_H_
 #define XLA_PLUGIN_RUNTIME_ELEMENT_TYPE_H_
@@ -13,7 +13,7 @@ struct ElementTypeInfo {
   // XLA's name, such as "bf16", and NumPy's, which is empty for a token.
   std::string_view name;
   std::string_view numpy_name;
-  // The width on a chip, which packs the types below a byte.
+  // The width on a TPU, which packs types narrower than a byte.
   int bits;
   // The type's values in the enums xla::PrimitiveType and PJRT_Buffer_Type.
   int primitive_type;
@@ -25,7 +25,7 @@ std::span<const ElementTypeInfo> ElementTypes();
 // An array's element type. Values are unpacked here, so a type below 8 bits still takes a byte.
 class ElementType {
  public:
-  // These throw UNIMPLEMENTED for a type that the table lacks.
+  // Both factories throw UNIMPLEMENTED for a type that the table lacks.
   static ElementType Named(std::string_view name);
   static ElementType FromPjrt(int pjrt_type);
 

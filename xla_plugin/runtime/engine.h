@@ -1,5 +1,5 @@
-// The line between the plugin, which owns what JAX holds handles to, and whatever compiles and
-// computes. Every call may come from any thread, and reports failure by throwing Error.
+// The interface between the plugin, which owns the objects behind JAX's handles, and the engine,
+// which compiles and runs programs. Any thread may make any call, and failures throw Error.
 
 #ifndef XLA_PLUGIN_RUNTIME_ENGINE_H_
 #define XLA_PLUGIN_RUNTIME_ENGINE_H_
@@ -28,17 +28,17 @@ struct ArraySpec {
   std::shared_ptr<const Shape> shape;
   MemoryKind memory_kind = MemoryKind::kDevice;
   ArrayLayoutId layout_id = kPluginMemory;
-  // Set if the program is folded, and so has the array whole and not in a piece for each device.
+  // Set if the program is folded, and so works on the whole array instead of per-device shards.
   std::shared_ptr<const Tiling> tiling = nullptr;
-  // For a parameter: whether a result takes over its memory.
+  // Whether a result takes over this parameter's memory.
   bool donated = false;
-  // For a parameter in dry mode: whether it is too big for its values to be used.
+  // Whether this parameter is too big for dry mode to use its values.
   bool skipped = false;
-  // For a result: what messages call it.
+  // The name of this result in messages.
   std::shared_ptr<const std::string> name = nullptr;
 };
 
-// Each device's figures, as in `compiled.memory_analysis()`.
+// A program's memory use on each device, as in `compiled.memory_analysis()`.
 struct MemoryUse {
   int64_t code = 0;
   int64_t arguments = 0;
@@ -55,21 +55,20 @@ struct ProgramInfo {
   int replicas = 1;
   int partitions = 1;
   int devices() const { return replicas * partitions; }
-  // By replica, then by partition. Empty for a program that runs on any one device.
+  // The ids are ordered by replica, then by partition. Empty if the program runs on any one device.
   std::vector<int> device_ids;
   std::vector<ArraySpec> parameters;
   std::vector<ArraySpec> results;
-  // Whether the program calls back into its host, or CompiledProgram::Run may not return before it
-  // ends.
+  // Whether the program has host callbacks, or CompiledProgram::Run may block until the run ends.
   bool may_block = false;
   bool has_callbacks = false;
-  // Whether it takes and returns uncomputed arrays.
+  // Whether the program takes and returns uncomputed arrays.
   bool is_dry = false;
-  // Under which the RunStats counts its calls, unless it is negative.
+  // The index under which RunStats counts the program's calls, or negative if it does not.
   int stats_index = -1;
 
-  // For a program that spans hosts: what they compare, and where it is defined, as in
-  // ", defined at train.py:41".
+  // A program that spans hosts has a fingerprint that they compare, and an origin such as ",
+  // defined at train.py:41".
   std::string cross_host_fingerprint;
   std::string origin;
 
@@ -77,7 +76,7 @@ struct ProgramInfo {
   MemoryUse device_memory;
   MemoryUse host_memory;
   int64_t peak_bytes = 0;
-  // What a run really allocates in this process.
+  // The memory that a run really allocates in this process.
   int64_t machine_bytes = 0;
 
   // Serialized XLA messages, which the plugin only passes on.
@@ -90,15 +89,15 @@ struct ProgramInfo {
 
 // An argument in plugin memory, as dense row-major arrays of one size.
 struct HostArrays {
-  // One for each of this process's devices, or for a folded program the whole array alone.
+  // There is one array for each local device. A folded program gets only the whole array.
   std::vector<View> arrays;
   int64_t bytes = 0;
   // Empty unless replicas differ, which leaves a folded program no whole array to take. It then
-  // gets a stack of the pieces, and this is each device's place in the stack.
+  // gets a stack of the shards, and this holds each device's index in the stack.
   std::vector<int> stacking;
 };
 
-// A run that the engine has accepted.
+// A handle for awaiting a run that the engine has accepted.
 class Completion {
  public:
   virtual ~Completion() = default;
@@ -107,6 +106,7 @@ class Completion {
   virtual void Wait() = 0;
 };
 
+// A program that the engine has compiled. An Executable binds it to devices.
 class CompiledProgram {
  public:
   struct Started {
@@ -122,20 +122,21 @@ class CompiledProgram {
 
   virtual std::string Serialize() const = 0;
 
-  // An array for any parameter of this one's form. It may keep the views and read them in place,
-  // but never writes to them, even when it is donated.
+  // Returns an engine array that any parameter with this one's layout id accepts. The array may
+  // keep the views and read them in place, but never writes to them, even when it is donated.
   virtual std::unique_ptr<Contents> Import(int parameter, const HostArrays& host) const = 0;
 
-  // Each argument has its parameter's form or is an import, and donated ones are consumed. Results
-  // may have other forms than their ports if an argument is a stack. Unless the engine is `idle`,
-  // other runs are in flight, and arguments may be still in the making. A dry program gets null for
-  // an uncomputed argument.
+  // Starts a run, which consumes the donated arguments. Each argument has its parameter's layout id
+  // or comes from Import. If one is a stack, the results may have other layout ids than their
+  // ArraySpecs. Unless the engine is `idle`, other runs are in flight and may still be computing
+  // the arguments. A dry program gets null for an uncomputed argument.
   virtual Started Run(std::span<const Contents* const> arguments, bool idle) const = 0;
 
  private:
   ProgramInfo info_;
 };
 
+// The inputs of a compilation, as PJRT passes them.
 struct ProgramSource {
   std::string_view format;
   std::string_view code;
@@ -146,37 +147,38 @@ class Engine {
  public:
   virtual ~Engine() = default;
 
-  // A program that runs on the attached `pod`.
+  // Compiles a program that runs on the attached `pod`.
   virtual std::shared_ptr<const CompiledProgram> Compile(const ProgramSource& source,
                                                          const Topology& pod) = 0;
 
-  // A program for a `pod` that is not attached. It can be inspected and serialized, but not run.
+  // Compiles for a `pod` that is not attached. The program can be inspected and serialized only.
   virtual std::shared_ptr<const CompiledProgram> CompileOnly(const ProgramSource& source,
                                                              const Topology& pod) = 0;
 
-  // Loads either kind for the attached `pod`. `compile_options` replace its own unless empty.
+  // Loads either kind of program for the attached `pod`. `compile_options` replace the stored ones
+  // unless they are empty.
   virtual std::shared_ptr<const CompiledProgram> Deserialize(std::string_view bytes,
                                                              std::string_view compile_options,
                                                              const Topology& pod) = 0;
 
-  // Where the user's code on this thread is, as in ", called at train.py:52", or nothing. It is
-  // asked for each program that spans hosts, and throws if this thread is not allowed to call one.
+  // Returns the user's source line on this thread, as in ", called at train.py:52", or "". Each
+  // launch that spans hosts calls this, and it throws if this thread may not make such a launch.
   virtual std::string CallSite() = 0;
 
-  // A message that says what takes up the memory, and what to do.
+  // Returns a message that says what takes up the memory, and what to do.
   virtual std::string Explain(const OutOfMemoryInfo& info) = 0;
 
-  // Zeros are about to be read in place of an uncomputed array. Warns the user, or throws.
-  // `is_large` is as in uncomputed.h.
+  // Warns the user, or throws, before zeros are read in place of an uncomputed array. uncomputed.h
+  // defines `is_large`.
   virtual void AllowUncomputedRead(bool is_large, Reader reader) = 0;
 
   // Throws if the user has interrupted the calling thread, as with Ctrl-C.
   virtual void CheckInterrupt() = 0;
 
-  // Calls `wait`, which blocks, without any lock of the caller's that the engine needs to go on.
+  // Calls the blocking `wait` after releasing any lock that the engine needs, such as the GIL.
   virtual void WhileUnlocked(const std::function<void()>& wait) = 0;
 
-  // Whether the calling thread may go on to wait for a read while it keeps such a lock.
+  // Returns whether the calling thread might wait for a read while it still holds such a lock.
   virtual bool CallerMayWaitLocked() const = 0;
 };
 

@@ -5,7 +5,7 @@
 namespace pocketpod {
 
 std::shared_ptr<Event> Event::Finished() {
-  // One serves all, since it can no longer change. Its pointers own nothing, and so count nothing.
+  // A set event never changes, so callers share one. Non-owning pointers avoid reference counting.
   static const auto* const succeeded = new std::shared_ptr<Event>(Finished(Status()));
   return {std::shared_ptr<void>(), succeeded->get()};
 }

@@ -21,7 +21,7 @@ class Event {
   static std::shared_ptr<Event> Finished();
   static std::shared_ptr<Event> Finished(Status status);
 
-  // Runs the callbacks on this thread. Only the first call has an effect.
+  // Sets the status and runs the callbacks on this thread. Only the first call has an effect.
   void Set(Status status = {});
 
   bool is_set() const { return is_set_.load(std::memory_order_acquire); }
@@ -32,7 +32,7 @@ class Event {
   // Runs `callback` at once if the event is set.
   void OnSet(Callback callback);
 
-  // A thread that JAX called us on must use Runtime::Await instead.
+  // Blocks until the event is set. A thread that JAX called us on must use Runtime::Await instead.
   const Status& Wait();
   void WaitFor(std::chrono::nanoseconds timeout);
 

@@ -96,7 +96,7 @@ Argument Executable::Gather(size_t parameter, Arguments buffers, std::span<const
       throw Error(Code::kInvalidArgument, "Flattened argument ", parameter, " of ",
                   program_->info().name, " ", reason..., ".");
     };
-    // JAX stands in for a token with an empty array.
+    // JAX passes an empty array in place of a token.
     const bool is_empty = spec.shape->bytes() == 0 && buffer.shape().bytes() == 0;
     if (!is_empty && !buffer.shape().Matches(*spec.shape)) {
       reject("is ", buffer.shape().ToString(), ", not ", spec.shape->ToString());
@@ -158,7 +158,7 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
                 " arguments on each of ", expected, " devices, and got ", arguments.size(),
                 " in all on ", count, ".");
   }
-  if (count == 0) return {.buffers = {}, .done = Event::Finished()};  // It is all other hosts'.
+  if (count == 0) return {.buffers = {}, .done = Event::Finished()};  // No device is local.
   std::optional<SequencedLaunch::Spec> sequenced = MakeSequencedSpec();
   Runtime& runtime = client_.runtime();
   std::vector<Argument> gathered;
@@ -172,7 +172,7 @@ Executable::Results Executable::Execute(Arguments arguments, std::span<const int
     CheckRoom(arguments, gathered, devices);
   });
   if (!refusal.ok() && sequenced) {
-    // If this host just left the call out, the others would run it with this host's next one.
+    // If this host skipped the launch, the others would pair theirs with this host's next one.
     auto refused =
         std::make_unique<Launch>(program_, std::vector<Argument>(), count, runtime.allocator());
     refused->Refuse(refusal);

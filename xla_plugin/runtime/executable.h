@@ -17,11 +17,11 @@ namespace pocketpod {
 // A program that is bound to devices of a client.
 class Executable {
  public:
-  // A call's buffers, by parameter and then by device.
+  // A call's buffers, ordered by parameter and then by device.
   using Arguments = std::span<Buffer* const>;
 
   struct Results {
-    std::vector<std::unique_ptr<Buffer>> buffers;  // By result, then by device.
+    std::vector<std::unique_ptr<Buffer>> buffers;  // Ordered by result, then by device.
     std::shared_ptr<Event> done;
   };
 
@@ -29,13 +29,13 @@ class Executable {
 
   const std::shared_ptr<const CompiledProgram>& program() const { return program_; }
 
-  // This process's, as indices among the topology's sites. Empty if the program runs on any one.
+  // Returns the program's local devices as indices of sites, or none if it runs on any one device.
   std::span<const int> devices() const { return devices_; }
-  // Their places among all of the program's devices.
+  // Returns the positions of the local devices among all of the program's devices.
   std::span<const int> positions() const { return positions_; }
 
-  // Never waits for an input. A call that is refused leaves all its arguments as they were.
-  // Parameters in `kept` are not donated. `device` moves a one-device program there.
+  // Submits a launch, and never waits for an input. A refused call leaves its arguments unchanged.
+  // Parameters in `kept` are not donated. If `device` is set, a one-device program runs there.
   Results Execute(Arguments arguments, std::span<const int64_t> kept = {},
                   std::optional<int> device = std::nullopt) const;
 
@@ -45,9 +45,9 @@ class Executable {
   // Throws unless the devices, and this machine, have room for a call.
   void CheckRoom(Arguments buffers, const std::vector<Argument>& arguments,
                  std::span<const int> devices) const;
-  // Charges a call's temporaries until its `end`, and notes it in the journal.
+  // Charges a call's temporaries until its `end`, and records the call in RunStats.
   void RecordCall(std::span<const int> devices, const std::shared_ptr<Event>& end) const;
-  // Nothing unless the program spans hosts.
+  // Returns what the LaunchSequencer needs for a call, or nothing unless the program spans hosts.
   std::optional<SequencedLaunch::Spec> MakeSequencedSpec() const;
   void Submit(std::unique_ptr<Launch> launch,
               std::optional<SequencedLaunch::Spec>& sequenced) const;

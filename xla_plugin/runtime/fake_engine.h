@@ -39,7 +39,7 @@ class FakeArray : public Contents {
   std::shared_ptr<Shards> shards;
 };
 
-// Returns the sum of its parameters, plus one. If the first is donated, it is overwritten.
+// A program that returns the sum of its parameters, plus one. It overwrites a donated first one.
 class FakeProgram : public CompiledProgram {
  public:
   static constexpr int64_t kLength = 4;
@@ -87,10 +87,10 @@ class FakeProgram : public CompiledProgram {
     return started;
   }
 
-  // If set, runs end only when this is set, and with its status.
+  // If there is a gate, runs end only when it is set, and with its status.
   std::shared_ptr<Event> gate;
   std::function<void()> during_run;
-  // If set, results have this form and not their port's.
+  // If set, results have this layout id instead of their ArraySpec's.
   std::optional<ArrayLayoutId> result_layout_override;
   mutable std::atomic<int> imports = 0;
   mutable std::atomic<int> runs = 0;
@@ -160,7 +160,7 @@ class FakeEngine : public Engine {
 // A buffer for each device of a program.
 using Sharded = std::vector<std::unique_ptr<Buffer>>;
 
-// A v5e:2x2 on the fake engine, with shorthands for what tests do to it.
+// A v5e:2x2 on the fake engine, with helpers for tests.
 class FakePod {
  public:
   FakePod() = default;
@@ -177,7 +177,7 @@ class FakePod {
                          shape, client.memory(device));
   }
 
-  // Device d gets four times `value + 10 * d`.
+  // Returns an array whose shard on device d holds four copies of `value + 10 * d`.
   Sharded Shard(int value) {
     Sharded shards;
     for (int d = 0; d < 2; ++d) shards.push_back(Upload(Ints(4, value + (10 * d)), d));
@@ -205,7 +205,7 @@ class FakePod {
     return values;
   }
 
-  // The first element on each device.
+  // Returns the first element on each device.
   static Ints Firsts(const Sharded& shards) {
     Ints firsts;
     for (const auto& shard : shards) firsts.push_back(Read(*shard)[0]);

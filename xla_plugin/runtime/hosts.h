@@ -1,5 +1,5 @@
-// The line between the plugin and the other processes that share its pod. Here a *host* is one such
-// process, whether it stands for one of the real pod's hosts or for several.
+// The interface between the plugin and the other processes that share its pod. Here a *host* is one
+// such process, whether it stands for one of the real pod's hosts or for several.
 
 #ifndef XLA_PLUGIN_RUNTIME_HOSTS_H_
 #define XLA_PLUGIN_RUNTIME_HOSTS_H_
@@ -16,25 +16,25 @@
 
 namespace pocketpod {
 
-// What a host is about to do together with others.
+// Identifies the launch that a host is about to start together with others.
 struct LaunchSignature {
-  // Equal on all of them, or they have parted ways.
+  // The fingerprint must be equal on all participating hosts, or they have diverged.
   std::string fingerprint;
-  // For messages: the program's name and its source lines.
+  // The program's name and its source lines, for messages.
   std::string description;
-  // An error if this host cannot play its part.
+  // The error that keeps this host from running the launch, if there is one.
   Status status = {};
 };
 
-// The arrays that one device gives to a device of another host at one time.
+// A batch of arrays that one device sends to a device of another host.
 struct CrossHostTransfer {
-  int host;  // The one at the other end.
+  int host;  // The host at the other end.
   int from_device_id;
   int to_device_id;
   std::vector<Shape> shapes;
 };
 
-// No method waits, and all are thread-safe.
+// Coordinates this host with the others. No method blocks, and all are thread-safe.
 class Hosts {
  public:
   virtual ~Hosts() = default;
@@ -42,18 +42,18 @@ class Hosts {
   virtual int self() const = 0;
   virtual int count() const = 0;
 
-  // Gives an event that is set once each of `peers` has come to its next meeting with this host. It
-  // has an error unless all intend the same and can do it. A host is in one meeting at a time.
-  // This sets no other event, so the caller may hold locks that their callbacks take.
+  // Returns an event that is set once each of `peers` has reached its next rendezvous with this
+  // host. It has an error unless all signatures match and are ok. A host is in one rendezvous at a
+  // time. This call sets no other event, so the caller may hold locks that their callbacks take.
   virtual std::shared_ptr<Event> Rendezvous(std::span<const int> peers,
                                             LaunchSignature signature) = 0;
 
-  // Shipments between two hosts pair up in the order of these calls. Neither waits for a program
-  // or holds one up, except by being its input.
+  // Sends and receives between two hosts pair up in the order of these calls. A transfer neither
+  // waits for a launch nor delays one, except through a data dependency.
   virtual void Send(const CrossHostTransfer& spec, std::span<const ShardRef> shards) = 0;
   virtual std::vector<ShardRef> Receive(const CrossHostTransfer& spec) = 0;
 
-  // Ends the job, on all hosts. Meetings and shipments fail from then on, with the first `cause`.
+  // Fails the job on all hosts. Every later rendezvous and transfer fails with the first `cause`.
   virtual void Abort(const Status& cause) = 0;
   virtual Status failure() const = 0;
 };

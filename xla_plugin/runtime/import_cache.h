@@ -9,8 +9,8 @@
 
 namespace pocketpod {
 
-// Remembers the engine array that a set of buffers was imported as, so that passing them to
-// programs again and again costs one import. The buffers hold it jointly.
+// Caches the engine array that a set of buffers was imported as, so that passing them to programs
+// repeatedly costs one import. The buffers own the cache jointly.
 class ImportCache {
  public:
   explicit ImportCache(ArrayLayoutId layout_id) : layout_id_(layout_id) {}
@@ -27,7 +27,7 @@ class ImportCache {
     if (!revoked_) array_.swap(array);
   }
 
-  // For when a buffer leaves the set: the array would keep that buffer's memory alive.
+  // Empties the cache for good when a buffer leaves it, as the array would keep its memory alive.
   void Revoke() {
     std::shared_ptr<const Contents> array;
     const std::scoped_lock lock(mutex_);

@@ -27,7 +27,7 @@ constexpr size_t kMaxThreads = 8;
 void LargeCopy(std::byte* to, const std::byte* from, size_t bytes) {
   // The chunks end where the destination's huge pages do, so no two threads fault the same one in.
   const size_t skew = reinterpret_cast<uintptr_t>(to) % kChunkBytes;
-  // Not every caller's memory has asked for huge pages. Only those that are written whole get them.
+  // The caller may not have asked for huge pages. Only pages that are written whole get them here.
   const size_t head = (kChunkBytes - skew) % kChunkBytes;
   if (bytes >= head + kChunkBytes) {
     madvise(to + head, (bytes - head) / kChunkBytes * kChunkBytes, MADV_HUGEPAGE);
@@ -44,7 +44,7 @@ void LargeCopy(std::byte* to, const std::byte* from, size_t bytes) {
   const size_t cores = std::thread::hardware_concurrency();
   const size_t threads = std::min({cores, bytes / kBytesPerThread, kMaxThreads});
   std::vector<std::jthread> helpers;
-  Catch([&] {  // If the system has no thread to spare, this one does the rest.
+  Catch([&] {  // If no thread can be started, this one copies the rest.
     while (helpers.size() + 1 < threads) helpers.emplace_back(work);
   });
   work();

@@ -74,8 +74,7 @@ std::shared_ptr<Event> Launch::NextDependency() {
       const bool fits =
           whole.layout_id() == program_->info().parameters[settled_arguments_].layout_id;
       if (fits && (!argument.donated || argument.whole.use_count() == 1)) continue;
-      // It came out in another form, or something else still sees it. So the program gets an
-      // import.
+      // The array has another layout id, or is donated but still shared, so it must be imported.
       for (int index = 0; index < local_devices_; ++index) {
         argument.shards.push_back({argument.whole, index});
       }
@@ -114,7 +113,7 @@ CompiledProgram::Started Launch::Run(bool engine_is_idle) const {
     owners[i] = Resolve(static_cast<int>(i));
     arrays[i] = owners[i].get();
   }
-  // Execute has asked already, but the programs before this one have taken their share since.
+  // Execute has checked already, but earlier launches may have taken memory since.
   const ProgramInfo& info = program_->info();
   allocator_.machine().Require(info.machine_bytes, info.name);
   CompiledProgram::Started started = program_->Run(arrays, engine_is_idle);
@@ -134,7 +133,7 @@ std::unique_ptr<Completion> Launch::Start(bool engine_is_idle) {
   sequenced_ ? sequenced_->Run(run) : run();
   for (size_t i = 0; i < results_.size(); ++i) results_[i]->Place(std::move(started.results.at(i)));
 
-  // Let go before anyone hears of it, or a launch that donates one of these would find it shared.
+  // Drop the references before setting events, or a launch that donates one would find it shared.
   arguments_.clear();
   results_.clear();
   placed_->Set();

@@ -12,11 +12,11 @@
 
 namespace pocketpod {
 
-// One parameter's value on all of this process's devices that a program has.
+// The value of one parameter on all of a program's local devices.
 struct Argument {
-  // Set if the value is all of one engine array, in the parameter's form.
+  // Set if the value is one entire engine array with the parameter's layout id.
   std::shared_ptr<Storage> whole;
-  // Otherwise each device's piece, and where to remember their import unless they are donated.
+  // Otherwise these hold each device's shard and, unless donated, the cache for their import.
   std::vector<ShardRef> shards;
   std::shared_ptr<ImportCache> import_cache;
   bool donated = false;
@@ -25,33 +25,33 @@ struct Argument {
 // One call of a program, from Execute until the engine has it.
 class Launch {
  public:
-  // `devices` counts this process's.
+  // `devices` is the number of the program's local devices.
   Launch(std::shared_ptr<const CompiledProgram> program, std::vector<Argument> arguments,
          size_t devices, Allocator& allocator);
 
-  // For a program that spans hosts.
+  // Makes a launch that spans hosts wait for its place in the LaunchSequencer's order.
   void Await(std::unique_ptr<SequencedLaunch> sequenced) { sequenced_ = std::move(sequenced); }
-  // Makes it fail without running, and with it the same launch of any other hosts.
+  // Makes the launch fail without running, on the other hosts too if it spans any.
   void Refuse(Status cause) { input_status_ = std::move(cause); }
   bool spans_hosts() const { return sequenced_ != nullptr; }
   bool awaits_other_hosts() const { return sequenced_ && sequenced_->in_rendezvous(); }
 
   const std::vector<std::shared_ptr<Storage>>& results() const { return results_; }
 
-  // Set when the engine has the launch, or never will.
+  // Returns an event that is set when the engine has the launch, or never will.
   const std::shared_ptr<Event>& placed() const { return placed_; }
-  // Set when the program has run or failed.
+  // Returns an event that is set when the program has run or failed.
   const std::shared_ptr<Event>& ready() const { return ready_; }
 
   int devices() const { return program_->info().devices(); }
   bool may_block() const { return program_->info().may_block; }
 
-  // An event that has to be set before the launch can start, or null if there is none left.
+  // Returns the next event that the launch must wait for, or null when it may start.
   std::shared_ptr<Event> NextDependency();
 
   // Hands the launch to the engine, and returns what to wait for before setting ready(). Returns
-  // null if it has ended already, which it does with the error of any input that failed. Throws
-  // if the engine refuses it.
+  // null if the launch has already ended, as it does with the error of a failed input. Throws if
+  // the engine refuses it.
   std::unique_ptr<Completion> Start(bool engine_is_idle);
 
   void Fail(const Status& status);

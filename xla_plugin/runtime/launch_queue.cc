@@ -120,7 +120,7 @@ Status LaunchQueue::Start(Lock& lock, Lane& lane, std::unique_ptr<Launch> launch
   const bool idle = in_flight_++ == 0;
   if (in_flight.may_block) {
     ++in_flight_that_may_block_;
-    // Its callbacks may run on this thread, and what they launch must not land in this lane.
+    // Its callbacks may run on this thread, and their launches must not join this lane.
     if (lane.owner == std::this_thread::get_id()) lane.owner = {};
     Schedule();
   }

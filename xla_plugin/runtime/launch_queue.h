@@ -25,7 +25,7 @@ class LaunchQueue {
  public:
   // XLA:CPU deadlocks with about 40 multi-device launches in flight.
   static constexpr int kMaxInFlight = 16;
-  // The same while there are callbacks that may have launches of their own to run.
+  // The cap rises to this while host callbacks may have launches of their own to run.
   static constexpr int kMaxInFlightForCallbacks = 24;
   // Waiting launches hold their inputs, so a caller that runs this far ahead is slowed down.
   static constexpr size_t kMaxWaiting = 32;
@@ -33,20 +33,20 @@ class LaunchQueue {
   explicit LaunchQueue(Engine& engine) : engine_(engine) {}
   ~LaunchQueue();
 
-  // Throws if the launch starts at once and the engine refuses it.
+  // Starts or queues `launch`. Throws if it starts at once and the engine refuses it.
   void Submit(std::unique_ptr<Launch> launch);
 
-  // Refuses new launches, except while a callback may need them. Those that wait still run, unless
-  // the caller would `cancel` them or none of them can start.
+  // Refuses new launches, except while a callback may need them. Waiting launches still run, unless
+  // `cancel` is set or none of them can start.
   void Close(bool cancel);
 
-  // For a forked child, which has no workers: from here on, callers run their own launches.
+  // Makes callers run their own launches from now on. A forked child has no worker threads.
   void ForgetWorkers() { has_workers_ = false; }
 
-  // Returns the end of the calling thread's latest launch that may have callbacks.
+  // Returns the completion event of this thread's latest launch that may have callbacks.
   static std::shared_ptr<Event> LatestWithCallbacks();
 
-  // Whether all launches had ended within `timeout`.
+  // Waits for all launches to end, and returns whether they did within `timeout`.
   bool AwaitIdle(std::chrono::milliseconds timeout);
 
  private:
@@ -55,31 +55,32 @@ class LaunchQueue {
     std::shared_ptr<Event> ready;
     bool may_block;
   };
+  // The launches of one calling thread, which start in order.
   struct Lane {
     std::thread::id owner;
     std::list<std::unique_ptr<Launch>> waiting;
     std::list<InFlightLaunch> in_flight_launches;
     bool starting = false;             // A thread is starting this lane's launches.
-    bool parked = false;               // The first of `waiting` waits for an input.
-    bool awaiting_completion = false;  // A thread is waiting for `flights`.
+    bool parked = false;               // The first of `waiting` is blocked on an input.
+    bool awaiting_completion = false;  // A thread is waiting for `in_flight_launches`.
   };
   using Lock = std::unique_lock<std::mutex>;
 
-  // These need the lock, and Start lets go of it meanwhile.
+  // These five require the lock. Start releases it while it calls the engine.
   std::shared_ptr<Lane> LaneOfThisThread();
   bool HasRoom(const Lane& lane, const Launch& launch) const;
   Status Start(Lock& lock, Lane& lane, std::unique_ptr<Launch> launch);
   void Retire(const InFlightLaunch& in_flight);
   void Schedule();
 
-  // The workers' tasks.
+  // These two run on the workers.
   void StartWaiting(const std::shared_ptr<Lane>& lane);
   void AwaitCompletions(Lane& lane);
 
   void ApplyBackpressure(const Lane& lane);
 
   Engine& engine_;
-  // Shared with the callbacks of parked lanes, whose events may outlive the queue.
+  // The callbacks of parked lanes share the mutex, since their events may outlive the queue.
   std::shared_ptr<std::mutex> mutex_ = std::make_shared<std::mutex>();
   std::condition_variable changed_;
   std::list<std::shared_ptr<Lane>> lanes_;
@@ -87,7 +88,7 @@ class LaunchQueue {
   int in_flight_that_may_block_ = 0;
   bool closed_ = false;
   std::atomic<bool> has_workers_ = true;
-  ThreadPool workers_;  // Last, so that they are joined first.
+  ThreadPool workers_;  // Declared last, so that the threads are joined first.
 };
 
 }  // namespace pocketpod

@@ -16,7 +16,7 @@ namespace {
 
 class LaunchQueueTest : public testing::Test, public FakePod {
  protected:
-  // An array whose second piece arrives with Deliver.
+  // Returns an array whose second shard arrives when Deliver is called.
   Sharded Pending() {
     Sharded array = Shard(0);
     array[1] = transfer_.Retrieve(0);

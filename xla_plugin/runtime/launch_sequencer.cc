@@ -48,7 +48,7 @@ std::unique_ptr<SequencedLaunch> LaunchSequencer::Enqueue(
   const bool is_fatal = ++launch_count_ == fatal_launch_;
   lock.unlock();
   if (is_fatal) {
-    await(*ready);  // So that it is certain what the job had done by then.
+    await(*ready);  // This makes the job's progress at the crash deterministic.
     std::raise(SIGKILL);
   }
   return std::make_unique<SequencedLaunch>(hosts_, std::move(state), placed);

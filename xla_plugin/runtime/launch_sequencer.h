@@ -1,6 +1,6 @@
-// Programs that span hosts start in the order of their calls, from whichever threads, and each only
-// once all of its hosts are ready to start the same one. XLA's collectives check neither: they
-// would hang, or add up the wrong numbers.
+// Orders the launches that span hosts. They start in the order of their calls, from whichever
+// threads, and each only after a rendezvous has shown that all of its hosts are about to start the
+// same one. XLA's collectives check neither: they would hang, or add up the wrong numbers.
 
 #ifndef XLA_PLUGIN_RUNTIME_LAUNCH_SEQUENCER_H_
 #define XLA_PLUGIN_RUNTIME_LAUNCH_SEQUENCER_H_
@@ -21,21 +21,21 @@
 
 namespace pocketpod {
 
-// One launch's place in that order.
+// One launch's place in the LaunchSequencer's order.
 class SequencedLaunch {
  public:
   struct Spec {
     std::vector<int> peers;
     LaunchSignature signature;
     // Whether the program has callbacks. It then ends within CompiledProgram::Run, and may fail on
-    // some of its hosts alone.
+    // only some of its hosts.
     bool has_callbacks = false;
     // `placed` is set when the engine has the launch, and `ready` when its program has ended.
     std::shared_ptr<Event> placed = nullptr;
     std::shared_ptr<Event> ready = nullptr;
   };
 
-  // What outlives the launch, for as long as its program has not ended.
+  // The sequencer keeps this state after the launch is destroyed, until its program has ended.
   struct State {
     Spec spec;
     std::atomic<bool> has_started = false;
@@ -49,10 +49,10 @@ class SequencedLaunch {
   std::shared_ptr<Event> NextDependency(const Status& inputs);
 
   bool in_rendezvous() const { return rendezvous_ != nullptr; }
-  // Requires that there is no dependency left.
+  // Returns the outcome of the rendezvous. NextDependency must have returned null.
   const Status& rendezvous_status() const { return rendezvous_->status(); }
 
-  // Calls `run`, which starts the program, and sees to it that a failure reaches the other hosts.
+  // Calls `run`, which starts the program, and reports any failure to the other hosts.
   void Run(const std::function<void()>& run);
 
  private:
@@ -62,23 +62,25 @@ class SequencedLaunch {
   std::shared_ptr<Event> rendezvous_;
 };
 
+// Assigns each launch that spans hosts its place in the order. All methods are thread-safe.
 class LaunchSequencer {
  public:
-  // For rehearsing a failure, the process is killed in place of the `fatal_launch`, counted from 1.
+  // Launch number `fatal_launch`, counted from 1, kills the process instead, to simulate a crash.
   explicit LaunchSequencer(std::shared_ptr<Hosts> hosts, int64_t fatal_launch = 0)
       : hosts_(std::move(hosts)), fatal_launch_(fatal_launch) {}
 
   Hosts& hosts() const { return *hosts_; }
 
-  // The launch must then be submitted, or fail. `await` waits for an event on the calling thread.
+  // Gives a launch the next place in the order. The caller must then submit it or fail it. `await`
+  // waits for an event on the calling thread.
   std::unique_ptr<SequencedLaunch> Enqueue(SequencedLaunch::Spec spec,
                                            const std::function<void(Event&)>& await);
 
-  // Set when the latest turn's program has ended.
+  // Returns an event that is set when the latest launch's program has ended.
   std::shared_ptr<Event> last_ready() const;
 
   struct Running {
-    // The turn's number, counted from 1.
+    // Launches are numbered from 1.
     int64_t launch_number;
     std::vector<int> peers;
     std::string description;
@@ -91,7 +93,7 @@ class LaunchSequencer {
   const int64_t fatal_launch_;
   mutable std::mutex mutex_;
   int64_t launch_count_ = 0;
-  // These are the latest turns, from the oldest that had not ended when the last was taken.
+  // The latest launches, from the oldest that had not ended at the last call of Enqueue.
   std::deque<std::shared_ptr<const SequencedLaunch::State>> recent_;
   std::shared_ptr<Event> last_placed_ = Event::Finished();
   std::shared_ptr<Event> last_ready_ = Event::Finished();

@@ -16,11 +16,11 @@ namespace {
 
 constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max() / 2;
 
-// Arrays that were just deleted are freed by another thread, which this gives the time.
+// Require pauses between checks, since another thread frees the arrays that were just deleted.
 constexpr std::chrono::milliseconds kPause(20);
 constexpr int kMaxPauses = 50;
 
-// The number after `key` at the start of a line, or without a key the file's first.
+// Returns the number after `key` at the start of a line, or without a key the file's first number.
 std::optional<int64_t> Number(const std::string& path, std::string_view key = "") {
   std::ifstream file(path);
   for (std::string line; std::getline(file, line);) {
@@ -32,7 +32,7 @@ std::optional<int64_t> Number(const std::string& path, std::string_view key = ""
   return std::nullopt;
 }
 
-// Where each version of cgroups has its figures.
+// The files in which one version of cgroups reports memory.
 struct Cgroups {
   std::string_view controller;
   std::string_view mount;

@@ -14,28 +14,29 @@
 
 namespace pocketpod {
 
-// The memory of the machine that we really run on. Linux grants more than it has, and kills the
-// process when the pages are touched, so we have to ask first.
+// Tracks the memory of the machine that we really run on. Linux grants more than it has, and kills
+// the process when the pages are touched, so we have to check before allocating.
 class MachineMemory {
  public:
-  // Asking takes some system calls. So it is done once for this many bytes, and never for few.
+  // A check takes several system calls, so one is made only for every kStepBytes requested.
+  // Requests below kFewBytes are not counted.
   static constexpr int64_t kStepBytes = int64_t{128} << 20;
   static constexpr int64_t kFewBytes = int64_t{2} << 20;
 
   // `root` is the folder that has proc/ and sys/.
   explicit MachineMemory(std::string root = "") : root_(std::move(root)) {}
 
-  // What this process can still get, by the kernel's estimate and the limits of its cgroups.
+  // Returns the bytes that this process can still get, by the kernel's estimate and cgroup limits.
   int64_t Available() const;
 
   // Throws unless there is room for `what`, or will be once the running programs have ended.
   void Require(int64_t bytes, std::string_view what);
 
-  // The end of a running program that one of `bytes` has to wait for, or null.
+  // Returns the end of a running program that a new one of `bytes` must wait for, or null.
   std::shared_ptr<Event> NextDependency(int64_t bytes) const;
 
-  // A program has started, which may not have touched its memory yet. Nothing must wait for one
-  // that `may_block`, since that may be waiting for a callback's own programs.
+  // Reserves `bytes` until `end` for a started program, which may not have touched them yet. No
+  // launch waits for a program that `may_block`, as that may be waiting for a callback's launches.
   void Occupy(int64_t bytes, std::shared_ptr<Event> end, bool may_block);
 
  private:

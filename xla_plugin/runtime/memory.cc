@@ -51,7 +51,7 @@ void MemoryAccount::ResetPeak() {
 MemoryStats MemoryAccount::stats() const {
   const std::scoped_lock lock(mutex_);
   MemoryStats stats = stats_;
-  // Arrays that came after a program that is still running would have waited for its memory.
+  // On a TPU, arrays made after a still-running program would have waited for its memory.
   stats.bytes_in_use =
       std::min(stats.bytes_in_use + temporaries_.Largest(), stats.peak_bytes_in_use);
   return stats;

@@ -17,7 +17,7 @@ class Runtime;
 
 enum class MemoryKind : uint8_t { kDevice, kPinnedHost, kUnpinnedHost };
 
-// JAX's names for them, in the same order.
+// JAX's names for the memory kinds, in the enum's order.
 inline constexpr std::array<std::string_view, 3> kMemoryKindNames = {"device", "pinned_host",
                                                                      "unpinned_host"};
 
@@ -37,8 +37,8 @@ struct MemoryStats {
 
 // Counts what one memory of the real pod would hold, whatever storage its buffers share here.
 //
-// A device runs one program at a time, and an allocation would wait for that to end. So whether
-// there is room goes by the arrays alone, and never by how far the programs have got.
+// A device runs one program at a time, and an allocation would wait for that to end. So HasRoom
+// counts only arrays, and never depends on how far the programs have got.
 class MemoryAccount {
  public:
   explicit MemoryAccount(std::optional<int64_t> limit) { stats_.bytes_limit = limit; }
@@ -47,21 +47,21 @@ class MemoryAccount {
   int64_t array_bytes() const;
   bool HasRoom(int64_t bytes) const { return !limit() || array_bytes() + bytes <= *limit(); }
 
-  // Returns what the arrays take now.
+  // Adds an array of `bytes`, and returns the total size of all arrays.
   int64_t Charge(int64_t bytes);
   void Release(int64_t bytes);
 
-  // A program's temporaries, on top of the arrays that are there now.
+  // Charges a program's temporaries until `end`, on top of the current arrays.
   void ChargeUntil(int64_t bytes, std::shared_ptr<Event> end);
 
-  // Forgets the past: what is live now becomes the peak.
+  // Resets the peak to the current use, and the allocation counters to zero.
   void ResetPeak();
 
   MemoryStats stats() const;
 
  private:
   mutable std::mutex mutex_;
-  MemoryStats stats_;  // Without temporaries in bytes_in_use.
+  MemoryStats stats_;  // Its bytes_in_use excludes temporaries.
   Reservations temporaries_;
 };
 
@@ -77,13 +77,13 @@ class Memory {
         account_(limit) {}
 
   Runtime& runtime() const { return runtime_; }
-  // The device's place among the topology's sites.
+  // Returns the device's index among the topology's sites.
   int device_index() const { return device_index_; }
   int device_id() const { return device_id_; }
   MemoryKind kind() const { return kind_; }
   MemoryAccount& account() { return account_; }
 
-  // Dense, and unique within the client.
+  // Returns an id that is unique within the client. The ids count up from zero without gaps.
   int id() const { return Id(device_index_, kind_); }
   static int Id(int device_index, MemoryKind kind) {
     return (device_index * static_cast<int>(kMemoryKindNames.size())) + static_cast<int>(kind);

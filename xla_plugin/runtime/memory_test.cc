@@ -15,7 +15,7 @@ namespace pocketpod {
 namespace {
 
 constexpr int64_t kGib = int64_t{1} << 30;
-// What a vector of the fake engine's takes, and what its programs need besides.
+// The HBM that a vector of the fake engine takes, and the temporaries of its programs.
 constexpr int64_t kVector = 512;
 constexpr int64_t kTemporaries = 123;
 

@@ -1,4 +1,4 @@
-// Refusing what a device of the real pod would have no room for.
+// Raises out-of-memory errors for what a device of the real pod would have no room for.
 
 #ifndef XLA_PLUGIN_RUNTIME_OUT_OF_MEMORY_H_
 #define XLA_PLUGIN_RUNTIME_OUT_OF_MEMORY_H_
@@ -19,15 +19,15 @@ struct OutOfMemoryInfo {
   Memory& memory;
   // The program's name, or the array's shape.
   std::string what;
-  // On top of the arrays that are there.
+  // The bytes needed on top of the arrays that the memory already holds.
   int64_t wanted = 0;
-  // Either of these is set: the array that has no room, or the program that has none.
+  // One of these is set: the array or the program that does not fit.
   const Shape* shape = nullptr;
   const CompiledProgram* program = nullptr;
-  std::vector<const Buffer*> arguments = {};  // The program's, on this device.
+  std::vector<const Buffer*> arguments = {};  // The program's arguments on this device.
 };
 
-// Throws RESOURCE_EXHAUSTED, in the engine's words if it has any.
+// Throws RESOURCE_EXHAUSTED, with the engine's explanation if it gives one.
 [[noreturn]] void Refuse(const OutOfMemoryInfo& info);
 
 // Throws unless `memory` has room for one more array.

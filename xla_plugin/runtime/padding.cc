@@ -12,12 +12,12 @@ constexpr int64_t kRows = 8;
 constexpr int64_t kColumns = 128;
 constexpr int kWordBits = 32;
 
-// Far beyond any memory, and low enough for sums not to overflow.
+// Sizes saturate at this, which is far beyond any memory and low enough for sums not to overflow.
 constexpr int64_t kMaxBytes = int64_t{1} << 56;
 
 int64_t RoundUp(int64_t length, int64_t step) { return (length + step - 1) / step * step; }
 
-// A short `length` gets a shorter tile: the next power of two.
+// Rounds `length` up to whole tiles. A short one gets a shorter tile: the next power of two.
 int64_t Padded(int64_t length, int64_t shortest_tile, int64_t longest_tile) {
   const auto fitting = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(length)));
   return RoundUp(length, std::max(shortest_tile, std::min(longest_tile, fitting)));

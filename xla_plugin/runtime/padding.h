@@ -15,7 +15,8 @@ struct ChipLayout {
   int columns = -1;
 };
 
-// A row-major array counts as having no layout of its own, and gets the one that pads least.
+// Returns an array's layout on a TPU. A row-major array counts as having no layout of its own, and
+// gets the one that pads least.
 ChipLayout LayOutOnChip(int bits, std::span<const int64_t> dims,
                         std::span<const int64_t> minor_to_major);
 

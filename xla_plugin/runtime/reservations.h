@@ -11,8 +11,8 @@
 
 namespace pocketpod {
 
-// Memory that programs hold until they end. Going by their events, and not by a call at their end,
-// means that whoever has waited for a program never finds it still counted. Not thread-safe.
+// Tracks memory that programs hold until they end. It reads their events, instead of being called
+// at their end, so whoever has waited for a program never finds it still counted. Not thread-safe.
 class Reservations {
  public:
   void Add(int64_t bytes, std::shared_ptr<Event> end) {
@@ -32,7 +32,7 @@ class Reservations {
     return total;
   }
 
-  // The end of the oldest program that is still running, or null.
+  // Returns the end of the oldest program that is still running, or null.
   std::shared_ptr<Event> NextEnd() const {
     const auto oldest = std::ranges::find_if(held_, &Held::current);
     return oldest == held_.end() ? nullptr : oldest->end;

@@ -8,16 +8,16 @@
 
 namespace pocketpod {
 
-// How often a run has called each program, and how full HBM got on the way. It notes nothing until
-// it is opened, and its size does not depend on the number of calls.
+// Records how often a run has called each program, and its HBM use over time. It records nothing
+// until it is opened, and its size does not depend on the number of calls.
 class RunStats {
  public:
   static constexpr int kMaxSamples = 512;
 
   struct Snapshot {
-    // By ProgramInfo::stats_index.
+    // The number of calls of each program, indexed by ProgramInfo::stats_index.
     std::vector<int64_t> calls;
-    // The most that any device held during each stretch of `calls_per_sample` calls.
+    // The peak HBM use of any device during each stretch of `calls_per_sample` calls.
     std::vector<int64_t> hbm_bytes;
     int64_t calls_per_sample = 1;
   };
@@ -25,12 +25,12 @@ class RunStats {
   void Open() { is_open_ = true; }
   bool is_open() const { return is_open_.load(std::memory_order_relaxed); }
 
-  // A device holds this much. That counts towards the next call.
+  // Records that a device holds `bytes`, which count towards the next call's sample.
   void RecordHbm(int64_t bytes);
-  // `entry` is negative for a program that the report does not list.
+  // Records a call. `stats_index` is negative for a program that the report does not list.
   void RecordCall(int stats_index);
 
-  // What has been noted since the last call makes a sample of its own.
+  // Returns the figures so far. HBM use recorded since the last call makes a sample of its own.
   Snapshot Read() const;
 
  private:

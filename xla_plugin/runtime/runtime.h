@@ -16,7 +16,7 @@
 
 namespace pocketpod {
 
-// What all clients of a process share. It outlives them, and so do their launches.
+// The state that all clients of a process share. It outlives them, and so do their launches.
 class Runtime {
  public:
   explicit Runtime(std::shared_ptr<Engine> engine) : engine_(std::move(engine)), queue_(*engine_) {}
@@ -26,7 +26,7 @@ class Runtime {
   LaunchQueue& queue() { return queue_; }
   RunStats& run_stats() { return run_stats_; }
 
-  // Clients that are made from now on share their pod with other hosts, unless `turns` is null.
+  // Makes clients created from now on share their pod with other hosts, unless `sequencer` is null.
   void Join(std::shared_ptr<LaunchSequencer> sequencer) {
     const std::scoped_lock lock(mutex_);
     sequencer_.swap(sequencer);
@@ -36,7 +36,7 @@ class Runtime {
     return sequencer_;
   }
 
-  // The windows whose addresses Buffer::Expose has handed out.
+  // Returns the index of the shards whose addresses Buffer::Expose has handed out.
   AddressIndex& exposed() { return exposed_; }
 
   // Waits for `event` on a thread that JAX called us on.
@@ -54,8 +54,8 @@ class Runtime {
     return event.status();
   }
 
-  // Returns `window`, having waited for its values if the caller's own wait for a read of them
-  // could keep them from coming.
+  // Returns `shard`. First waits for its values if the caller might wait for a read of them while
+  // holding a lock that the engine needs to produce them.
   ShardRef MakeSafeToRead(ShardRef shard) {
     Event& ready = *shard.storage->ready();
     if (!ready.is_set() && engine_->CallerMayWaitLocked()) AwaitInterruptibly(ready);

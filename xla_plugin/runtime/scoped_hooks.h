@@ -1,5 +1,6 @@
-// Ways between JAX's objects and ours behind them. jaxlib has none, so these ride on PJRT calls
-// that it makes on the calling thread. Whoever uses one must check that those calls came.
+// Thread-local hooks that map JAX's arrays and executables to the plugin's objects, and back.
+// jaxlib has no API for that, so the hooks intercept PJRT calls that it makes on the calling
+// thread. Whoever uses one must check that the expected calls were made.
 
 #ifndef XLA_PLUGIN_RUNTIME_SCOPED_HOOKS_H_
 #define XLA_PLUGIN_RUNTIME_SCOPED_HOOKS_H_
@@ -15,8 +16,8 @@
 
 namespace pocketpod {
 
-// While it lives, it is shown each buffer that this thread asks whether it is deleted. jaxlib asks
-// that of all of an array's buffers, to tell whether the array is ready.
+// While in scope, passes `callback` each buffer on which this thread calls PJRT_Buffer_IsDeleted.
+// jaxlib calls that on all of an array's buffers to tell whether the array is ready.
 class ScopedBufferCapture {
  public:
   using Callback = std::function<void(const Buffer& buffer, int device_id)>;
@@ -33,7 +34,7 @@ class ScopedBufferCapture {
   ScopedBufferCapture* outer_;
 };
 
-// While it lives, it is shown each program that this thread asks for its memory figures.
+// While in scope, records the latest program whose memory statistics this thread has asked for.
 class ScopedProgramCapture {
  public:
   ScopedProgramCapture();
@@ -49,8 +50,8 @@ class ScopedProgramCapture {
   ScopedProgramCapture* outer_;
 };
 
-// While it lives, an upload by this thread from the i-th mark gets the i-th window, ready or not.
-// The marks are addresses from `first_mark` on, which are never read.
+// While in scope, makes this thread's upload from the i-th marker alias the i-th shard, ready or
+// not. Markers are addresses kMarkerBytes apart from `first_marker` on, and are never read.
 class ScopedUploadRedirect {
  public:
   static constexpr size_t kMarkerBytes = 16;
@@ -60,7 +61,7 @@ class ScopedUploadRedirect {
   ScopedUploadRedirect& operator=(const ScopedUploadRedirect&) = delete;
   ~ScopedUploadRedirect();
 
-  // Null for an ordinary upload.
+  // Returns the shard for an upload from `address`, or null if that is not a marker.
   static const ShardRef* Redirect(const std::byte* address);
   size_t redirect_count() const { return redirect_count_; }
 

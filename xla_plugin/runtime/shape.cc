@@ -10,7 +10,7 @@
 namespace pocketpod {
 namespace {
 
-// Keeps every size and stride, in bits too, within 64 bits.
+// This limit keeps every size and stride within 64 bits, even when it is counted in bits.
 constexpr int64_t kMaxElements = int64_t{1} << 55;
 
 }  // namespace

@@ -24,19 +24,19 @@ class Shape {
   std::span<const int64_t> dims() const { return dims_; }
   std::span<const int64_t> minor_to_major() const { return minor_to_major_; }
 
-  // The array's size in this process, and on the chip, which packs small types and pads.
+  // These return the array's size in this process, and on a TPU, which packs small types and pads.
   int64_t bytes() const { return elements_ * type_.bytes(); }
   int64_t bytes_on_chip() const { return bytes_on_chip_; }
 
-  // The strides of a dense array in this layout.
+  // Returns the strides of a dense array in this layout.
   Strides strides() const;
 
-  // Whether the two differ at most in layout.
+  // Returns whether the two shapes differ at most in layout.
   bool Matches(const Shape& other) const { return type_ == other.type_ && dims_ == other.dims_; }
 
   Shape WithLayout(std::vector<int64_t> minor_to_major = {}) const;
 
-  // As in "f32[8,128]".
+  // Returns text such as "f32[8,128]".
   std::string ToString() const;
 
   bool operator==(const Shape&) const = default;

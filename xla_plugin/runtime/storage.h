@@ -1,4 +1,4 @@
-// What buffers are made of. docs/architecture.md has the whole picture.
+// The storage behind buffers. docs/architecture.md describes how the types fit together.
 
 #ifndef XLA_PLUGIN_RUNTIME_STORAGE_H_
 #define XLA_PLUGIN_RUNTIME_STORAGE_H_
@@ -16,15 +16,15 @@
 
 namespace pocketpod {
 
-// One device's part of an array, readable for as long as the view lives.
+// One device's shard of an array, readable for as long as the view lives.
 struct View : StridedArray {
   std::shared_ptr<const void> owner;
-  // False if the memory is a copy made for this view, or if other pieces overlap it.
+  // False if the memory is a copy made for this view, or if other shards overlap it.
   bool in_place = true;
 };
 
-// Names a kind of engine array: the number of pieces, their shape, and where each lies. A program
-// takes an array of its parameter's form as it is. Only the engine knows more about a form.
+// Identifies how an engine array is laid out: the number of shards, their shape, and where each
+// lies. A program takes an array with its parameter's id as it is. Only the engine interprets ids.
 using ArrayLayoutId = int64_t;
 inline constexpr ArrayLayoutId kPluginMemory = -1;
 inline constexpr ArrayLayoutId kUncomputed = -2;
@@ -32,7 +32,7 @@ inline constexpr ArrayLayoutId kUncomputed = -2;
 // Who is about to see an array's values.
 enum class Reader : uint8_t { kThisProcess, kTransfer };
 
-// Values, in a piece for each device: plugin memory, or an array of the engine's.
+// The values of a Storage, with a shard for each device: plugin memory, or an engine array.
 class Contents {
  public:
   explicit Contents(ArrayLayoutId layout_id) : layout_id_(layout_id) {}
@@ -43,17 +43,18 @@ class Contents {
   // Throws if `reader` must not see the values.
   virtual void CheckRead(Reader /*reader*/) const {}
 
-  // Called only once the values are ready.
+  // Returns a view of one shard. The values must be ready.
   virtual View Map(int shard_index) const = 0;
 
  private:
   ArrayLayoutId layout_id_;
 };
 
-// Immutable values that any number of buffers share, and that may be yet to come.
+// Immutable values that any number of buffers share, and that may not be computed yet.
 class Storage {
  public:
-  // For a launch to fill. It calls Place and sets `placed`, and sets `ready` once it has run.
+  // Creates storage for a launch to fill. The launch calls Place and sets `placed`, and sets
+  // `ready` once it has run.
   Storage(ArrayLayoutId layout_id, std::shared_ptr<Event> placed, std::shared_ptr<Event> ready,
           std::shared_ptr<const std::string> name = nullptr)
       : layout_id_(layout_id),
@@ -61,17 +62,17 @@ class Storage {
         ready_(std::move(ready)),
         name_(std::move(name)) {}
 
-  // A single piece, dense in `block`, which holds its values once `ready` is set.
+  // Returns storage of one dense shard in `block`, which holds its values once `ready` is set.
   static std::shared_ptr<Storage> InBlock(Block block, const Shape& shape,
                                           const std::shared_ptr<Event>& ready = Event::Finished());
 
-  // Until the contents are placed, the one that they are expected to have.
+  // Returns the contents' layout id or, until they are placed, the expected one.
   ArrayLayoutId layout_id() const { return layout_id_; }
 
-  // Such as "result['w'] of jit_init", or nothing.
+  // Returns a name such as "result['w'] of jit_init", or "".
   std::string name() const { return name_ ? *name_ : ""; }
 
-  // Once this is set without an error, the engine can take the contents and do the waiting.
+  // Once `placed` is set without an error, the engine can take the contents and await them itself.
   const std::shared_ptr<Event>& placed() const { return placed_; }
   const std::shared_ptr<Event>& ready() const { return ready_; }
 
@@ -99,17 +100,17 @@ class Storage {
   std::atomic<Use> use_ = Use::kPrivate;
 };
 
-// The part of a storage that one buffer sees. A storage that has no window but those of a launch's
-// donated buffers is that launch's to overwrite, so whatever reads a storage holds a window.
+// A reference to the shard of a Storage that one buffer sees. A launch may overwrite a storage that
+// only its donated buffers refer to, so whatever reads a storage must hold a ShardRef.
 struct ShardRef {
   std::shared_ptr<Storage> storage;
   int index = 0;
 
-  // Requires storage that is ready, and throws its error. The view holds the window.
+  // Returns a view that keeps this reference alive. Requires ready storage, and throws its error.
   View Map(Reader reader = Reader::kThisProcess) const;
 };
 
-// `view`, dense in the layout of `shape`, in a copy if it has to be.
+// Returns `view` if it is dense in the layout of `shape`, and otherwise a dense copy.
 View Densify(View view, const Shape& shape, Allocator& allocator);
 
 }  // namespace pocketpod

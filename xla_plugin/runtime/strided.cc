@@ -16,7 +16,7 @@ struct Axis {
   int64_t second_stride;
 };
 
-// Two arrays as nested loops over the longest runs that are contiguous in both.
+// Nested loops that visit two arrays in the longest runs that are contiguous in both.
 struct Runs {
   int64_t bytes;
   std::vector<Axis> loops;  // The innermost comes first.

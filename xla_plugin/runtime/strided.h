@@ -9,21 +9,21 @@
 
 namespace pocketpod {
 
-// Strides may be zero or negative.
+// An array's address and strides. Strides may be zero or negative.
 struct StridedArray {
   const std::byte* data = nullptr;
   Strides strides;
 };
 
-// Whether both have each element at the same address.
+// Returns whether both arrays have each element at the same address.
 bool Coincide(const StridedArray& a, const StridedArray& b, const Shape& shape);
 
-// Whether both hold the same bits.
+// Returns whether both arrays hold the same bits.
 bool Equals(const StridedArray& a, const StridedArray& b, const Shape& shape);
 
 void Copy(const StridedArray& array, const Shape& shape, std::byte* out, const Strides& strides);
 
-// Whether `array` already lies as a dense array in the layout of `shape` would.
+// Returns whether `array` is already dense in the layout of `shape`.
 inline bool IsDense(const StridedArray& array, const Shape& shape) {
   return Coincide(array, {array.data, shape.strides()}, shape);
 }

@@ -17,7 +17,7 @@ class ThreadPool {
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
 
-  // Waits for all tasks.
+  // Waits for all tasks to end.
   ~ThreadPool();
 
   void Post(std::function<void()> task);
@@ -30,7 +30,7 @@ class ThreadPool {
   std::deque<std::function<void()>> tasks_;
   size_t idle_ = 0;
   bool stopping_ = false;
-  std::vector<std::jthread> threads_;  // Last, so that they are joined first.
+  std::vector<std::jthread> threads_;  // Declared last, so that the threads are joined first.
 };
 
 }  // namespace pocketpod

@@ -41,7 +41,7 @@ StridedArray Tiling::Tile(const StridedArray& whole, const Shape& tile, int devi
 }
 
 bool Tiling::ReplicasAgree(std::span<const View> shards, const Shape& tile) const {
-  // For each tile, the last replica that was compared: runs of them often share their memory.
+  // Each replica is compared with the tile's previous one, since neighbours often share memory.
   std::vector<int> compared = holders_;
   for (int device = 0; std::cmp_less(device, tiles_.size()); ++device) {
     const int other = std::exchange(compared[tiles_[device]], device);

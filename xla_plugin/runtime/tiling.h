@@ -1,4 +1,4 @@
-// A folded program takes and returns each array whole, and its devices see parts of that.
+// A folded program takes and returns each array whole, and each device's shard is a tile of it.
 
 #ifndef XLA_PLUGIN_RUNTIME_TILING_H_
 #define XLA_PLUGIN_RUNTIME_TILING_H_
@@ -17,25 +17,25 @@ namespace pocketpod {
 // are replicas. A grid with one more dimension than the tiles have is a stack of them.
 class Tiling {
  public:
-  // `tiles` has each device's, numbered in the grid's row-major order. Every tile must occur.
+  // `tiles` holds each device's tile, numbered in the grid's row-major order. All tiles must occur.
   Tiling(std::vector<int64_t> grid, std::vector<int> tiles);
 
   std::span<const int> tiles() const { return tiles_; }
   bool has_replicas() const { return count_ < std::ssize(tiles_); }
 
-  // The row-major array that tiles of this shape make up.
+  // Returns the shape of the row-major array that tiles of this shape make up.
   Shape Whole(const Shape& tile) const;
 
-  // The part of `whole` that `device` has.
+  // Returns the part of `whole` that `device` has.
   StridedArray Tile(const StridedArray& whole, const Shape& tile, int device) const;
 
-  // Whether the replicas among `pieces`, one for each device, hold the same bits.
+  // Returns whether the replicas among `shards`, one for each device, hold the same bits.
   bool ReplicasAgree(std::span<const View> shards, const Shape& tile) const;
 
-  // The dense array that `pieces` make up. It is their own memory if they already lie that way.
+  // Returns the dense array that `shards` make up, without a copy if they already lie that way.
   View Assemble(std::span<const View> shards, const Shape& tile, Allocator& allocator) const;
 
-  // A stack that has a tile for each of `pieces` that lies in memory of its own.
+  // Returns a stack with one tile for each of `shards` that lies in memory of its own.
   static Tiling Stacking(std::span<const View> shards, const Shape& tile);
 
  private:

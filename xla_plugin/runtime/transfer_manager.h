@@ -28,7 +28,7 @@ class TransferManager {
   size_t size() const { return slots_.size(); }
   const Shape& shape(int index) const { return *slots_[Checked(index)].shape; }
 
-  // Once for each index.
+  // Hands a buffer over to the caller. Each index can be retrieved once.
   std::unique_ptr<Buffer> Retrieve(int index);
 
   // The buffer becomes ready when the `last` write and all that began before it have ended.

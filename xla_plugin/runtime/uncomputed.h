@@ -1,4 +1,4 @@
-// What dry mode has in place of the values that it neither stores nor computes.
+// The placeholder for the values that dry mode neither stores nor computes.
 
 #ifndef XLA_PLUGIN_RUNTIME_UNCOMPUTED_H_
 #define XLA_PLUGIN_RUNTIME_UNCOMPUTED_H_

@@ -8,7 +8,7 @@
 namespace pocketpod {
 namespace {
 
-// PJRT has no argument that could carry it from the caller to the upload.
+// This is thread-local because PJRT has no argument that could carry the batch to the upload.
 thread_local UploadBatch* innermost = nullptr;
 
 }  // namespace

@@ -13,11 +13,11 @@
 
 namespace pocketpod {
 
-// A thread's promise that some host memory stays as it is for as long as this object lives.
+// A thread's promise that some host memory does not change for as long as this object lives.
 //
-// PJRT hands over a replicated array once for each device. Within a batch, the second upload from
-// an address is known to be a replica without reading it. Anywhere else it may be new values, or
-// jaxlib's next temporary in the place of its last.
+// PJRT uploads a replicated array once for each device. Within a batch, a second upload from an
+// address is known to be a replica without reading it. Outside one, the address may hold new
+// values, or a new temporary that jaxlib has allocated in place of its last.
 class UploadBatch {
  public:
   explicit UploadBatch(std::span<const std::span<const std::byte>> unchanging);
@@ -25,10 +25,10 @@ class UploadBatch {
   UploadBatch& operator=(const UploadBatch&) = delete;
   ~UploadBatch();
 
-  // This thread's innermost batch if its promise covers `address`, or else null.
+  // Returns this thread's innermost batch if its promise covers `address`, or else null.
   static UploadBatch* Covering(const std::byte* address);
 
-  // The window of an earlier upload of `array`, without storage if there was none.
+  // Returns the shard of an earlier upload of `array`. It has no storage if there was none.
   ShardRef& ShardOf(const StridedArray& array, const Shape& shape);
 
  private:

@@ -13,18 +13,18 @@ namespace pocketpod::sharding {
 // Says what becomes of an op once the compiler has inlined every call.
 class CallGraph {
  public:
-  // Stands for a region if the copies of an op lie in different ones.
+  // Region returns this if the inlined copies of an op lie in different regions.
   static constexpr int kSeveralRegions = -2;
 
   explicit CallGraph(std::span<const Call> calls);
 
-  // Whether main leads to it.
+  // Returns whether the op is reachable from main.
   bool Reaches(Place place) const { return Of(place).is_reached; }
 
-  // If the op ends up in several copies, two calls that make different ones.
+  // If inlining makes several copies of the op, returns two calls that make different ones.
   std::optional<std::pair<int, int>> Repeats(Place place) const { return Of(place).repeats; }
 
-  // The innermost shard_map around it, which may be a caller's.
+  // Returns the innermost shard_map around the op, which may be in a caller.
   int Region(Place place) const;
 
  private:

@@ -9,7 +9,7 @@
 
 namespace pocketpod::sharding {
 
-// Sets of the numbers below a size. Each set goes by its lowest number.
+// A union-find over the numbers below `size`. Each set is represented by its lowest number.
 class DisjointSets {
  public:
   explicit DisjointSets(size_t size) : parents_(size) {
@@ -21,7 +21,7 @@ class DisjointSets {
     return item;
   }
 
-  // Joins the sets of all numbers for which `key` gives the same.
+  // Joins the sets of all numbers for which `key` returns the same value.
   template <typename Key>
   void JoinBy(const Key& key) {
     std::map<std::invoke_result_t<Key, int>, int> first;

@@ -11,7 +11,7 @@
 namespace pocketpod::sharding {
 namespace {
 
-// Checks member `i` against the `first` of its group that main leads to.
+// Checks member `i` against `first`, the first member of its group that is reachable from main.
 void Check(const Module& module, const CallGraph& graph, int first, int i) {
   const auto at = module.member_source;
   const Member& a = module.members[first];

@@ -10,15 +10,15 @@
 namespace pocketpod::sharding {
 
 struct Lowering {
-  // Each member's new group. Groups that shared a value are one, and they count from zero in the
-  // order of their first members.
+  // Each member's new group. Groups that shared a value are merged, and groups are numbered from
+  // zero in the order of their first members.
   std::vector<int> groups;
-  // The members that are to be kept apart from an edge of the program by a copy.
+  // The members that need a copy to separate them from a region's argument or the program's result.
   std::vector<int> copied;
   std::vector<Warning> warnings;
 };
 
-// Throws for a group that the compiler would refuse.
+// Plans the lowering. Throws for a group that the compiler would refuse.
 Lowering Lower(const Module& module);
 
 }  // namespace pocketpod::sharding

@@ -14,34 +14,36 @@ namespace pocketpod::sharding {
 inline constexpr int kNoRegion = -1;
 inline constexpr int kOpen = -1;
 
-// Where an op is.
+// The position of an op in the module.
 struct Place {
   int function = 0;
-  // The innermost shard_map around it within that function.
+  // The innermost shard_map around the op within that function.
   int region = kNoRegion;
 };
 
 // An op that puts a value into a group.
 struct Member {
   int64_t group = 0;
-  // The older form's LIKE, which only asks for the same sharding. It has ids of its own.
+  // Whether this is the older form's LIKE, which only asks for the same sharding. Its ids are
+  // separate from those of other groups.
   bool is_hint = false;
   int value = 0;
-  // The value that this one is a copy of, or itself.
+  // The value that `value` is a copy of, or else `value` itself.
   int origin = 0;
   std::vector<int64_t> dims;
-  // The origin of the array that it has some dimensions of, or else its own, and that one's size.
+  // If the value stands for some dimensions of an array, `array` is that array's origin. Otherwise
+  // it is the value's own origin. `bytes` is the size of `array`.
   int array = 0;
   int64_t bytes = 0;
   Place place;
   bool is_region_argument = false;
-  // For the older form, whether its result is all that main returns, with a sharding to keep.
+  // In the older form, whether the op's result is main's only result and has a sharding to keep.
   bool is_only_result = false;
-  // For each dimension kOpen, or a number that stands for the way in which the program says to cut
-  // it. Empty if the program says nothing.
+  // The sharding that the program asks for, or empty if it asks for none. Each dimension has kOpen,
+  // or a number that stands for the way in which it is split.
   std::vector<int> pin;
 
-  // Whether the compiler may crash on it.
+  // Returns whether the compiler may crash on this member.
   bool is_hazard() const { return is_region_argument || is_only_result; }
 };
 
@@ -51,11 +53,11 @@ struct Call {
 };
 
 struct Module {
-  // In the program's order.
+  // Members and calls are in the program's order.
   std::vector<Member> members;
   std::vector<Call> calls;
 
-  // Words for messages, which are costly and seldom needed. Each takes an index into the above.
+  // These return text for messages, which is costly and seldom needed. Each takes an index above.
   std::function<std::string(int)> member_source;  // "train.py:41"
   std::function<std::string(int)> call_source;
   std::function<std::string(int)> pin_text;  // "P('x', None) at train.py:40"
@@ -63,7 +65,7 @@ struct Module {
 
 struct Warning {
   std::string message;
-  // The one whose source line it belongs to.
+  // The member to whose source line the warning is attributed.
   int member = 0;
 };
 

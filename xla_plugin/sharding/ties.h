@@ -1,5 +1,4 @@
-// LaunchSequencer "these dimensions are to be sharded alike" into groups, whose members have one
-// shape.
+// Turns "these dimensions are to be sharded alike" into groups whose members have one shape.
 
 #ifndef XLA_PLUGIN_SHARDING_TIES_H_
 #define XLA_PLUGIN_SHARDING_TIES_H_
@@ -19,7 +18,8 @@ struct Part {
   bool operator==(const Part&) const = default;
 };
 
-// Each array has a label for each dimension, and dimensions with the same label are tied.
+// Returns the groups that tie all dimensions with the same label. Each array has one label for each
+// of its dimensions.
 std::vector<std::vector<Part>> PlanTies(std::span<const std::vector<int>> labels);
 
 }  // namespace pocketpod::sharding

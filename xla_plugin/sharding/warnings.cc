@@ -38,7 +38,7 @@ void Report(const std::map<Key, Finding>& findings, std::string_view rest, const
 
 void FindConflicts(const Module& module, const CallGraph& graph, DisjointSets& tied,
                    std::vector<Warning>& warnings) {
-  // For a set and a dimension, the first member that is pinned there.
+  // Maps a set and a dimension to the first member that is pinned there.
   std::map<std::pair<int, size_t>, int> deciders;
   std::set<int> counted;
   std::map<int, Finding> conflicts;

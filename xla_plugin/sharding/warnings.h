@@ -9,10 +9,10 @@
 
 namespace pocketpod::sharding {
 
-// Past this many of one kind, one more warning sums up the rest.
+// After this many warnings of one kind, one more sums up the rest.
 inline constexpr int kMaxWarningsOfAKind = 5;
 
-// What the compiler would do without a word, and the user is unlikely to want.
+// Returns warnings about what the compiler would do silently, and the user is unlikely to want.
 std::vector<Warning> FindWarnings(const Module& module, const CallGraph& graph,
                                   DisjointSets groups);
 

@@ -13,11 +13,11 @@ using Coords = std::array<int, 3>;
 
 inline int64_t Volume(const Coords& extent) { return int64_t{extent[0]} * extent[1] * extent[2]; }
 
-// A chip's peak rates, in a second. The chip's devices share them.
+// A chip's peak rates per second. The chip's devices share them.
 struct ChipRates {
   double bfloat16_flops;
   double hbm_bytes;
-  // These two are for one direction: over one link to a neighbour, and to other slices.
+  // These two are for one direction, over one link to a neighbour and to other slices respectively.
   double ici_link_bytes;
   double dcn_bytes;
 };
@@ -25,13 +25,13 @@ struct ChipRates {
 // One generation of TPU.
 struct Chip {
   std::string_view name;
-  // Other names that it goes by, in lower case and without spaces. Unused entries are empty.
+  // The chip's other names, in lower case and without spaces. Unused entries are empty.
   std::array<std::string_view, 3> aliases;
   std::string_view device_kind;
   int axes;
   int devices_per_chip;
   int cores_per_device;
-  // What the number in an accelerator type such as v5p-128 counts for each chip.
+  // How much each chip adds to the number in an accelerator type such as v5p-128.
   int units_per_chip;
   Coords largest_slice;
   // A device's memory before the runtime takes its share, which grows with the slice.
@@ -43,10 +43,10 @@ struct Chip {
 
 std::span<const Chip> Chips();
 
-// The chip that goes by `name`, which is in lower case and has no spaces, or null.
+// Returns the chip called `name`, which is in lower case and has no spaces, or null.
 const Chip* FindChip(std::string_view name);
 
-// The chip with a name or an alias that takes the fewest edits to reach from `name`.
+// Returns the chip whose name or alias has the smallest edit distance from `name`.
 const Chip& NearestChip(std::string_view name);
 
 }  // namespace pocketpod

@@ -18,7 +18,7 @@ constexpr int kHuge = 1'000'000;
 // The cloud's 8-chip types of two-dimensional chips are one host, unlike libtpu's 2x4.
 constexpr int kChipsOfLargestSingleHost = 8;
 
-// The numbers in "4x4x8", or none if the text has another form.
+// Returns the numbers in "4x4x8", or none if the text has another form.
 std::vector<int> ParseNumbers(std::string_view text) {
   std::vector<int> numbers;
   bool in_number = false;
@@ -34,7 +34,7 @@ std::vector<int> ParseNumbers(std::string_view text) {
   return in_number ? numbers : std::vector<int>();
 }
 
-// The numbers in text of any form, to build a suggestion from.
+// Returns the numbers in text of any form, to build a suggestion from.
 std::vector<int> GuessNumbers(std::string_view text) {
   std::string tidy;
   for (const char c : text) {
@@ -53,7 +53,7 @@ std::optional<Coords> AsShape(const Chip& chip, const std::vector<int>& numbers)
   return std::nullopt;
 }
 
-// A valid name for `chip` that keeps as much of `numbers` as it can.
+// Returns a valid name for `chip` that keeps as much of `numbers` as it can.
 std::string Suggest(const Chip& chip, const std::vector<int>& numbers) {
   if (numbers.size() == 1) {
     const int64_t chips = NearestCloudChipCount(chip, numbers[0] / chip.units_per_chip);
@@ -74,7 +74,7 @@ std::pair<std::string, std::string> SplitChipFromSize(const std::string& name) {
   size_t at = name.find_last_of(":=");
   if (at == std::string::npos) at = name.find_last_of("- ");
   if (at == std::string::npos) {
-    // Nothing but a space may have stood between the two: "v5e 4x4".
+    // The chip and the size may have been separated only by a space, as in "v5e 4x4".
     for (size_t length = name.size(); length > 0; --length) {
       const std::string chip = name.substr(0, length);
       if (FindChip(chip) != nullptr && ParseNumbers(name.substr(length)).size() > 1) {

@@ -7,7 +7,7 @@
 
 namespace pocketpod {
 
-// What a topology's name says. The shape has yet to be checked against its hosts.
+// A parsed topology name. The shape has yet to be checked against its hosts.
 struct NamedSlice {
   const Chip* chip;
   Coords shape;

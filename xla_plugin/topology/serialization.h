@@ -9,13 +9,13 @@
 
 namespace pocketpod {
 
-// One line of text with a format version and a checksum. See docs/formats.md.
+// Returns one line of text with a format version and a checksum. See docs/formats.md.
 std::string SerializeTopology(const TopologySpec& spec);
 
-// Reads that line wherever it stands in `bytes`, since jaxlib wraps it in a message of its own.
+// Parses that line wherever it is in `bytes`, since jaxlib wraps it in a message of its own.
 TopologySpec DeserializeTopology(std::string_view bytes);
 
-// The same in every process and release.
+// Returns a hash of `spec` that is the same in every process and release.
 uint64_t Fingerprint(const TopologySpec& spec);
 
 }  // namespace pocketpod

@@ -31,7 +31,7 @@ bool FitsInPod(const Chip& chip, const Coords& shape) {
   return Volume(shape) <= most;
 }
 
-// Whole cubes in the shape that is nearest to a cube itself, with its axes in ascending order.
+// Returns the most nearly cubic shape made of `cubes` whole cubes, with its axes ascending.
 Coords MostCubic(int cubes) {
   Coords best = {1, 1, cubes};
   for (int x = 1; x * x * x <= cubes; ++x) {

@@ -15,25 +15,25 @@ namespace pocketpod {
 // For each axis, whether a link joins its two ends.
 using Wraparound = std::array<bool, 3>;
 
-// As in "v5e:4x4".
+// Returns a name such as "v5e:4x4".
 std::string SliceName(const Chip& chip, const Coords& shape);
 
-// The block of chips that one host drives, unless the user says otherwise.
+// Returns the block of chips that one host drives, unless the user says otherwise.
 Coords DefaultHostBounds(const Coords& shape);
 
 Wraparound DefaultWraparound(const Chip& chip, const Coords& shape);
 
-// Why no slice of `chip` has this shape and these hosts, or nothing if one has.
+// Returns why no slice of `chip` has this shape and these hosts, or nothing if one has.
 std::optional<std::string> WhyImpossible(const Chip& chip, const Coords& shape,
                                          const Coords& host_bounds);
 
-// The possible shape that is most like `shape`, whose extents may be anything from 0 on.
+// Returns the possible shape that is most like `shape`, whose extents may be anything from 0 on.
 Coords NearestShape(const Chip& chip, const Coords& shape);
 
-// The shape in which the cloud rents out this many chips, if it does.
+// Returns the shape in which Cloud TPU offers this many chips, if it does.
 std::optional<Coords> CloudShape(const Chip& chip, int64_t chips);
 
-// The count nearest to `chips` that has a RentedShape.
+// Returns the count nearest to `chips` that has a CloudShape.
 int64_t NearestCloudChipCount(const Chip& chip, int64_t chips);
 
 }  // namespace pocketpod

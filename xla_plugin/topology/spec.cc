@@ -32,7 +32,7 @@ struct Keyword {
                 " is not valid for topology ", Quote(topology), ": ", advice..., ".");
   }
 
-  // A value from `least` to `most` for each axis. Planar slices may leave out the third.
+  // Reads a value from `least` to `most` for each axis. Planar slices may leave out the third.
   Coords PerAxis(const Chip& chip, int least, int most, std::string_view example) const {
     const auto* list = std::get_if<std::vector<int64_t>>(&value);
     if (list == nullptr || std::ssize(*list) < chip.axes || list->size() > 3 ||

@@ -15,7 +15,7 @@ namespace pocketpod {
 
 inline constexpr int kMaxDevices = 65'536;
 
-// All that tells one pod from another.
+// The parameters that distinguish one pod from another.
 struct TopologySpec {
   const Chip* chip;
   Coords shape;

@@ -18,7 +18,7 @@ std::string Canonical(std::string_view name) {
   return SliceName(*spec.chip, spec.shape);
 }
 
-// The name that an error message proposes.
+// Returns the name that an error message proposes.
 std::string Suggestion(const std::string& message) {
   const size_t start = message.rfind("mean '") + 6;
   return message.substr(start, message.rfind('\'') - start);

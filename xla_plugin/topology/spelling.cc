@@ -9,7 +9,7 @@
 namespace pocketpod {
 namespace {
 
-// What keyboards and pasted documents hold in place of the plain characters.
+// Characters that keyboards and pasted documents produce, and the plain ones that they stand for.
 constexpr std::array<std::pair<std::string_view, char>, 11> kLookalikes = {{
     {"\u00d7", 'x'},
     {"*", 'x'},

@@ -7,11 +7,11 @@
 
 namespace pocketpod {
 
-// `text` in lower case, with x for a multiplication sign and without spaces or quotes. A space
-// between two digits stays, so that "4 4" is not read as 44.
+// Returns `text` in lower case, with x for a multiplication sign and without spaces or quotes. A
+// space between two digits stays, so that "4 4" is not read as 44.
 std::string Normalize(std::string_view text);
 
-// The Levenshtein distance.
+// Returns the Levenshtein distance.
 size_t EditDistance(std::string_view a, std::string_view b);
 
 }  // namespace pocketpod

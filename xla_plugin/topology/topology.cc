@@ -32,7 +32,7 @@ Topology::Topology(const TopologySpec& spec) : spec_(spec) {
   const int hosts_per_slice = static_cast<int>(Volume(host_grid));
   const int cores = chip().devices_per_chip;
   for (int slice = 0; slice < spec.slices; ++slice) {
-    // Past 21,473 slices libtpu's rule leaves 32 bits, so the slices move closer together.
+    // Past 21,473 slices libtpu's ids would overflow 32 bits, so the stride is smaller.
     const int stride = spec.slices < INT32_MAX / kIdsPerSlice ? kIdsPerSlice : 10'000;
     const int first_id = spec.slices == 1 ? 0 : stride * (slice + 1);
     for (int index = 0; index < Volume(spec.shape) * cores; ++index) {

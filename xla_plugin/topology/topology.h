@@ -36,16 +36,16 @@ class Topology {
   const TopologySpec& spec() const { return spec_; }
   const Chip& chip() const { return *spec_.chip; }
 
-  // In the order of jax.devices(): by host, then by id.
+  // Returns the devices in the order of jax.devices(): by host, then by id.
   std::span<const Site> sites() const { return sites_; }
 
   int hosts() const { return sites_.back().host + 1; }
   int64_t hbm_bytes_per_device() const;
 
-  // The links of one slice. An axis of two chips that wraps has two between them.
+  // Returns the links of one slice. An axis of two chips that wraps has two between them.
   std::vector<Link> Links() const;
 
-  // As in "v5e:4x4" or "2 slices of v5e:4x4". Pods with one description run the same programs.
+  // Returns "v5e:4x4" or "2 slices of v5e:4x4". Pods with one description run the same programs.
   std::string Describe() const;
 
  private:

@@ -41,7 +41,7 @@ std::pair<size_t, Deadline> Channel::Flush() {
   const std::scoped_lock lock(mutex_);
   if (held_until_ <= Clock::now()) Write("");
   if (unsent_.empty()) return {0, held_until_};
-  // If the peer is gone, what it said last is still to be read, and may be its reason.
+  // If the peer is gone, its last frames are still to be read, and may say why it left.
   const std::string_view rest = std::string_view(unsent_).substr(sent_);
   if (!Catch([&] { sent_ += socket().TryWrite(rest); }).ok()) sent_ = unsent_.size();
   if (sent_ > unsent_.size() / 2) unsent_ = unsent_.substr(std::exchange(sent_, 0));

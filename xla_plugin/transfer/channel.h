@@ -18,8 +18,8 @@ namespace pocketpod::transfer {
 // A control connection. Any thread sends without ever waiting, and one thread receives.
 class Channel {
  public:
-  // A server does not listen to a peer that leaves its answers unread. Its client must, or the two
-  // could wait for each other.
+  // A server stops reading from a peer that leaves its answers unread. A client must keep reading,
+  // or the two could deadlock.
   enum class Side : uint8_t { kClient, kServer };
 
   Channel(Session session, Side side, size_t max_frame_bytes)
@@ -27,22 +27,22 @@ class Channel {
 
   const Socket& socket() const { return *session_.socket; }
 
-  // What the socket does not take at once is left to the receiver, and so is any failure.
+  // Sends what the socket takes at once. The receiving thread sends the rest, and sees any failure.
   void Send(std::string_view frame);
 
-  // For the receiver: sends `frame` with the next one, or within 10 ms. That spares the peer
-  // a wake-up, which is much of a small transfer's time.
+  // Sends `frame` with the next one, or within 10 ms. That spares the peer a wake-up, which is much
+  // of a small transfer's time. Only the receiving thread may call this.
   void SendSoon(std::string_view frame);
   void SendHeldBack();
 
-  // Nothing at the deadline, or after Wake. Throws when the connection has ended.
+  // Returns the next frame, or nothing at the deadline or after Wake. Throws once disconnected.
   std::optional<Frame> Receive(Deadline deadline = kNever);
   void Wake() const { wakeup_.Signal(); }
 
  private:
-  // Writes what it can. Gives how much is left, and when to call it again.
+  // Writes what it can. Returns how many bytes are left, and when to call it again.
   std::pair<size_t, Deadline> Flush();
-  void Write(std::string_view tagged);  // Needs the lock.
+  void Write(std::string_view tagged);  // Requires the lock.
 
   Session session_;  // The lock guards its outgoing half, so frames leave in their tags' order.
   Side side_;
@@ -52,7 +52,7 @@ class Channel {
 
   std::mutex mutex_;
   std::string unsent_;
-  size_t sent_ = 0;  // From the start of `unsent_`.
+  size_t sent_ = 0;  // The number of bytes at the start of `unsent_` that have been sent.
   std::string held_back_;
   Deadline held_until_ = kNever;
 };

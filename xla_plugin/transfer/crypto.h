@@ -57,7 +57,7 @@ class KeyPair {
 };
 
 // Makes or checks the tags of one direction of one connection. A tag is valid only for its own
-// bytes and at its own place in the sequence. There are no copies, which would use a nonce twice.
+// bytes and at its own place in the sequence. The class is move-only: a copy would reuse a nonce.
 class Authenticator {
  public:
   static constexpr size_t kTagBytes = 16;

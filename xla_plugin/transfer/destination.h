@@ -13,17 +13,17 @@
 
 namespace pocketpod::transfer {
 
-// Where a pull's bytes go: memory for each piece in order, which lives as long as this does.
+// The memory that a pull fills. It keeps a buffer alive for each shard, in order.
 class Destination {
  public:
   void Add(std::span<std::byte> shard, std::shared_ptr<const void> owner);
 
   int64_t bytes() const { return starts_.back(); }
 
-  // The memory for a range of the bytes.
+  // Returns the memory for a range of the bytes.
   std::vector<iovec> Range(int64_t offset, int64_t length) const;
 
-  // Requires as many bytes as there are.
+  // Copies `bytes` into the buffers. Its size must equal bytes().
   void Fill(std::string_view bytes) const;
 
  private:

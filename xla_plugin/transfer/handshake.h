@@ -25,20 +25,20 @@ struct ServerKey {
 
 struct Handshake {
   Session session;
-  // The client says whether it wants a stream and not a control connection.
+  // Whether the client wants a data stream instead of a control connection.
   bool is_stream;
-  // The server names its socket for processes of its own machine, or gives zero.
+  // The name of the server's socket for processes of its own machine, or zero.
   uint64_t local_socket;
 };
 
-// Takes the server's side. If that fails, it tells the client why before it throws.
+// Runs the server's side of the handshake. On failure, it tells the client why before it throws.
 Handshake ServerHandshake(std::shared_ptr<const Socket> socket, const ServerKey& own,
                           uint64_t local_socket, const CancellationCheck& check_cancelled);
 
-// Tells a client why it gets no session, if that takes no waiting.
+// Tells a client why it gets no session, if that can be done without blocking.
 void RejectConnection(const Socket& socket, const Status& error);
 
-// Takes the client's side. `key_for` is called at most once, with the server's salt.
+// Runs the client's side of the handshake. Calls `key_for` at most once, with the server's salt.
 Handshake ClientHandshake(Socket socket, const std::function<Key(const Salt&)>& key_for,
                           bool is_stream, const CancellationCheck& check_cancelled);
 

@@ -11,20 +11,20 @@ using Duration = Clock::duration;
 using Deadline = Clock::time_point;
 inline constexpr Deadline kNever = Deadline::max();
 
-// docs/transfer.md states these.
+// The transport's size limits and timeouts. docs/transfer.md lists them.
 struct Limits {
-  // Of a frame from a peer that has shown the secret, and of all its pulls that are waiting.
+  // These limit one frame from an authenticated peer, and the requests of all waiting pulls.
   size_t frame_bytes = size_t{64} << 20;
   size_t waiting_bytes = size_t{256} << 20;
   size_t offers = 65'536;
   size_t waiting_pulls = 65'536;
   size_t connections = 512;
-  // How many uuids whose offers are gone still get an answer at once.
+  // The number of finished offers that are remembered, so that a late pull is refused at once.
   size_t remembered_uuids = 65'536;
 
   Duration handshake = std::chrono::seconds(10);
-  // For a pull without a timeout: until it warns that it has no offer, and until it fails for
-  // lack of any news.
+  // A pull without a timeout warns if it has found no offer after `warning`, and fails after
+  // `idle_timeout` without progress.
   Duration warning = std::chrono::seconds(30);
   Duration idle_timeout = std::chrono::minutes(10);
 };

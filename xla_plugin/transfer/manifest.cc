@@ -67,7 +67,7 @@ void CheckStructure(const Manifest& offered, const Manifest& wanted) {
   }
 }
 
-// Whether `offered` has all tiles that overlap the box from `origin`, which has `dims`.
+// Returns whether `offered` has every tile that overlaps the box at `origin` of size `dims`.
 bool Covers(const Spec& offered, const std::vector<int64_t>& origin,
             const std::vector<int64_t>& dims, size_t dim = 0, int64_t tile = 0) {
   if (dim == dims.size()) return std::ranges::binary_search(offered.tiles, tile);

@@ -17,28 +17,28 @@ namespace pocketpod::transfer {
 // A tile's values, which stay as they are for as long as `owner` lives.
 struct Shard {
   const std::byte* data = nullptr;
-  std::vector<int64_t> strides;  // In bytes.
+  std::vector<int64_t> strides;  // The strides are in bytes.
   std::shared_ptr<const void> owner;
 };
 
-// A tree of arrays whose pieces come in from any thread, as they get ready.
+// A tree of arrays whose shards are provided from any thread, as they become ready.
 class Offer {
  public:
   explicit Offer(Manifest manifest);
 
   const Manifest& manifest() const { return manifest_; }
 
-  // `slot` counts a leaf's tiles, and each is provided once.
+  // Provides one shard, exactly once. `slot` is its index among the leaf's selected tiles.
   void Provide(size_t leaf, size_t slot, Shard shard);
   void Fail(const Status& error);
 
-  // Nothing until all pieces are there or one has failed.
+  // Returns nothing until all shards are provided or one has failed.
   std::optional<Status> outcome() const;
 
-  // For one callback, which runs when there gets to be an outcome. Not if there is one already.
+  // Sets the one callback that runs when the outcome is set. It never runs if that has happened.
   void OnOutcome(std::function<void()> callback);
 
-  // Requires an outcome that is ok.
+  // Returns a provided shard. The outcome must be ok.
   const Shard& shard(size_t leaf, size_t slot) const { return shards_[first_shards_[leaf] + slot]; }
 
  private:

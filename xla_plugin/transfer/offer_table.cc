@@ -12,7 +12,7 @@ constexpr uint64_t kMaxTimeoutMilliseconds = uint64_t{1} << 40;
 constexpr Duration kGraceForDone = std::chrono::milliseconds(250);
 constexpr Duration kAcknowledgementTimeout = std::chrono::seconds(2);
 
-// The first and the last line. Of a traceback, those are the ones that name the cause.
+// Returns the first and the last line, which in a traceback are the ones that name the cause.
 std::string FirstAndLastLine(std::string_view message) {
   constexpr size_t kMaxLineBytes = 600;
   message = message.substr(0, message.find_last_not_of('\n') + 1);
@@ -22,7 +22,7 @@ std::string FirstAndLastLine(std::string_view message) {
   return StrCat(first.substr(0, kMaxLineBytes), " ... ", last.substr(0, kMaxLineBytes));
 }
 
-// What a pull is told of an offer that is gone.
+// Returns the error for a pull of an offer that has already ended.
 Status Refusal(const Status& final_status) {
   if (!final_status.ok()) return final_status;
   return {Code::kFailedPrecondition,
@@ -86,7 +86,7 @@ void OfferTable::Handle(Channel& channel, const Frame& frame) {
   const bool is_done = frame.type == Type::kDone;
   const PullKey key = {&channel, is_done ? Decode<Done>(frame).id : Decode<Cancel>(frame).id};
   const std::scoped_lock lock(mutex_);
-  if (!pulls_.contains(key)) return;  // It has been refused meanwhile.
+  if (!pulls_.contains(key)) return;  // The pull has been refused meanwhile.
   if (!is_done) {
     Advance(Drop(key));
   } else if (pulls_.at(key).is_served) {

@@ -28,30 +28,30 @@ struct Claim {
   std::atomic<bool> is_revoked = false;
 };
 
-// Where a server's offers and its peers' pulls meet, whichever comes first. It answers the pulls.
+// Matches a server's offers with its peers' pulls, whichever comes first, and answers the pulls.
 //
 // An offer is used up only once a puller has all of it. Until then other pulls of its uuid wait,
 // and the next takes over if that one fails. All methods are thread-safe.
 class OfferTable : public std::enable_shared_from_this<OfferTable> {
  public:
-  // Up to here, the bytes come with the answer.
+  // Up to this size, the bytes are sent in the answer itself.
   static constexpr int64_t kInlineBytes = 64 << 10;
 
   explicit OfferTable(const Limits& limits) : limits_(limits) {}
 
   void Add(uint64_t uuid, const std::shared_ptr<Offer>& offer, Deadline deadline);
-  // False if no such offer is pending.
+  // Cancels an offer. Returns false if no such offer is pending.
   bool Withdraw(uint64_t uuid);
-  // How the offer ended, which is ok if it was pulled. Nothing if it is pending at the deadline.
+  // Returns how the offer ended, which is ok if it was pulled, or nothing at the deadline.
   std::optional<Status> Await(uint64_t uuid, Deadline deadline);
 
-  // A peer's messages, and the end of its channel. Until then, the channel must stay alive.
+  // Handle takes a peer's messages. Their channel must stay alive until it is passed to Forget.
   void Handle(Channel& channel, const Frame& frame);
   void Forget(Channel& channel);
   std::shared_ptr<const Claim> Find(uint64_t ticket);
 
-  // Ends what is past its deadline. It must be called again at the time that it gives, and
-  // whenever `bell` rings.
+  // Ends the offers and pulls that are past their deadlines. It must be called again at the time
+  // that it returns, and whenever `wakeup` is signalled.
   Deadline Expire();
   const WakeupFd& wakeup() const { return wakeup_; }
 
@@ -78,10 +78,11 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
     bool had_grace = false;
   };
 
-  // All of these need the lock.
-  // For an offer that is about to go. If its bytes went out with an answer, the puller either has
-  // them or had given up, and knows which before we do. So this waits for its word, and takes
-  // silence for success.
+  // All private methods require the lock.
+  //
+  // Returns whether an offer that is about to be replaced or withdrawn is still pending. If its
+  // bytes went out inline, the puller either has them or had given up, and knows which before we
+  // do. So this waits for the puller's Done or Cancel, and takes silence for success.
   bool IsStillPending(uint64_t uuid, std::unique_lock<std::mutex>& lock);
   bool IsAnswered(const Entry& entry) const;
   void Enqueue(Channel& channel, PullRequest request, size_t bytes);
@@ -90,7 +91,7 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
   void Advance(uint64_t uuid);
   void Serve(PullKey key, const std::shared_ptr<Offer>& offer);
   void Finish(PullKey key);
-  // Gives its uuid.
+  // Removes a pull, and returns its uuid.
   uint64_t Drop(PullKey key);
   void Refuse(PullKey key, const Status& error);
   void Retire(uint64_t uuid, const Status& final_status);
@@ -100,7 +101,7 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
   const WakeupFd wakeup_;
 
   std::mutex mutex_;
-  std::condition_variable changed_;  // A pull or an offer has gone.
+  std::condition_variable changed_;  // Notified when a pull or an offer is removed.
   bool is_closed_ = false;
   std::unordered_map<uint64_t, Entry> entries_;
   size_t offers_ = 0;
@@ -110,7 +111,7 @@ class OfferTable : public std::enable_shared_from_this<OfferTable> {
   std::set<std::pair<Deadline, uint64_t>> offer_deadlines_;
   std::set<std::pair<Deadline, PullKey>> pull_deadlines_;
   Deadline next_expiry_ = kNever;
-  // What became of the latest offers that are gone.
+  // How the most recently finished offers ended, by uuid.
   std::unordered_map<uint64_t, Status> final_statuses_;
   std::deque<uint64_t> final_status_order_;
 };

@@ -19,12 +19,13 @@
 
 namespace pocketpod::transfer {
 
+// A request for the arrays that a server offers under `uuid`.
 struct Pull {
   uint64_t uuid = 0;
   Manifest wanted;
   Destination destination;
   std::optional<Duration> timeout;
-  // Called once, on any thread. Unless it is ok, the destination holds nothing to look at.
+  // Called once, on any thread. Unless the status is ok, the destination's contents are undefined.
   std::function<void(const Status&)> done;
 };
 
@@ -34,7 +35,7 @@ struct OpenPull {
 
   OpenPull(uint64_t id, Pull pull) : id(id), pull(std::move(pull)) {}
 
-  // False if it has ended, or is at that stage already.
+  // Moves on to stage `next`. Returns false if the pull is already at or past it.
   bool Advance(Stage next);
 
   const uint64_t id;
@@ -51,21 +52,21 @@ class OpenPulls {
  public:
   using Warn = std::function<void(const std::string&)>;
 
-  // `server` is its name in messages.
+  // `server` is the server's name in messages.
   OpenPulls(std::string server, const Limits& limits, Warn warn)
       : server_(std::move(server)), limits_(limits), warn_(std::move(warn)) {}
 
-  // Gives whether Overdue is now due earlier than `next_check` said.
+  // Adds a pull, and returns whether that has made `next_check` earlier.
   bool Add(std::shared_ptr<OpenPull> open);
   std::shared_ptr<OpenPull> Find(uint64_t id) const;
   std::vector<std::shared_ptr<OpenPull>> All() const;
   bool empty() const;
 
-  // False if it had ended before.
+  // Ends a pull and calls its `done`. Returns false if it had already ended.
   bool End(OpenPull& open, const Status& status);
 
-  // Warns of those that have long had no offer, and gives those that are to fail, with the reason.
-  // It is cheap before `next_check`. `is_connected` is for the reason's sake.
+  // Warns of pulls that have long had no offer, and returns those that must fail, with the reason.
+  // It is cheap before `next_check`. `is_connected` only affects the reason's wording.
   std::vector<std::pair<std::shared_ptr<OpenPull>, Status>> Overdue(bool is_connected);
   Deadline next_check() const;
 

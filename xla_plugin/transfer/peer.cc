@@ -8,10 +8,10 @@ namespace {
 
 using Stage = OpenPull::Stage;
 
-// Below this, another stream costs more than it gains.
+// Below this size, another stream costs more than it gains.
 constexpr int64_t kMinChunkBytes = int64_t{2} << 20;
 
-// The server's own deadline only frees an offer from a puller that has stalled.
+// The server's deadline is this much later, as it only frees an offer from a stalled puller.
 constexpr uint64_t kGraceMilliseconds = 250;
 
 Error Closed() { return Error(Code::kCancelled, "This side's transfer server was closed."); }
@@ -178,7 +178,7 @@ void Peer::RunConnection(std::optional<StreamPool>& streams) {
     }
   });
   channel->SendHeldBack();
-  channel->socket().Shutdown();  // A forked child may have it too, and would keep it open.
+  channel->socket().Shutdown();  // A forked child may share the socket and keep it open.
   ThrowIfError(end);
 }
 
@@ -249,7 +249,7 @@ void Peer::Abandon(OpenPull& open, const Status& error) {
     const std::scoped_lock lock(mutex_);
     backlog_.erase(open.id);
   }
-  // Whoever sees the error may pull again at once, and that must not overtake this.
+  // Whoever sees the error may pull again at once, and that pull must not overtake the Cancel.
   Send(Encode(Cancel{open.id}));
   pulls_.End(open, error);
   const std::scoped_lock lock(mutex_);

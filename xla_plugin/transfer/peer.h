@@ -25,15 +25,15 @@ namespace pocketpod::transfer {
 class Peer {
  public:
   struct Options {
-    // For messages.
+    // The server's name in messages.
     std::string name;
-    // The first that answers is taken.
+    // The endpoints are tried in order, and the first that answers is used.
     std::vector<Endpoint> endpoints;
     Secret secret;
-    // Whether to take the faster way if the server is on this machine.
+    // Whether to use the faster Unix socket if the server is on this machine.
     bool local = true;
     size_t streams = 2;
-    // The most that a stream fetches at a time.
+    // The most bytes that a stream fetches at a time.
     int64_t chunk_bytes = int64_t{32} << 20;
     OpenPulls::Warn warn = [](const std::string&) {};
     Limits limits = {};
@@ -46,8 +46,8 @@ class Peer {
   Peer& operator=(const Peer&) = delete;
   ~Peer() { Close(); }
 
-  // Returns at once. It throws only for a pull that it does not take, and then never calls `done`.
-  // Gives an id for Abort.
+  // Starts a pull without waiting, and returns an id for Abort. It throws only if it refuses the
+  // pull, and then never calls `done`.
   uint64_t Start(Pull pull);
   void Abort(uint64_t id);
 
@@ -56,7 +56,7 @@ class Peer {
 
   // Fails the pulls that are under way, and returns when all threads have ended.
   void Close();
-  // Lets go of the connections as soon as no pull is under way.
+  // Closes the connections as soon as no pull is under way.
   void CloseWhenIdle();
 
  private:
@@ -69,7 +69,8 @@ class Peer {
   };
 
   void Run();
-  // Throws when the connection fails or ends, and returns if it is not needed after all.
+  // Connects and handles the server's frames. Throws when the connection fails or ends, and returns
+  // if no pull is left before it is established.
   void RunConnection(std::optional<StreamPool>& streams);
   Session Connect(Route& route, const CancellationCheck& while_wanted) const;
   Handshake ConnectByTcp(Route& route, const CancellationCheck& while_wanted) const;
@@ -92,7 +93,7 @@ class Peer {
   bool is_closed_ = false;
   bool closes_when_idle_ = false;
   std::shared_ptr<Channel> channel_;
-  // Requests for which there is no channel yet, by their ids.
+  // The requests that are waiting for a channel, by id.
   std::map<uint64_t, std::string> backlog_;
   std::once_flag close_once_;
   std::jthread thread_;

@@ -21,7 +21,7 @@ namespace pocketpod::transfer {
 class Relay {
  public:
   struct Flip {
-    size_t connection = 0;  // They are counted in the order of their arrival.
+    size_t connection = 0;  // Connections are numbered in the order of their arrival.
     bool toward_server = true;
     size_t byte = 0;
   };

@@ -10,8 +10,8 @@
 
 namespace pocketpod::transfer {
 
-// What a server and its peers must both know. Each server draws a salt, which turns the secret into
-// that server's key. All methods are thread-safe, and copies share the keys that were stretched.
+// The secret that a server and its peers share. Each server draws a salt, which turns the secret
+// into that server's key. All methods are thread-safe, and copies share the stretched keys.
 class Secret {
  public:
   // Nobody can guess a random secret, so it is only hashed. A typed one is stretched. The holder
@@ -22,8 +22,8 @@ class Secret {
   // Returns a secret that is good for one `purpose` only, out of a random key that has several.
   static Secret For(std::string_view purpose, const Key& key);
 
-  // A typed secret is stretched once for each salt, and for one salt at a time, which bounds the
-  // memory that this takes. `patience` is called while another thread has its turn.
+  // Returns the key for `salt`. A typed secret is stretched once for each salt, and for one salt at
+  // a time, which bounds the memory used. `check_cancelled` is polled while another thread does so.
   Key KeyFor(const Salt& salt, const CancellationCheck& check_cancelled = nullptr) const;
 
  private:
@@ -32,7 +32,7 @@ class Secret {
   Secret(std::string bytes, std::shared_ptr<StretchedKeys> stretched);
 
   std::string bytes_;
-  std::shared_ptr<StretchedKeys> stretched_;  // It is null for a random secret.
+  std::shared_ptr<StretchedKeys> stretched_;  // Null for a random secret.
 };
 
 }  // namespace pocketpod::transfer

@@ -17,7 +17,7 @@ std::atomic<bool> is_stretching = false;
 
 }  // namespace
 
-// The linker leads the calls of libsodium's function here.
+// The linker redirects the calls of libsodium's function here.
 // NOLINTBEGIN(bugprone-reserved-identifier)
 extern "C" int __real_crypto_pwhash(uint8_t*, uint64_t, const char*, uint64_t, const uint8_t*,
                                     uint64_t, size_t, int);

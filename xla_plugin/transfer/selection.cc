@@ -41,7 +41,7 @@ Selection::Runs Selection::RunsAt(size_t leaf, const std::vector<int64_t>& origi
   const Spec& offered = offer_->manifest().leaf(leaf);
   const size_t rank = origin.size();
 
-  // The element's index in the wanted tile, and in the offered one that has it.
+  // These hold the element's index in the wanted tile, and in the offered tile that has it.
   std::array<int64_t, kMaxRank> index;
   std::array<int64_t, kMaxRank> within;
   int64_t element = offset / wanted.item_bytes;
@@ -61,7 +61,7 @@ Selection::Runs Selection::RunsAt(size_t leaf, const std::vector<int64_t>& origi
 
   const std::byte* data = shard.data;
   for (size_t dim = 0; dim < rank; ++dim) data += within[dim] * shard.strides[dim];
-  // The run takes in one dimension after another, for as long as it has all of each.
+  // The run grows over one dimension after another, for as long as it covers each entirely.
   Runs runs;
   int64_t bytes = wanted.item_bytes;
   const int64_t skipped = offset % wanted.item_bytes;

@@ -33,12 +33,12 @@ class Selection {
     int64_t stride = 0;
   };
 
-  // From a byte of the tile at `origin` on.
+  // Returns the next runs, from byte `offset` of the wanted tile at `origin` on.
   Runs RunsAt(size_t leaf, const std::vector<int64_t>& origin, int64_t offset) const;
 
   std::shared_ptr<const Offer> offer_;
   Manifest wanted_;
-  // Of each leaf, and then the end.
+  // The offset at which each leaf starts, followed by the total size.
   std::vector<int64_t> starts_ = {0};
 };
 

@@ -18,7 +18,7 @@ Selection Select(const Manifest& offered, const Manifest& wanted) {
   return {offer, wanted};
 }
 
-// An element at a time.
+// Computes the wanted values one element at a time.
 Ints Expected(const Spec& wanted) {
   Ints values;
   for (const int64_t tile : wanted.tiles) {

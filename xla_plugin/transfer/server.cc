@@ -23,7 +23,7 @@ Server::Server(Options options)
   listeners_.push_back(Socket::Listen(options_.endpoint));
   port_ = listeners_[0].port();
   if (options_.local) {
-    Catch([this] {  // Where the system forbids it, TCP does.
+    Catch([this] {  // If the system forbids Unix sockets, peers use TCP.
       const uint64_t name = RandomNumber();
       listeners_.push_back(Socket::Listen({.host = "", .local_socket = name}));
       local_socket_ = name;
@@ -38,7 +38,7 @@ void Server::Close() {
     is_closed_ = true;
     offers_->wakeup().Signal();
     thread_.join();
-    // A forked child may have these too, and would keep them listening.
+    // A forked child may share the listeners, and would keep them open.
     for (const Socket& listener : listeners_) listener.Shutdown();
     listeners_.clear();
   });

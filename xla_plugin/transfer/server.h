@@ -22,12 +22,12 @@ class Server {
   struct Options {
     Endpoint endpoint;
     Secret secret;
-    // Whether to offer processes of this machine a faster way than TCP.
+    // Whether to also listen on a Unix socket, which is faster than TCP within this machine.
     bool local = true;
     Limits limits = {};
   };
 
-  // This takes a moment if the secret is a typed one.
+  // Starts listening. A typed secret makes this take a moment, since it has to be stretched.
   explicit Server(Options options);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;

@@ -242,7 +242,7 @@ TEST_F(BadServerTest, OneThatSendsTheWrongAmountOrConfirmsEarly) {
   }
 }
 
-// As a container's policy might. It holds for this thread and for those that it starts.
+// Forbids a system call for this thread and those that it starts, as a container's policy might.
 bool Forbid(uint32_t call) {
   std::array<sock_filter, 4> rules = {{
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),

@@ -1,4 +1,4 @@
-// What the tests of servers and peers share.
+// Helpers for the tests of servers and peers.
 
 #ifndef XLA_PLUGIN_TRANSFER_SERVER_TESTING_H_
 #define XLA_PLUGIN_TRANSFER_SERVER_TESTING_H_
@@ -75,7 +75,7 @@ Message ExpectPlain(const Socket& socket) {
   return Decode<Message>(ReadFrame(socket, nullptr, nullptr));
 }
 
-// A client or a server that a test plays by hand.
+// A client or a server that a test drives frame by frame.
 struct ManualEndpoint {
   static ManualEndpoint Dial(uint16_t port, bool is_stream) {
     const auto key_for = [](const Salt& salt) { return kSecret.KeyFor(salt); };

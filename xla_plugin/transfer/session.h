@@ -22,7 +22,7 @@ struct Session {
     return ReadFrame(*socket, &incoming, check_cancelled);
   }
 
-  // Tells the peer why the connection ends, if that takes no waiting.
+  // Tells the peer why the connection ends, if that can be done without blocking.
   void TrySendFailure(const Status& error);
 
   std::shared_ptr<const Socket> socket;

@@ -25,7 +25,7 @@ constexpr int kFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 struct Address {
   explicit Address(const Endpoint& endpoint) {
     if (endpoint.host.empty()) {
-      // A name that starts with a zero is no file, and lives only as long as its socket.
+      // A name that starts with a zero byte is abstract: it lives only as long as its socket.
       const std::string name = StrCat('\0', "pocketpod-transfer-", std::hex, endpoint.local_socket);
       auto& local = reinterpret_cast<sockaddr_un&>(storage);
       local.sun_family = AF_UNIX;
@@ -49,7 +49,7 @@ struct Address {
   socklen_t size = 0;
 };
 
-// Each of these only makes things better, so a refusal is no error.
+// Sets a socket option. None of them is essential, so failures are ignored.
 void Set(int fd, int level, int option, int value) {
   setsockopt(fd, level, option, &value, sizeof(value));
 }

@@ -1,4 +1,4 @@
-// Sockets that never block without asking whether to go on. All failures are thrown as Errors.
+// Sockets whose waits can all be cancelled. All failures are thrown as Errors.
 
 #ifndef XLA_PLUGIN_TRANSFER_SOCKET_H_
 #define XLA_PLUGIN_TRANSFER_SOCKET_H_
@@ -20,17 +20,17 @@
 
 namespace pocketpod::transfer {
 
-// Called every few milliseconds during a wait, and throws to end it. A wait without one ends only
-// when its socket is shut down.
+// A wait calls this every few milliseconds, and it throws to end the wait. A wait without one ends
+// only when its socket is shut down.
 using CancellationCheck = std::function<void()>;
 
-// For the `errno` that `call` has just left.
+// Returns an Error for the `errno` that `call` has just set.
 Error SystemError(std::string_view call);
 
-// The argument of `poll`.
+// Returns the timeout argument for `poll`.
 int MillisecondsUntil(Deadline deadline);
 
-// A thread that leaves signals to the user's threads, and that a broken pipe does not kill.
+// Starts a thread that leaves signals to the user's threads, and that SIGPIPE does not kill.
 std::jthread StartThread(std::function<void()> work);
 
 class Descriptor {
@@ -49,7 +49,7 @@ class Descriptor {
   int fd_;
 };
 
-// Ends another thread's `poll`.
+// An eventfd that wakes another thread from its `poll`.
 class WakeupFd {
  public:
   WakeupFd();
@@ -63,7 +63,7 @@ class WakeupFd {
 };
 
 struct Endpoint {
-  // In digits. If it is empty, the endpoint is a socket of this machine, named by `local_socket`.
+  // A numeric IP address. If it is empty, the endpoint is the Unix socket named by `local_socket`.
   std::string host;
   uint16_t port = 0;
   uint64_t local_socket = 0;
@@ -80,16 +80,16 @@ class Socket {
   // Returns the effective user that a local socket's other end had when it connected or listened.
   uid_t peer_user() const;
 
-  // Nothing if no connection is waiting.
+  // Returns the next connection, or nothing if none is waiting.
   std::optional<Socket> TryAccept() const;
 
-  // These move what they can at once, which may be nothing. Reading throws at the stream's end.
+  // These move what they can without blocking, and return the count. TryRead throws at end of file.
   size_t TryRead(std::span<iovec> parts) const;
   size_t TryWrite(std::string_view bytes) const;
 
-  // `events` are those of `poll`.
+  // Waits for any of `events`, which are as for `poll`.
   void Await(int16_t events, const CancellationCheck& check_cancelled) const;
-  // Calls `progress` whenever something has arrived.
+  // Fills `parts`, and calls `progress` whenever some bytes have arrived.
   void Read(std::span<iovec> parts, const CancellationCheck& check_cancelled,
             const std::function<void()>& progress = nullptr) const;
   void Write(std::string_view bytes, const CancellationCheck& check_cancelled) const;

@@ -33,7 +33,7 @@ void StreamPool::Work() {
 
     if (!Catch(job.check_cancelled).ok()) continue;
     const Status status = Catch([&] { Run(job, stream); });
-    if (!status.ok()) stream.reset();  // It is somewhere in the middle of the bytes.
+    if (!status.ok()) stream.reset();  // The stream may be in the middle of a range.
     job.done(status);
   }
 }

@@ -24,7 +24,7 @@ class StreamPool {
   struct Job {
     Fetch range;
     std::shared_ptr<const Destination> destination;
-    // Throws once the bytes are no longer wanted, which it must soon after the pool's end is near.
+    // Throws once the bytes are no longer wanted, and must do so promptly when the pool is closing.
     CancellationCheck check_cancelled;
     std::function<void()> progress;
     std::function<void(const Status&)> done;
@@ -50,7 +50,7 @@ class StreamPool {
   std::deque<Job> jobs_;
   size_t idle_ = 0;
   bool is_ending_ = false;
-  std::vector<std::jthread> threads_;  // Last, so that they are joined first.
+  std::vector<std::jthread> threads_;  // Declared last, so that the threads are joined first.
 };
 
 }  // namespace pocketpod::transfer

@@ -58,7 +58,7 @@ void StreamWriter::Splice(std::string_view& run, const CancellationCheck& check_
       in_pipe -= sent;
     } else if (sent < 0 && errno == EAGAIN) {
       socket_.Await(POLLOUT, check_cancelled);
-    } else {  // If it is the connection that failed, a plain write says so.
+    } else {  // If the connection itself has failed, the plain write that follows reports it.
       into_pipe_ = Descriptor();
       out_of_pipe_ = Descriptor();
     }

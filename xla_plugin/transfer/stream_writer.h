@@ -12,9 +12,9 @@ namespace pocketpod::transfer {
 
 // Writes ranges of selections to one socket. Short runs are gathered into a buffer first.
 //
-// The pages of a long run are lent to the kernel and not copied, so a reader on this machine copies
-// straight out of the array. But it gets the pages as they are by then, and must ask afterwards
-// whether they were still held.
+// The pages of a long run are spliced and not copied, so a reader on this machine copies straight
+// out of the array. But it gets the pages as they are by then, and must have the server confirm
+// afterwards that they were still held.
 class StreamWriter {
  public:
   explicit StreamWriter(const Socket& socket);
@@ -23,12 +23,12 @@ class StreamWriter {
              const CancellationCheck& check_cancelled);
 
  private:
-  // Takes from `run` what it has sent, which is not all if the system forbids lending.
+  // Sends `run` without a copy and removes what was sent. Some is left if the system forbids that.
   void Splice(std::string_view& run, const CancellationCheck& check_cancelled);
 
   const Socket& socket_;
   std::string gathered_;
-  // The ends of the pipe that lent pages go through, if there is one.
+  // The ends of the pipe that spliced pages go through, if there is one.
   Descriptor into_pipe_;
   Descriptor out_of_pipe_;
 };

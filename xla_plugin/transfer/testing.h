@@ -16,7 +16,7 @@ namespace pocketpod::transfer {
 using Dims = std::vector<int64_t>;
 using Ints = std::vector<int32_t>;
 
-// One leaf of int32, with all of its tiles.
+// Returns a manifest of one int32 leaf, with all of its tiles.
 inline Manifest OneLeaf(const Dims& dims, const Dims& tile_dims) {
   Spec spec = {"int32", 4, dims, tile_dims, {}};
   spec.tiles.resize(spec.tile_count());
@@ -30,7 +30,7 @@ inline Ints Counting(size_t size) {
   return values;
 }
 
-// Gives an offer of one leaf windows onto a row-major array that counts from zero.
+// Fills an offer of one leaf with views of a row-major array that counts from zero.
 inline std::weak_ptr<const Ints> ProvideCounting(Offer& offer) {
   const Spec& spec = offer.manifest().leaf(0);
   const auto values =

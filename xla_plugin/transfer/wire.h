@@ -22,7 +22,7 @@ namespace pocketpod::transfer {
 
 inline constexpr uint16_t kProtocolVersion = 2;
 inline constexpr size_t kFrameHeaderBytes = 12;
-// For every frame but those of an authenticated control connection.
+// The size limit of every frame but those of an authenticated control connection.
 inline constexpr size_t kSmallFrameBytes = 8192;
 
 // NOLINTNEXTLINE(performance-enum-size): it has this size on the wire.
@@ -40,7 +40,7 @@ enum class Type : uint16_t {
   kCancel,
   kFetch,
   kData,
-  // Between the hosts of a job; see hosts/messages.h.
+  // The rest pass between the hosts of a job; see hosts/messages.h.
   kJoined,
   kArrived,
   kLeaving,
@@ -59,7 +59,7 @@ std::string WithTags(std::string_view frame, Authenticator& authenticator);
 
 // Cuts a stream of bytes into frames. It holds only what has really arrived, and throws as soon as
 // it has seen a wrong tag, or a header that is not ours, is of another version, or announces too
-// much. It is of no use after that.
+// much. The parser cannot be used after it has thrown.
 class FrameParser {
  public:
   // Frames have tags if there is an `authenticator`, which must outlive the parser.
@@ -71,7 +71,7 @@ class FrameParser {
   void Feed(std::string_view bytes);
   std::optional<Frame> Next();
 
-  // After Next has given nothing: how many more bytes to feed before it can go on.
+  // Returns how many more bytes the parser needs, once Next has returned nothing.
   size_t missing() const;
 
  private:
@@ -80,7 +80,7 @@ class FrameParser {
     size_t body_bytes;
   };
 
-  // Takes the next header or body and checks its tag, or gives nothing if it has not all come.
+  // Takes the next header or body and checks its tag. Returns nothing if it is incomplete.
   std::optional<std::string_view> TakePart(size_t bytes);
   std::optional<Announced> TakeHeader();
 
@@ -92,7 +92,7 @@ class FrameParser {
   std::optional<Announced> announced_;  // This is set between a header and its body.
 };
 
-// Each message lists its fields in their order on the wire. An `id` is the puller's for one pull.
+// Each message lists its fields in their order on the wire. The puller gives each pull an `id`.
 
 struct Greeting {
   static constexpr Type kType = Type::kGreeting;
@@ -119,13 +119,13 @@ struct Welcome {
 
 struct Failure {
   static constexpr Type kType = Type::kFailure;
-  uint64_t id = 0;  // Zero for the whole connection.
+  uint64_t id = 0;  // Zero means that the whole connection has failed.
   uint8_t code = 0;
   std::string message;
   static auto Fields(auto& m) { return std::tie(m.id, m.code, m.message); }
 
   static Failure Of(uint64_t id, const Status& status);
-  // An error, and fit to print, whatever the peer sent.
+  // Returns a status that is an error and is fit to print, whatever the peer sent.
   Status status() const;
 };
 
@@ -133,7 +133,7 @@ struct PullRequest {
   static constexpr Type kType = Type::kPull;
   uint64_t id = 0;
   uint64_t uuid = 0;
-  uint64_t timeout_ms = 0;  // Zero for none.
+  uint64_t timeout_ms = 0;  // Zero means no timeout.
   Manifest manifest;
   static auto Fields(auto& m) { return std::tie(m.id, m.uuid, m.timeout_ms, m.manifest); }
 };
@@ -171,7 +171,7 @@ struct Fetch {
   static auto Fields(auto& m) { return std::tie(m.ticket, m.offset, m.length); }
 };
 
-// The bytes that were fetched follow this frame bare.
+// The fetched bytes follow this frame, without framing or tags.
 struct Data {
   static constexpr Type kType = Type::kData;
   static auto Fields(auto& /*m*/) { return std::tie(); }
@@ -225,7 +225,7 @@ void Get(std::string_view& in, T& value) {
   if constexpr (Plain<T>) {
     Take(in, sizeof(T)).copy(reinterpret_cast<char*>(&value), sizeof(T));
   } else if constexpr (List<T>) {
-    // Nothing is allocated on the word of a count, only for bytes that are there.
+    // The count is not trusted: memory is allocated only for bytes that have arrived.
     uint32_t count = 0;
     Get(in, count);
     if constexpr (std::integral<typename T::value_type>) {
@@ -253,7 +253,7 @@ std::string Encode(const Message& message) {
   return frame;
 }
 
-// Throws if `frame` is any other message. If it is a Failure, that is the error.
+// Decodes `frame`. Throws if it is another message, with the peer's error if it is a Failure.
 template <typename Message>
 Message Decode(const Frame& frame) {
   if constexpr (Message::kType != Type::kFailure) {
