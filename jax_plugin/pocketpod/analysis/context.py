@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pocketpod.analysis import graph, scopes, sources
 from pocketpod.analysis.estimate import Estimate
 from pocketpod.analysis.graph import Op, Value
-from pocketpod.analysis.scalars import Scalars
+from pocketpod.analysis.scalars import ScalarEvaluator
 from pocketpod.analysis.scopes import Scope
 from pocketpod.topology import Topology
 
-_MOST_OPS_LOOKED_AT = 32
+_MAX_OPS_SEARCHED = 32
 
 
 class AnalysisContext:
@@ -29,17 +29,17 @@ class AnalysisContext:
         self.hbm_bytes = limit_bytes or pod.hbm_bytes_per_device
         """What sizes are held against, also where nothing enforces it."""
         self.view = estimate.view.proto()
-        self.scalars = Scalars(len(self.device_ids))
-        self.entry = scopes.unfold(graph.read(self.view), self.scalars)
+        self.scalars = ScalarEvaluator(len(self.device_ids))
+        self.entry = scopes.build(graph.read(self.view), self.scalars)
         self._called_at = called_at
 
     @functools.cached_property
     def line(self) -> str:
         """One that stands for the whole program."""
-        lines = (self.own_line(op) for op in self.entry.block.ops)
+        lines = (self.line_of_op(op) for op in self.entry.block.ops)
         return self._called_at or next(filter(None, lines), "")
 
-    def own_line(self, op: Op) -> str:
+    def line_of_op(self, op: Op) -> str:
         return sources.line_of(op.instruction, self.view)
 
     def line_near(self, value: Value, scope: Scope) -> str:
@@ -47,8 +47,8 @@ class AnalysisContext:
 
         What a scan slices out for one layer has the scan's line, which says less than the use's.
         """
-        vague = self.own_line(scope.loop) if scope.loop else ""
-        lines = (self.own_line(op) for op in _neighbours(value, scope))
+        vague = self.line_of_op(scope.loop) if scope.loop else ""
+        lines = (self.line_of_op(op) for op in _neighbours(value, scope))
         return next((line for line in lines if line not in ("", vague)), vague or self.line)
 
 
@@ -56,5 +56,5 @@ def _neighbours(value: Value, scope: Scope) -> Iterator[Op]:
     ops = [value.op] if value.op else [*filter(None, scope.users[value])]
     for op in ops:
         yield op
-        if len(ops) < _MOST_OPS_LOOKED_AT:
+        if len(ops) < _MAX_OPS_SEARCHED:
             ops += (user for result in op.results for user in scope.users[result] if user)

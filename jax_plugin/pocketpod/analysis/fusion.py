@@ -10,13 +10,13 @@ import dataclasses
 
 from pocketpod.analysis.graph import Block, Op, Value
 
-PRODUCTS = frozenset(("convolution", "dot", "ragged-dot"))
+DOTS = frozenset(("convolution", "dot", "ragged-dot"))
 _RESHAPES = frozenset(("bitcast", "reshape"))
-_RESTATEMENTS = _RESHAPES | {"convert", "transpose"}
-_SOURCES = frozenset(("broadcast", "constant", "iota"))
+_DOT_EPILOGUES = _RESHAPES | {"convert", "transpose"}
+_GENERATORS = frozenset(("broadcast", "constant", "iota"))
 _SLICES = frozenset(("dynamic-slice", "slice"))
 _MOVES = _SLICES | {"concatenate", "pad", "reverse", "transpose"}
-_LAST_IN_A_FUSION = PRODUCTS | {"dynamic-update-slice", "reduce", "reduce-window", "to-host"}
+_LAST_IN_A_FUSION = DOTS | {"dynamic-update-slice", "reduce", "reduce-window", "to-host"}
 _UNFUSED = frozenset(
     """add-dependency after-all all-gather all-reduce all-to-all cholesky
     collective-broadcast collective-permute conditional custom-call fft gather kernel
@@ -24,10 +24,10 @@ _UNFUSED = frozenset(
     select-and-scatter sort to-device topk triangular-solve while""".split()  # noqa: SIM905
 )
 # Whatever else XLA has, or gets, is elementwise.
-_NOT_ELEMENTWISE = _SOURCES | _MOVES | _LAST_IN_A_FUSION | _UNFUSED
+_NOT_ELEMENTWISE = _GENERATORS | _MOVES | _LAST_IN_A_FUSION | _UNFUSED
 
 # Keeps the work linear in the program's size. The compiler has such a limit for its own sake.
-_MOST_REPEATS = 8
+_MAX_DUPLICATES = 8
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -49,8 +49,8 @@ class Step:
 
 def steps(block: Block) -> list[Step]:
     """In the block's order."""
-    fusions = _Fusions(block)
-    return [fusions.step(op) for op in block.ops if op in fusions.stored]
+    planner = _FusionPlanner(block)
+    return [planner.step(op) for op in block.ops if op in planner.stored]
 
 
 def updated_operands(op: Op) -> range:
@@ -61,11 +61,11 @@ def updated_operands(op: Op) -> range:
     return range(min(len(op.results), len(op.operands)) if op.kind in in_place else 0)
 
 
-class _Fusions:
+class _FusionPlanner:
     def __init__(self, block: Block) -> None:
         self.stored = {value.op for value in block.results}
         self._cheap = self._find_cheap(block.ops)
-        self._separate_products(block.ops)
+        self._separate_dots(block.ops)
         self._choose(block.ops)
 
     def _find_cheap(self, ops: list[Op]) -> dict[Op | None, set[Value]]:
@@ -75,7 +75,7 @@ class _Fusions:
             size = max(value.shape.size for value in op.results)
             large = (v for v in op.operands if v.shape.size >= size or op.kind in _MOVES)
             reads = {read for value in large for read in cheap.get(value.op, (value,))}
-            if op.kind in _SOURCES:
+            if op.kind in _GENERATORS:
                 reads = set()
             elif op.kind in _MOVES and reads:
                 reads = {op.results[0]}  # The same array at another offset is another read.
@@ -83,15 +83,15 @@ class _Fusions:
                 cheap[op] = reads
         return cheap
 
-    def _separate_products(self, ops: list[Op]) -> None:
+    def _separate_dots(self, ops: list[Op]) -> None:
         """A sum of many products is a chain of fusions, each of which adds one."""
-        products: set[Op | None] = set()
+        dots: set[Op | None] = set()
         sums: set[Op | None] = set()
         for op in ops:
             sources = {value.op for value in op.operands}
-            if op.kind in PRODUCTS or (op.kind in _RESTATEMENTS and sources <= products):
-                products.add(op)
-            elif op.kind == "add" and not sources.isdisjoint(products):
+            if op.kind in DOTS or (op.kind in _DOT_EPILOGUES and sources <= dots):
+                dots.add(op)
+            elif op.kind == "add" and not sources.isdisjoint(dots):
                 self.stored |= sources & sums
                 sums.add(op)
             elif op.kind == "add" and sources <= sums:
@@ -100,27 +100,27 @@ class _Fusions:
 
     def _choose(self, ops: list[Op]) -> None:
         # For each op, the stored ones that it is computed in.
-        homes: dict[Op | None, set[Op]] = collections.defaultdict(set)
+        consumers: dict[Op | None, set[Op]] = collections.defaultdict(set)
         # And at how many other offsets than their own they read it.
         moves: collections.Counter[Op | None] = collections.Counter()
-        with_product: set[Op] = set()
+        with_dot: set[Op] = set()
         for op in reversed(ops):
-            own = homes.pop(op, set())
-            if op.kind in PRODUCTS:
-                if op in self.stored or len(own) != 1 or own <= with_product or moves[op] > 1:
+            own = consumers.pop(op, set())
+            if op.kind in DOTS:
+                if op in self.stored or len(own) != 1 or own <= with_dot or moves[op] > 1:
                     self.stored.add(op)
-                with_product.update((op,) if op in self.stored else own)
-            elif op.kind not in _SOURCES:
+                with_dot.update((op,) if op in self.stored else own)
+            elif op.kind not in _GENERATORS:
                 repeats = max(len(own), moves[op])
-                if not _is_fusible(op) or repeats > (_MOST_REPEATS if op in self._cheap else 1):
+                if not _is_fusible(op) or repeats > (_MAX_DUPLICATES if op in self._cheap else 1):
                     self.stored.add(op)
 
             if op in self.stored:
-                own = own | {op} if op.kind in _SOURCES else {op}
+                own = own | {op} if op.kind in _GENERATORS else {op}
             offsets = max(op.kind in _MOVES, 0 if op in self.stored else moves[op])
             for position, value in enumerate(op.operands):
-                if _can_take(op, position):
-                    homes[value.op] |= own
+                if _can_fuse_operand(op, position):
+                    consumers[value.op] |= own
                     moves[value.op] = max(moves[value.op] + (op.kind in _MOVES), offsets)
                 else:
                     self.stored.add(value.op)
@@ -137,15 +137,15 @@ class _Fusions:
             op, is_aligned = pending.pop()
             is_aligned &= op.kind not in _NOT_ELEMENTWISE
             for position, value in enumerate(op.operands):
-                is_fresh = _is_generated(value) and _can_take(op, position)
+                is_fresh = _is_generated(value) and _can_fuse_operand(op, position)
                 if value.op is None or (value.op in self.stored and not is_fresh):
                     inputs[value] = inputs.get(value, True) and is_aligned
                     is_partial = position == 0 and (op.kind in _SLICES or op.kind == "gather")
                     part = (op.results[0] if is_partial else value).shape.bytes_on_chip
                     read[value] = max(read.get(value, 0), part)
-                elif (way := (value.op, is_aligned)) not in seen:
-                    seen.add(way)
-                    pending.append(way)
+                elif (visit := (value.op, is_aligned)) not in seen:
+                    seen.add(visit)
+                    pending.append(visit)
                     fused[value.op] = None
         overwritable = [value for value, is_aligned in inputs.items() if is_aligned]
         is_view = all(op.kind in _RESHAPES for op in fused)
@@ -159,10 +159,10 @@ def _is_fusible(op: Op) -> bool:
 
 
 def _is_generated(value: Value) -> bool:
-    return value.op is not None and value.op.kind in _SOURCES
+    return value.op is not None and value.op.kind in _GENERATORS
 
 
-def _can_take(op: Op, position: int) -> bool:
+def _can_fuse_operand(op: Op, position: int) -> bool:
     """Whether `op` can compute that operand itself. One that it overwrites has to be generated."""
     if position in updated_operands(op):
         return _is_generated(op.operands[position])

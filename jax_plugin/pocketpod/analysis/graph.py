@@ -9,7 +9,7 @@ from pocketpod import hlo
 
 _INLINED = frozenset(("call", "fusion"))
 _CUSTOM_KINDS = {"MoveToHost": "to-host", "MoveToDevice": "to-device", hlo.KERNEL: "kernel"}
-_ROUNDS = 4
+_THREEFRY_ROUNDS = 4
 """In each step of Threefry's loop. Larger arrays than that in it are the data."""
 
 
@@ -44,7 +44,7 @@ class Block:
     """Each comes after those that it depends on."""
     results: list[Value]
 
-    def passes_on(self, position: int) -> bool:
+    def is_invariant(self, position: int) -> bool:
         """For a loop's body: whether that part of the state never changes."""
         return self.results[position] is self.parameters[position]
 
@@ -62,7 +62,7 @@ def read(module: hlo.Message) -> Block:
 class _Reader:
     def __init__(self, module: hlo.Message) -> None:
         self._computations = {computation.id: computation for computation in module.computations}
-        self._image_axes = _image_axes(module)
+        self._convolution_axes = _convolution_axes(module)
 
     def block(self, computation_id: int) -> Block:
         computation = self._computations[computation_id]
@@ -77,7 +77,7 @@ class _Reader:
         trees: dict[int, _Tree] = {}
         for instruction in computation.instructions:
             opcode = instruction.opcode
-            operands = [trees[_local(i)] for i in instruction.operand_ids]
+            operands = [trees[_local_id(i)] for i in instruction.operand_ids]
             if opcode == "parameter":
                 tree = arguments[instruction.parameter_number]
             elif opcode == "copy":  # What is left of a sharding constraint.
@@ -94,8 +94,8 @@ class _Reader:
                 op = Op(kind, instruction, [*_leaves(tuple(operands))])
                 tree = self._complete(op, instruction)
                 ops.append(op)
-            trees[_local(instruction.id)] = tree
-        return trees[_local(computation.root_id)]
+            trees[_local_id(instruction.id)] = tree
+        return trees[_local_id(computation.root_id)]
 
     def _complete(self, op: Op, instruction: hlo.Message) -> _Tree:
         tree = _values(instruction.shape, instruction, op)
@@ -104,13 +104,13 @@ class _Reader:
             if op.kind != "custom-call" and not value.shape.is_row_major:
                 # Such as a transpose's, which only says how a CPU could avoid the copy.
                 value.shape = value.shape.row_major()
-            if axes := self._image_axes.get(value.shape.dims):
+            if axes := self._convolution_axes.get(value.shape.dims):
                 value.shape = _tiled_along(value.shape, *axes)
         if op.kind == "kernel":
             _put_aliases_first(op)
         if op.kind in ("while", "conditional"):
             op.blocks = [*map(self.block, instruction.called_computation_ids)]
-        if op.kind == "while" and _is_hash(op.blocks[0]):
+        if op.kind == "while" and _is_threefry(op.blocks[0]):
             op.kind, op.blocks = "hash", ()
         return tree
 
@@ -125,7 +125,7 @@ def _put_aliases_first(kernel: Op) -> None:
         values[:] = [values[i] for i in dict.fromkeys([*first, *range(len(values))])]
 
 
-def _image_axes(module: hlo.Message) -> dict[tuple[int, ...], tuple[int, int]]:
+def _convolution_axes(module: hlo.Message) -> dict[tuple[int, ...], tuple[int, int]]:
     """The batch and the feature dimension of the arrays that convolutions make.
 
     A TPU tiles those two, however much that pads. Its layouts spread along elementwise ops, which
@@ -149,10 +149,12 @@ def _tiled_along(shape: hlo.Shape, *pair: int) -> hlo.Shape:
     return min(layouts, key=lambda each: each.bytes_on_chip)
 
 
-def _is_hash(body: Block) -> bool:
+def _is_threefry(body: Block) -> bool:
     """For a CPU, JAX writes the rounds of its random numbers as a loop, and for a TPU in full."""
     arrays = [op for op in body.ops if op.kind not in ("broadcast", "constant")]
-    kinds = {op.kind for op in arrays if any(each.shape.size > _ROUNDS for each in op.results)}
+    kinds = {
+        op.kind for op in arrays if any(each.shape.size > _THREEFRY_ROUNDS for each in op.results)
+    }
     return kinds == {"add", "or", "shift-left", "shift-right-logical", "xor"}
 
 
@@ -211,6 +213,6 @@ def _blocks(block: Block) -> Iterator[Block]:
             yield from _blocks(inner)
 
 
-def _local(instruction_id: int) -> int:
+def _local_id(instruction_id: int) -> int:
     """An instruction's number in its computation. Some references have the computation's above."""
     return instruction_id & 0xFFFFFFFF

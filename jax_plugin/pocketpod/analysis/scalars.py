@@ -12,7 +12,7 @@ from pocketpod.analysis.graph import Op, Value
 Known = npt.NDArray[np.int64]
 """A row for each device, or one for all. A row has the value's elements."""
 
-_MOST_DEPTH = 64
+_MAX_DEPTH = 64
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "and": operator.and_,
@@ -40,7 +40,7 @@ _COMPARISONS = {
 _MIRRORED = {"GE": "LE", "GT": "LT", "LE": "GE", "LT": "GT"}
 
 
-class Scalars:
+class ScalarEvaluator:
     """Those of one program."""
 
     def __init__(self, devices: int) -> None:
@@ -58,8 +58,8 @@ class Scalars:
             value = self._outer[value]
         if value not in self._known:
             is_integer = value.shape.element_type[0] in "su" or value.shape.element_type == "pred"
-            is_small = value.shape.size <= max(self._devices, _MOST_DEPTH)
-            if value.op is None or not is_integer or not is_small or depth > _MOST_DEPTH:
+            is_small = value.shape.size <= max(self._devices, _MAX_DEPTH)
+            if value.op is None or not is_integer or not is_small or depth > _MAX_DEPTH:
                 return None
             with np.errstate(all="ignore"):
                 self._known[value] = self._compute(value.op, depth + 1)
@@ -88,7 +88,7 @@ class Scalars:
         rule = _ELEMENTWISE.get(op.kind) or _COMPARISONS[op.instruction.comparison_direction]
         return np.asarray(rule(*operands), np.int64)
 
-    def trips(self, loop: Op) -> int | None:
+    def trip_count(self, loop: Op) -> int | None:
         """On the device that makes the most. None unless it steps a counter up to a bound."""
         body, condition = loop.blocks
         test = condition.results[0].op

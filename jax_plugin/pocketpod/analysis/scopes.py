@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from pocketpod.analysis.graph import Block, Op, Value
-from pocketpod.analysis.scalars import Scalars
+from pocketpod.analysis.scalars import ScalarEvaluator
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,11 +46,11 @@ class Scope:
         return self.count * cost(self) + sum(nested)
 
 
-def unfold(entry: Block, scalars: Scalars) -> Scope:
+def build(entry: Block, scalars: ScalarEvaluator) -> Scope:
     return _filled(Scope(entry), scalars)
 
 
-def _filled(scope: Scope, scalars: Scalars) -> Scope:
+def _filled(scope: Scope, scalars: ScalarEvaluator) -> Scope:
     for op in scope.block.ops:
         if op.blocks:
             enter = _enter_loop if op.kind == "while" else _enter_branches
@@ -58,12 +58,12 @@ def _filled(scope: Scope, scalars: Scalars) -> Scope:
     return scope
 
 
-def _enter_loop(outer: Scope, loop: Op, scalars: Scalars) -> list[Scope]:
+def _enter_loop(outer: Scope, loop: Op, scalars: ScalarEvaluator) -> list[Scope]:
     body, condition = loop.blocks
-    steady = [i for i in range(len(loop.operands)) if body.passes_on(i)]
+    steady = [i for i in range(len(loop.operands)) if body.is_invariant(i)]
     for block in loop.blocks:
         scalars.enter({block.parameters[i]: loop.operands[i] for i in steady})
-    trips = scalars.trips(loop)
+    trips = scalars.trip_count(loop)
     if trips is None:
         outer.unknown_loops.append(loop)
         return [Scope(block, outer.count, False, loop) for block in loop.blocks]
@@ -73,7 +73,7 @@ def _enter_loop(outer: Scope, loop: Op, scalars: Scalars) -> list[Scope]:
     ]
 
 
-def _enter_branches(outer: Scope, choice: Op, scalars: Scalars) -> list[Scope]:
+def _enter_branches(outer: Scope, choice: Op, scalars: ScalarEvaluator) -> list[Scope]:
     parameters = [value for block in choice.blocks for value in block.parameters]
     scalars.enter(dict(zip(parameters, choice.operands[1:], strict=True)))
     return [Scope(block, outer.count, outer.is_count_known, outer.loop) for block in choice.blocks]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pocketpod.analysis import findings
 from pocketpod.analysis.context import AnalysisContext
-from pocketpod.analysis.findings import Finding, space, traffic
+from pocketpod.analysis.findings import Finding, hbm, traffic
 from pocketpod.analysis.memory.usage import Memory
 from pocketpod.analysis.scopes import Scope
 from pocketpod.analysis.timing import collectives, work
@@ -56,7 +56,7 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, as for JSON."""
-        data: dict[str, Any] = _plain(self)
+        data: dict[str, Any] = _to_plain_data(self)
         data["memory"]["total_bytes"] = self.memory.total_bytes
         return data | {"fits": self.fits, "step_seconds": [*self.step_seconds], "bound": self.bound}
 
@@ -66,48 +66,50 @@ def routes_of(summary: Summary) -> Mapping[Route, int]:
     return summary._routes
 
 
-def analyze(program: AnalysisContext) -> Summary:
-    entry, pod, found = program.entry, program.pod, collectives.find(program)
+def analyze(context: AnalysisContext) -> Summary:
+    entry, pod, found = context.entry, context.pod, collectives.find(context)
     waits: dict[Scope, float] = collections.defaultdict(float)
     routes: collections.Counter[Route] = collections.Counter()
     for each in found:
         waits[each.scope] += each.collective.seconds
         routes[each.route] += each.passes * each.collective.total_bytes
-    rates, sharers = pod.chip.rates, pod.chip.devices_per_chip
+    rates, devices_per_chip = pod.chip.rates, pod.chip.devices_per_chip
     hbm_traffic = int(entry.total(work.hbm_bytes))
     loops = (loop for scope in entry.walk() for loop in scope.unknown_loops)
     return Summary(
-        name=program.estimate.name,
+        name=context.estimate.name,
         pod=pod.title,
-        devices=len(program.device_ids),
-        memory=program.memory,
+        devices=len(context.device_ids),
+        memory=context.memory,
         flops=int(entry.total(work.flops)),
         hbm_traffic_bytes=hbm_traffic,
         seconds={
-            "compute": entry.total(work.bfloat16_flops) * sharers / rates.bfloat16_flops,
-            "memory": hbm_traffic * sharers / rates.hbm_bytes,
+            "compute": entry.total(work.bfloat16_flops) * devices_per_chip / rates.bfloat16_flops,
+            "memory": hbm_traffic * devices_per_chip / rates.hbm_bytes,
             "network": entry.total(waits.__getitem__),
         },
         collectives=tuple(each.collective for each in found),
-        unknown_loops=tuple(dict.fromkeys(program.own_line(op) or program.line for op in loops)),
+        unknown_loops=tuple(dict.fromkeys(context.line_of_op(op) or context.line for op in loops)),
         findings=findings.ordered(
-            [*space.find(program), *traffic.find(program, found), *_group_warnings(program)]
+            [*hbm.find(context), *traffic.find(context, found), *_group_warnings(context)]
         ),
         _routes=routes,
     )
 
 
-def _group_warnings(program: AnalysisContext) -> Iterator[Finding]:
-    for note in program.estimate.group_warnings:
-        source = f"{note.file}:{note.line}" if note.line else program.line
-        yield Finding("sharding-group", note.message, source, subject=note.message)
+def _group_warnings(context: AnalysisContext) -> Iterator[Finding]:
+    for warning in context.estimate.group_warnings:
+        source = f"{warning.file}:{warning.line}" if warning.line else context.line
+        yield Finding("sharding-group", warning.message, source, subject=warning.message)
 
 
-def _plain(value: Any) -> Any:
+def _to_plain_data(value: Any) -> Any:
     """A group's devices are left out: there may be thousands, for each of many collectives."""
     if dataclasses.is_dataclass(value):
         names = (field.name for field in dataclasses.fields(value))
-        return {n: _plain(getattr(value, n)) for n in names if n not in ("group", "_routes")}
+        return {
+            n: _to_plain_data(getattr(value, n)) for n in names if n not in ("group", "_routes")
+        }
     if isinstance(value, tuple):
-        return [*map(_plain, value)]
+        return [*map(_to_plain_data, value)]
     return dict(value) if isinstance(value, Mapping) else value

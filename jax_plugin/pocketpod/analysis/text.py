@@ -8,7 +8,7 @@ from typing import Any
 
 from pocketpod import _native
 
-_MOST_NAME_CHARACTERS = 60
+_MAX_NAME_CHARACTERS = 60
 # Control characters would reach the terminal, and a path may have bytes that are no UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -82,5 +82,5 @@ def table(buffers: Sequence[Mapping[str, Any]]) -> str:
 
 def shortened(name: str) -> str:
     """Its end says the most."""
-    is_long = len(name) > _MOST_NAME_CHARACTERS
-    return "..." + name[3 - _MOST_NAME_CHARACTERS :] if is_long else name
+    is_long = len(name) > _MAX_NAME_CHARACTERS
+    return "..." + name[3 - _MAX_NAME_CHARACTERS :] if is_long else name

@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
 from pocketpod import hlo
-from pocketpod.compiler.replica_classes import Groups, Indices, indices
+from pocketpod.compiler.replica_classes import Indices, ReplicaGroups, indices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,15 +37,17 @@ class Mesh:
         is_sdy = sdy.AxisRefAttr.isinstance(reference)
         dialect: Any = sdy if is_sdy else stablehlo
         reference = dialect.AxisRefAttr(reference)
-        whole = self.axes[reference.name]
+        full_axis = self.axes[reference.name]
         if reference.sub_axis_info is None:
-            return whole
+            return full_axis
         part = dialect.SubAxisInfoAttr(reference.sub_axis_info)
-        return Axis(part.size, whole.stride * whole.size // (part.pre_size * part.size))
+        return Axis(part.size, full_axis.stride * full_axis.size // (part.pre_size * part.size))
 
-    def groups(self, axes: Iterable[Axis]) -> Groups:
+    def groups(self, axes: Iterable[Axis]) -> ReplicaGroups:
         """Devices that differ only along `axes`, of which the first is the major one."""
-        return Groups(hlo.groups_along(self.devices, ((axis.size, axis.stride) for axis in axes)))
+        return ReplicaGroups(
+            hlo.groups_along(self.devices, ((axis.size, axis.stride) for axis in axes))
+        )
 
 
 class Meshes:
@@ -54,7 +56,7 @@ class Meshes:
     def __init__(self, module: ir.Module, devices: int) -> None:
         self._symbols = ir.SymbolTable(module.operation)
         self._devices = devices
-        self._groups: dict[object, Groups] = {}
+        self._groups: dict[object, ReplicaGroups] = {}
 
     def mesh(self, attribute: Any) -> Mesh:
         if isinstance(attribute, ir.FlatSymbolRefAttr):
@@ -67,23 +69,23 @@ class Meshes:
         ids: Any = [] if mesh.device_ids is None else np.array(mesh.device_ids)
         return Mesh(axes, indices(ids if len(ids) else np.arange(self._devices)))
 
-    def along(self, mesh: Mesh, axes: Sequence[Axis]) -> Groups:
+    def along(self, mesh: Mesh, axes: Sequence[Axis]) -> ReplicaGroups:
         key = (mesh.devices.tobytes(), tuple(axes))
         if key not in self._groups:
             self._groups[key] = mesh.groups(axes)
         return self._groups[key]
 
-    def replica_groups(self, op: ir.Operation) -> Groups:
+    def replica_groups(self, op: ir.Operation) -> ReplicaGroups:
         """Those of a collective, in a program that has one replica."""
         attributes, everyone = op.attributes, np.arange(self._devices)
         if "channel_handle" not in attributes:
-            return Groups(everyone[:, None])
+            return ReplicaGroups(everyone[:, None])
         if op.name != "stablehlo.all_to_all" and "use_global_device_ids" not in attributes:
-            return Groups([everyone])
+            return ReplicaGroups([everyone])
         listed = attributes["replica_groups"]
         if listed not in self._groups:
             if isinstance(listed, ir.DenseElementsAttr):
-                self._groups[listed] = Groups(dense(listed) if len(listed) else [everyone])
+                self._groups[listed] = ReplicaGroups(dense(listed) if len(listed) else [everyone])
             else:
                 by_axes: Any = stablehlo.ReplicaGroupMeshAxesAttr(listed)
                 mesh = self.mesh(by_axes.mesh)

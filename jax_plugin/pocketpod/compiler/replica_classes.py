@@ -25,32 +25,32 @@ class ReplicaClasses:
     key: bytes = dataclasses.field(repr=False)
 
     @classmethod
-    def by(cls, labels: npt.NDArray[Any]) -> Self:
+    def from_labels(cls, labels: npt.NDArray[Any]) -> Self:
         """Devices share a slot if they have the same label."""
         _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
         return cls(indices(np.argsort(np.argsort(first))[inverse]).tobytes())
 
     @classmethod
-    def one(cls, devices: int) -> Self:
-        return cls.by(np.zeros(devices))
+    def replicated(cls, devices: int) -> Self:
+        return cls.from_labels(np.zeros(devices))
 
     @classmethod
-    def each(cls, devices: int) -> Self:
-        return cls.by(np.arange(devices))
+    def varying(cls, devices: int) -> Self:
+        return cls.from_labels(np.arange(devices))
 
     @functools.cached_property
-    def of(self) -> Indices:
+    def class_of(self) -> Indices:
         """Each device's slot."""
         return np.frombuffer(self.key, np.int32)
 
     @functools.cached_property
-    def first(self) -> Indices:
+    def representatives(self) -> Indices:
         """Each slot's first device."""
-        return indices(np.unique(self.of, return_index=True)[1])
+        return indices(np.unique(self.class_of, return_index=True)[1])
 
     @property
     def count(self) -> int:
-        return len(self.first)
+        return len(self.representatives)
 
     def __or__(self, other: "ReplicaClasses") -> "ReplicaClasses":
         """Those of a value that is computed from one of each."""
@@ -64,7 +64,7 @@ class ReplicaClasses:
 
 @functools.lru_cache(maxsize=256)
 def _join(a: ReplicaClasses, b: ReplicaClasses) -> ReplicaClasses:
-    return ReplicaClasses.by(a.of.astype(np.int64) * b.count + b.of)
+    return ReplicaClasses.from_labels(a.class_of.astype(np.int64) * b.count + b.class_of)
 
 
 def _number(items: Iterable[Hashable]) -> Indices:
@@ -73,7 +73,7 @@ def _number(items: Iterable[Hashable]) -> Indices:
     return indices([numbers.setdefault(item, len(numbers)) for item in items])
 
 
-class Groups:
+class ReplicaGroups:
     """The devices of a collective, as a matrix with a row for each group. Short rows end in -1."""
 
     def __init__(self, members: npt.ArrayLike) -> None:
@@ -84,7 +84,7 @@ class Groups:
         """Each device's row."""
         self.position = indices(columns[by_device])
         """Each device's column."""
-        self._distinct: dict[ReplicaClasses, tuple[Indices, ReplicaClasses]] = {}
+        self._deduplicated: dict[ReplicaClasses, tuple[Indices, ReplicaClasses]] = {}
 
     @property
     def size(self) -> int:
@@ -95,10 +95,10 @@ class Groups:
         """The first of each device's group."""
         return indices(self.members[self.group, 0])
 
-    def distinct(self, slots: ReplicaClasses) -> tuple[Indices, ReplicaClasses]:
+    def deduplicate(self, classes: ReplicaClasses) -> tuple[Indices, ReplicaClasses]:
         """One group for each set of groups that hold the same values, and whom each stands for."""
-        if slots not in self._distinct:
-            held = np.where(self.members >= 0, slots.of[self.members], -1)
-            alike = ReplicaClasses.by(_number(row.tobytes() for row in held)[self.group])
-            self._distinct[slots] = self.members[self.group[alike.first]], alike
-        return self._distinct[slots]
+        if classes not in self._deduplicated:
+            held = np.where(self.members >= 0, classes.class_of[self.members], -1)
+            alike = ReplicaClasses.from_labels(_number(row.tobytes() for row in held)[self.group])
+            self._deduplicated[classes] = self.members[self.group[alike.representatives]], alike
+        return self._deduplicated[classes]

@@ -34,18 +34,18 @@ class Catalog:
     def number_of(self, key: str) -> int | None:
         return self._numbers.get(key)
 
-    def add(self, key: str, program: AnalysisContext, *, is_users: bool) -> int:
-        analysis = summary.analyze(program)
-        if not is_users:  # Nobody can donate to `x + 1`.
+    def add(self, key: str, context: AnalysisContext, *, is_user_code: bool) -> int:
+        analysis = summary.analyze(context)
+        if not is_user_code:  # Nobody can donate to `x + 1`.
             kept = tuple(each for each in analysis.findings if each.code != "not-donated")
             analysis = dataclasses.replace(analysis, findings=kept)
         routes = summary.routes_of(analysis).items()
         self._entries.append(
             _Entry(
-                analysis.to_dict() | {"id": key, "source": program.line},
+                analysis.to_dict() | {"id": key, "source": context.line},
                 analysis.findings,
-                program.pod,
-                [(self._shared(route.loads), sent) for route, sent in routes],
+                context.pod,
+                [(self._intern(route.loads), sent) for route, sent in routes],
                 sum(route.dcn_bytes * sent for route, sent in routes),
             )
         )
@@ -58,11 +58,13 @@ class Catalog:
         return self._entries[number].findings
 
     def programs(self, calls: Sequence[int]) -> list[Document]:
-        return [entry.data | {"calls": count} for entry, count in self._with(calls)]
+        return [entry.data | {"calls": count} for entry, count in self._with_call_counts(calls)]
 
     def links(self, calls: Sequence[int], pod: Topology) -> Document:
         """The loads of all calls on `pod`. If they sent nothing, one call's that was not made."""
-        senders = [(entry, count) for entry, count in self._with(calls) if entry.payloads]
+        senders = [
+            (entry, count) for entry, count in self._with_call_counts(calls) if entry.payloads
+        ]
         made = [
             (entry, count) for entry, count in senders if count and entry.pod.title == pod.title
         ]
@@ -71,10 +73,10 @@ class Catalog:
         entry = max((e for e, _ in senders), key=lambda each: each.data["seconds"]["network"])
         return _links([(entry, 1)], entry.pod) | {"program": entry.data["name"]}
 
-    def _with(self, calls: Sequence[int]) -> list[tuple[_Entry, int]]:
+    def _with_call_counts(self, calls: Sequence[int]) -> list[tuple[_Entry, int]]:
         return [(each, calls[i] if i < len(calls) else 0) for i, each in enumerate(self._entries)]
 
-    def _shared(self, loads: Array) -> Array:
+    def _intern(self, loads: Array) -> Array:
         return self._loads.setdefault((loads.shape, loads.tobytes()), loads)
 
 

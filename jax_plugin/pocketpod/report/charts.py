@@ -12,7 +12,7 @@ SHADES = 6
 """Of a link that carries anything. One that does not has the shade 0."""
 
 # A limit that is further above the peak than this would leave the curve flat on the floor.
-_MOST_HEADROOM = 4
+_MAX_HEADROOM = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Slice:
 
 def curve(samples: Sequence[int], limit: int | None) -> Curve:
     peak = max(samples, default=0)
-    is_limit_shown = limit is not None and limit <= _MOST_HEADROOM * peak
+    is_limit_shown = limit is not None and limit <= _MAX_HEADROOM * peak
     top = max(peak, limit or 0) if is_limit_shown else peak
 
     def y(size: int) -> float:

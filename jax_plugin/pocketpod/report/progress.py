@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from pocketpod.analysis.text import printable
 
-_PATIENCE_SECONDS = 2.0
+_DELAY_SECONDS = 2.0
 _STDERR = 2
 _ERASE_REST, _ERASE_ALL = "\x1b[K", "\x1b[2K"
 
@@ -19,7 +19,7 @@ def shown(activity: str) -> Iterator[None]:
     has_ended, start = threading.Event(), time.monotonic()
 
     def show() -> None:
-        if has_ended.wait(_PATIENCE_SECONDS):
+        if has_ended.wait(_DELAY_SECONDS):
             return
         while not has_ended.is_set():
             _write(

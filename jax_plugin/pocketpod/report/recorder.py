@@ -22,7 +22,7 @@ from pocketpod import _native, config, topology
 from pocketpod.analysis import findings
 from pocketpod.analysis.context import AnalysisContext
 from pocketpod.analysis.estimate import Estimate
-from pocketpod.analysis.findings import Finding, space
+from pocketpod.analysis.findings import Finding, hbm
 from pocketpod.analysis.text import printable
 from pocketpod.compat import registry
 from pocketpod.compat.observation import Compile
@@ -39,15 +39,15 @@ if TYPE_CHECKING:
 _TICK_SECONDS = 0.1
 # A write is followed by a pause that is so many times as long, which bounds its cost at 2%.
 _PAUSE_FOR_EACH_SECOND_OF_WORK = 50
-_LONGEST_WRITE_SECONDS = 30
+_MAX_WRITE_SECONDS = 30
 
 
 @dataclasses.dataclass
-class _Pace:
+class _WriteSchedule:
     """Says when to write something again, so that this takes a small share of the run's time."""
 
     with_page: bool
-    least_pause: float
+    min_pause: float
     due: float = 0.0
     written: object = None
     """The state of the run when it was last written."""
@@ -119,7 +119,7 @@ class Recorder:
                 if self._compiles.get(request.program) is request:
                     self.take_request(request.program)
         with self._lock:
-            self._publish_news(self._runtime_findings.note_compile(request))
+            self._publish_new_findings(self._runtime_findings.note_compile(request))
 
     def take_request(self, name: str) -> Compile | None:
         """Returns why JAX is compiling the program of that name, if `compiling` has been told."""
@@ -144,10 +144,10 @@ class Recorder:
             return known
         called_at, limit = request.called_at if request else "", self._settings.limit_on(pod)
         try:
-            program = AnalysisContext(estimate, device_ids, pod, limit, called_at)
+            context = AnalysisContext(estimate, device_ids, pod, limit, called_at)
             with self._lock:
-                is_users = request is None or runtime_findings.is_users(request)
-                entry = self._catalog.add(key, program, is_users=is_users)
+                is_user_code = request is None or runtime_findings.is_user_code(request)
+                entry = self._catalog.add(key, context, is_user_code=is_user_code)
         except Exception as error:  # The script can go on without it.
             _say(f"the report leaves out {estimate.name}, whose analysis failed: {error!r}")
             self._left_out.append(estimate.name)
@@ -155,12 +155,12 @@ class Recorder:
                 self._publish(self._report([]), with_page=False)
             return -1
         with self._lock:
-            self._publish_news(self._catalog.findings_of(entry))
+            self._publish_new_findings(self._catalog.findings_of(entry))
         return entry
 
     def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> None:
         with self._lock:
-            self._publish_news(
+            self._publish_new_findings(
                 self._runtime_findings.note_spanning_read(x, hosts, is_constant=is_constant)
             )
 
@@ -188,7 +188,7 @@ class Recorder:
         if not (self.is_on and (self._has_started or self._request or error)):
             return 0
         # A watchdog's os._exit must get through while another thread hangs in a write.
-        if not self._lock.acquire(timeout=_LONGEST_WRITE_SECONDS):
+        if not self._lock.acquire(timeout=_MAX_WRITE_SECONDS):
             return 1
         try:
             return self._finish(self._report(self._live_findings()), error)
@@ -208,22 +208,25 @@ class Recorder:
         return ending.conclude(report, self._folder(), request, _say)
 
     def _keep_publishing(self) -> None:
-        paces = [_Pace(with_page=False, least_pause=0)] if self._parts() else []
+        schedules = [_WriteSchedule(with_page=False, min_pause=0)] if self._parts() else []
         if self._folder() and not CONTROL_CHANNEL.worker:
-            paces.append(_Pace(with_page=True, least_pause=1))
+            schedules.append(_WriteSchedule(with_page=True, min_pause=1))
         while not self._has_ended.wait(_TICK_SECONDS):
-            for pace in paces:
+            for schedule in schedules:
                 with self._lock:
                     state, start = (self._run_stats().read(), self._changes), time.thread_time()
-                    is_due = state != pace.written and time.monotonic() >= pace.due
+                    is_due = state != schedule.written and time.monotonic() >= schedule.due
                     if not is_due or self._has_ended.is_set():
                         continue
-                    if not self._publish(self._report([]), with_page=pace.with_page):
+                    if not self._publish(self._report([]), with_page=schedule.with_page):
                         return
                 pause = _PAUSE_FOR_EACH_SECOND_OF_WORK * (time.thread_time() - start)
-                pace.written, pace.due = state, time.monotonic() + max(pause, pace.least_pause)
+                schedule.written, schedule.due = (
+                    state,
+                    time.monotonic() + max(pause, schedule.min_pause),
+                )
 
-    def _publish_news(self, found: Iterable[Finding]) -> None:
+    def _publish_new_findings(self, found: Iterable[Finding]) -> None:
         """Notes a change. A new kind of finding may decide the exit code, so it goes out now."""
         self._changes += 1
         if not self._parts() or self._has_ended.is_set():
@@ -274,7 +277,7 @@ class Recorder:
             # No program is, but one may be together with the arrays that the script keeps.
             largest = max(called, key=lambda each: each["memory"]["total_bytes"], default={})
             source = largest.get("source") or sys.argv[0]
-            found += space.tightness("The run", max(hbm_bytes, default=0), limit, source)
+            found += hbm.memory_tight("The run", max(hbm_bytes, default=0), limit, source)
         return findings.ordered(found)
 
     def _live_findings(self) -> list[Finding]:

@@ -8,17 +8,17 @@ import jax
 
 from pocketpod import _native, config, dtypes
 from pocketpod.analysis import sources
-from pocketpod.analysis.findings import NOTABLE_SHARE, Finding, space
+from pocketpod.analysis.findings import NOTABLE_HBM_FRACTION, Finding, hbm
 from pocketpod.analysis.text import array_type, counted
 from pocketpod.compat import live_arrays, xla
 from pocketpod.compat.observation import Compile
 
 _MANY_COMPILES = 10
-_MOST_CHANGES_NAMED = 3
+_MAX_CHANGES_NAMED = 3
 
 
 @dataclasses.dataclass
-class _History:
+class _CompileHistory:
     latest: Compile
     compiles: int = 1
     changes: dict[str, tuple[int, str, str]] = dataclasses.field(default_factory=dict)
@@ -35,7 +35,7 @@ class _History:
 
 class RuntimeFindings:
     def __init__(self) -> None:
-        self._histories: dict[tuple[str, str], _History] = {}
+        self._histories: dict[tuple[str, str], _CompileHistory] = {}
         self._reads: dict[str, Finding] = {}
 
     def note_compile(self, request: Compile) -> list[Finding]:
@@ -44,8 +44,8 @@ class RuntimeFindings:
         if history := self._histories.get(key):
             history.add(request)
             return [_recompiles(history)] if history.compiles == _MANY_COMPILES else []
-        if is_users(request):
-            self._histories[key] = _History(request)
+        if is_user_code(request):
+            self._histories[key] = _CompileHistory(request)
         return []
 
     def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> list[Finding]:
@@ -75,7 +75,7 @@ class RuntimeFindings:
         return [*self._reads.values(), *map(_recompiles, repeated)]
 
 
-def is_users(request: Compile) -> bool:
+def is_user_code(request: Compile) -> bool:
     """If not, it is JAX's own function, or a library's that only libraries call."""
     is_internal = all(map(sources.is_installed, (request.defined_at, request.called_at)))
     return bool(request.defined_at) and not is_internal
@@ -88,14 +88,14 @@ def replicated_arrays(hbm_bytes: int) -> Iterator[Finding]:
         devices, dtype = x.sharding.num_devices, dtypes.name(x.dtype)
         if devices > 1 and x.sharding.is_fully_replicated and x.sharding.memory_kind == "device":
             size, *_ = _native.lay_out_on_chip(dtype, x.shape, ())
-            if size > NOTABLE_SHARE * hbm_bytes:
+            if size > NOTABLE_HBM_FRACTION * hbm_bytes:
                 source = sources.innermost(live_arrays.frames(x))
-                yield space.replication(
+                yield hbm.replicated_array(
                     array_type(dtype, x.shape), "", size, devices, hbm_bytes, source
                 )
 
 
-def _recompiles(history: _History) -> Finding:
+def _recompiles(history: _CompileHistory) -> Finding:
     latest = history.latest
     cause = (
         f"{_changes(history.changes)}. Pad arrays to a few fixed shapes, and pass values that vary "
@@ -116,7 +116,7 @@ def _changes(changes: Mapping[str, tuple[int, str, str]]) -> str:
     ranked = sorted(changes.items(), key=lambda each: (-each[1][0], each[0]))
     named = [
         f"{what} ({counted(times, 'time')}, most recently from {before} to {after})"
-        for what, (times, before, after) in ranked[:_MOST_CHANGES_NAMED]
+        for what, (times, before, after) in ranked[:_MAX_CHANGES_NAMED]
     ]
     more = f"; and {len(ranked) - len(named):,} more" if len(ranked) > len(named) else ""
     return f"What changed: {'; '.join(named)}{more}"

@@ -9,7 +9,7 @@ from pocketpod.analysis import text
 from pocketpod.report import figures
 from pocketpod.report.document import Document
 
-_MOST_PROGRAMS, _MOST_BUFFERS, _MOST_LINES, _MOST_FINDINGS = 3, 5, 8, 8
+_MAX_PROGRAMS, _MAX_BUFFERS, _MAX_LINES, _MAX_FINDINGS = 3, 5, 8, 8
 _WIDTH = 100
 
 
@@ -25,7 +25,7 @@ def run(report: Document, folder: Path | None) -> str:
                 f"{format_bytes(each['memory']['total_bytes'])} of HBM",
                 f"{format_bytes(figures.sent_bytes(each))} in collectives",
             )
-            for each in programs[:_MOST_PROGRAMS]
+            for each in programs[:_MAX_PROGRAMS]
         ]
         which = f"The costliest of {len(programs):,} programs" if len(programs) > 1 else "Programs"
         lines += f"{which}, with estimates for one call:", text.columns(rows, numbers=[1, 3, 4])
@@ -41,7 +41,7 @@ def program(data: Document) -> str:
 
 def findings(found: Sequence[Document]) -> str:
     lines = [text.counted(len(found), "finding") + ":" if found else "No findings."]
-    for each in found[:_MOST_FINDINGS]:
+    for each in found[:_MAX_FINDINGS]:
         lines.append(f"  {each['code']} at {text.relative(each['source']) or 'an unknown line'}")
         lines += textwrap.wrap(
             each["message"],
@@ -51,7 +51,7 @@ def findings(found: Sequence[Document]) -> str:
             break_long_words=False,
             break_on_hyphens=False,
         )
-    return text.printable("\n".join([*lines, *_rest(len(found), _MOST_FINDINGS)]))
+    return text.printable("\n".join([*lines, *_rest(len(found), _MAX_FINDINGS)]))
 
 
 def collectives(data: Document) -> str:
@@ -65,19 +65,19 @@ def collectives(data: Document) -> str:
             f"in groups of {line.group}",
             text.relative(line.source),
         )
-        for line in lines[:_MOST_LINES]
+        for line in lines[:_MAX_LINES]
     ]
     if not rows:
         return "No collectives."
     head = "Collectives by source line, with their estimated time and their bytes in all:"
-    return "\n".join([head, text.columns(rows, [0, 1, 3]), *_rest(len(lines), _MOST_LINES)])
+    return "\n".join([head, text.columns(rows, [0, 1, 3]), *_rest(len(lines), _MAX_LINES)])
 
 
 def _program(data: Document) -> Iterator[str]:
     verdict = figures.verdict_on_program(data)
     yield f"{verdict.headline}. {verdict.detail}"
     yield figures.memory_parts(data)
-    if buffers := data["memory"]["largest"][:_MOST_BUFFERS]:
+    if buffers := data["memory"]["largest"][:_MAX_BUFFERS]:
         yield text.table(buffers)
     alone = {name: text.format_seconds(seconds) for name, seconds in data["seconds"].items()}
     yield f"A call takes an estimated {figures.time_of(data)}:"

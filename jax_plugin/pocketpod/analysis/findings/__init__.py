@@ -16,7 +16,7 @@ CODES = (
 )
 """The gravest comes first."""
 
-NOTABLE_SHARE = 0.01
+NOTABLE_HBM_FRACTION = 0.01
 """Of a device's HBM."""
 
 

@@ -6,31 +6,31 @@ from collections.abc import Iterator, Sequence
 
 from pocketpod._native import format_bytes
 from pocketpod.analysis.context import AnalysisContext
-from pocketpod.analysis.findings import NOTABLE_SHARE, Finding
-from pocketpod.analysis.fusion import PRODUCTS
+from pocketpod.analysis.findings import NOTABLE_HBM_FRACTION, Finding
+from pocketpod.analysis.fusion import DOTS
 from pocketpod.analysis.graph import Op, Value
 from pocketpod.analysis.scopes import Scope
 from pocketpod.analysis.text import array_type, format_seconds
 from pocketpod.analysis.timing import collectives
-from pocketpod.analysis.timing.collectives import Placed
+from pocketpod.analysis.timing.collectives import CollectiveSite
 
-_FEWEST_UNROLLED_LAYERS = 3
+_MIN_UNROLLED_LAYERS = 3
 _LARGE_BYTES = 32 << 20
 _ON_THE_WAY_TO_A_SLICE = frozenset(("all-gather", "slice"))
 
 
-def find(program: AnalysisContext, found: Sequence[Placed]) -> Iterator[Finding]:
-    yield from _slow_links(program, [each for each in found if each.collective.crosses_slices])
-    yield from _reshards(program, [each for each in found if each.op.kind == "all-gather"])
+def find(context: AnalysisContext, found: Sequence[CollectiveSite]) -> Iterator[Finding]:
+    yield from _slow_links(context, [each for each in found if each.collective.crosses_slices])
+    yield from _reshards(context, [each for each in found if each.op.kind == "all-gather"])
 
 
-def _slow_links(program: AnalysisContext, crossing: Sequence[Placed]) -> Iterator[Finding]:
+def _slow_links(context: AnalysisContext, crossing: Sequence[CollectiveSite]) -> Iterator[Finding]:
     """Data parallelism is meant to cross slices, so the sums of weights' gradients are left out.
 
     No later layer waits for them, though they are in the loop of the backward pass.
     """
     awaited, is_in_layer_loop = functools.cache(_awaited), functools.cache(_is_in_layer_loop)
-    looped: list[Placed] = []
+    looped: list[CollectiveSite] = []
     unrolled = collections.defaultdict(list)
     for each in crossing:
         is_awaited = not awaited(each.scope).isdisjoint(each.op.results)
@@ -41,7 +41,7 @@ def _slow_links(program: AnalysisContext, crossing: Sequence[Placed]) -> Iterato
         elif is_awaited or not is_gradient:
             looped.append(each)
     for layers in unrolled.values():
-        looped += layers if len(layers) >= _FEWEST_UNROLLED_LAYERS else ()
+        looped += layers if len(layers) >= _MIN_UNROLLED_LAYERS else ()
     if not looped:
         return
     listed = [each.collective for each in looped]
@@ -50,14 +50,14 @@ def _slow_links(program: AnalysisContext, crossing: Sequence[Placed]) -> Iterato
     over = f" over {', '.join(map(repr, worst.axes))}" if worst.axes else ""
     yield Finding(
         "slow-link",
-        f"The layers of {program.estimate.name} wait {sum(each.count for each in listed):,} times "
+        f"The layers of {context.estimate.name} wait {sum(each.count for each in listed):,} times "
         f"a call for collectives between slices: {format_bytes(sent)}, in an estimated "
         f"{format_seconds(sum(each.total_seconds for each in listed))}. The costliest is the "
         f"{worst.kind} of {array_type(worst.dtype, worst.shape)}{over}. Let only the data axis "
         "cross slices, as with mesh_utils.create_hybrid_device_mesh.",
         worst.source,
         sent,
-        program.estimate.name,
+        context.estimate.name,
     )
 
 
@@ -74,9 +74,7 @@ def _awaited(scope: Scope) -> set[Value]:
     block = scope.block
     is_body = scope.loop is not None and block is scope.loop.blocks[0]
     carried = dict(zip(block.parameters, block.results, strict=True)) if is_body else {}
-    pending = [
-        value for op in block.ops if op.kind in PRODUCTS or op.blocks for value in op.operands
-    ]
+    pending = [value for op in block.ops if op.kind in DOTS or op.blocks for value in op.operands]
     awaited = set()
     while pending:
         if (value := pending.pop()) not in awaited:
@@ -89,19 +87,21 @@ def _name(op: Op) -> str:
     return str(op.instruction.metadata.op_name)
 
 
-def _reshards(program: AnalysisContext, gathers: Sequence[Placed]) -> Iterator[Finding]:
-    large = min(NOTABLE_SHARE * program.hbm_bytes, _LARGE_BYTES)
+def _reshards(context: AnalysisContext, gathers: Sequence[CollectiveSite]) -> Iterator[Finding]:
+    large = min(NOTABLE_HBM_FRACTION * context.hbm_bytes, _LARGE_BYTES)
     by_line = {}
     for each in sorted(gathers, key=lambda each: each.collective.bytes):
         if each.collective.bytes > large:
-            cut = collectives.slice_taken(each.op.results[0], each.scope, _ON_THE_WAY_TO_A_SLICE)
-            parts = collectives.part_numbers(cut, program) if cut else None
-            if cut and parts is not None and parts.any():
-                by_line[each.collective.source] = each.collective, cut.results[0].shape
+            dynamic_slice = collectives.slice_taken(
+                each.op.results[0], each.scope, _ON_THE_WAY_TO_A_SLICE
+            )
+            parts = collectives.slice_indices(dynamic_slice, context) if dynamic_slice else None
+            if dynamic_slice and parts is not None and parts.any():
+                by_line[each.collective.source] = each.collective, dynamic_slice.results[0].shape
     for source, (gather, kept) in by_line.items():
         yield Finding(
             "large-reshard",
-            f"{program.estimate.name} gathers {array_type(gather.dtype, gather.shape)} "
+            f"{context.estimate.name} gathers {array_type(gather.dtype, gather.shape)} "
             f"({format_bytes(gather.bytes)}) onto each device, only to keep "
             f"{array_type(kept.element_type, kept.dims)} of it. Use one sharding on both sides, or "
             "change it in steps that each move one mesh axis, with with_sharding_constraint.",

@@ -38,7 +38,7 @@ def usage(entry: Block, donations: Mapping[int, int], on_host: Collection[int]) 
 
 def _measure(
     block: Block,
-    places: Mapping[int, int],
+    aliases: Mapping[int, int],
     on_host: Collection[int] = (),
     *,
     has_fixed_layouts: bool = False,
@@ -46,11 +46,11 @@ def _measure(
     steps = fusion.steps(block)
     nested = {step.op: _measure_within(step.op) for step in steps if step.op.blocks}
     results = {
-        value: block.parameters[places[i]] if i in places else None
+        value: block.parameters[aliases[i]] if i in aliases else None
         for i, value in enumerate(block.results)
     }
     runs = (
-        _Run(block, order, nested, places, on_host, has_fixed_layouts).usage()
+        _HeapSimulation(block, order, nested, aliases, on_host, has_fixed_layouts).usage()
         for order in schedule.orders(steps, results)
     )
     return min(runs, key=lambda run: run.bytes)
@@ -60,7 +60,7 @@ def _measure_within(op: Op) -> Usage:
     if op.kind == "conditional":
         return max((_measure(block, {}) for block in op.blocks), key=lambda run: run.bytes)
     body, condition = op.blocks
-    changing = {i: i for i in range(len(body.results)) if not body.passes_on(i)}
+    changing = {i: i for i in range(len(body.results)) if not body.is_invariant(i)}
     inner, test = _measure(body, changing), _measure(condition, {})
     if test.bytes > inner.bytes:
         return dataclasses.replace(
@@ -84,7 +84,7 @@ class _Buffer:
     """Those that the step `first` could write this one over."""
 
 
-class _Run:
+class _HeapSimulation:
     """A block's steps in one order, in which a step may come more than once."""
 
     def __init__(
@@ -92,15 +92,15 @@ class _Run:
         block: Block,
         order: list[Step],
         nested: Mapping[Op, Usage],
-        places: Mapping[int, int],
+        aliases: Mapping[int, int],
         on_host: Collection[int],
         has_fixed_layouts: bool,
     ) -> None:
-        self._block, self._order, self._nested, self._places = block, order, nested, places
+        self._block, self._order, self._nested, self._aliases = block, order, nested, aliases
         self._has_fixed_layouts = has_fixed_layouts
         self._results = set(block.results)
         self._last_uses, unread = self._find_last_uses()
-        writable = set(places.values())
+        writable = set(aliases.values())
         self._parameters = [
             _Buffer(value, -1, unread.get(value, -1), i in writable, True, i in on_host)
             for i, value in enumerate(block.parameters)
@@ -108,7 +108,7 @@ class _Run:
         self._buffers = dict(zip(block.parameters, self._parameters, strict=True))
         self._temporaries: list[_Buffer] = []
         for now, step in enumerate(order):
-            self._take(step, now)
+            self._simulate(step, now)
 
     def _find_last_uses(self) -> tuple[list[list[int]], dict[Value, int]]:
         """For each step, when its results are last read. Then the same for the parameters."""
@@ -121,7 +121,7 @@ class _Run:
                 last.setdefault(value, now)
         return by_step[::-1], last
 
-    def _take(self, step: Step, now: int) -> None:
+    def _simulate(self, step: Step, now: int) -> None:
         op, buffers = step.op, self._buffers
         reads = [buffers[value] for value in step.inputs]
         overwritable = [buffers[value] for value in step.overwritable]
@@ -133,14 +133,14 @@ class _Run:
         taken = {
             buffers[value]
             for i, value in enumerate(op.operands)
-            if op.kind == "while" and op.blocks[0].passes_on(i) and value in is_read
+            if op.kind == "while" and op.blocks[0].is_invariant(i) and value in is_read
         }
-        relaid = []
+        relayouts = []
         for i, (value, last) in enumerate(zip(op.results, self._last_uses[now], strict=True)):
             old = buffers[op.operands[i]] if i in updated and op.operands[i] in is_read else None
             if step.is_view or (op.kind == "to-device" and not reads[0].on_host):
                 buffer = reads[i]
-            elif old and (op.kind == "while" and op.blocks[0].passes_on(i)):
+            elif old and (op.kind == "while" and op.blocks[0].is_invariant(i)):
                 buffer = old
             else:
                 spare = [old] if old else [] if value in self._results else overwritable
@@ -156,10 +156,10 @@ class _Run:
             buffer.on_host |= is_update and any(each.on_host for each in reads)
             buffer.is_thinly_updated |= i in inner.thinly_updated or (is_update and _is_thin(op))
             if self._has_fixed_layouts and i in inner.thinly_updated and old and old.is_parameter:
-                relaid.append(value)
-        if relaid:
+                relayouts.append(value)
+        if relayouts:
             # Each further copy can go where the one before has come from.
-            largest = max(relaid, key=lambda value: value.shape.bytes_on_chip)
+            largest = max(relayouts, key=lambda value: value.shape.bytes_on_chip)
             self._temporaries.append(_Buffer(largest, now, now))
 
     def _reuse(
@@ -196,7 +196,7 @@ class _Run:
             max(self._profile(ends, [each.host_bytes for each in inner], on_host=True)),
             {i for i, buffer in enumerate(results) if buffer.on_host},
             {i for i, buffer in enumerate(results) if buffer.is_thinly_updated},
-            _thinned(
+            _downsampled(
                 [
                     total - nested.bytes + part
                     for total, nested in zip(held, inner, strict=True)
@@ -207,9 +207,9 @@ class _Run:
 
     def _blocked_until(self, position: int, result: _Buffer) -> int:
         """The last step at which a result cannot be in its own place."""
-        if position not in self._places:
+        if position not in self._aliases:
             return -1
-        occupant = self._parameters[self._places[position]]
+        occupant = self._parameters[self._aliases[position]]
         if occupant.last == result.first and occupant in result.overwritable:
             return -1
         return occupant.last
@@ -225,7 +225,7 @@ class _Run:
         return [*map(sum, zip(itertools.accumulate(changes), inner, strict=False))]
 
 
-def _thinned(profile: list[int]) -> list[int]:
+def _downsampled(profile: list[int]) -> list[int]:
     stride = -(-len(profile) // _PROFILE_POINTS)
     return [max(profile[i : i + stride]) for i in range(0, len(profile), stride)]
 
@@ -236,7 +236,7 @@ def _is_thin(update: Op) -> bool:
     A loop with such an update, as of a KV cache at one position, gets that other layout. An
     argument's layout is fixed, so it is copied before the loop and again after it.
     """
-    whole: hlo.Shape = update.operands[0].shape
+    target: hlo.Shape = update.operands[0].shape
     part = update.operands[1].shape.dims
-    is_cut = any(part[dim] == 1 < whole.dims[dim] for dim in whole.tiled_dims)
+    is_cut = any(part[dim] == 1 < target.dims[dim] for dim in target.tiled_dims)
     return is_cut and sum(length > 1 for length in part) >= 2

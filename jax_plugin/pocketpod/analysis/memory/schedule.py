@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Mapping
 from itertools import chain
 
-from pocketpod.analysis.fusion import PRODUCTS, Step
+from pocketpod.analysis.fusion import DOTS, Step
 from pocketpod.analysis.graph import Value
 
 # A step that lacks more inputs is not looked at, which keeps the work linear.
-_MOST_PREPARATIONS = 4
+_MAX_MISSING_INPUTS = 4
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -18,12 +18,12 @@ class _Node:
     needs: list["_Node"]
     """The deepest comes first, so that the others' results do not lie around meanwhile."""
     depth: int
-    is_preparation: bool
+    is_parameter_derived: bool
     """Whether it only makes something of the block's parameters, as a cast of a weight does."""
     bytes: int
     """What it adds to the temporaries."""
     users: list["_Node"] = dataclasses.field(default_factory=list)
-    rivals: list[list["_Node"]] = dataclasses.field(default_factory=list)
+    alias_readers: list[list["_Node"]] = dataclasses.field(default_factory=list)
     """For each result, the steps that have to run before it can move into its place."""
 
 
@@ -36,38 +36,38 @@ def orders(steps: list[Step], results: Mapping[Value, Value | None]) -> list[lis
     by_depth = sorted(nodes, key=lambda node: node.depth)
     ends = [node for node in by_depth if not node.users]
     return [
-        _Order([node for node in by_depth if not (node.is_preparation and node.users)]).steps,
+        _Order([node for node in by_depth if not (node.is_parameter_derived and node.users)]).steps,
         _Order(ends).steps,
-        _Order(_by_family(ends, nodes), is_hasty=True).steps,
+        _Order(_grouped_by_origin(ends, nodes), is_greedy=True).steps,
     ]
 
 
 def _link(steps: list[Step], results: Mapping[Value, Value | None]) -> list[_Node]:
     nodes: list[_Node] = []
-    makers: dict[Value, _Node] = {}
+    producers: dict[Value, _Node] = {}
     readers: dict[Value | None, list[_Node]] = {place: [] for place in results.values() if place}
     for step in steps:
-        needs = [*{makers[value]: None for value in step.inputs if value in makers}]
-        needs.sort(key=lambda node: (node.is_preparation, -node.depth))
-        is_work = bool(step.op.blocks) or any(op.kind in PRODUCTS for op in step.fused)
+        needs = [*{producers[value]: None for value in step.inputs if value in producers}]
+        needs.sort(key=lambda node: (node.is_parameter_derived, -node.depth))
+        is_work = bool(step.op.blocks) or any(op.kind in DOTS for op in step.fused)
         node = _Node(
             step,
             needs,
             depth=1 + max((need.depth for need in needs), default=0),
-            is_preparation=not is_work and all(need.is_preparation for need in needs),
+            is_parameter_derived=not is_work and all(need.is_parameter_derived for need in needs),
             bytes=sum(v.shape.bytes_on_chip for v in step.op.results if v not in results),
         )
         for need in needs:
             need.users.append(node)
         for value in step.inputs:
             readers.get(value, []).append(node)
-        node.rivals = [readers.get(results.get(value), []) for value in step.op.results]
+        node.alias_readers = [readers.get(results.get(value), []) for value in step.op.results]
         nodes.append(node)
-        makers.update(dict.fromkeys(step.op.results, node))
+        producers.update(dict.fromkeys(step.op.results, node))
     return nodes
 
 
-def _by_family(ends: list[_Node], nodes: list[_Node]) -> list[_Node]:
+def _grouped_by_origin(ends: list[_Node], nodes: list[_Node]) -> list[_Node]:
     """Brings together those that come from one array elementwise, as a weight's updates do."""
     origins: dict[_Node, _Node] = {}
     for node in nodes:
@@ -75,10 +75,10 @@ def _by_family(ends: list[_Node], nodes: list[_Node]) -> list[_Node]:
         dims = [value.shape.dims for value in node.step.op.results]
         alike = (need for need in shared if [need.step.op.results[0].shape.dims] == dims)
         origins[node] = next((origins[need] for need in alike), node)
-    families = collections.defaultdict(list)
+    by_origin = collections.defaultdict(list)
     for end in ends:
-        families[origins[end]].append(end)
-    return [*chain.from_iterable(families.values())]
+        by_origin[origins[end]].append(end)
+    return [*chain.from_iterable(by_origin.values())]
 
 
 class _Order:
@@ -91,7 +91,7 @@ class _Order:
     serves the backward pass, but a TPU's compiler does not keep all of a model gathered.
     """
 
-    def __init__(self, goals: list[_Node], *, is_hasty: bool = False) -> None:
+    def __init__(self, goals: list[_Node], *, is_greedy: bool = False) -> None:
         self.steps: list[Step] = []
         self._done: set[_Node] = set()
         self._users_done: collections.Counter[_Node] = collections.Counter()
@@ -108,27 +108,27 @@ class _Order:
                 self._done.add(node)
                 self.steps.append(node.step)
                 self._done.difference_update(n for n in node.needs if _is_gathered_weight(n))
-                if is_hasty and not _is_gathered_weight(node):
+                if is_greedy and not _is_gathered_weight(node):
                     pending += ((each, iter(each.needs)) for each in self._urgent_after(node))
 
     def _urgent_after(self, node: _Node) -> list[_Node]:
         self._users_done.update(node.needs)
         self._needs_done.update(node.users)
         with_one_user = (need for need in node.needs if self._users_left(need) == 1)
-        candidates = chain(node.users, *node.rivals, *(need.users for need in with_one_user))
+        candidates = chain(node.users, *node.alias_readers, *(need.users for need in with_one_user))
         return [each for each in candidates if each not in self._done and self._is_urgent(each)]
 
     def _is_urgent(self, node: _Node) -> bool:
-        if len(node.needs) - self._needs_done[node] > _MOST_PREPARATIONS:
+        if len(node.needs) - self._needs_done[node] > _MAX_MISSING_INPUTS:
             return False
         missing = [need for need in node.needs if need not in self._done]
         freed = sum(n.bytes / max(self._users_left(n), 1) for n in node.needs if n in self._done)
         kept = sum(n.bytes for n in missing if len(n.users) > 1 and not _is_gathered_weight(n))
-        return all(need.is_preparation for need in missing) and freed >= node.bytes + kept
+        return all(need.is_parameter_derived for need in missing) and freed >= node.bytes + kept
 
     def _users_left(self, node: _Node) -> int:
         return len(node.users) - self._users_done[node]
 
 
 def _is_gathered_weight(node: _Node) -> bool:
-    return node.is_preparation and node.step.op.kind == "all-gather"
+    return node.is_parameter_derived and node.step.op.kind == "all-gather"

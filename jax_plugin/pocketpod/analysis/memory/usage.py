@@ -61,24 +61,24 @@ def estimate(module: DeviceModule, devices: int) -> tuple[Memory, Memory]:
     donated = [parameters[i] for i in donations.values()]
 
     def buffers() -> Iterator[tuple[hlo.Shape, str, ArraySpec | None, graph.Value]]:
-        for port, value in zip(parameters, entry.parameters, strict=True):
-            yield port.shape, "argument", port, value
-        for i, (port, value) in enumerate(zip(results, entry.results, strict=True)):
+        for spec, value in zip(parameters, entry.parameters, strict=True):
+            yield spec.shape, "argument", spec, value
+        for i, (spec, value) in enumerate(zip(results, entry.results, strict=True)):
             if i not in donations:
-                yield port.shape, "output", port, value
+                yield spec.shape, "output", spec, value
         for value in usage.temporaries:
             yield value.shape, "temporary", None, value
 
     def described(
-        shape: hlo.Shape, kind: str, port: ArraySpec | None, value: graph.Value
+        shape: hlo.Shape, kind: str, spec: ArraySpec | None, value: graph.Value
     ) -> Buffer:
         return Buffer(
             shape.bytes_on_chip,
             kind,
             shape.element_type,
-            port.global_dims if port else shape.dims,
-            sharding=describe_sharding(port.global_dims, shape.dims, devices) if port else "",
-            name=port.name if port else value.instruction.metadata.op_name,
+            spec.global_dims if spec else shape.dims,
+            sharding=describe_sharding(spec.global_dims, shape.dims, devices) if spec else "",
+            name=spec.name if spec else value.instruction.metadata.op_name,
             source=sources.line_of(value.instruction, view),
             padding_bytes=_padding(shape),
         )
@@ -102,26 +102,29 @@ def estimate(module: DeviceModule, devices: int) -> tuple[Memory, Memory]:
     return hbm, Memory(arguments, outputs, aliased, usage.host_bytes)
 
 
-def on_host(ports: Sequence[ArraySpec]) -> set[int]:
-    return {i for i, port in enumerate(ports) if port.memory_kind != "device"}
+def on_host(specs: Sequence[ArraySpec]) -> set[int]:
+    return {i for i, spec in enumerate(specs) if spec.memory_kind != "device"}
 
 
-def describe_sharding(whole: Sequence[int], piece: Sequence[int], devices: int) -> str:
-    cuts = [-(-length // part) if part else 1 for length, part in zip(whole, piece, strict=True)]
+def describe_sharding(global_dims: Sequence[int], shard_dims: Sequence[int], devices: int) -> str:
+    tile_counts = [
+        -(-length // part) if part else 1
+        for length, part in zip(global_dims, shard_dims, strict=True)
+    ]
     if devices == 1:
         return "on one device"
-    if math.prod(cuts) == 1:
+    if math.prod(tile_counts) == 1:
         return f"replicated on all {devices} devices"
-    return f"split {'x'.join(map(str, cuts))} over {devices} devices"
+    return f"split {'x'.join(map(str, tile_counts))} over {devices} devices"
 
 
 def _padding(shape: hlo.Shape) -> int:
     return shape.bytes_on_chip - shape.bytes
 
 
-def _bytes_in_hbm(ports: Iterable[ArraySpec]) -> int:
-    return sum(port.shape.bytes_on_chip for port in ports if port.memory_kind == "device")
+def _bytes_in_hbm(specs: Iterable[ArraySpec]) -> int:
+    return sum(spec.shape.bytes_on_chip for spec in specs if spec.memory_kind == "device")
 
 
-def _bytes_on_host(ports: Iterable[ArraySpec]) -> int:
-    return sum(port.shape.bytes for port in ports if port.memory_kind != "device")
+def _bytes_on_host(specs: Iterable[ArraySpec]) -> int:
+    return sum(spec.shape.bytes for spec in specs if spec.memory_kind != "device")

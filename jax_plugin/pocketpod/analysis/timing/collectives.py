@@ -58,7 +58,7 @@ class Collective:
 
 
 @dataclasses.dataclass(frozen=True)
-class Placed:
+class CollectiveSite:
     """A collective, with where it is in the program and where its bytes go."""
 
     collective: Collective
@@ -77,20 +77,20 @@ class _Pattern:
     crosses_slices: bool
 
 
-def find(program: AnalysisContext) -> list[Placed]:
+def find(context: AnalysisContext) -> list[CollectiveSite]:
     ops = [
-        (op, outcome, scope)
-        for scope in program.entry.walk()
+        (op, result, scope)
+        for scope in context.entry.walk()
         if scope.count
-        for outcome, op in _with_sums_joined(scope, program.view).items()
+        for result, op in _reassociate_all_reduces(scope, context.view).items()
     ]
     if not ops:
         return []
-    finder = _Finder(program)
-    return [placed for op, outcome, scope in ops for placed in finder.read(op, outcome, scope)]
+    finder = _Finder(context)
+    return [site for op, result, scope in ops for site in finder.read(op, result, scope)]
 
 
-def _with_sums_joined(scope: Scope, view: hlo.Message) -> dict[Value, Op]:
+def _reassociate_all_reduces(scope: Scope, view: hlo.Message) -> dict[Value, Op]:
     """A block's collectives by their results.
 
     Where all-reduces are only added up, a TPU's compiler adds first and all-reduces once.
@@ -127,31 +127,31 @@ def slice_taken(value: Value, scope: Scope, through: frozenset[str] = frozenset(
     return None
 
 
-def part_numbers(cut: Op, program: AnalysisContext) -> Array | None:
+def slice_indices(dynamic_slice: Op, context: AnalysisContext) -> Array | None:
     """For each device, a number for the part that it takes. None if that depends on data."""
     offsets = []
-    for value in cut.operands[1:]:
-        if (known := program.scalars.of(value)) is None:
+    for value in dynamic_slice.operands[1:]:
+        if (known := context.scalars.of(value)) is None:
             return None
-        offsets.append(np.broadcast_to(known[:, 0], len(program.device_ids)))
+        offsets.append(np.broadcast_to(known[:, 0], len(context.device_ids)))
     return np.unique(offsets, axis=1, return_inverse=True)[1].ravel() if offsets else None
 
 
 class _Finder:
-    def __init__(self, program: AnalysisContext) -> None:
-        self._program = program
-        self._network = Network(program.pod, program.device_ids)
+    def __init__(self, context: AnalysisContext) -> None:
+        self._context = context
+        self._network = Network(context.pod, context.device_ids)
         self._patterns: dict[object, _Pattern] = {}
 
-    def read(self, op: Op, outcome: Value, scope: Scope) -> Iterator[Placed]:
+    def read(self, op: Op, result: Value, scope: Scope) -> Iterator[CollectiveSite]:
         arrays = op.results if op.kind == "all-gather" else op.operands
         shapes = [value.shape for value in arrays[: 1 if op.kind == "ragged-all-to-all" else None]]
-        for kind, groups, pieces in self._stages(op, outcome, scope, shapes):
+        for kind, groups, payload_shapes in self._stages(op, result, scope, shapes):
             if not (groups != groups[:, :1]).any():
                 continue
             pattern = self._pattern(kind, groups)
-            payload, passes = sum(each.bytes for each in pieces), 1 + (kind == "all-reduce")
-            largest = max(pieces, key=lambda each: each.bytes)
+            payload, passes = sum(each.bytes for each in payload_shapes), 1 + (kind == "all-reduce")
+            largest = max(payload_shapes, key=lambda each: each.bytes)
             collective = Collective(
                 kind,
                 payload,
@@ -164,12 +164,12 @@ class _Finder:
                 pattern.axes,
                 pattern.crosses_slices,
                 passes * pattern.route.seconds(payload),
-                self._program.line_near(op.results[0], scope),
+                self._context.line_near(op.results[0], scope),
             )
-            yield Placed(collective, op, scope, pattern.route, passes)
+            yield CollectiveSite(collective, op, scope, pattern.route, passes)
 
     def _stages(
-        self, op: Op, outcome: Value, scope: Scope, shapes: list[hlo.Shape]
+        self, op: Op, result: Value, scope: Scope, shapes: list[hlo.Shape]
     ) -> list[tuple[str, Array, list[hlo.Shape]]]:
         """XLA:CPU writes a reduce-scatter as an all-reduce of which each device takes a slice.
 
@@ -177,17 +177,17 @@ class _Finder:
         """
         groups = self._groups(op)
         is_one_sum = op.kind == "all-reduce" and len(op.results) == 1
-        cut = slice_taken(outcome, scope) if is_one_sum else None
-        parts = part_numbers(cut, self._program) if cut else None
-        if cut and parts is not None:
+        dynamic_slice = slice_taken(result, scope) if is_one_sum else None
+        parts = slice_indices(dynamic_slice, self._context) if dynamic_slice else None
+        if dynamic_slice and parts is not None:
             by_part = np.take_along_axis(groups, np.argsort(parts[groups], kind="stable"), axis=1)
             count = len(np.unique(parts[groups[0]]))
             if count > 1 and groups.shape[1] % count == 0:
                 grid = by_part.reshape(len(groups), count, -1)
-                piece = hlo.Shape(shapes[0].element_type, cut.results[0].shape.dims, ())
+                shard = hlo.Shape(shapes[0].element_type, dynamic_slice.results[0].shape.dims, ())
                 return [
                     ("reduce-scatter", grid.transpose(0, 2, 1).reshape(-1, count), shapes),
-                    ("all-reduce", grid.reshape(-1, grid.shape[2]), [piece]),
+                    ("all-reduce", grid.reshape(-1, grid.shape[2]), [shard]),
                 ]
         return [(op.kind, groups, shapes)]
 
@@ -196,7 +196,7 @@ class _Finder:
         if op.kind == "collective-permute":
             pairs = [(pair.source, pair.target) for pair in op.instruction.source_target_pairs]
             return np.array(pairs, int).reshape(-1, 2)
-        groups = hlo.replica_groups(op.instruction) or [[*range(len(self._program.device_ids))]]
+        groups = hlo.replica_groups(op.instruction) or [[*range(len(self._context.device_ids))]]
         size = max(map(len, groups))
         return np.array([group + group[:1] * (size - len(group)) for group in groups])
 
@@ -205,17 +205,17 @@ class _Finder:
         route = (
             network.permute
             if kind == "collective-permute"
-            else network.exchange
+            else network.all_to_all
             if kind.endswith("all-to-all")
-            else network.gather
+            else network.all_gather
         )
         key = route, groups.shape, groups.tobytes()
         if key not in self._patterns:
             members = _longest_chain(groups) if kind == "collective-permute" else _largest(groups)
             self._patterns[key] = _Pattern(
                 route(groups),
-                tuple(self._program.device_ids[each] for each in members),
-                _axes(groups, self._program.estimate.meshes),
+                tuple(self._context.device_ids[each] for each in members),
+                _axes(groups, self._context.estimate.meshes),
                 network.crosses_slices(groups),
             )
         return self._patterns[key]

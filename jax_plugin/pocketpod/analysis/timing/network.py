@@ -38,18 +38,18 @@ class Route:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Reach:
+class _AxisSpan:
     """How each group lies along one axis."""
 
     chips: Array
     is_ring: Array
     hops: Array
-    crowding: Array
+    groups_per_link: Array
     """How many groups use each link."""
 
     @property
     def sharing(self) -> int:
-        return max(1, int(self.crowding.max()))
+        return max(1, int(self.groups_per_link.max()))
 
 
 class Network:
@@ -61,30 +61,31 @@ class Network:
         self._slices = np.unique([site.slice_index for site in sites], return_inverse=True)[1]
         self._chips = self._slices * math.prod(pod.shape) + self._coords @ self._strides
 
-    def gather(self, groups: Array) -> Route:
+    def all_gather(self, groups: Array) -> Route:
         """An all-gather of the payload, or a reduce-scatter of it."""
         parts, slices = self._by_slice(groups)
-        reaches = [self._reach(parts, axis) for axis in range(3)]
-        chips = _distinct(self._chips[parts])
-        links = sum((r.chips > 1) * (1 + r.is_ring) / r.sharing for r in reaches)
-        has_ring = np.any([r.is_ring for r in reaches], axis=0)
+        spans = [self._axis_span(parts, axis) for axis in range(3)]
+        chips = _count_distinct(self._chips[parts])
+        links = sum((r.chips > 1) * (1 + r.is_ring) / r.sharing for r in spans)
+        has_ring = np.any([r.is_ring for r in spans], axis=0)
         load = (np.where(has_ring, 1, 1 - 1 / chips) / np.maximum(links, 1e-9)).max()
-        loads = [r.crowding * (load / r.sharing) for r in reaches]
+        loads = [r.groups_per_link * (load / r.sharing) for r in spans]
         # A group's chips in one slice each send a part, and only once.
         groups_on_a_chip = np.bincount(_unique_in_rows(self._chips[parts])[1]).max()
         sent = (1 - 1 / slices) / chips.min() * groups_on_a_chip
-        return self._route(_most_hops(reaches), loads, sent)
+        return self._route(_most_hops(spans), loads, sent)
 
-    def exchange(self, groups: Array) -> Route:
+    def all_to_all(self, groups: Array) -> Route:
         """An all-to-all, which the links across the middle of each axis bound."""
         parts, slices = self._by_slice(groups)
-        reaches = [self._reach(parts, axis) for axis in range(3)]
-        on_a_chip = parts.shape[1] / _distinct(self._chips[parts])
+        spans = [self._axis_span(parts, axis) for axis in range(3)]
+        on_a_chip = parts.shape[1] / _count_distinct(self._chips[parts])
         loads = [
-            r.crowding * (on_a_chip * r.chips / np.where(r.is_ring, 8, 4)).max() for r in reaches
+            r.groups_per_link * (on_a_chip * r.chips / np.where(r.is_ring, 8, 4)).max()
+            for r in spans
         ]
         sent = (1 - 1 / slices) * np.bincount(self._chips[np.unique(groups)]).max()
-        return self._route(_most_hops(reaches), loads, sent)
+        return self._route(_most_hops(spans), loads, sent)
 
     def permute(self, pairs: Array) -> Route:
         """Each source's payload goes to its target along x, then y, then z, the shorter way."""
@@ -98,8 +99,8 @@ class Network:
             if self._pod.wrap[axis]:
                 steps = (steps + (length - 1) // 2) % length - (length - 1) // 2
             lines = at - start * self._strides[axis]
-            up = self._cover(axis, lines, start, np.maximum(steps, 0))
-            down = self._cover(axis, lines, end, np.maximum(-steps, 0))
+            up = self._paths_per_link(axis, lines, start, np.maximum(steps, 0))
+            down = self._paths_per_link(axis, lines, end, np.maximum(-steps, 0))
             loads.append(np.maximum(up, down))
             at, hops = lines + end * self._strides[axis], hops + abs(steps)
         return self._route(hops.max(initial=0), loads, sent)
@@ -113,7 +114,7 @@ class Network:
 
     def _by_slice(self, groups: Array) -> tuple[Array, int]:
         """The groups' parts in each slice, and the most slices that a group spans."""
-        most = int(_distinct(self._slices[groups]).max())
+        most = int(_count_distinct(self._slices[groups]).max())
         if most == 1:
             return groups, 1
         keys = np.arange(len(groups))[:, None] * (self._slices.max() + 1) + self._slices[groups]
@@ -123,10 +124,10 @@ class Network:
         places = starts[:, None] + np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
         return groups.ravel()[order][places], most
 
-    def _reach(self, groups: Array, axis: int) -> _Reach:
+    def _axis_span(self, groups: Array, axis: int) -> _AxisSpan:
         length, wraps = self._pod.shape[axis], self._pod.wrap[axis]
         places = np.sort(self._coords[groups, axis])
-        chips = _distinct(places)
+        chips = _count_distinct(places)
         # A group spans all but its widest gap. Without wraparound, that is the one around the ends.
         gaps = np.diff(places, prepend=places[:, -1:] - length)
         first = gaps.argmax(axis=1) if wraps else np.zeros(len(groups), int)
@@ -135,10 +136,12 @@ class Network:
         span = np.where(is_ring, length, length - gaps[rows, first])
         lines = self._chips[groups] - self._coords[groups, axis] * self._strides[axis]
         owners, lines = _unique_in_rows(lines)
-        crowding = self._cover(axis, lines, places[rows, first][owners], span[owners])
-        return _Reach(chips, is_ring, np.where(is_ring, length / 2, span), crowding)
+        groups_per_link = self._paths_per_link(
+            axis, lines, places[rows, first][owners], span[owners]
+        )
+        return _AxisSpan(chips, is_ring, np.where(is_ring, length / 2, span), groups_per_link)
 
-    def _cover(self, axis: int, lines: Array, starts: Array, spans: Array) -> Array:
+    def _paths_per_link(self, axis: int, lines: Array, starts: Array, spans: Array) -> Array:
         """How many of these paths up `axis` take each link. A line is known by its first chip."""
         length, chips = self._pod.shape[axis], math.prod(self._pod.shape)
         steps = np.arange(length)
@@ -152,11 +155,11 @@ class Network:
         return bool((self._slices[groups] != self._slices[groups[:, :1]]).any())
 
 
-def _most_hops(reaches: Sequence[_Reach]) -> float:
-    return float(np.sum([each.hops for each in reaches], axis=0).max())
+def _most_hops(spans: Sequence[_AxisSpan]) -> float:
+    return float(np.sum([each.hops for each in spans], axis=0).max())
 
 
-def _distinct(matrix: Array) -> Array:
+def _count_distinct(matrix: Array) -> Array:
     """How many values each row has."""
     changes: Array = np.count_nonzero(np.diff(np.sort(matrix)), axis=1)
     return 1 + changes

@@ -76,7 +76,7 @@ def _overlaps(window: hlo.Message, length: int, positions: int) -> int:
 
 
 def _passes(op: Op) -> int:
-    if op.kind not in fusion.PRODUCTS or op.operands[0].shape.element_type != "f32":
+    if op.kind not in fusion.DOTS or op.operands[0].shape.element_type != "f32":
         return 1
     return _PASSES.get(max(op.instruction.precision_config.operand_precision, default=0), 1)
 

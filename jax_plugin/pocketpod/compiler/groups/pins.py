@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import sdy
 
 from pocketpod.compat import xla
 from pocketpod.compiler import locations
-from pocketpod.compiler.groups import forms
+from pocketpod.compiler.groups import group_ops
 from pocketpod.compiler.meshes import Meshes
 from pocketpod.compiler.stablehlo import shardings_of
 
@@ -21,8 +21,8 @@ _SHARDINGS = ("sdy.sharding", "mhlo.sharding")
 
 
 @dataclasses.dataclass(frozen=True)
-class Pin:
-    cuts: Sequence[int]
+class PinnedSharding:
+    tilings: Sequence[int]
     """For each dimension OPEN, or a number that is the same for all that are cut the same way."""
     sharding: str
     location: ir.Location
@@ -34,7 +34,7 @@ class Pin:
         return f"{self.sharding} for `{name[1]}`" if name else self.sharding
 
 
-class Pins:
+class PinnedShardings:
     """Those of one module."""
 
     def __init__(self, module: ir.Module, devices: int) -> None:
@@ -42,54 +42,56 @@ class Pins:
         self._devices = devices
         self._numbers: dict[Hashable, int] = {}
         self._read: dict[tuple[ir.Attribute, int], tuple[list[int], str]] = {}
-        self.by_value: dict[Any, Pin] = {}
+        self.by_value: dict[Any, PinnedSharding] = {}
 
-    def note_arguments(self, main: ir.Operation) -> None:
-        for argument, port in zip(_body(main).arguments, _ports(main, "arg_attrs"), strict=False):
-            self._note_port(argument, port, argument.location)
+    def record_arguments(self, main: ir.Operation) -> None:
+        for argument, attrs in zip(
+            _body(main).arguments, _attribute_dicts(main, "arg_attrs"), strict=False
+        ):
+            self._record_attrs(argument, attrs, argument.location)
 
-    def note_results(self, main: ir.Operation) -> list[Any]:
+    def record_results(self, main: ir.Operation) -> list[Any]:
         """Gives them."""
         operations = _body(main).operations
         returned = operations[len(operations) - 1].operands
-        for value, port in zip(returned, _ports(main, "res_attrs"), strict=False):
-            name = port["jax.result_info"].value if "jax.result_info" in port else "result"
-            self._note_port(value, port, ir.Location.name(name))
+        for value, attrs in zip(returned, _attribute_dicts(main, "res_attrs"), strict=False):
+            name = attrs["jax.result_info"].value if "jax.result_info" in attrs else "result"
+            self._record_attrs(value, attrs, ir.Location.name(name))
         return list(returned)
 
-    def note_shard_map(self, op: ir.Operation) -> None:
+    def record_shard_map(self, op: ir.Operation) -> None:
         for result, sharding in zip(op.results, shardings_of(op, "out_shardings"), strict=True):
-            self._note(result, sharding, op.location)
+            self._record(result, sharding, op.location)
 
-    def note_constraint(self, op: ir.Operation) -> bool:
+    def record_constraint(self, op: ir.Operation) -> bool:
         """False if it pins nothing, and so is a mere copy."""
-        is_older = op.name == "stablehlo.custom_call"
-        sharding = op.attributes["mhlo.sharding" if is_older else "sharding"]
-        if is_older and "backend_config" in op.attributes:
+        is_gspmd = op.name == "stablehlo.custom_call"
+        sharding = op.attributes["mhlo.sharding" if is_gspmd else "sharding"]
+        if is_gspmd and "backend_config" in op.attributes:
             open_dims = re.findall(r"\d+", str(op.attributes["backend_config"]))
         else:
             open_dims = []
-        return self._note(op.result, sharding, op.location, [*map(int, open_dims)])
+        return self._record(op.result, sharding, op.location, [*map(int, open_dims)])
 
-    def _note_port(self, value: Any, port: Any, location: ir.Location) -> None:
+    def _record_attrs(self, value: Any, attrs: Any, location: ir.Location) -> None:
         for name in _SHARDINGS:
-            if name in port:
-                self._note(value, port[name], location)
+            if name in attrs:
+                self._record(value, attrs[name], location)
 
-    def _note(
+    def _record(
         self, value: Any, sharding: Any, location: ir.Location, open_dims: Sequence[int] = ()
     ) -> bool:
         if not isinstance(value.type, ir.RankedTensorType):
             return False
         key = sharding, value.type.rank
         if key not in self._read:
-            is_older = isinstance(sharding, ir.StringAttr)
-            self._read[key] = self._read_older(*key) if is_older else self._read_shardy(sharding)
-        cuts, text = self._read[key]
-        cuts = [OPEN if dim in open_dims else cut for dim, cut in enumerate(cuts)]
-        is_pin = any(cut != OPEN for cut in cuts)
+            is_gspmd = isinstance(sharding, ir.StringAttr)
+            self._read[key] = self._read_gspmd(*key) if is_gspmd else self._read_shardy(sharding)
+        tilings, text = self._read[key]
+        tilings = [OPEN if dim in open_dims else tiling for dim, tiling in enumerate(tilings)]
+        is_pin = any(tiling != OPEN for tiling in tilings)
         if is_pin:
-            self.by_value.setdefault(value, Pin(cuts, text, location))
+            self.by_value.setdefault(value, PinnedSharding(tilings, text, location))
         return is_pin
 
     def _number(self, tiles: Any) -> int:
@@ -100,20 +102,20 @@ class Pins:
     def _read_shardy(self, attribute: Any) -> tuple[list[int], str]:
         sharding = sdy.TensorShardingAttr(attribute)
         mesh = self._meshes.mesh(sharding.mesh_or_ref)
-        cuts, names = [], []
+        tilings, names = [], []
         for dimension in map(sdy.DimensionShardingAttr, sharding.dimension_shardings):
             axes = tuple(sdy.AxisRefAttr(axis).name for axis in dimension.axes)
             if dimension.is_closed and not mesh.is_one_device:
                 groups = self._meshes.along(mesh, [*map(mesh.axis, dimension.axes)])
-                cuts.append(self._number(groups.position))
+                tilings.append(self._number(groups.position))
                 names.append(repr(axes if len(axes) > 1 else axes[0] if axes else None))
             else:
-                cuts.append(OPEN)
+                tilings.append(OPEN)
                 names.append("UNCONSTRAINED")
-        return cuts, f"P({', '.join(names)})"
+        return tilings, f"P({', '.join(names)})"
 
-    def _read_older(self, attribute: ir.Attribute, rank: int) -> tuple[list[int], str]:
-        sharding = forms.older_sharding(attribute)
+    def _read_gspmd(self, attribute: ir.Attribute, rank: int) -> tuple[list[int], str]:
+        sharding = group_ops.gspmd_sharding(attribute)
         if sharding.type == sharding.REPLICATED:
             return [self._number([0] * self._devices)] * rank, "replicated"
         grid = xla.tile_assignment(sharding.SerializeToString())
@@ -127,6 +129,6 @@ def _body(function: ir.Operation) -> Any:
     return function.regions[0].blocks[0]
 
 
-def _ports(function: ir.Operation, name: str) -> list[Any]:
+def _attribute_dicts(function: ir.Operation, name: str) -> list[Any]:
     attributes = function.attributes
     return [*map(ir.DictAttr, ir.ArrayAttr(attributes[name]))] if name in attributes else []

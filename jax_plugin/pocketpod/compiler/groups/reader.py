@@ -10,8 +10,8 @@ from jax.extend.mlir.dialects import sdy
 
 from pocketpod.compat.xla import IMPLIED_MEMBER
 from pocketpod.compiler import locations
-from pocketpod.compiler.groups import forms
-from pocketpod.compiler.groups.pins import Pin, Pins
+from pocketpod.compiler.groups import group_ops
+from pocketpod.compiler.groups.pins import PinnedSharding, PinnedShardings
 from pocketpod.compiler.meshes import Meshes
 from pocketpod.compiler.stablehlo import callee_of, shardings_of
 
@@ -38,7 +38,7 @@ class Member:
     is_region_argument: bool
     is_only_result: bool
     pin: Sequence[int]
-    pinned_by: Pin | None
+    pinned_by: PinnedSharding | None
     kept: Sequence[int] | None
     """Which dimensions of the array it has, unless all."""
 
@@ -76,7 +76,7 @@ class _Reader:
     def __init__(self, module: ir.Module, devices: int) -> None:
         self._symbols = ir.SymbolTable(module.operation)
         self._meshes = Meshes(module, devices)
-        self._pins = Pins(module, devices)
+        self._pins = PinnedShardings(module, devices)
         main = self._symbols["main"].operation
         functions = [view.operation for view in module.body.operations if len(view.regions)]
         self._functions = {op: i for i, op in enumerate(dict.fromkeys([main, *functions]))}
@@ -92,10 +92,10 @@ class _Reader:
         self._origins: dict[_Value, _Value] = {}
         self._constrained: list[ir.Operation] = []
 
-        self._pins.note_arguments(main)
+        self._pins.record_arguments(main)
         for function, index in self._functions.items():
             self._read_regions(function, index, _NO_REGION)
-        returned = self._pins.note_results(main)
+        returned = self._pins.record_results(main)
         is_pinned = len(returned) == 1 and returned[0] in self._pins.by_value
         self._only_result = set(returned if is_pinned else ())
 
@@ -115,15 +115,15 @@ class _Reader:
 
     def _read(self, op: ir.Operation, function: int, region: int) -> None:
         name = op.name
-        if group := forms.group_of(op):
+        if group := group_ops.group_of(op):
             self._found.append((op, function, region, *group))
             for result in op.results:
                 self._sources[result] = op.operands[0]
                 self._same[result] = self._same.get(op.operands[0], op.operands[0])
         elif name in ("sdy.sharding_constraint", "sdy.reshard") or (
-            forms.is_custom_call(op, "Sharding") and "mhlo.sharding" in op.attributes
+            group_ops.is_custom_call(op, "Sharding") and "mhlo.sharding" in op.attributes
         ):
-            if self._pins.note_constraint(op):
+            if self._pins.record_constraint(op):
                 self._constrained.append(op)
             else:
                 self._sources[op.result] = op.operands[0]
@@ -136,17 +136,17 @@ class _Reader:
             for argument, operand in zip(arguments, op.operands, strict=True):
                 self._sources.setdefault(argument, operand)
         elif name == "sdy.manual_computation":
-            self._pins.note_shard_map(op)
+            self._pins.record_shard_map(op)
             if self._is_partly_manual(op):
                 self._region_arguments.update(op.regions[0].blocks[0].arguments)
             self._regions += 1
             self._read_regions(op, function, self._regions)
         elif len(op.regions):
             if name == "stablehlo.while":
-                self._note_invariants(op)
+                self._record_invariants(op)
             self._read_regions(op, function, region)
 
-    def _note_invariants(self, loop: ir.Operation) -> None:
+    def _record_invariants(self, loop: ir.Operation) -> None:
         body = loop.regions[1].blocks[0]
         returned = body.operations[len(body.operations) - 1].operands
         for first, argument, last in zip(loop.operands, body.arguments, returned, strict=True):
@@ -175,7 +175,7 @@ class _Reader:
     ) -> Member:
         value: _Value = op.operands[0]
         origin = self._origin(value)
-        array, kept = _unreduced(origin)
+        array, kept = _reduce_operand(origin)
         pin = (
             None
             if IMPLIED_MEMBER in op.attributes
@@ -196,13 +196,15 @@ class _Reader:
             is_region_argument=value in self._region_arguments,
             is_only_result=not self._only_result.isdisjoint(op.results),
             kept=None if array is origin else kept,
-            pin=[pin.cuts[dim] for dim in kept] if pin else (),
+            pin=[pin.tilings[dim] for dim in kept] if pin else (),
             pinned_by=pin,
         )
 
 
 def _is_result_of(value: _Value, target: str) -> bool:
-    return isinstance(value, ir.OpResult) and forms.is_custom_call(value.owner.operation, target)
+    return isinstance(value, ir.OpResult) and group_ops.is_custom_call(
+        value.owner.operation, target
+    )
 
 
 def _is_constant(value: _Value) -> bool:
@@ -213,7 +215,7 @@ def _is_constant(value: _Value) -> bool:
     return False
 
 
-def _unreduced(value: _Value) -> tuple[_Value, Sequence[int]]:
+def _reduce_operand(value: _Value) -> tuple[_Value, Sequence[int]]:
     """The array that `value` has some dimensions of, as a tie of dimensions does, and which."""
     if not isinstance(value, ir.OpResult) or value.owner.operation.name != "stablehlo.reduce":
         return value, range(value.type.rank)

@@ -28,7 +28,10 @@ def lower_sharding_groups(program: Program) -> Program:
 
 
 def _lower(module: ir.Module, devices: int) -> list[GroupWarning]:
-    from pocketpod.compiler.groups import forms, reader  # Most processes never need these.
+    from pocketpod.compiler.groups import (
+        group_ops,  # Most processes never need these.
+        reader,  # Most processes never need these.
+    )
 
     with module.context, ir.Location.unknown():
         groups = reader.read(module, devices)
@@ -37,13 +40,13 @@ def _lower(module: ir.Module, devices: int) -> list[GroupWarning]:
         except ValueError as cause:
             raise error("INVALID_ARGUMENT", str(cause)) from None
         for member, number in zip(groups.members, numbers, strict=True):
-            forms.set_group(member.op, number)
+            group_ops.set_group(member.op, number)
         if any(groups.members[i].is_region_argument for i in copied):
             with ir.InsertionPoint.at_block_begin(module.body):
                 sdy.mesh(_EMPTY_MESH, sdy.MeshAttr.get([]))
         for i in copied:
             member = groups.members[i]
-            (_take_copy if member.is_region_argument else _give_copy)(member.op)
+            (_copy_operand if member.is_region_argument else _copy_result)(member.op)
         lines = (locations.line_of(groups.members[i].op.location) for _, i in messages)
         return [
             GroupWarning(message, *(line or ("<unknown>", 0)))
@@ -51,14 +54,14 @@ def _lower(module: ir.Module, devices: int) -> list[GroupWarning]:
         ]
 
 
-def _give_copy(member: Any) -> None:
+def _copy_result(member: Any) -> None:
     operations = member.parent.regions[0].blocks[0].operations
     returning = operations[len(operations) - 1]
     with ir.InsertionPoint(returning), member.location:
         returning.operands[0] = stablehlo.optimization_barrier([member.result])
 
 
-def _take_copy(member: Any) -> None:
+def _copy_operand(member: Any) -> None:
     value = member.operands[0]
     dimensions = [sdy.DimensionShardingAttr.get([], is_closed=False)] * value.type.rank
     sharding = sdy.TensorShardingAttr.get(ir.FlatSymbolRefAttr.get(_EMPTY_MESH), dimensions)

@@ -16,14 +16,14 @@ from pocketpod.analysis.device_module import ArraySpec
 from pocketpod.compat import xla
 from pocketpod.errors import error
 from pocketpod.executors.dry import pruning
-from pocketpod.executors.dry.flow import Flow
+from pocketpod.executors.dry.flow import Dataflow
 from pocketpod.executors.fold.errors import Unfoldable
 from pocketpod.executors.fold.program import FoldedProgram, Stack, Variant, stacks_among
 from pocketpod.executors.fold.tiling import Tiling
 from pocketpod.executors.interface import CompileRequest, Executable, Runner
 
 _TINY_BYTES = 1 << 20
-_MAX_CHAIN = 32
+_MAX_DEFERRED_DEPTH = 32
 _MAX_KEPT_VARIANTS = 16
 
 
@@ -37,9 +37,9 @@ def compile_program(request: CompileRequest) -> Executable:
     return Executable(
         "dry",
         [dataclasses.replace(spec, skipped=_bytes(spec) > limit) for spec in program.parameters],
-        _idle(program.results),
+        _no_op_runner(program.results),
         program.import_array,
-        specialize=_Parts(program, limit).specialize,
+        specialize=_Specializer(program, limit).specialize,
         is_dry=True,
     )
 
@@ -51,21 +51,21 @@ class _Deferred:
     a PRNG key or from nothing, and a dry run rarely looks at them.
     """
 
-    def __init__(self, compute: Callable[[], jax.Array], chain: int) -> None:
+    def __init__(self, compute: Callable[[], jax.Array], depth: int) -> None:
         self._lock = threading.Lock()
         self._compute: Callable[[], jax.Array] | None = compute
         self._array: Any = None
-        self.chain = chain
+        self.depth = depth
         """How many would have to be computed in a row to get this one."""
 
     def get(self) -> Any:
         with self._lock:
             if self._compute is not None:
-                self._array, self._compute, self.chain = self._compute(), None, 0
+                self._array, self._compute, self.depth = self._compute(), None, 0
             return self._array
 
 
-class _State(enum.Enum):
+class _ArgumentState(enum.Enum):
     """An argument's."""
 
     UNCOMPUTED = enum.auto()
@@ -76,7 +76,7 @@ class _State(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class _Plan:
-    unknown: tuple[int, ...]
+    uncomputed: tuple[int, ...]
     """Parameters."""
     has_work: bool
     now: tuple[int, ...]
@@ -85,75 +85,77 @@ class _Plan:
     needed_later: Sequence[int] = ()
 
 
-class _Parts:
+class _Specializer:
     def __init__(self, program: FoldedProgram, limit: int) -> None:
         self._program, self._limit = program, limit
-        self._flow = functools.partial(Flow, limit=limit)
+        self._flow = functools.partial(Dataflow, limit=limit)
         self._plan = functools.lru_cache(_MAX_KEPT_VARIANTS)(self._make_plan)
         self._part = functools.lru_cache(_MAX_KEPT_VARIANTS)(self._build_part)
 
     def specialize(self, arguments: Sequence[Any]) -> tuple[Runner, list[jax.Array]]:
         plan = self._plan(tuple(map(_state, arguments, self._program.parameters)))
-        ports, results = list(self._program.results), self._deferred(plan, arguments)
+        specs, results = list(self._program.results), self._deferred(plan, arguments)
         if not plan.has_work:
-            return dataclasses.replace(_idle(ports), take_results=lambda _: results), []
+            return dataclasses.replace(_no_op_runner(specs), take_results=lambda _: results), []
 
-        part = self._part(plan.unknown, plan.now, stacks_among(arguments), True)
+        part = self._part(plan.uncomputed, plan.now, stacks_among(arguments), True)
         inner = part.runner
-        for i, port in zip(part.results, inner.results, strict=True):
-            ports[i] = port
+        for i, spec in zip(part.results, inner.results, strict=True):
+            specs[i] = spec
 
         def take_results(run: object) -> list[Any]:
             for i, array in zip(part.results, inner.take_results(run), strict=True):
                 results[i] = array
             return results
 
-        whole = dataclasses.replace(
-            inner, take_results=take_results, is_ready=lambda _: False, read=_read, results=ports
+        runner = dataclasses.replace(
+            inner, take_results=take_results, is_ready=lambda _: False, read=_read, results=specs
         )
-        return whole, [_array(arguments[i]) for i in part.parameters]
+        return runner, [_array(arguments[i]) for i in part.parameters]
 
     def _deferred(self, plan: _Plan, arguments: Sequence[Any]) -> list[Any]:
         kept = {i: arguments[i] for i in plan.needed_later}
-        chain = 1 + max((getattr(each, "chain", 0) for each in kept.values()), default=0)
+        depth = 1 + max((getattr(each, "depth", 0) for each in kept.values()), default=0)
 
         def compute(result: int) -> jax.Array:
-            part = self._part(plan.unknown, (result,), (), False)
+            part = self._part(plan.uncomputed, (result,), (), False)
             steps = part.runner
             run = steps.start([_array(kept[i]) for i in part.parameters], False)
             return steps.take_results(run)[0].block_until_ready()
 
         results: list[Any] = [None] * len(self._program.results)
         for i in plan.later:
-            results[i] = _Deferred(functools.partial(compute, i), chain)
+            results[i] = _Deferred(functools.partial(compute, i), depth)
         return results
 
-    def _make_plan(self, states: tuple[_State, ...]) -> _Plan:
-        unknown = tuple(i for i, state in enumerate(states) if state is _State.UNCOMPUTED)
-        module, ports = self._program.copy().module, self._program.results
+    def _make_plan(self, states: tuple[_ArgumentState, ...]) -> _Plan:
+        uncomputed = tuple(
+            i for i, state in enumerate(states) if state is _ArgumentState.UNCOMPUTED
+        )
+        module, specs = self._program.copy().module, self._program.results
         with module.context, ir.Location.unknown():
-            flow = self._flow(module, unknown=unknown)
-            computable = tuple(i for i in flow.computable() if _bytes(ports[i]) <= self._limit)
-            later = tuple(i for i in computable if _bytes(ports[i]) > _TINY_BYTES)
+            flow = self._flow(module, uncomputed=uncomputed)
+            computable = tuple(i for i in flow.computable() if _bytes(specs[i]) <= self._limit)
+            later = tuple(i for i in computable if _bytes(specs[i]) > _TINY_BYTES)
             if later and self._program.is_plain(module):
                 now = tuple(sorted({*computable} - {*later}))
                 needed_now = flow.parameters_in(flow.needed(now, with_effects=True))
                 needed_later = flow.parameters_in(flow.needed(later, with_effects=False))
                 # Putting work off saves memory only if its inputs take next to none.
-                is_light = all(states[i] is not _State.STORED for i in needed_later)
-                if is_light and all(states[i] is _State.TINY for i in needed_now):
-                    return _Plan(unknown, bool(now), now, later, needed_later)
-            return _Plan(unknown, bool(flow.needed(computable, with_effects=True)), computable)
+                is_light = all(states[i] is not _ArgumentState.STORED for i in needed_later)
+                if is_light and all(states[i] is _ArgumentState.TINY for i in needed_now):
+                    return _Plan(uncomputed, bool(now), now, later, needed_later)
+            return _Plan(uncomputed, bool(flow.needed(computable, with_effects=True)), computable)
 
     def _build_part(
         self,
-        unknown: tuple[int, ...],
+        uncomputed: tuple[int, ...],
         results: tuple[int, ...],
         stacks: tuple[Tiling | None, ...],
         with_effects: bool,
     ) -> Variant:
         def prune(module: ir.Module) -> tuple[list[int], list[int]]:
-            flow = self._flow(module, unknown=unknown)
+            flow = self._flow(module, uncomputed=uncomputed)
             kept = sorted({*results} & {*flow.computable()})
             needed = flow.needed(kept, with_effects=with_effects)
             parameters = flow.parameters_in(needed)
@@ -166,13 +168,13 @@ class _Parts:
             raise _refusal(self._program.name, cause) from None
 
 
-def _state(argument: Any, port: ArraySpec) -> _State:
+def _state(argument: Any, spec: ArraySpec) -> _ArgumentState:
     if argument is None:
-        return _State.UNCOMPUTED
-    if isinstance(argument, _Deferred) and 0 < argument.chain < _MAX_CHAIN:
-        return _State.DEFERRED
-    is_tiny = _bytes(port) <= _TINY_BYTES and not isinstance(argument, Stack)
-    return _State.TINY if is_tiny else _State.STORED
+        return _ArgumentState.UNCOMPUTED
+    if isinstance(argument, _Deferred) and 0 < argument.depth < _MAX_DEFERRED_DEPTH:
+        return _ArgumentState.DEFERRED
+    is_tiny = _bytes(spec) <= _TINY_BYTES and not isinstance(argument, Stack)
+    return _ArgumentState.TINY if is_tiny else _ArgumentState.STORED
 
 
 def _array(argument: Any) -> Any:
@@ -181,11 +183,11 @@ def _array(argument: Any) -> Any:
     return argument.array if isinstance(argument, Stack) else argument
 
 
-def _read(array: Any, piece: int) -> tuple[npt.NDArray[Any], bool]:
-    return xla.read(_array(array), piece)
+def _read(array: Any, shard: int) -> tuple[npt.NDArray[Any], bool]:
+    return xla.read(_array(array), shard)
 
 
-def _idle(results: Sequence[ArraySpec]) -> Runner:
+def _no_op_runner(results: Sequence[ArraySpec]) -> Runner:
     """One that has nothing to run."""
 
     def nothing(*_: object) -> Any:
@@ -206,8 +208,8 @@ def _idle(results: Sequence[ArraySpec]) -> Runner:
     )
 
 
-def _bytes(port: ArraySpec) -> int:
-    return math.prod(port.global_dims) * -(-port.shape.bits // 8)
+def _bytes(spec: ArraySpec) -> int:
+    return math.prod(spec.global_dims) * -(-spec.shape.bits // 8)
 
 
 def _refusal(name: str, cause: Unfoldable) -> Exception:

@@ -11,7 +11,7 @@ from pocketpod import hlo
 from pocketpod.compat import emulation
 from pocketpod.compat.dry import UNCOMPUTED_CONSTANT
 from pocketpod.compiler.stablehlo import callee_of, name_of
-from pocketpod.executors.fold import survey
+from pocketpod.executors.fold import foldability
 
 Node = Any
 """A value, or an op. A loop's or a branch's op stands for its decision to run a region."""
@@ -22,13 +22,13 @@ BARRIER = "stablehlo.optimization_barrier"
 SHARD_MAP = "sdy.manual_computation"
 
 
-class Flow:
+class Dataflow:
     """What each value of main depends on, once its calls have been inlined.
 
     Tokens carry no values, so they are never uncomputed, and pass through an op that is.
     """
 
-    def __init__(self, module: ir.Module, limit: int, unknown: Collection[int]) -> None:
+    def __init__(self, module: ir.Module, limit: int, uncomputed: Collection[int]) -> None:
         """`limit` is the size of the largest array to compute. Those parameters are `unknown`."""
         self._symbols = ir.SymbolTable(module.operation)
         self._limit = limit
@@ -38,11 +38,11 @@ class Flow:
         self.main = self._symbols["main"].operation
         body = self.main.regions[0].blocks[0]
         self._parameters = list(body.arguments)
-        self._uncomputed: set[Node] = {self._parameters[i] for i in unknown}
+        self._uncomputed: set[Node] = {self._parameters[i] for i in uncomputed}
         for parameter in self._parameters:
             self._add(parameter, [])
         self._results = self._read(body, [])
-        self._spread()
+        self._propagate_uncomputed()
 
     def computable(self) -> list[int]:
         return [i for i, result in enumerate(self._results) if result not in self._uncomputed]
@@ -112,7 +112,7 @@ class Flow:
         is_skipped = name_of(op) in (UNCOMPUTED_CONSTANT, hlo.KERNEL, emulation.MOSAIC_KERNEL)
         if is_skipped or not self._uncomputed.isdisjoint(results):
             self._uncomputed.add(op)
-        elif survey.has_effects(op):
+        elif foldability.has_effects(op):
             self._effects.append(op)
 
     def _is_kernel(self, call: ir.Operation) -> bool:
@@ -135,7 +135,7 @@ class Flow:
         call.erase()
         return ops
 
-    def _spread(self) -> None:
+    def _propagate_uncomputed(self) -> None:
         users = collections.defaultdict(list)
         for node, needs in self._needs.items():
             for need in needs:

@@ -17,7 +17,7 @@ from pocketpod.executors.dry.flow import Node
 def prune(main: ir.Operation, needed: set[Node], results: Sequence[int]) -> None:
     """Leaves `main` with those of its parameters that are `needed`, and with these results."""
     body = main.regions[0].blocks[0]
-    parameters = _among(body.arguments, needed)
+    parameters = _needed_indices(body.arguments, needed)
     _prune_block(body, needed, parameters, results)
     inputs = [argument.type for argument in body.arguments]
     outputs = [value.type for value in _terminator(body).operands]
@@ -55,12 +55,12 @@ def _erase(op: ir.Operation) -> None:
 def _narrow(op: ir.Operation, needed: set[Node]) -> None:
     """For an op whose results, or whose state, need not be kept all or none."""
     blocks = [region.blocks[0] for region in op.regions]
-    operands = results = _among(op.results, needed)
+    operands = results = _needed_indices(op.results, needed)
     if op.name == flow.WHILE:
         _prune_block(blocks[0], needed, results, [0])
         _prune_block(blocks[1], needed, results, results)
     elif op.name == flow.SHARD_MAP:
-        operands = _among(blocks[0].arguments, needed)
+        operands = _needed_indices(blocks[0].arguments, needed)
         _prune_block(blocks[0], needed, operands, results)
         for name, kept in (("in_shardings", operands), ("out_shardings", results)):
             listed = shardings_of(op, name)
@@ -90,7 +90,7 @@ def _replace(op: ir.Operation, operands: Sequence[int], results: Sequence[int]) 
     op.erase()
 
 
-def _among(values: Any, needed: set[Node]) -> list[int]:
+def _needed_indices(values: Any, needed: set[Node]) -> list[int]:
     return [i for i, value in enumerate(values) if value in needed]
 
 

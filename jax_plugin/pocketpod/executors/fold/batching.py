@@ -37,33 +37,33 @@ def applies_to(node: Node) -> bool:
         return False
     if node.kind == convolutions.KIND:
         return convolutions.shares_kernel(node)
-    return all(var.slots.count == 1 for var in node.operands[_arrays(node) :])
+    return all(var.classes.count == 1 for var in node.operands[_batched_operand_count(node) :])
 
 
 def apply(
-    node: Node, operands: Sequence[PerDeviceValue], slots: ReplicaClasses
+    node: Node, operands: Sequence[PerDeviceValue], classes: ReplicaClasses
 ) -> list[PerDeviceValue]:
-    return _RULES[node.kind](node, operands, slots)
+    return _RULES[node.kind](node, operands, classes)
 
 
-def _arrays(node: Node) -> int:
+def _batched_operand_count(node: Node) -> int:
     """How many of its operands get the new dimension. The others must stay scalars."""
     return len(node.operands) // 2 if node.kind in ("pad", "reduce") else len(node.operands)
 
 
-def _widen(
-    node: Node, operands: Sequence[Value], slots: ReplicaClasses, **attributes: ir.Attribute
+def _clone_batched(
+    node: Node, operands: Sequence[Value], classes: ReplicaClasses, **attributes: ir.Attribute
 ) -> list[PerDeviceValue]:
     op = ops.clone(node.op, operands)
     for name, attribute in attributes.items():
         op.attributes[name] = attribute
     for result, var in zip(op.results, node.results, strict=True):
-        result.set_type(ops.tensor([slots.count, *var.dims], var.element))
-    return [PerDeviceValue(result, slots.of) for result in op.results]
+        result.set_type(ops.tensor([classes.count, *var.dims], var.element))
+    return [PerDeviceValue(result, classes.class_of) for result in op.results]
 
 
-def _plain(
-    node: Node, operands: Sequence[PerDeviceValue], slots: ReplicaClasses
+def _default_rule(
+    node: Node, operands: Sequence[PerDeviceValue], classes: ReplicaClasses
 ) -> list[PerDeviceValue]:
     def prefixed(name: str, first: Sequence[int], shift: int = 0) -> ir.Attribute:
         listed: Any = node.op.attributes[name]
@@ -79,13 +79,16 @@ def _plain(
     elif node.kind == "pad":
         attributes = {name: prefixed(name, [0]) for name in _PADDINGS}
     elif node.kind == "slice":
-        whole = {"start_indices": 0, "limit_indices": slots.count, "strides": 1}
-        attributes = {name: prefixed(name, [value]) for name, value in whole.items()}
-    count = _arrays(node)
-    values = [x.store(slots) if i < count else x.at(0) for i, x in enumerate(operands)]
+        full_range = {"start_indices": 0, "limit_indices": classes.count, "strides": 1}
+        attributes = {name: prefixed(name, [value]) for name, value in full_range.items()}
+    count = _batched_operand_count(node)
+    values = [x.store(classes) if i < count else x.at(0) for i, x in enumerate(operands)]
     if node.kind in ("clamp", "select"):  # Some of their operands may be scalars.
-        values = [ops.leading(value, [slots.count, *node.results[0].dims]) for value in values]
-    return _widen(node, values, slots, **attributes)
+        values = [
+            ops.broadcast_trailing(value, [classes.count, *node.results[0].dims])
+            for value in values
+        ]
+    return _clone_batched(node, values, classes, **attributes)
 
 
 def _barrier(
@@ -96,10 +99,10 @@ def _barrier(
     return [PerDeviceValue(array, x.rows) for array, x in zip(op.results, operands, strict=True)]
 
 
-def _start_vectors(starts: Sequence[PerDeviceValue], rows: Any, slots: ReplicaClasses) -> Value:
+def _start_vectors(starts: Sequence[PerDeviceValue], rows: Any, classes: ReplicaClasses) -> Value:
     """For each slot, its row and then its start indices."""
-    columns = [ops.constant(rows), *(start.store(slots) for start in starts)]
-    return ops.concatenate([ops.reshape(_as_index(c), [slots.count, 1]) for c in columns], axis=1)
+    columns = [ops.constant(rows), *(start.store(classes) for start in starts)]
+    return ops.concatenate([ops.reshape(_as_index(c), [classes.count, 1]) for c in columns], axis=1)
 
 
 def _as_index(start: Value) -> Value:
@@ -110,41 +113,45 @@ def _as_index(start: Value) -> Value:
 
 
 def _dynamic_slice(
-    node: Node, operands: Sequence[PerDeviceValue], slots: ReplicaClasses
+    node: Node, operands: Sequence[PerDeviceValue], classes: ReplicaClasses
 ) -> list[PerDeviceValue]:
     (array, *starts), sizes = operands, node.results[0].dims
-    stack, rows = array.as_stack(len(slots.of))
-    if any(var.slots.count > 1 for var in node.operands[1:]):
-        vectors = _start_vectors(starts, rows[slots.first], slots)
-        return [PerDeviceValue(ops.gather(stack, vectors, sizes), slots.of)]
+    stack, rows = array.as_stack(len(classes.class_of))
+    if any(var.classes.count > 1 for var in node.operands[1:]):
+        vectors = _start_vectors(starts, rows[classes.representatives], classes)
+        return [PerDeviceValue(ops.gather(stack, vectors, sizes), classes.class_of)]
     dims = [ops.dims_of(stack)[0], *sizes]
     result = ops.tensor(dims, node.results[0].element)
-    at = _same_starts(starts)
+    at = _replicated_starts(starts)
     sliced = ops.create("dynamic_slice", result, [stack, *at], slice_sizes=ops.numbers(dims))
     return [PerDeviceValue(sliced, rows)]
 
 
-def _same_starts(starts: Sequence[PerDeviceValue]) -> list[Value]:
+def _replicated_starts(starts: Sequence[PerDeviceValue]) -> list[Value]:
     values = [start.at(0) for start in starts]
     return [ops.zeros([], values[0].type.element_type) if values else ops.constant(0), *values]
 
 
 def _dynamic_update_slice(
-    node: Node, operands: Sequence[PerDeviceValue], slots: ReplicaClasses
+    node: Node, operands: Sequence[PerDeviceValue], classes: ReplicaClasses
 ) -> list[PerDeviceValue]:
     array, update, *starts = operands
-    stack, updates = array.store(slots), update.store(slots)
-    if all(var.slots.count == 1 for var in node.operands[2:]):
-        at = _same_starts(starts)
-        return [PerDeviceValue(ops.create(node.kind, stack.type, [stack, updates, *at]), slots.of)]
+    stack, updates = array.store(classes), update.store(classes)
+    if all(var.classes.count == 1 for var in node.operands[2:]):
+        at = _replicated_starts(starts)
+        return [
+            PerDeviceValue(
+                ops.create(node.kind, stack.type, [stack, updates, *at]), classes.class_of
+            )
+        ]
 
     # Where the op moves an update that sticks out, a scatter would drop it.
-    vectors = _start_vectors(starts, np.arange(slots.count), slots)
-    last = ops.constant([slots.count, *np.subtract(array.dims, update.dims)], np.int64)
+    vectors = _start_vectors(starts, np.arange(classes.count), classes)
+    last = ops.constant([classes.count, *np.subtract(array.dims, update.dims)], np.int64)
     vectors = ops.elementwise("minimum", vectors, ops.broadcast(last, ops.dims_of(vectors), [1]))
     vectors = ops.elementwise("maximum", vectors, ops.zeros(ops.dims_of(vectors), ops.integer(64)))
     rank = len(array.dims)
-    layout = stablehlo.ScatterDimensionNumbers.get(
+    dimension_numbers = stablehlo.ScatterDimensionNumbers.get(
         update_window_dims=list(range(1, rank + 1)),
         inserted_window_dims=[0],
         input_batching_dims=[],
@@ -158,15 +165,15 @@ def _dynamic_update_slice(
         [stack, vectors, updates],
         [ops.tensor([], node.results[0].element)] * 2,
         [lambda _, new: [new]],
-        scatter_dimension_numbers=layout,
+        scatter_dimension_numbers=dimension_numbers,
         unique_indices=ir.BoolAttr.get(True),
     )
-    return [PerDeviceValue(scattered, slots.of)]
+    return [PerDeviceValue(scattered, classes.class_of)]
 
 
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys((*_ELEMENTWISE.split(), *_DIMENSIONS), _plain),
-    **dict.fromkeys(("clamp", "concatenate", "pad", "select", "slice", "sort"), _plain),
+    **dict.fromkeys((*_ELEMENTWISE.split(), *_DIMENSIONS), _default_rule),
+    **dict.fromkeys(("clamp", "concatenate", "pad", "select", "slice", "sort"), _default_rule),
     **dict.fromkeys(dots.KINDS, dots.batched),
     convolutions.KIND: convolutions.batched,
     "dynamic_slice": _dynamic_slice,

@@ -16,21 +16,21 @@ KIND = "convolution"
 
 
 def shares_kernel(node: Node) -> bool:
-    return node.operands[1].slots.count == 1 and _count(node, "batch_group_count") == 1
+    return node.operands[1].classes.count == 1 and _count(node, "batch_group_count") == 1
 
 
 def batched(
-    node: Node, operands: Sequence[PerDeviceValue], slots: ReplicaClasses
+    node: Node, operands: Sequence[PerDeviceValue], classes: ReplicaClasses
 ) -> list[PerDeviceValue]:
     """For one that shares its kernel. The slots join the batch."""
-    layout, dims = _layout(node), node.results[0].dims
-    images = _joined(operands[0].store(slots), layout.input_batch_dimension)
-    axis = layout.output_batch_dimension
-    wide = [length * slots.count if i == axis else length for i, length in enumerate(dims)]
-    result = _convolve(node, images, operands[1].at(0), ops.tensor(wide, node.results[0].element))
-    split = ops.reshape(result, [*dims[:axis], slots.count, *dims[axis:]])
+    numbers, dims = _dimension_numbers(node), node.results[0].dims
+    images = _merge_rows(operands[0].store(classes), numbers.input_batch_dimension)
+    axis = numbers.output_batch_dimension
+    merged = [length * classes.count if i == axis else length for i, length in enumerate(dims)]
+    result = _convolve(node, images, operands[1].at(0), ops.tensor(merged, node.results[0].element))
+    split = ops.reshape(result, [*dims[:axis], classes.count, *dims[axis:]])
     order = [axis, *(i for i in range(len(dims) + 1) if i != axis)]
-    return [PerDeviceValue(ops.transpose(split, order), slots.of)]
+    return [PerDeviceValue(ops.transpose(split, order), classes.class_of)]
 
 
 def can_sum(node: Node, devices: Indices) -> bool:
@@ -40,16 +40,16 @@ def can_sum(node: Node, devices: Indices) -> bool:
 
 def summed(node: Node, operands: Sequence[PerDeviceValue], devices: Indices) -> Value:
     """A row with the sum over one group of `devices`, which join the features."""
-    layout, result = _layout(node), node.results[0]
-    images = _joined(operands[0].at(devices[0]), layout.input_feature_dimension)
-    kernel = _joined(operands[1].at(devices[0]), layout.kernel_input_feature_dimension)
+    numbers, result = _dimension_numbers(node), node.results[0]
+    images = _merge_rows(operands[0].at(devices[0]), numbers.input_feature_dimension)
+    kernel = _merge_rows(operands[1].at(devices[0]), numbers.kernel_input_feature_dimension)
     total = _convolve(
         node, images, kernel, ops.tensor(result.dims, reductions.accumulator(result.element))
     )
     return ops.reshape(total, [1, *result.dims])
 
 
-def _layout(node: Node) -> Any:
+def _dimension_numbers(node: Node) -> Any:
     return stablehlo.ConvDimensionNumbers(node.op.attributes["dimension_numbers"])
 
 
@@ -57,7 +57,7 @@ def _count(node: Node, name: str) -> int:
     return int(ir.IntegerAttr(node.op.attributes[name]).value)
 
 
-def _joined(stack: Value, axis: int) -> Value:
+def _merge_rows(stack: Value, axis: int) -> Value:
     """The rows of `stack`, one after another along `axis`."""
     count, *dims = ops.dims_of(stack)
     moved = ops.transpose(stack, [*range(1, axis + 1), 0, *range(axis + 1, len(dims) + 1)])

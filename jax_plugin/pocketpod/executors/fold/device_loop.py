@@ -10,33 +10,33 @@ from pocketpod.executors.fold import ops, reductions
 from pocketpod.executors.fold.graph import Node, Var
 from pocketpod.executors.fold.ops import Value
 from pocketpod.executors.fold.per_device import PerDeviceValue
-from pocketpod.executors.fold.plan import Loop
+from pocketpod.executors.fold.plan import DeviceLoop
 
 
-def run_once(node: Node, piece: Callable[[Var], Value]) -> list[Value]:
+def run_once(node: Node, shard: Callable[[Var], Value]) -> list[Value]:
     """The node's own op, on one device's pieces."""
-    leaves = map(piece, node.operands)
+    leaves = map(shard, node.operands)
     operands = [ops.unflatten(operand.type, leaves) for operand in node.op.operands]
     captured = {
-        value: ops.unflatten(value.type, map(piece, variables))
+        value: ops.unflatten(value.type, map(shard, variables))
         for value, variables in node.captured.items()
     }
     return list(ops.flatten(ops.clone(node.op, operands, captured).results))
 
 
 def run(
-    loop: Loop, values: Mapping[Var, PerDeviceValue], active: PerDeviceValue | None
+    loop: DeviceLoop, values: Mapping[Var, PerDeviceValue], active: PerDeviceValue | None
 ) -> dict[Var, PerDeviceValue]:
     """The loop's exports and sums. ReplicaClasses that are not `active` are left out."""
-    slots = loop.slots
-    arrays = [var for var in loop.exports if not var.is_token]
+    classes = loop.classes
+    arrays = [var for var in loop.live_outs if not var.is_token]
     sums = [(node, _terms(node, loop)) for node in loop.sums]
     chains = _token_chains(loop)
     roots = list(dict.fromkeys(chains.values()))
-    order, count = _active_slots(loop, active)
+    order, count = _active_classes(loop, active)
 
     def body(step: Value, *state: Value) -> list[Value]:
-        slot = step if order is None else ops.row(order, step)
+        class_index = step if order is None else ops.row(order, step)
         stacks, totals = state[: len(arrays)], state[len(arrays) : len(arrays) + len(sums)]
         tokens = dict(zip(roots, state[len(arrays) + len(sums) :], strict=True))
         local: dict[Var, Value] = {}
@@ -46,13 +46,13 @@ def run(
             rows = np.frombuffer(table, np.int32)
             if not rows.any():
                 return ops.constant(0)
-            is_identity = np.array_equal(rows, np.arange(slots.count))
-            return slot if is_identity else ops.row(ops.constant(rows), slot)
+            is_identity = np.array_equal(rows, np.arange(classes.count))
+            return class_index if is_identity else ops.row(ops.constant(rows), class_index)
 
         def row(by_device: Indices) -> Value:
-            return look_up(by_device[slots.first].tobytes())
+            return look_up(by_device[classes.representatives].tobytes())
 
-        def piece(var: Var) -> Value:
+        def shard(var: Var) -> Value:
             if var.is_token:
                 return tokens[chains[var]]
             if var not in local:
@@ -61,7 +61,7 @@ def run(
             return local[var]
 
         for node in loop.nodes:
-            for var, value in zip(node.results, run_once(node, piece), strict=True):
+            for var, value in zip(node.results, run_once(node, shard), strict=True):
                 if var.is_token:
                     tokens[chains[var]] = value
                 else:
@@ -69,9 +69,9 @@ def run(
 
         after = [ops.elementwise("add", step, ops.constant(1))]
         for var, stack in zip(arrays, stacks, strict=True):
-            after.append(ops.with_row(stack, row(var.slots.of), local[var]))
+            after.append(ops.with_row(stack, row(var.classes.class_of), local[var]))
         for (node, terms), total in zip(sums, totals, strict=True):
-            index = row(terms.results.of)
+            index = row(terms.results.class_of)
             term = ops.convert(local[node.operands[0]], total.type.element_type)
             after.append(
                 ops.with_row(total, index, ops.elementwise("add", ops.row(total, index), term))
@@ -79,7 +79,7 @@ def run(
         return [*after, *tokens.values()]
 
     state = [ops.constant(0)]
-    state += [ops.zeros([var.slots.count, *var.dims], var.element) for var in arrays]
+    state += [ops.zeros([var.classes.count, *var.dims], var.element) for var in arrays]
     for node, terms in sums:
         var = node.results[0]
         state.append(
@@ -88,21 +88,21 @@ def run(
     state += [values[root].array if root in values else ops.token() for root in roots]
     final = iter(ops.while_loop(lambda step, *_: ops.compare(step, "LT", count), body, state)[1:])
 
-    results = {var: PerDeviceValue.stack(next(final), var.slots.of) for var in arrays}
+    results = {var: PerDeviceValue.stack(next(final), var.classes.class_of) for var in arrays}
     for node, terms in sums:
         results[node.results[0]] = terms.finish(next(final), node.results[0].element)
     tokens = dict(zip(roots, final, strict=True))
     return results | {
-        var: PerDeviceValue(tokens[chains[var]]) for var in loop.exports if var.is_token
+        var: PerDeviceValue(tokens[chains[var]]) for var in loop.live_outs if var.is_token
     }
 
 
-def _terms(node: Node, loop: Loop) -> reductions.Terms:
-    assert isinstance(node.exchange, reductions.Reduce)
-    return reductions.terms(node.exchange.groups, loop.slots)
+def _terms(node: Node, loop: DeviceLoop) -> reductions.ReductionTerms:
+    assert isinstance(node.exchange, reductions.AllReduce)
+    return reductions.terms(node.exchange.groups, loop.classes)
 
 
-def _token_chains(loop: Loop) -> dict[Var, Var]:
+def _token_chains(loop: DeviceLoop) -> dict[Var, Var]:
     """For each token, the first of its chain. The next slot's effects carry the chain on."""
     chains: dict[Var, Var] = {}
     for node in loop.nodes:
@@ -112,12 +112,12 @@ def _token_chains(loop: Loop) -> dict[Var, Var]:
     return chains
 
 
-def _active_slots(loop: Loop, active: PerDeviceValue | None) -> tuple[Value | None, Value]:
+def _active_classes(loop: DeviceLoop, active: PerDeviceValue | None) -> tuple[Value | None, Value]:
     """The slots with the active ones first, and how many those are."""
-    count = loop.slots.count
+    count = loop.classes.count
     if active is None:
         return None, ops.constant(count)
-    flags = active.at(loop.slots.first)
+    flags = active.at(loop.classes.representatives)
     keys = ops.select(flags, ops.constant(np.arange(count)), ops.constant([count] * count))
     (order,) = ops.with_regions(
         "sort",

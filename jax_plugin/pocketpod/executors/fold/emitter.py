@@ -16,7 +16,7 @@ from pocketpod.executors.fold.per_device import PerDeviceValue, load_all, store_
 
 
 @dataclasses.dataclass(frozen=True)
-class _Active:
+class _ActiveMask:
     """The devices that are in a branch or still in a loop. At least one is.
 
     The others may compute along, and their results are dropped. But they are kept from anything
@@ -24,46 +24,50 @@ class _Active:
     """
 
     flags: PerDeviceValue
-    slots: ReplicaClasses
+    classes: ReplicaClasses
 
-    def also(self, outer: "_Active | None") -> "_Active":
+    def intersect(self, outer: "_ActiveMask | None") -> "_ActiveMask":
         if outer is None:
             return self
-        slots = self.slots | outer.slots
-        both = ops.elementwise("and", self.flags.store(slots), outer.flags.store(slots))
-        return _Active(PerDeviceValue.load(both, slots), slots)
+        classes = self.classes | outer.classes
+        both = ops.elementwise("and", self.flags.store(classes), outer.flags.store(classes))
+        return _ActiveMask(PerDeviceValue.load(both, classes), classes)
 
     def any(self) -> Value:
-        return ops.any_of(self.flags.store(self.slots))
+        return ops.any_of(self.flags.store(self.classes))
 
 
 class Emitter:
     def __init__(self, devices: int, batch_limit: int, host_callbacks: list[object]) -> None:
         """It may add to `host_callbacks`."""
         self._devices = np.arange(devices)
-        self._one_slot = ReplicaClasses.one(devices)
+        self._replicated = ReplicaClasses.replicated(devices)
         self._batch_limit = batch_limit
         self._host_callbacks = host_callbacks
         self._values: dict[Var, PerDeviceValue] = {}
 
     def block(
-        self, block: Block, arguments: Sequence[PerDeviceValue], active: _Active | None = None
+        self, block: Block, arguments: Sequence[PerDeviceValue], active: _ActiveMask | None = None
     ) -> list[PerDeviceValue]:
         values = self._values
         values.update(zip(block.arguments, arguments, strict=True))
-        for step in plan.plan(block, active.slots if active else self._one_slot, self._batch_limit):
-            if isinstance(step, plan.Loop):
-                for total in step.sums:
-                    self._check_attendance(total, active)
+        for step in plan.plan(
+            block, active.classes if active else self._replicated, self._batch_limit
+        ):
+            if isinstance(step, plan.DeviceLoop):
+                for psum in step.sums:
+                    self._check_participation(psum, active)
                 values.update(device_loop.run(step, values, active.flags if active else None))
             else:
                 with step.node.op.location:
-                    values.update(zip(step.node.results, self._single(step, active), strict=True))
+                    values.update(
+                        zip(step.node.results, self._node_step(step, active), strict=True)
+                    )
         return [values[var] for var in block.results]
 
-    def _single(self, step: plan.Single, active: _Active | None) -> list[PerDeviceValue]:
+    def _node_step(self, step: plan.NodeStep, active: _ActiveMask | None) -> list[PerDeviceValue]:
         node = step.node
-        if step.way is plan.Strategy.ONCE:
+        if step.strategy is plan.Strategy.ONCE:
             return [
                 *map(
                     PerDeviceValue, device_loop.run_once(node, lambda var: self._values[var].at(0))
@@ -71,19 +75,21 @@ class Emitter:
             ]
         if node.table is not None:
             (var,) = node.results
-            table = ops.convert(ops.constant(node.table[var.slots.first]), var.element)
+            table = ops.convert(ops.constant(node.table[var.classes.representatives]), var.element)
             return [
-                PerDeviceValue.stack(ops.reshape(table, [var.slots.count, *var.dims]), var.slots.of)
+                PerDeviceValue.stack(
+                    ops.reshape(table, [var.classes.count, *var.dims]), var.classes.class_of
+                )
             ]
-        self._check_attendance(node, active)
-        if step.absorbed:
-            dot, *after = step.absorbed
+        self._check_participation(node, active)
+        if step.fused:
+            dot, *after = step.fused
             return [dots.summed(dot, self._operands(dot), after, node)]
         operands = self._operands(node)
         if node.exchange is not None:
-            return [node.exchange.apply(operands[0], node.operands[0].slots)]
-        if step.way is plan.Strategy.BATCHED:
-            return batching.apply(node, operands, step.slots)
+            return [node.exchange.apply(operands[0], node.operands[0].classes)]
+        if step.strategy is plan.Strategy.BATCHED:
+            return batching.apply(node, operands, step.classes)
         if node.kind == "while":
             return self._while(node, operands, active)
         return self._branches(node, operands[0], active)
@@ -92,80 +98,88 @@ class Emitter:
         return [self._values[var] for var in node.operands]
 
     def _while(
-        self, node: Node, first: Sequence[PerDeviceValue], outer: _Active | None
+        self, node: Node, first: Sequence[PerDeviceValue], outer: _ActiveMask | None
     ) -> list[PerDeviceValue]:
         condition, body = node.blocks
-        slots = [var.slots for var in body.arguments]
-        going_slots = condition.results[0].slots
+        classes = [var.classes for var in body.arguments]
+        predicate_classes = condition.results[0].classes
 
-        def goes_on(state: Sequence[Value], active: _Active | None) -> Value:
-            return self.block(condition, load_all(state, slots), active)[0].store(going_slots)
+        def emit_condition(state: Sequence[Value], active: _ActiveMask | None) -> Value:
+            return self.block(condition, load_all(state, classes), active)[0].store(
+                predicate_classes
+            )
 
-        def advance(state: Sequence[Value], active: _Active | None) -> list[Value]:
-            return store_all(self.block(body, load_all(state, slots), active), slots)
+        def emit_body(state: Sequence[Value], active: _ActiveMask | None) -> list[Value]:
+            return store_all(self.block(body, load_all(state, classes), active), classes)
 
-        def still_in(going: Value) -> _Active:
-            return _Active(PerDeviceValue.load(going, going_slots), going_slots).also(outer)
+        def mask_of(predicate: Value) -> _ActiveMask:
+            return _ActiveMask(
+                PerDeviceValue.load(predicate, predicate_classes), predicate_classes
+            ).intersect(outer)
 
-        def advance_some(going: Value, *state: Value) -> list[Value]:
-            active, flags = still_in(going), PerDeviceValue.load(going, going_slots)
-            after = advance(state, active)
+        def emit_masked_body(predicate: Value, *state: Value) -> list[Value]:
+            active, flags = mask_of(predicate), PerDeviceValue.load(predicate, predicate_classes)
+            after = emit_body(state, active)
             for i, (old, new) in enumerate(zip(body.arguments, body.results, strict=True)):
                 if new is not old and not old.is_token:
-                    after[i] = ops.select(flags.store(old.slots), after[i], state[i])
-            return [ops.elementwise("and", going, goes_on(after, active)), *after]
+                    after[i] = ops.select(flags.store(old.classes), after[i], state[i])
+            return [ops.elementwise("and", predicate, emit_condition(after, active)), *after]
 
-        state = store_all(first, slots)
-        if going_slots.count == 1:
+        state = store_all(first, classes)
+        if predicate_classes.count == 1:
             state = ops.while_loop(
-                lambda *s: goes_on(s, outer), lambda *s: advance(s, outer), state
+                lambda *s: emit_condition(s, outer), lambda *s: emit_body(s, outer), state
             )
         else:
-            state = [goes_on(state, outer), *state]
-            state = ops.while_loop(lambda going, *_: still_in(going).any(), advance_some, state)[1:]
-        return load_all(state, slots)
+            state = [emit_condition(state, outer), *state]
+            state = ops.while_loop(
+                lambda predicate, *_: mask_of(predicate).any(), emit_masked_body, state
+            )[1:]
+        return load_all(state, classes)
 
     def _branches(
-        self, node: Node, choice: PerDeviceValue, outer: _Active | None
+        self, node: Node, index: PerDeviceValue, outer: _ActiveMask | None
     ) -> list[PerDeviceValue]:
-        slots = [var.slots for var in node.results]
+        classes = [var.classes for var in node.results]
         types = [_stored_type(var) for var in node.results]
-        choice_slots = node.operands[0].slots
+        index_classes = node.operands[0].classes
 
-        def take(branch: Block, active: _Active | None) -> Callable[[], list[Value]]:
-            return lambda: store_all(self.block(branch, [], active), slots)
+        def take(branch: Block, active: _ActiveMask | None) -> Callable[[], list[Value]]:
+            return lambda: store_all(self.block(branch, [], active), classes)
 
         def skip() -> list[Value]:
             blanks = zip(node.results, types, strict=True)
             return [ops.token() if v.is_token else ops.zeros(t.shape, v.element) for v, t in blanks]
 
-        if choice_slots.count == 1:
+        if index_classes.count == 1:
             branches = [take(branch, outer) for branch in node.blocks]
-            return load_all(ops.with_regions(node.kind, types, [choice.at(0)], [], branches), slots)
+            return load_all(
+                ops.with_regions(node.kind, types, [index.at(0)], [], branches), classes
+            )
 
         results: list[Value] = []
         for branch, flags in zip(
-            node.blocks, _takers(node, choice.store(choice_slots)), strict=True
+            node.blocks, _branch_masks(node, index.store(index_classes)), strict=True
         ):
-            takers = PerDeviceValue.load(flags, choice_slots)
-            active = _Active(takers, choice_slots).also(outer)
+            mask = PerDeviceValue.load(flags, index_classes)
+            active = _ActiveMask(mask, index_classes).intersect(outer)
             taken = ops.with_regions("if", types, [active.any()], [], [take(branch, active), skip])
             results = [
                 ops.token([new, old])
                 if var.is_token
-                else ops.select(takers.store(var.slots), new, old)
+                else ops.select(mask.store(var.classes), new, old)
                 for var, new, old in zip(node.results, taken, results, strict=False)
             ] or taken
-        return load_all(results, slots)
+        return load_all(results, classes)
 
-    def _check_attendance(self, node: Node, active: _Active | None) -> None:
+    def _check_participation(self, node: Node, active: _ActiveMask | None) -> None:
         """Makes the program fail where real devices would wait for ever."""
-        awaited = node.exchange.awaited if node.exchange else None
-        if active is None or awaited is None:
+        peers = node.exchange.peers if node.exchange else None
+        if active is None or peers is None:
             return
-        if np.array_equal(active.slots.of[awaited], active.slots.of):
+        if np.array_equal(active.classes.class_of[peers], active.classes.class_of):
             return
-        absent = ops.compare(active.flags.at(self._devices), "NE", active.flags.at(awaited))
+        absent = ops.compare(active.flags.at(self._devices), "NE", active.flags.at(peers))
         index = len(self._host_callbacks)
         self._host_callbacks.append(functools.partial(_fail, node.op.name, source_of([node.op])))
 
@@ -185,19 +199,19 @@ def _fail(collective: str, source: str) -> None:
 
 
 def _stored_type(var: Var) -> Value:
-    is_stack = var.slots.count > 1
-    return ops.tensor([var.slots.count, *var.dims], var.element) if is_stack else var.type
+    is_stack = var.classes.count > 1
+    return ops.tensor([var.classes.count, *var.dims], var.element) if is_stack else var.type
 
 
-def _takers(node: Node, choices: Value) -> list[Value]:
+def _branch_masks(node: Node, indices: Value) -> list[Value]:
     """For each branch, whether each of `choices` leads to it."""
     if node.kind == "if":
-        return [choices, ops.elementwise("not", choices)]
+        return [indices, ops.elementwise("not", indices)]
     numbers = (
-        ops.broadcast(ops.constant(i), ops.dims_of(choices)) for i in range(len(node.blocks))
+        ops.broadcast(ops.constant(i), ops.dims_of(indices)) for i in range(len(node.blocks))
     )
-    *flags, _ = (ops.compare(choices, "EQ", number) for number in numbers)
+    *flags, _ = (ops.compare(indices, "EQ", number) for number in numbers)
     # The last branch also takes every number that is out of range.
-    nobody = ops.zeros(ops.dims_of(choices), ops.integer(1))
-    others = functools.reduce(functools.partial(ops.elementwise, "or"), flags, nobody)
+    all_false = ops.zeros(ops.dims_of(indices), ops.integer(1))
+    others = functools.reduce(functools.partial(ops.elementwise, "or"), flags, all_false)
     return [*flags, ops.elementwise("not", others)]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pocketpod.compiler.replica_classes import Groups, Indices, ReplicaClasses, indices
+from pocketpod.compiler.replica_classes import Indices, ReplicaClasses, ReplicaGroups, indices
 from pocketpod.executors.fold import ops
 from pocketpod.executors.fold.ops import Value
 from pocketpod.executors.fold.per_device import PerDeviceValue
@@ -15,73 +15,73 @@ from pocketpod.executors.fold.per_device import PerDeviceValue
 
 class Exchange(abc.ABC):
     @property
-    def awaited(self) -> Indices | None:
+    def peers(self) -> Indices | None:
         """For each device, one that must take part if it does. None if no device waits."""
         return None
 
     @abc.abstractmethod
-    def slots(self, operand: ReplicaClasses) -> ReplicaClasses:
+    def classes(self, operand: ReplicaClasses) -> ReplicaClasses:
         """Those of the result."""
 
     @abc.abstractmethod
-    def apply(self, operand: PerDeviceValue, slots: ReplicaClasses) -> PerDeviceValue:
+    def apply(self, operand: PerDeviceValue, classes: ReplicaClasses) -> PerDeviceValue:
         """The result, for an operand that has these slots."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class InGroups(Exchange):
-    groups: Groups
+class GroupedExchange(Exchange):
+    groups: ReplicaGroups
 
     @property
-    def awaited(self) -> Indices:
+    def peers(self) -> Indices:
         return self.groups.leader
 
-    def slots(self, operand: ReplicaClasses) -> ReplicaClasses:
-        return self.groups.distinct(operand)[1]
+    def classes(self, operand: ReplicaClasses) -> ReplicaClasses:
+        return self.groups.deduplicate(operand)[1]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Gather(InGroups):
+class AllGather(GroupedExchange):
     """Each device gets the pieces of its group, laid out on a grid."""
 
     grid: Sequence[int]
 
-    def apply(self, operand: PerDeviceValue, slots: ReplicaClasses) -> PerDeviceValue:
-        members, alike = self.groups.distinct(slots)
-        return PerDeviceValue.stack(untile(operand.at(members), self.grid), alike.of)
+    def apply(self, operand: PerDeviceValue, classes: ReplicaClasses) -> PerDeviceValue:
+        members, alike = self.groups.deduplicate(classes)
+        return PerDeviceValue.stack(untile(operand.at(members), self.grid), alike.class_of)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Split(Exchange):
+class AllSlice(Exchange):
     """Each device cuts its own value into a grid, and keeps one tile."""
 
     tiles: Indices
     grid: Sequence[int]
 
-    def slots(self, operand: ReplicaClasses) -> ReplicaClasses:
-        return operand | ReplicaClasses.by(self.tiles)
+    def classes(self, operand: ReplicaClasses) -> ReplicaClasses:
+        return operand | ReplicaClasses.from_labels(self.tiles)
 
-    def apply(self, operand: PerDeviceValue, slots: ReplicaClasses) -> PerDeviceValue:
+    def apply(self, operand: PerDeviceValue, classes: ReplicaClasses) -> PerDeviceValue:
         if math.prod(self.grid) == 1:
             return operand
         stack, rows = operand.as_stack(len(self.tiles))
         tiled = tile(stack, self.grid)
-        count, per_row, *piece = ops.dims_of(tiled)
+        count, per_row, *shard = ops.dims_of(tiled)
         return PerDeviceValue(
-            ops.reshape(tiled, [count * per_row, *piece]), rows * per_row + self.tiles
+            ops.reshape(tiled, [count * per_row, *shard]), rows * per_row + self.tiles
         )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class AllToAll(InGroups):
+class AllToAll(GroupedExchange):
     split_axis: int
     concat_axis: int
 
-    def slots(self, operand: ReplicaClasses) -> ReplicaClasses:
-        return super().slots(operand) | ReplicaClasses.by(self.groups.position)
+    def classes(self, operand: ReplicaClasses) -> ReplicaClasses:
+        return super().classes(operand) | ReplicaClasses.from_labels(self.groups.position)
 
-    def apply(self, operand: PerDeviceValue, slots: ReplicaClasses) -> PerDeviceValue:
-        members, alike = self.groups.distinct(slots)
+    def apply(self, operand: PerDeviceValue, classes: ReplicaClasses) -> PerDeviceValue:
+        members, alike = self.groups.deduplicate(classes)
         count, size, rank = len(members), self.groups.size, len(operand.dims)
         sent = tile(operand.at(members.ravel()), along(self.split_axis, size, rank))
         chunk = ops.dims_of(sent)[2:]
@@ -89,24 +89,24 @@ class AllToAll(InGroups):
         by_receiver = ops.transpose(by_sender, [0, 2, 1, *range(3, 3 + rank)])
         received = ops.reshape(by_receiver, [count * size, size, *chunk])
         joined = untile(received, along(self.concat_axis, size, rank))
-        return PerDeviceValue.stack(joined, alike.of * size + self.groups.position)
+        return PerDeviceValue.stack(joined, alike.class_of * size + self.groups.position)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Permute(Exchange):
+class CollectivePermute(Exchange):
     """Only the rows change. The array stays where it is."""
 
     sources: Indices
     """Whom each device receives from, or -1 for a device that gets zeros."""
 
     @property
-    def awaited(self) -> Indices:
+    def peers(self) -> Indices:
         return indices(np.where(self.sources < 0, np.arange(len(self.sources)), self.sources))
 
-    def slots(self, operand: ReplicaClasses) -> ReplicaClasses:
-        return ReplicaClasses.by(np.append(operand.of, -1)[self.sources])
+    def classes(self, operand: ReplicaClasses) -> ReplicaClasses:
+        return ReplicaClasses.from_labels(np.append(operand.class_of, -1)[self.sources])
 
-    def apply(self, operand: PerDeviceValue, slots: ReplicaClasses) -> PerDeviceValue:
+    def apply(self, operand: PerDeviceValue, classes: ReplicaClasses) -> PerDeviceValue:
         stack, rows = operand.as_stack(len(self.sources))
         count = ops.dims_of(stack)[0]
         if self.sources.min() < 0:
@@ -122,17 +122,17 @@ def along(axis: int, count: int, rank: int) -> list[int]:
 
 def tile(stack: Value, grid: Sequence[int]) -> Value:
     """From [rows, *whole] to [rows, tiles, *piece]."""
-    count, *whole = ops.dims_of(stack)
-    piece = [length // cuts for length, cuts in zip(whole, grid, strict=True)]
-    cut = ops.reshape(stack, [count, *np.column_stack([grid, piece]).ravel()])
+    count, *dims = ops.dims_of(stack)
+    shard = [length // tile_count for length, tile_count in zip(dims, grid, strict=True)]
+    cut = ops.reshape(stack, [count, *np.column_stack([grid, shard]).ravel()])
     end = 1 + 2 * len(grid)
     ordered = ops.transpose(cut, [0, *range(1, end, 2), *range(2, end, 2)])
-    return ops.reshape(ordered, [count, math.prod(grid), *piece])
+    return ops.reshape(ordered, [count, math.prod(grid), *shard])
 
 
 def untile(tiles: Value, grid: Sequence[int]) -> Value:
     """The inverse of `tile`."""
-    count, _, *piece = ops.dims_of(tiles)
+    count, _, *shard = ops.dims_of(tiles)
     order = 1 + np.arange(2 * len(grid)).reshape(2, -1).T.ravel()
-    cut = ops.transpose(ops.reshape(tiles, [count, *grid, *piece]), [0, *order])
-    return ops.reshape(cut, [count, *np.multiply(grid, piece)])
+    cut = ops.transpose(ops.reshape(tiles, [count, *grid, *shard]), [0, *order])
+    return ops.reshape(cut, [count, *np.multiply(grid, shard)])

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from pocketpod.errors import error
-from pocketpod.executors.fold import survey
+from pocketpod.executors.fold import foldability
 from pocketpod.executors.fold.errors import Unfoldable
 from pocketpod.executors.fold.program import FoldedProgram, Stack, stacks_among
 from pocketpod.executors.interface import CompileRequest, Executable, Runner
@@ -20,9 +20,9 @@ def compile_program(request: CompileRequest) -> Executable:
     """Raises Unfoldable for a program that needs real devices beside each other."""
     machine_code = request.saved.machine_code_for("fold")
     if not machine_code:
-        survey.refuse_unfoldable(request.program.module, request.program.callbacks)
+        foldability.refuse_unfoldable(request.program.module, request.program.callbacks)
     program = FoldedProgram(request)
-    usual = program.load(machine_code) if machine_code else program.build()
+    default = program.load(machine_code) if machine_code else program.build()
     build_variant = functools.lru_cache(_MAX_KEPT_VARIANTS)(program.build)
 
     def specialize(arguments: Sequence[Any]) -> tuple[Runner, list[jax.Array]]:
@@ -38,12 +38,12 @@ def compile_program(request: CompileRequest) -> Executable:
         return runner, [each.array if isinstance(each, Stack) else each for each in arguments]
 
     # Loading takes every result for a whole array, so code that returns a stack is not saved.
-    returns_stacks = usual.runner.results != program.results
+    returns_stacks = default.runner.results != program.results
     return Executable(
         "fold",
         program.parameters,
-        usual.runner,
+        default.runner,
         program.import_array,
-        bytes if returns_stacks else usual.machine_code,
+        bytes if returns_stacks else default.machine_code,
         specialize,
     )

@@ -20,7 +20,7 @@ class Var:
     """An array or a token, of which every device has a piece."""
 
     type: Any
-    slots: ReplicaClasses
+    classes: ReplicaClasses
     """Starts as one slot for all, and is refined by `variance.infer`."""
     producer: "Node | None" = None
 
@@ -40,7 +40,7 @@ class Var:
     @property
     def elements(self) -> int:
         """In all of its slots."""
-        return math.prod(self.dims) * self.slots.count
+        return math.prod(self.dims) * self.classes.count
 
 
 @dataclasses.dataclass(eq=False)
@@ -63,7 +63,7 @@ class Node:
     exchange: Exchange | None = None
     table: Indices | None = None
     """Each device's result, where that is an integer that follows from the device's number."""
-    needs_all: bool = False
+    needs_all_devices: bool = False
     """Whether it, or anything in it, cannot run for one device at a time."""
     has_effects: bool = False
     """Whether it must run for every device, even for those that hold the same values."""
@@ -77,7 +77,7 @@ class Node:
         return [*self.operands, *(var for leaves in self.captured.values() for var in leaves)]
 
 
-def joint_slots(variables: Iterable[Var], start: ReplicaClasses) -> ReplicaClasses:
+def joint_classes(variables: Iterable[Var], start: ReplicaClasses) -> ReplicaClasses:
     for var in variables:
-        start |= var.slots
+        start |= var.classes
     return start

@@ -109,21 +109,21 @@ def compare(a: Value, direction: str, b: Value) -> Value:
     return create("compare", tensor(dims_of(a), integer(1)), [a, b], comparison_direction=how)
 
 
-def leading(value: Value, dims: Dims) -> Value:
+def broadcast_trailing(value: Value, dims: Dims) -> Value:
     """`value`, repeated along the dimensions that `dims` has after its own."""
     return broadcast(value, dims, range(len(dims_of(value))))
 
 
 def select(condition: Value, if_true: Value, if_false: Value) -> Value:
     """The condition's dimensions are the leading ones of the choices."""
-    spread = leading(condition, dims_of(if_true))
-    return create("select", if_true.type, [spread, if_true, if_false])
+    mask = broadcast_trailing(condition, dims_of(if_true))
+    return create("select", if_true.type, [mask, if_true, if_false])
 
 
 def gather(operand: Value, starts: Value, sizes: Dims) -> Value:
     """Slices of single rows. The last dimension of `starts` has the row, and then maybe more."""
     *batch, start_count = dims_of(starts)
-    layout = stablehlo.GatherDimensionNumbers.get(
+    dimension_numbers = stablehlo.GatherDimensionNumbers.get(
         offset_dims=list(range(len(batch), len(batch) + len(sizes))),
         collapsed_slice_dims=[0],
         operand_batching_dims=[],
@@ -131,7 +131,7 @@ def gather(operand: Value, starts: Value, sizes: Dims) -> Value:
         start_index_map=list(range(start_count)),
         index_vector_dim=len(batch),
     )
-    attributes = {"dimension_numbers": layout, "slice_sizes": numbers([1, *sizes])}
+    attributes = {"dimension_numbers": dimension_numbers, "slice_sizes": numbers([1, *sizes])}
     return _resized("gather", [*batch, *sizes], operand, starts, **attributes)
 
 

@@ -20,9 +20,9 @@ class PerDeviceValue:
     rows: Indices | None = None
 
     @classmethod
-    def load(cls, stored: Value, slots: ReplicaClasses) -> Self:
+    def load(cls, stored: Value, classes: ReplicaClasses) -> Self:
         """The inverse of `store`."""
-        return cls(stored, slots.of if slots.count > 1 else None)
+        return cls(stored, classes.class_of if classes.count > 1 else None)
 
     @classmethod
     def stack(cls, array: Value, rows: Indices) -> Self:
@@ -45,9 +45,9 @@ class PerDeviceValue:
         dims = [*lead, *self.dims]
         return ops.broadcast(self.array, dims, range(len(lead), len(dims)))
 
-    def store(self, slots: ReplicaClasses) -> Value:
+    def store(self, classes: ReplicaClasses) -> Value:
         """A row for each slot, or if there is one slot, just its piece."""
-        return self.at(slots.first if slots.count > 1 else 0)
+        return self.at(classes.representatives if classes.count > 1 else 0)
 
     def as_stack(self, devices: int) -> tuple[Value, Indices]:
         """The array and the rows, also where all devices hold the same."""
@@ -56,9 +56,9 @@ class PerDeviceValue:
         return self.array, self.rows
 
 
-def store_all(spreads: Sequence[PerDeviceValue], slots: Sequence[ReplicaClasses]) -> list[Value]:
-    return [spread.store(each) for spread, each in zip(spreads, slots, strict=True)]
+def store_all(values: Sequence[PerDeviceValue], classes: Sequence[ReplicaClasses]) -> list[Value]:
+    return [value.store(each) for value, each in zip(values, classes, strict=True)]
 
 
-def load_all(stored: Sequence[Value], slots: Sequence[ReplicaClasses]) -> list[PerDeviceValue]:
-    return [PerDeviceValue.load(value, each) for value, each in zip(stored, slots, strict=True)]
+def load_all(stored: Sequence[Value], classes: Sequence[ReplicaClasses]) -> list[PerDeviceValue]:
+    return [PerDeviceValue.load(value, each) for value, each in zip(stored, classes, strict=True)]

@@ -15,42 +15,42 @@ from jax.extend.mlir import ir
 
 from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.executors.fold import batching, convolutions, dots, reductions
-from pocketpod.executors.fold.graph import CONTROL_FLOW, Block, Node, Var, joint_slots
+from pocketpod.executors.fold.graph import CONTROL_FLOW, Block, Node, Var, joint_classes
 
 
 class Strategy(enum.Enum):
     ONCE = enum.auto()
     """All devices would compute the same."""
     BATCHED = enum.auto()
-    TOGETHER = enum.auto()
+    CROSS_DEVICE = enum.auto()
     """An exchange or a table, or control flow whose blocks get plans of their own."""
     LOOPED = enum.auto()
-    ABSORBED = enum.auto()
+    FUSED_INTO_PSUM = enum.auto()
     """Part of a product that its psum computes."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Single:
+class NodeStep:
     node: Node
-    way: Strategy
-    slots: ReplicaClasses
-    absorbed: Sequence[Node] = ()
+    strategy: Strategy
+    classes: ReplicaClasses
+    fused: Sequence[Node] = ()
     """For a psum, the product that it sums and the ops in between."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
+class DeviceLoop:
     """Ops that run for one slot after another."""
 
-    slots: ReplicaClasses
+    classes: ReplicaClasses
     nodes: list[Node] = dataclasses.field(default_factory=list)
-    exports: list[Var] = dataclasses.field(default_factory=list)
+    live_outs: list[Var] = dataclasses.field(default_factory=list)
     """The results that are needed afterwards."""
     sums: list[Node] = dataclasses.field(default_factory=list)
     """The psums of its results, which it adds up as it goes."""
 
 
-def plan(block: Block, active: ReplicaClasses, batch_limit: int) -> Iterator[Single | Loop]:
+def plan(block: Block, active: ReplicaClasses, batch_limit: int) -> Iterator[NodeStep | DeviceLoop]:
     """`active` has the slots of the flag that says which devices run the block."""
     return _Planner(block, active, batch_limit).steps()
 
@@ -60,9 +60,9 @@ class _Planner:
         self._block = block
         self._active = active
         self._batch_limit = batch_limit
-        self._one, self._each = (
-            ReplicaClasses.one(len(active.of)),
-            ReplicaClasses.each(len(active.of)),
+        self._replicated, self._varying = (
+            ReplicaClasses.replicated(len(active.class_of)),
+            ReplicaClasses.varying(len(active.class_of)),
         )
         self._users: dict[Var, list[Node | None]] = collections.defaultdict(list)
         for node in block.nodes:
@@ -71,70 +71,76 @@ class _Planner:
         for var in block.results:
             self._users[var].append(None)
 
-        self._ways: dict[Node, Strategy] = {}
-        self._slots: dict[Node, ReplicaClasses] = {}
-        self._absorbed: dict[Node, list[Node]] = {}
-        self._from_wide: set[Var] = set()
+        self._strategies: dict[Node, Strategy] = {}
+        self._classes: dict[Node, ReplicaClasses] = {}
+        self._fused: dict[Node, list[Node]] = {}
+        self._oversized: set[Var] = set()
         # Each stage runs its loops, and then its other ops in the program's order.
         self._stages: dict[Node, int] = {}
         for node in block.nodes:
             self._choose(node)
         self._schedule()
 
-    def steps(self) -> Iterator[Single | Loop]:
-        loops: dict[int, dict[ReplicaClasses, Loop]] = collections.defaultdict(dict)
-        singles: dict[int, list[Single]] = collections.defaultdict(list)
+    def steps(self) -> Iterator[NodeStep | DeviceLoop]:
+        loops: dict[int, dict[ReplicaClasses, DeviceLoop]] = collections.defaultdict(dict)
+        singles: dict[int, list[NodeStep]] = collections.defaultdict(list)
         summed: set[Node] = set()
         for node in self._block.nodes:
-            stage, way, slots = self._stages[node], self._ways[node], self._slots[node]
-            if way is Strategy.LOOPED:
-                loop = loops[stage].setdefault(slots, Loop(slots))
+            stage, strategy, classes = (
+                self._stages[node],
+                self._strategies[node],
+                self._classes[node],
+            )
+            if strategy is Strategy.LOOPED:
+                loop = loops[stage].setdefault(classes, DeviceLoop(classes))
                 summed.update(self._add_to(loop, node))
-            elif way is not Strategy.ABSORBED and node not in summed:
-                singles[stage].append(Single(node, way, slots, self._absorbed.get(node, ())))
+            elif strategy is not Strategy.FUSED_INTO_PSUM and node not in summed:
+                singles[stage].append(NodeStep(node, strategy, classes, self._fused.get(node, ())))
         for stage in sorted({*loops, *singles}):
             yield from loops[stage].values()
             yield from singles[stage]
 
     def _choose(self, node: Node) -> None:
-        start = self._each if node.has_effects else self._one
-        slots = joint_slots([*node.inputs, *node.results], start)
-        way = self._ways.get(node) or self._way(node, slots)
-        self._ways[node] = way
-        self._slots[node] = slots | self._active if way is Strategy.LOOPED else slots
+        start = self._varying if node.has_effects else self._replicated
+        classes = joint_classes([*node.inputs, *node.results], start)
+        strategy = self._strategies.get(node) or self._strategy(node, classes)
+        self._strategies[node] = strategy
+        self._classes[node] = classes | self._active if strategy is Strategy.LOOPED else classes
 
-    def _way(self, node: Node, slots: ReplicaClasses) -> Strategy:
-        if node.needs_all or node.table is not None:
-            return Strategy.TOGETHER
-        if slots.count == 1:
+    def _strategy(self, node: Node, classes: ReplicaClasses) -> Strategy:
+        if node.needs_all_devices or node.table is not None:
+            return Strategy.CROSS_DEVICE
+        if classes.count == 1:
             return Strategy.ONCE
         # In a loop, an update would copy the whole of the array that it goes into.
         inputs = node.inputs[:1] if node.kind == "dynamic_update_slice" else node.inputs
-        if self._from_wide.isdisjoint(inputs):
-            if node.kind in (*dots.KINDS, convolutions.KIND) and self._absorb(node, slots):
-                return Strategy.ABSORBED
+        if self._oversized.isdisjoint(inputs):
+            if node.kind in (*dots.KINDS, convolutions.KIND) and self._fuse_into_psum(
+                node, classes
+            ):
+                return Strategy.FUSED_INTO_PSUM
             limit = max([self._batch_limit, *(var.elements for var in node.inputs)])
             if all(var.elements <= limit for var in node.results):
                 if batching.applies_to(node):
                     return Strategy.BATCHED
-                return Strategy.TOGETHER if _goes_in_step(node) else Strategy.LOOPED
-        self._from_wide.update(node.results)
+                return Strategy.CROSS_DEVICE if _is_uniform_control_flow(node) else Strategy.LOOPED
+        self._oversized.update(node.results)
         return Strategy.LOOPED
 
-    def _absorb(self, dot: Node, slots: ReplicaClasses) -> bool:
+    def _fuse_into_psum(self, dot: Node, classes: ReplicaClasses) -> bool:
         limit = max(
             [self._batch_limit, dot.results[0].elements, *(v.elements for v in dot.operands)]
         )
-        repeated = (var.elements // var.slots.count * slots.count for var in dot.operands)
+        repeated = (var.elements // var.classes.count * classes.count for var in dot.operands)
         if "algorithm" in dot.op.attributes or max(repeated) > limit:
             return False
         chain = [dot]
         while len(users := self._users[chain[-1].results[0]]) == 1 and (user := users[0]):
-            if (terms := _terms(user, slots)) and terms.devices.size == slots.count:
+            if (terms := _terms(user, classes)) and terms.devices.size == classes.count:
                 if dot.kind == convolutions.KIND and not convolutions.can_sum(dot, terms.devices):
                     break
-                self._ways.update(dict.fromkeys(chain, Strategy.ABSORBED))
-                self._absorbed[user] = chain
+                self._strategies.update(dict.fromkeys(chain, Strategy.FUSED_INTO_PSUM))
+                self._fused[user] = chain
                 return True
             if not (user.kind == "transpose" or _reshapes(user) or _converts_floats(user)):
                 break
@@ -155,7 +161,7 @@ class _Planner:
         # A wide value waits for the loop that uses it, so that it need not be kept in between.
         for node in reversed(self._block.nodes):
             users = [user for var in node.results for user in self._users[var]]
-            if users and self._from_wide.issuperset(node.results) and not node.has_effects:
+            if users and self._oversized.issuperset(node.results) and not node.has_effects:
                 self._stages[node] = min(
                     self._stages[user] - self._gap(node, user) if user else self._stages[node]
                     for user in users
@@ -164,41 +170,45 @@ class _Planner:
     def _gap(self, earlier: Node, later: Node) -> int:
         """How many stages must lie between the two."""
         is_same_loop = (
-            self._ways[earlier] is Strategy.LOOPED and self._slots[earlier] == self._slots[later]
+            self._strategies[earlier] is Strategy.LOOPED
+            and self._classes[earlier] == self._classes[later]
         )
-        return int(self._ways[later] is Strategy.LOOPED and not is_same_loop)
+        return int(self._strategies[later] is Strategy.LOOPED and not is_same_loop)
 
-    def _add_to(self, loop: Loop, node: Node) -> list[Node]:
+    def _add_to(self, loop: DeviceLoop, node: Node) -> list[Node]:
         """Gives the psums that the loop takes over."""
         loop.nodes.append(node)
-        place = (Strategy.LOOPED, self._stages[node], loop.slots)
+        place = (Strategy.LOOPED, self._stages[node], loop.classes)
         sums = []
         for var in node.results:
             outside = []
             for user in self._users[var]:
-                if user and self._can_accumulate(user, loop.slots):
+                if user and self._can_accumulate(user, loop.classes):
                     sums.append(user)
-                elif not user or (self._ways[user], self._stages[user], self._slots[user]) != place:
+                elif (
+                    not user
+                    or (self._strategies[user], self._stages[user], self._classes[user]) != place
+                ):
                     outside.append(user)
             if outside:
-                loop.exports.append(var)
+                loop.live_outs.append(var)
         loop.sums.extend(sums)
         return sums
 
-    def _can_accumulate(self, node: Node, slots: ReplicaClasses) -> bool:
+    def _can_accumulate(self, node: Node, classes: ReplicaClasses) -> bool:
         """Whether `node` is a psum in which each of the slots counts towards one result."""
-        terms = _terms(node, slots)
+        terms = _terms(node, classes)
         # Where only some groups are active, the others' sums would stay zero and stand for theirs.
-        if terms is None or terms.results != node.results[0].slots:
+        if terms is None or terms.results != node.results[0].classes:
             return False
-        return sorted(slots.of[terms.devices].flat) == [*range(slots.count)]
+        return sorted(classes.class_of[terms.devices].flat) == [*range(classes.count)]
 
 
-def _terms(node: Node, slots: ReplicaClasses) -> reductions.Terms | None:
+def _terms(node: Node, classes: ReplicaClasses) -> reductions.ReductionTerms | None:
     """Those of a psum over groups of one size."""
-    total = node.exchange
-    if isinstance(total, reductions.Reduce) and total.sums_numbers(node.results[0].element):
-        terms = reductions.terms(total.groups, slots)
+    psum = node.exchange
+    if isinstance(psum, reductions.AllReduce) and psum.sums_numbers(node.results[0].element):
+        terms = reductions.terms(psum.groups, classes)
         return terms if terms.is_full else None
     return None
 
@@ -216,9 +226,9 @@ def _converts_floats(node: Node) -> bool:
     return node.kind == "convert" and all(isinstance(var.element, ir.FloatType) for var in ends)
 
 
-def _goes_in_step(node: Node) -> bool:
+def _is_uniform_control_flow(node: Node) -> bool:
     """Whether it is control flow that all devices take the same way."""
     if node.kind not in CONTROL_FLOW:
         return False
     choice = node.blocks[0].results[0] if node.kind == "while" else node.operands[0]
-    return choice.slots.count == 1
+    return choice.classes.count == 1

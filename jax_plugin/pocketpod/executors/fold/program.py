@@ -13,7 +13,7 @@ from pocketpod.compat import xla
 from pocketpod.compiler import partitioning, pipeline
 from pocketpod.compiler.replica_classes import ReplicaClasses, indices
 from pocketpod.executors import xla_cpu
-from pocketpod.executors.fold import rewrite, survey
+from pocketpod.executors.fold import foldability, rewrite
 from pocketpod.executors.fold.errors import NoGlobalView, Unfoldable
 from pocketpod.executors.fold.tiling import Tiling, of_sharding
 from pocketpod.executors.interface import CompileRequest, Runner, layout_id
@@ -104,7 +104,7 @@ class FoldedProgram:
         if self._callbacks or self._is_padded():
             return False
         try:
-            return not survey.outermost_shard_maps(module, self._device_count)
+            return not foldability.outermost_shard_maps(module, self._device_count)
         except NoGlobalView:
             return False
 
@@ -134,7 +134,7 @@ class FoldedProgram:
         """Returns whether the partitioner has padded an array that its sharding does not divide."""
         specs = (*self.parameters, *self.results)
         return any(
-            tiling.whole(spec.shape.dims) != spec.global_dims
+            tiling.global_dims(spec.shape.dims) != spec.global_dims
             for spec, tiling in zip(
                 specs, self._parameter_tilings + self._result_tilings, strict=True
             )
@@ -162,4 +162,4 @@ def _stored(spec: ArraySpec, tiling: Tiling) -> ArraySpec:
 
 
 def _global_shape(spec: ArraySpec, tiling: Tiling) -> hlo.Shape:
-    return dataclasses.replace(spec.shape, dims=tiling.whole(spec.shape.dims)).row_major()
+    return dataclasses.replace(spec.shape, dims=tiling.global_dims(spec.shape.dims)).row_major()

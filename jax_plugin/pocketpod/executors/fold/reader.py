@@ -14,12 +14,19 @@ from pocketpod.compiler.locations import source_of
 from pocketpod.compiler.meshes import Axis, Mesh, Meshes, dense
 from pocketpod.compiler.replica_classes import ReplicaClasses, indices
 from pocketpod.compiler.stablehlo import callee_of, name_of, shardings_of
-from pocketpod.executors.fold import ops, survey, tables
+from pocketpod.executors.fold import foldability, ops, tables
 from pocketpod.executors.fold.errors import NoGlobalView, Unfoldable
-from pocketpod.executors.fold.exchanges import AllToAll, Exchange, Gather, Permute, Split, along
+from pocketpod.executors.fold.exchanges import (
+    AllGather,
+    AllSlice,
+    AllToAll,
+    CollectivePermute,
+    Exchange,
+    along,
+)
 from pocketpod.executors.fold.graph import Block, Node, Var
 from pocketpod.executors.fold.ops import Value
-from pocketpod.executors.fold.reductions import REDUCERS, Reduce
+from pocketpod.executors.fold.reductions import REDUCERS, AllReduce
 
 _COLLECTIVES = frozenset(
     ("all_gather", "all_reduce", "all_to_all", "collective_permute", "reduce_scatter")
@@ -55,14 +62,14 @@ class Reader:
         self._symbols = ir.SymbolTable(module.operation)
         self._meshes = Meshes(module, devices)
         self._devices = devices
-        self._one_slot = ReplicaClasses.one(devices)
+        self._replicated = ReplicaClasses.replicated(devices)
         self._shard_maps = 0
-        self.promises: list[tuple[Var, ReplicaClasses]] = []
+        self.declared_classes: list[tuple[Var, ReplicaClasses]] = []
         """Results of shard_maps, with the slots that their `out_specs` promise."""
 
     def variables(self, values: Iterable[Value]) -> list[Var]:
         types = (leaf for value in values for leaf in ops.leaf_types(value.type))
-        return [Var(type_, self._one_slot) for type_ in types]
+        return [Var(type_, self._replicated) for type_ in types]
 
     def read_function(self, function: ir.Operation) -> Block:
         """One that all devices run."""
@@ -101,8 +108,8 @@ class Reader:
         if kind == "tuple":
             return operands
         if kind == "get_tuple_element":
-            whole: Any = op.operands[0].type
-            before = map(whole.get_type, range(ir.IntegerAttr(op.attributes["index"]).value))
+            tuple_type: Any = op.operands[0].type
+            before = map(tuple_type.get_type, range(ir.IntegerAttr(op.attributes["index"]).value))
             return operands[sum(len(ops.leaf_types(type_)) for type_ in before) :]
         if kind == "sdy.manual_computation":
             return self._shard_map(op, operands, nodes, manual)
@@ -115,7 +122,9 @@ class Reader:
             body = callee.regions[0].blocks[0]
             results = self._inline(body, operands, _Scope(None), inlined, manual)
             # XLA has better code for a composite than its decomposition.
-            is_local = shard_maps == self._shard_maps and not any(n.needs_all for n in inlined)
+            is_local = shard_maps == self._shard_maps and not any(
+                n.needs_all_devices for n in inlined
+            )
             if kind != "composite" or not is_local or any(n.has_effects for n in inlined):
                 nodes += inlined
                 return results
@@ -133,13 +142,13 @@ class Reader:
         results = self.variables(op.results)
         if kind in ("partition_id", "replica_id"):
             ids = np.arange(self._devices) * (kind == "partition_id")
-            return Node(op, "table", (), results, table=indices(ids), needs_all=True)
+            return Node(op, "table", (), results, table=indices(ids), needs_all_devices=True)
         if (table := tables.evaluate(kind, operands, results)) is not None:
             return Node(op, "table", (), results, table=table)
-        if survey.is_unknown_exchange(op) or not all(map(_is_array_or_token, results)):
+        if foldability.is_unsupported_collective(op) or not all(map(_is_array_or_token, results)):
             raise Unfoldable(name_of(op) + source_of([op]))
 
-        has_effects = survey.has_effects(op)
+        has_effects = foldability.has_effects(op)
         if has_effects and math.prod(axis.size for axis in manual) < self._devices:
             raise NoGlobalView
         if has_effects and kind == "custom_call":  # Or XLA would run it once for equal values.
@@ -154,15 +163,18 @@ class Reader:
             results,
             inner.captured,
             blocks,
-            needs_all=shard_maps != self._shard_maps or any(node.needs_all for node in nested),
+            needs_all_devices=shard_maps != self._shard_maps
+            or any(node.needs_all_devices for node in nested),
             has_effects=has_effects or any(node.has_effects for node in nested),
         )
 
     def _exchange(
         self, op: ir.Operation, exchange: Exchange, operand: Var, type_: ir.Type, nodes: list[Node]
     ) -> Var:
-        result = Var(type_, self._one_slot)
-        nodes.append(Node(op, "exchange", [operand], [result], exchange=exchange, needs_all=True))
+        result = Var(type_, self._replicated)
+        nodes.append(
+            Node(op, "exchange", [operand], [result], exchange=exchange, needs_all_devices=True)
+        )
         return result
 
     def _collective(
@@ -175,19 +187,21 @@ class Reader:
             pairs = dense(op.attributes["source_target_pairs"]).reshape(-1, 2)
             sources = np.full(self._devices, -1, np.int32)
             sources[pairs[:, 1]] = pairs[:, 0]
-            return self._exchange(op, Permute(sources), operand, type_, nodes)
+            return self._exchange(op, CollectivePermute(sources), operand, type_, nodes)
 
         groups, rank = self._meshes.replica_groups(op), len(operand.dims)
         exchange: Exchange
         if kind == "all_gather":
-            exchange = Gather(groups, along(axis("all_gather_dim"), groups.size, rank))
+            exchange = AllGather(groups, along(axis("all_gather_dim"), groups.size, rank))
         elif kind == "all_to_all":
             exchange = AllToAll(groups, axis("split_dimension"), axis("concat_dimension"))
         else:
-            exchange = Reduce(groups, self._reducer(op, operand))
+            exchange = AllReduce(groups, self._reducer(op, operand))
         if kind == "reduce_scatter":
             operand = self._exchange(op, exchange, operand, operand.type, nodes)
-            exchange = Split(groups.position, along(axis("scatter_dimension"), groups.size, rank))
+            exchange = AllSlice(
+                groups.position, along(axis("scatter_dimension"), groups.size, rank)
+            )
         return self._exchange(op, exchange, operand, type_, nodes)
 
     def _reducer(self, op: ir.Operation, operand: Var) -> str:
@@ -212,34 +226,34 @@ class Reader:
         def among_manual(references: Iterable[Any]) -> list[Axis]:
             return [axis for axis in map(mesh.axis, references) if axis in manual]
 
-        def cuts(sharding: Any) -> tuple[list[Axis], list[int]]:
+        def tile_grid(sharding: Any) -> tuple[list[Axis], list[int]]:
             dimensions = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
             by_dimension = [among_manual(dimension.axes) for dimension in dimensions]
             grid = [math.prod(axis.size for axis in axes) for axes in by_dimension]
             return list(itertools.chain(*by_dimension)), grid
 
-        pieces = []
+        shards = []
         for var, sharding, argument in zip(operands, ins, body.arguments, strict=True):
             if among_manual(sharding.unreduced_axes):
                 raise NoGlobalView
-            axes, grid = cuts(sharding)
-            split = Split(self._meshes.along(mesh, axes).position, grid)
-            pieces.append(self._exchange(op, split, var, argument.type, nodes) if axes else var)
+            axes, grid = tile_grid(sharding)
+            split = AllSlice(self._meshes.along(mesh, axes).position, grid)
+            shards.append(self._exchange(op, split, var, argument.type, nodes) if axes else var)
 
-        returned = self._inline(body, pieces, _Scope(None), nodes, [*outer, *manual])
-        promised = ReplicaClasses.by(self._meshes.along(mesh, outer).position)
-        wholes = []
+        returned = self._inline(body, shards, _Scope(None), nodes, [*outer, *manual])
+        declared = ReplicaClasses.from_labels(self._meshes.along(mesh, outer).position)
+        results = []
         for var, sharding, result in zip(returned, outs, op.results, strict=True):
             if partial := among_manual(sharding.unreduced_axes):
                 if "unreduced={" not in str(sharding):  # It waits for another reducer than a sum.
                     raise NoGlobalView
-                total = Reduce(self._meshes.along(mesh, partial), "add")
-                var = self._exchange(op, total, var, var.type, nodes)
-            axes, grid = cuts(sharding)
-            gather = Gather(self._meshes.along(mesh, axes), grid)
-            wholes.append(self._exchange(op, gather, var, result.type, nodes) if axes else var)
-            self.promises.append((wholes[-1], promised))
-        return wholes
+                psum = AllReduce(self._meshes.along(mesh, partial), "add")
+                var = self._exchange(op, psum, var, var.type, nodes)
+            axes, grid = tile_grid(sharding)
+            gather = AllGather(self._meshes.along(mesh, axes), grid)
+            results.append(self._exchange(op, gather, var, result.type, nodes) if axes else var)
+            self.declared_classes.append((results[-1], declared))
+        return results
 
     def _mesh_of(self, op: ir.Operation, shardings: Sequence[Any]) -> Mesh:
         for sharding in shardings:

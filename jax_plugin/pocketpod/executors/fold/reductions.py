@@ -6,9 +6,9 @@ import functools
 import numpy as np
 from jax.extend.mlir import ir
 
-from pocketpod.compiler.replica_classes import Groups, Indices, ReplicaClasses, indices
+from pocketpod.compiler.replica_classes import Indices, ReplicaClasses, ReplicaGroups, indices
 from pocketpod.executors.fold import ops
-from pocketpod.executors.fold.exchanges import InGroups
+from pocketpod.executors.fold.exchanges import GroupedExchange
 from pocketpod.executors.fold.ops import Value
 from pocketpod.executors.fold.per_device import PerDeviceValue
 
@@ -23,7 +23,7 @@ def accumulator(element: ir.Type) -> ir.Type:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Terms:
+class ReductionTerms:
     """The values that groups reduce, without the groups and the members that repeat others."""
 
     devices: Indices
@@ -42,36 +42,41 @@ class Terms:
         if self.repeats > 1:
             factor = ops.convert(ops.constant(self.repeats), sums.type.element_type)
             sums = ops.elementwise("multiply", sums, ops.broadcast(factor, ops.dims_of(sums)))
-        return PerDeviceValue.stack(ops.convert(sums, element), self.results.of)
+        return PerDeviceValue.stack(ops.convert(sums, element), self.results.class_of)
 
 
 @functools.lru_cache(maxsize=64)
-def terms(groups: Groups, slots: ReplicaClasses) -> Terms:
-    members, results = groups.distinct(slots)
+def terms(groups: ReplicaGroups, classes: ReplicaClasses) -> ReductionTerms:
+    members, results = groups.deduplicate(classes)
     if members.min() >= 0:
-        found = [np.unique(row, return_index=True, return_counts=True) for row in slots.of[members]]
+        found = [
+            np.unique(row, return_index=True, return_counts=True)
+            for row in classes.class_of[members]
+        ]
         repeats = {int(count) for _, _, counts in found for count in counts}
         if len(repeats) == 1:
             kept = [row[np.sort(first)] for row, (_, first, _) in zip(members, found, strict=True)]
-            return Terms(indices(kept), repeats.pop(), results)
-    return Terms(members, 1, results)
+            return ReductionTerms(indices(kept), repeats.pop(), results)
+    return ReductionTerms(members, 1, results)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Reduce(InGroups):
+class AllReduce(GroupedExchange):
     reducer: str
 
     def sums_numbers(self, element: ir.Type) -> bool:
         return self.reducer == "add" and element != ops.integer(1)
 
-    def apply(self, operand: PerDeviceValue, slots: ReplicaClasses) -> PerDeviceValue:
+    def apply(self, operand: PerDeviceValue, classes: ReplicaClasses) -> PerDeviceValue:
         element = operand.array.type.element_type
         is_boolean = element == ops.integer(1)
         reducer = _ON_BOOLEANS.get(self.reducer, self.reducer) if is_boolean else self.reducer
-        found = terms(self.groups, slots)
+        found = terms(self.groups, classes)
         if reducer != "add":  # For all others but a product, a repeat changes nothing.
-            devices = self.groups.distinct(slots)[0] if reducer == "multiply" else found.devices
-            found = Terms(devices, 1, found.results)
+            devices = (
+                self.groups.deduplicate(classes)[0] if reducer == "multiply" else found.devices
+            )
+            found = ReductionTerms(devices, 1, found.results)
 
         values = ops.convert(operand.at(found.devices), accumulator(element))
         identity = _identity(reducer, values.type.element_type)

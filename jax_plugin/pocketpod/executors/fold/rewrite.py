@@ -7,10 +7,10 @@ from jax.extend.mlir import ir, passmanager
 
 from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.compiler.stablehlo import remove_ops
-from pocketpod.executors.fold import ops, survey, variance
+from pocketpod.executors.fold import foldability, ops, replication_analysis
 from pocketpod.executors.fold.emitter import Emitter
 from pocketpod.executors.fold.errors import NoGlobalView
-from pocketpod.executors.fold.exchanges import Split, untile
+from pocketpod.executors.fold.exchanges import AllSlice, untile
 from pocketpod.executors.fold.graph import Var
 from pocketpod.executors.fold.ops import Value
 from pocketpod.executors.fold.per_device import PerDeviceValue
@@ -24,13 +24,13 @@ _LAYOUTS = ("result_layout", "xla_shape")
 
 def fold_global(module: ir.Module, devices: int, batch_limit: int, callbacks: list[object]) -> None:
     """For a module as JAX wrote it. Only its shard_maps have to change."""
-    shard_maps = survey.outermost_shard_maps(module, devices)
+    shard_maps = foldability.outermost_shard_maps(module, devices)
     _strip_hints(module)
     reader = Reader(module, devices)
     blocks = [reader.read_shard_map(op) for op in shard_maps]
     for block in blocks:
-        variance.infer(block, devices, batch_limit)
-    if not all(promised.refines(var.slots) for var, promised in reader.promises):
+        replication_analysis.infer(block, devices, batch_limit)
+    if not all(declared.refines(var.classes) for var, declared in reader.declared_classes):
         raise NoGlobalView
 
     for op, block in zip(shard_maps, blocks, strict=True):
@@ -59,21 +59,21 @@ def fold_partitioned(
     _strip_hints(module)
     main = ir.SymbolTable(module.operation)["main"].operation
     block = Reader(module, devices).read_function(main)
-    for var, placement in zip(block.arguments, parameters, strict=True):
-        var.slots = placement.slots
-    variance.infer(block, devices, batch_limit)
-    placed = [
-        asked if asked.slots.refines(var.slots) else Tiling.stack(var.slots, len(var.dims))
+    for var, tiling in zip(block.arguments, parameters, strict=True):
+        var.classes = tiling.classes
+    replication_analysis.infer(block, devices, batch_limit)
+    result_tilings = [
+        asked if asked.classes.refines(var.classes) else Tiling.stack(var.classes, len(var.dims))
         for var, asked in zip(block.results, results, strict=True)
     ]
 
-    def whole_types(variables: Sequence[Var], placements: Sequence[Tiling]) -> list[ir.Type]:
+    def global_types(variables: Sequence[Var], tilings: Sequence[Tiling]) -> list[ir.Type]:
         return [
-            var.type if var.is_token else ops.tensor(placement.whole(var.dims), var.element)
-            for var, placement in zip(variables, placements, strict=True)
+            var.type if var.is_token else ops.tensor(tiling.global_dims(var.dims), var.element)
+            for var, tiling in zip(variables, tilings, strict=True)
         ]
 
-    types = whole_types(block.arguments, parameters), whole_types(block.results, placed)
+    types = global_types(block.arguments, parameters), global_types(block.results, result_tilings)
     signature = {
         "sym_name": ir.StringAttr.get("main"),
         "function_type": ir.TypeAttr.get(ir.FunctionType.get(*types)),
@@ -82,11 +82,11 @@ def fold_partitioned(
         function = ir.Operation.create("func.func", attributes=signature, regions=1)
     body = function.regions[0].blocks.append(*types[0])
     with ir.InsertionPoint(body):
-        pieces = [*map(_cut, body.arguments, parameters)]
-        spreads = Emitter(devices, batch_limit, callbacks).block(block, pieces)
-        ir.Operation.create("func.return", [], [*map(_assemble, spreads, placed)])
+        shards = [*map(_to_shards, body.arguments, parameters)]
+        values = Emitter(devices, batch_limit, callbacks).block(block, shards)
+        ir.Operation.create("func.return", [], [*map(_to_global, values, result_tilings)])
     main.erase()
-    return placed
+    return result_tilings
 
 
 def finish(module: ir.Module, aliases: dict[int, int]) -> None:
@@ -103,13 +103,13 @@ def finish(module: ir.Module, aliases: dict[int, int]) -> None:
     main = ir.SymbolTable(module.operation)["main"].operation
     signature = ir.FunctionType(ir.TypeAttr(main.attributes["function_type"]).value)
     inputs, results = signature.inputs, signature.results
-    ports: list[dict[str, ir.Attribute]] = [{} for _ in inputs]
+    arg_attrs: list[dict[str, ir.Attribute]] = [{} for _ in inputs]
     for i, result in aliases.items():
         if inputs[i] == results[result]:
-            ports[i]["tf.aliasing_output"] = ir.IntegerAttr.get(ops.integer(32), result)
+            arg_attrs[i]["tf.aliasing_output"] = ir.IntegerAttr.get(ops.integer(32), result)
         else:
-            ports[i]["jax.buffer_donor"] = ir.BoolAttr.get(True)
-    main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(port) for port in ports])
+            arg_attrs[i]["jax.buffer_donor"] = ir.BoolAttr.get(True)
+    main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(attrs) for attrs in arg_attrs])
     passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
 
 
@@ -119,7 +119,7 @@ def _strip_hints(module: ir.Module) -> None:
             _remove(op, _SHARDINGS if op.name == "stablehlo.custom_call" else _SHARDINGS + _LAYOUTS)
         return ir.WalkResult.ADVANCE
 
-    remove_ops(module, survey.HINTS)
+    remove_ops(module, foldability.HINTS)
     module.operation.walk(visit)
 
 
@@ -134,18 +134,18 @@ def _remove(op: ir.Operation, names: Sequence[str]) -> None:
             del attributes[name]
 
 
-def _cut(whole: Value, placement: Tiling) -> PerDeviceValue:
-    if placement.is_stack:
-        return PerDeviceValue(whole, placement.tiles)
-    everywhere = ReplicaClasses.one(len(placement.tiles))
-    return Split(placement.tiles, placement.grid).apply(PerDeviceValue(whole), everywhere)
+def _to_shards(array: Value, tiling: Tiling) -> PerDeviceValue:
+    if tiling.is_stack:
+        return PerDeviceValue(array, tiling.tiles)
+    everywhere = ReplicaClasses.replicated(len(tiling.tiles))
+    return AllSlice(tiling.tiles, tiling.grid).apply(PerDeviceValue(array), everywhere)
 
 
-def _assemble(spread: PerDeviceValue, placement: Tiling) -> Value:
-    holders = np.unique(placement.tiles, return_index=True)[1]
+def _to_global(value: PerDeviceValue, tiling: Tiling) -> Value:
+    holders = np.unique(tiling.tiles, return_index=True)[1]
     if len(holders) == 1:
-        return spread.at(0)
-    if placement.is_stack:
-        return spread.at(holders)
-    whole = untile(spread.at(holders[None]), placement.grid)
-    return ops.reshape(whole, placement.whole(spread.dims))
+        return value.at(0)
+    if tiling.is_stack:
+        return value.at(holders)
+    array = untile(value.at(holders[None]), tiling.grid)
+    return ops.reshape(array, tiling.global_dims(value.dims))

@@ -35,7 +35,7 @@ def evaluate(kind: str, operands: Sequence[Var], results: Sequence[Var]) -> Indi
     if (kind not in _FUNCTIONS and kind != "dynamic_slice") or results[0].dims not in ([], [1]):
         return None
     values = [_known(var) for var in operands]
-    if not _is_wide_integer(results[0]) or any(value is None for value in values):
+    if not _is_int32_or_wider(results[0]) or any(value is None for value in values):
         return None
     known: list[Any] = values
     if kind == "dynamic_slice":
@@ -52,13 +52,13 @@ def _known(var: Var) -> Any:
     node = var.producer
     if node is not None and node.table is not None:
         return node.table.astype(np.int64)
-    if node is None or node.kind != "constant" or len(var.dims) > 1 or not _is_wide_integer(var):
+    if node is None or node.kind != "constant" or len(var.dims) > 1 or not _is_int32_or_wider(var):
         return None
     values = dense(node.op.attributes["value"])
     return values.astype(np.int64) if values.size and _is_small(values) else None
 
 
-def _is_wide_integer(var: Var) -> bool:
+def _is_int32_or_wider(var: Var) -> bool:
     return isinstance(var.element, ir.IntegerType) and var.element.width >= 32
 
 

@@ -23,25 +23,27 @@ class Tiling:
     is_stack: bool = False
 
     @classmethod
-    def stack(cls, slots: ReplicaClasses, rank: int) -> Self:
+    def stack(cls, classes: ReplicaClasses, rank: int) -> Self:
         """A row for each slot: for replicas that differ."""
-        return cls((slots.count, *[1] * rank), slots.key, is_stack=True)
+        return cls((classes.count, *[1] * rank), classes.key, is_stack=True)
 
     @property
     def tiles(self) -> Indices:
         return np.frombuffer(self.key, np.int32)
 
     @functools.cached_property
-    def slots(self) -> ReplicaClasses:
-        return ReplicaClasses.by(self.tiles)
+    def classes(self) -> ReplicaClasses:
+        return ReplicaClasses.from_labels(self.tiles)
 
     @functools.cached_property
     def native(self) -> _native.Tiling:
         return _native.Tiling(self.grid, self.tiles.tolist())
 
-    def whole(self, piece: Sequence[int]) -> tuple[int, ...]:
-        dims = (1, *piece) if self.is_stack else piece
-        return tuple(cuts * length for cuts, length in zip(self.grid, dims, strict=True))
+    def global_dims(self, shard: Sequence[int]) -> tuple[int, ...]:
+        dims = (1, *shard) if self.is_stack else shard
+        return tuple(
+            tile_count * length for tile_count, length in zip(self.grid, dims, strict=True)
+        )
 
 
 @functools.lru_cache(maxsize=256)

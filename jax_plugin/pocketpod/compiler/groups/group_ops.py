@@ -7,7 +7,7 @@ from jax.extend.mlir import ir
 from pocketpod import hlo
 from pocketpod.compat import xla
 
-_OLDER = "mhlo.sharding"
+_GSPMD_SHARDING = "mhlo.sharding"
 
 
 def is_custom_call(op: ir.Operation, target: str) -> bool:
@@ -17,7 +17,7 @@ def is_custom_call(op: ir.Operation, target: str) -> bool:
     )
 
 
-def older_sharding(attribute: ir.Attribute) -> hlo.Message:
+def gspmd_sharding(attribute: ir.Attribute) -> hlo.Message:
     """An `mhlo.sharding`, which is either text or a serialized message, as an OpSharding."""
     stored = ir.StringAttr(attribute).value_bytes
     is_text = re.fullmatch(rb"\{[ -~]*\}", stored)
@@ -28,9 +28,9 @@ def group_of(op: ir.Operation) -> tuple[int, bool] | None:
     """The group's id, and whether it is only a hint."""
     if op.name == "sdy.sharding_group":
         return ir.IntegerAttr(op.attributes["group_id"]).value, False
-    if not is_custom_call(op, "Sharding") or _OLDER not in op.attributes:
+    if not is_custom_call(op, "Sharding") or _GSPMD_SHARDING not in op.attributes:
         return None
-    sharding = older_sharding(op.attributes[_OLDER])
+    sharding = gspmd_sharding(op.attributes[_GSPMD_SHARDING])
     if not sharding.is_shard_group:
         return None
     return sharding.shard_group_id, sharding.shard_group_type == sharding.LIKE
@@ -40,6 +40,6 @@ def set_group(op: ir.Operation, group: int) -> None:
     if op.name == "sdy.sharding_group":
         op.attributes["group_id"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), group)
     else:
-        sharding = older_sharding(op.attributes[_OLDER])
+        sharding = gspmd_sharding(op.attributes[_GSPMD_SHARDING])
         sharding.shard_group_id = group
-        op.attributes[_OLDER] = ir.StringAttr.get(sharding.SerializeToString())
+        op.attributes[_GSPMD_SHARDING] = ir.StringAttr.get(sharding.SerializeToString())

@@ -37,7 +37,7 @@ HINTS = frozenset(
 )
 _SHARD_MAP = "sdy.manual_computation"
 _NEED_PARTITIONS = ("sdy.", "SPMD", "CustomSPMDPartitioning", PARTITIONED_TARGET)
-_EXCHANGE_ATTRIBUTES = ("channel_handle", "replica_groups", "source_target_pairs")
+_COLLECTIVE_ATTRIBUTES = ("channel_handle", "replica_groups", "source_target_pairs")
 
 
 def has_effects(op: ir.Operation) -> bool:
@@ -48,15 +48,15 @@ def has_effects(op: ir.Operation) -> bool:
     return flagged or callback_index(op) is not None
 
 
-def is_unknown_exchange(op: ir.Operation) -> bool:
+def is_unsupported_collective(op: ir.Operation) -> bool:
     """For an op that is none of the collectives that fold."""
     name = name_of(op)
     is_named_so = name == "ragged_all_to_all" or name.endswith(("-start", "-done", "feed"))
-    return is_named_so or any(attribute in op.attributes for attribute in _EXCHANGE_ATTRIBUTES)
+    return is_named_so or any(attribute in op.attributes for attribute in _COLLECTIVE_ATTRIBUTES)
 
 
 def refuse_unfoldable(module: ir.Module, callbacks: Sequence[object]) -> None:
-    for *calls, op in _reach(module, into_shard_maps=True):
+    for *calls, op in _reachable_ops(module, into_shard_maps=True):
         if op.name != "stablehlo.custom_call":
             continue
         if name_of(op) == "CustomSPMDPartitioning":
@@ -73,22 +73,22 @@ def refuse_unfoldable(module: ir.Module, callbacks: Sequence[object]) -> None:
 def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
     """Raises NoGlobalView if the ops around them depend on how they are partitioned."""
     main = ir.SymbolTable(module.operation)["main"].attributes
-    for ports in (main[name] for name in ("arg_attrs", "res_attrs") if name in main):
-        for port in map(ir.DictAttr, ir.ArrayAttr(ports)):
+    for listed in (main[name] for name in ("arg_attrs", "res_attrs") if name in main):
+        for attrs in map(ir.DictAttr, ir.ArrayAttr(listed)):
             if (
-                "sdy.sharding" in port
-                and sdy.TensorShardingAttr(port["sdy.sharding"]).unreduced_axes
+                "sdy.sharding" in attrs
+                and sdy.TensorShardingAttr(attrs["sdy.sharding"]).unreduced_axes
             ):
                 raise NoGlobalView
 
     meshes, found = Meshes(module, devices), []
-    for *_, op in _reach(module, into_shard_maps=False):
+    for *_, op in _reachable_ops(module, into_shard_maps=False):
         name = name_of(op)
         if name == _SHARD_MAP:
             found.append(op)
         elif name in HINTS:
             continue
-        elif name.startswith(_NEED_PARTITIONS) or is_unknown_exchange(op):
+        elif name.startswith(_NEED_PARTITIONS) or is_unsupported_collective(op):
             raise NoGlobalView
         elif devices > 1 and op.name == "stablehlo.custom_call" and has_effects(op):
             # Unless it is pinned to one device, each device runs it.
@@ -98,7 +98,9 @@ def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
     return found
 
 
-def _reach(module: ir.Module, *, into_shard_maps: bool) -> Iterator[tuple[ir.Operation, ...]]:
+def _reachable_ops(
+    module: ir.Module, *, into_shard_maps: bool
+) -> Iterator[tuple[ir.Operation, ...]]:
     """Each op that main can reach, once, after the calls that first lead to it."""
     symbols = ir.SymbolTable(module.operation)
     seen: set[ir.Operation] = set()
