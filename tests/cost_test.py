@@ -22,11 +22,11 @@ WEIGHT, ACTIVATIONS = 2 * WIDTH * HIDDEN, 2 * BATCH * WIDTH
 V = 64 << 20
 """A payload at which latency does not count."""
 LINK, DCN = 45e9, 3.125e9
-"""A v5e's."""
+"""The bytes per second of a v5e's ICI link, and of its data center network."""
 
 
 def tally(analysis):
-    """Executions by kind, axes and payload, leaving out those of the loss."""
+    """Counts executions by kind, axes and payload, leaving out those of the loss."""
     counts = collections.Counter()
     for each in analysis.collectives:
         if each.bytes > 4:

@@ -20,7 +20,7 @@ from tests.support import mesh_on, shard
 pytestmark = pytest.mark.filterwarnings("ignore::pocketpod.DryRunWarning")
 
 MOST = 2**14
-"""So many float32 are the most that read as zeros."""
+"""The largest number of uncomputed float32 elements that read as zeros."""
 XY = ("x", "y")
 
 

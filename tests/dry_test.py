@@ -31,7 +31,7 @@ def _dry():
 
 
 def read(x):
-    """None if it has not been computed."""
+    """Returns the values of `x`, or None if it has not been computed."""
     try:
         return np.asarray(x).tolist()
     except jax.errors.JaxRuntimeError as error:
@@ -278,7 +278,7 @@ def test_random_programs_compute_exactly_what_depends_on_nothing_big(steps, in_l
         return lax.fori_loop(0, 2, lambda _, v: body(v), values) if in_loop else body(values)
 
     is_unknown = apply(UNKNOWN_AFTER, [False] * 4)
-    for _ in range(4 * in_loop):  # What any number of rounds could reach.
+    for _ in range(4 * in_loop):  # This finds all that any number of iterations could reach.
         is_unknown = [*np.logical_or(is_unknown, apply(UNKNOWN_AFTER, is_unknown))]
     values = [np.int32(i) for i in range(4)]
     on_cpu = function(jax.device_put(values, jax.devices("cpu")[0]))

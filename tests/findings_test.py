@@ -1,4 +1,4 @@
-"""Each finding comes for its mistake, with a line and a size, and goes with its remedy."""
+"""Each mistake gets its finding, with a line and a size, and the remedy removes the finding."""
 
 import re
 
@@ -19,7 +19,7 @@ from tests.layers import array, mesh_of, training_step
 GIB = 2**30
 MESH = mesh_of("v5e:2x4", data=4, tensor=2)
 LARGE = array(MESH, (32768, 32768), "data", "tensor")
-"""512 MiB on a device."""
+"""An array that takes 512 MiB on a device."""
 
 
 def findings(function, *arguments, **options):
@@ -48,7 +48,7 @@ def test_optimizer_state_that_is_made_without_shardings_is_replicated():
     def init(params):
         return optax.adam(1e-3).init(params)
 
-    with jax.set_mesh(MESH):  # Without one, JAX would put it all on a single device.
+    with jax.set_mesh(MESH):  # Without a mesh, JAX would put it all on a single device.
         (found,) = findings(init, LARGE)
     assert (found.code, found.bytes) == ("replicated-array", 4 * GIB)
     assert found.source.startswith(__file__)

@@ -63,7 +63,7 @@ def test_fold_agrees_with_spmd(model, where, seed):
     function = differentiated(loss, mesh, specs, where, wanted, pick(random, True, True, False))
     traced = jax.jit(function).trace(*arguments)
 
-    # A low threshold sends these small arrays the way that a real model's would go.
+    # A low batch limit gives these small arrays the strategies that a real model's would get.
     limit = pick(random, Settings.fold_batch_limit, 1 << 12)
     with support.in_mode("fold", fold_batch_limit=limit):
         folded = shards_of(traced.lower().compile()(*arguments))

@@ -19,7 +19,7 @@ XY = ("x", "y")
 
 
 def calls_on(platform, program):
-    """What `program(mesh, note, x)` passes to `note`, in order."""
+    """Returns what `program(mesh, note, x)` passes to `note`, in order."""
     calls = []
 
     def note(*values, **options):

@@ -37,7 +37,7 @@ def addresses(x):
 
 
 def differing_replicas(mesh):
-    """Split over x. Along y it claims to be replicated, and is not."""
+    """Returns an array that is split over x, and falsely claims to be replicated over y."""
     pieces = [jax.device_put(matrix(4, 8) * d.id, d) for d in mesh.devices.flat]
     return jax.make_array_from_single_device_arrays((8, 8), NamedSharding(mesh, P("x")), pieces)
 
@@ -220,7 +220,7 @@ def test_a_saved_executable_runs_in_either_mode(monkeypatch, loaded_in):
     x, program = shard(matrix(), mesh_on(), *XY), jax.jit(lambda x, w: layer(x, w)[:2])
     saved = serialize_executable.serialize(program.lower(x, x).compile())
     with in_mode(loaded_in), monkeypatch.context() as patch:
-        if loaded_in == "fold":  # It has all that it needs, and compiles nothing.
+        if loaded_in == "fold":  # The saved code is complete, so nothing is compiled.
             patch.delattr(xla, "compile_module")
         loaded = serialize_executable.deserialize_and_load(*saved)
     on_cpu = shard(matrix(), mesh_on("cpu"), *XY)

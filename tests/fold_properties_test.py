@@ -20,7 +20,7 @@ from tests.support import assert_same_shards, in_mode, shard
 
 SHAPES = [(8,), (3,), (2, 4), (4, 2), (3, 2), (2, 1, 2), (2, 2, 2)]
 SIDE = 24
-"""Of each device's square, which the size of any group divides."""
+"""The side of each device's square matrix, which the size of any group divides."""
 
 LOCAL = {
     "product": lambda x, y: x @ y.T,
@@ -53,7 +53,7 @@ def specs(draw, axes):
 
 @st.composite
 def steps(draw, sizes, in_step, depth):
-    """Devices that differ only along the axes `in_step` take the same path, and so may talk."""
+    """Draws ops. Devices that differ only along `in_step` take one path, and so may communicate."""
     kinds = ["local", *["collective"] * 2 * bool(in_step)]
     kinds += ["permute"] * (len(in_step) == len(sizes))  # XLA:CPU's waits for every device.
     kind = draw(st.sampled_from(kinds + ["loop", "branch"] * (depth > 0)))
@@ -122,7 +122,7 @@ def cases(draw):
     shape = draw(st.sampled_from(SHAPES))
     sizes = dict(zip("abc", shape, strict=False))
     axes = tuple(sizes)
-    # Random out_specs are mostly untrue, which takes the other way through the executor.
+    # Random out_specs are mostly untrue, which makes the executor fold the partitioned program.
     outs = st.one_of(st.just(P(axes, None)), specs(axes))
     return Case(
         sizes,
@@ -150,7 +150,7 @@ def test_the_partitioners_own_collectives_fold(drawn):
         shardings = [jax.NamedSharding(mesh, spec) for spec in drawn]
 
         def program(x, y):
-            # This leaves nothing to fold but the partitioned program.
+            # This callback forces the executor to fold the partitioned program.
             jax.debug.callback(lambda _: None, x, partitioned=True)
             return x @ y, jnp.sort(x)
 

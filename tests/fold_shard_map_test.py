@@ -1,4 +1,4 @@
-"""Folded shard_map and pmap bodies against the cpu backend, shard by shard."""
+"""Folded shard_map and pmap bodies agree with the cpu backend, shard by shard."""
 
 import functools
 import re
@@ -25,7 +25,7 @@ RING = [(i, (i + 1) % 4) for i in range(4)]
 
 @pytest.fixture(autouse=True)
 def stays_global(monkeypatch):
-    """Folding the partitioned program would give the right values too, but slowly."""
+    """Forbids folding the partitioned program, which gives the right values too, but slowly."""
     monkeypatch.delattr(partitioning, "as_stablehlo")
 
 

@@ -11,7 +11,7 @@ LAYERS, BATCH, WIDTH, HIDDEN = 6, 16384, 512, 2048
 
 
 def mesh_of(pod, slices=1, **sizes):
-    """The first axis that is named is the one that crosses slices."""
+    """Returns a mesh with these axis sizes. Its first axis is the one that crosses slices."""
     is_name = isinstance(pod, str)
     devices = topologies.get_topology_desc(pod, num_slices=slices).devices if is_name else pod
     sizes |= {name: 1 for name in ("data", "fsdp", "tensor") if name not in sizes}
@@ -23,7 +23,7 @@ def array(mesh, shape, *spec, dtype=jnp.float32):
 
 
 def training_step(mesh, *, unroll=False, donate=True, layers=LAYERS):
-    """Lowered."""
+    """Returns the lowered training step."""
 
     def by_batch(x, *rest):
         return lax.with_sharding_constraint(x, jax.NamedSharding(mesh, P(("data", "fsdp"), *rest)))

@@ -29,11 +29,11 @@ def array(*shape, spec=P(), dtype=jnp.float32, mesh=DESCRIBED, kind=None):
 
 
 SQUARE = array(1024, 1024)
-"""4 MiB."""
+"""An array of 4 MiB."""
 
 
 def temporaries(function, *arguments, **options):
-    """In whole MiB, which leaves out scalars and vectors."""
+    """Returns the temporary memory in whole MiB, which leaves out scalars and vectors."""
     lowered = jax.jit(function, **options).lower(*arguments)
     return pocketpod.analyze(lowered).memory.temp_bytes // MIB
 
@@ -178,7 +178,7 @@ def test_a_scan_keeps_its_residuals_unless_they_are_recomputed():
         more, fewer = (temporaries(layers(body, n), SQUARE, SQUARE) for n in (30, 20))
         return (more - fewer) / 10
 
-    assert per_layer(layer) == 4 * 4  # Each product's input, and each sine's slope.
+    assert per_layer(layer) == 4 * 4  # A layer saves each dot's input, and each sine's slope.
     assert per_layer(jax.checkpoint(layer)) == 4
 
 
@@ -199,7 +199,7 @@ def test_offloaded_residuals_count_against_the_host(x):
 
     saved = memory(x, names_which_can_be_saved=["product"])
     offloaded = memory(x, names_which_can_be_offloaded=["product"])
-    assert (saved[1], offloaded[1]) == (0, 21 * 4)  # One more is on its way.
+    assert (saved[1], offloaded[1]) == (0, 21 * 4)  # One more array is on its way to the host.
     assert saved[0] - offloaded[0] == pytest.approx(20 * 4, abs=4)
 
 

@@ -149,7 +149,7 @@ def collective_matmul(random, nx, ny):
 
 
 def sharded_language_model(random, nx, ny):
-    """FSDP along "x", and tensor parallelism with a split vocabulary along "y"."""
+    """Returns a model with FSDP on "x", and tensor parallelism with a split vocabulary on "y"."""
     tokens, layers, words = pick(random, 16, 32, 48), pick(random, 2, 3), pick(random, 8, 20)
     width, hidden, seed = nx * pick(random, 4, 8), pick(random, 8, 16, 32), random.integers(99)
 

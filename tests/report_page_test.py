@@ -1,4 +1,4 @@
-"""report.html, as headless Chromium shows it."""
+"""report.html looks right in headless Chromium."""
 
 import html
 import json
@@ -21,7 +21,7 @@ FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-back
 --disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"""
 MARKUP = "<img src=x onerror=alert(1)>&amp;\"'"
 
-# The page allows no script of its own, so another one looks at it.
+# The page allows no script of its own, so another page inspects it.
 PROBE = """<iframe src="report.html" width="1200" height="800" onload="
   const page = this.contentDocument, all = selector => [...page.querySelectorAll(selector)];
   document.body.textContent = JSON.stringify({
@@ -51,7 +51,7 @@ def seen(folder):
         [*command, (folder / "probe.html").as_uri()],
         capture_output=True,
         check=True,
-        # Its sockets need a short path.
+        # Chromium's sockets need a short path.
         env=os.environ | {"HOME": str(folder), "TMPDIR": "/tmp"},
         text=True,
         timeout=support.TIMEOUT_SECONDS,

@@ -1,4 +1,4 @@
-"""A run's summary, exit code and report.json, however the run ends."""
+"""A run has the right summary, exit code and report.json, however it ends."""
 
 import json
 import os

@@ -1,8 +1,4 @@
-"""Assertions on what a program would do on the pod, for any test runner.
-
-Each takes a jitted function that has been traced, lowered or compiled, or its `Analysis`. It runs
-nothing, and returns the analysis.
-"""
+"""Assertions on what a program would do on the pod. They run nothing, and suit any test runner."""
 
 import collections
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,9 +21,20 @@ __all__ = ["assert_collectives", "assert_fits", "assert_no_findings"]
 
 
 def assert_fits(program: Program, *, headroom: float = 0) -> Analysis:
-    """Fails unless the program's estimated memory leaves the share `headroom` of HBM free.
+    """Asserts that the program's estimated memory fits in each device's HBM.
 
-    assert_fits(jax.jit(step).lower(state, batch), headroom=0.1)
+        assert_fits(jax.jit(step).lower(state, batch), headroom=0.1)
+
+    Args:
+        program: a jitted function that has been traced, lowered or compiled, or its `Analysis`.
+        headroom: the fraction of HBM that must stay free, from 0 up to but not including 1.
+
+    Returns:
+        The program's analysis.
+
+    Raises:
+        AssertionError: if the program does not fit. The message lists its largest buffers.
+        ValueError: if `headroom` is out of range, or if the setting `hbm` is off.
     """
     __tracebackhide__ = True
     if not 0 <= headroom < 1:
@@ -49,10 +56,24 @@ def assert_no_findings(*, ignore: str | Iterable[str] = ()) -> None: ...
 def assert_no_findings(
     program: "Program | None" = None, *, ignore: str | Iterable[str] = ()
 ) -> Analysis | None:
-    """Fails if the program has a finding whose code is not in `ignore`.
+    """Asserts that a program, or the run so far, has no findings.
 
-    Without a program, it checks all that this process has done so far, and so also sees
-    `recompile` and `multi-host-read`. That needs the pytest marker or `pocketpod run`.
+        assert_no_findings(jax.jit(step).lower(state, batch), ignore="padding")
+
+    Args:
+        program: a jitted function that has been traced, lowered or compiled, or its `Analysis`.
+            Without one, all that this process has done so far is checked, which also covers
+            `recompile` and `multi-host-read`.
+        ignore: the codes of findings to allow, as a list or separated by commas.
+
+    Returns:
+        The program's analysis, or None without a program.
+
+    Raises:
+        AssertionError: if there is a finding whose code is not in `ignore`. The message lists them.
+        ValueError: if `ignore` has an unknown code.
+        RuntimeError: if there is no program and the process keeps no record of its run. The pytest
+            marker and `pocketpod run` make it keep one.
     """
     __tracebackhide__ = True
     ignored = parse_codes(ignore)
@@ -77,16 +98,25 @@ def assert_collectives(
     max_bytes: int | str | None = None,
     max_bytes_between_slices: int | str | None = None,
 ) -> Analysis:
-    """Fails if one call of the program has other collectives, or larger ones.
+    """Asserts that one call of the program has the expected collectives, or stays within a budget.
 
-        assert_collectives(step, {"all-gather": 24, "all-reduce": None})
-        assert_collectives(step, max_bytes_between_slices="300MiB")
+        lowered = jax.jit(step).lower(state, batch)
+        assert_collectives(lowered, {"all-reduce": 1}, max_bytes_between_slices="300MiB")
 
     Args:
-        program: see the module.
-        expected: the kinds that it has, each with how often it runs, or None for any number but 0.
-        max_bytes: the most for the sum of every collective's `bytes` times its `count`.
-        max_bytes_between_slices: the same, for those that cross slices.
+        program: a jitted function that has been traced, lowered or compiled, or its `Analysis`.
+        expected: all kinds of collective that the program has, each with how often it runs. A count
+            of None, or a plain list of kinds, allows any count but 0.
+        max_bytes: the limit for the sum of the collectives' `total_bytes`, as in 4096 or "512MiB".
+        max_bytes_between_slices: the same limit, for only the collectives that cross slices.
+
+    Returns:
+        The program's analysis.
+
+    Raises:
+        AssertionError: if a count differs or a limit is exceeded. The message lists collectives.
+        TypeError: if neither `expected` nor a limit is given.
+        ValueError: if a kind is unknown, or if a limit is not a size.
     """
     __tracebackhide__ = True
     if expected is None and max_bytes is None and max_bytes_between_slices is None:

@@ -1,1 +1,1 @@
-"""Pure functions of a partitioned program."""
+"""Estimates memory, time and findings from a partitioned program, without running it."""

@@ -1,4 +1,4 @@
-"""What the analysis is given, and what its parts share."""
+"""Holds the inputs of one program's analysis, and the results that its stages share."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ class AnalysisContext:
         self.device_ids = device_ids or [pod.sites[0].id]
         self.memory = dataclasses.replace(estimate.device_memory, limit_bytes=limit_bytes)
         self.hbm_bytes = limit_bytes or pod.hbm_bytes_per_device
-        """What sizes are held against, also where nothing enforces it."""
+        """The HBM size that findings compare with. It is the chip's if no limit is enforced."""
         self.view = estimate.view.proto()
         self.scalars = ScalarEvaluator(len(self.device_ids))
         self.entry = scopes.build(graph.read(self.view), self.scalars)
@@ -35,7 +35,7 @@ class AnalysisContext:
 
     @functools.cached_property
     def line(self) -> str:
-        """One that stands for the whole program."""
+        """The source line that stands for the whole program."""
         lines = (self.line_of_op(op) for op in self.entry.block.ops)
         return self._called_at or next(filter(None, lines), "")
 
@@ -43,9 +43,9 @@ class AnalysisContext:
         return sources.line_of(op.instruction, self.view)
 
     def line_near(self, value: Value, scope: Scope) -> str:
-        """Where `value` is made, or else where it is first used.
+        """Returns the source line where `value` is made, or else where it is first used.
 
-        What a scan slices out for one layer has the scan's line, which says less than the use's.
+        A slice that a scan takes for one layer has the scan's line, which says less than its use's.
         """
         vague = self.line_of_op(scope.loop) if scope.loop else ""
         lines = (self.line_of_op(op) for op in _neighbours(value, scope))

@@ -30,10 +30,10 @@ class DeviceModule:
     parameters: Sequence[ArraySpec]
     results: Sequence[ArraySpec]
     parameter_shardings: Sequence[bytes]
-    """These and the results' shardings are serialized OpSharding messages."""
+    """The shardings of parameters and results are serialized OpSharding messages."""
     result_shardings: Sequence[bytes]
     donations: Mapping[int, int]
-    """For each result that takes over a parameter's memory, this has the parameter's index."""
+    """Maps each result that takes over a parameter's memory to the index of that parameter."""
 
     def proto(self) -> hlo.Message:
         """Returns the HloModuleProto."""

@@ -1,4 +1,4 @@
-"""What is known of a program on the pod, whichever executor runs it here."""
+"""Holds what is known of a program on the pod, whichever executor runs it here."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -1,8 +1,8 @@
-"""Which values a TPU would store, and which it would compute on the way to others.
+"""Predicts which values a TPU would store, and which it would compute inside a fusion.
 
-Its compiler fuses elementwise ops and data movement into whatever reads them, products included,
-and a product into the elementwise ops that follow it. It repeats an op in several fusions where
-that reads no more than storing the result would.
+Its compiler fuses elementwise ops and data movement into their consumers, dots included, and a dot
+into the elementwise ops that follow it. It duplicates an op into several fusions if that reads no
+more than storing the result would.
 """
 
 import collections
@@ -23,38 +23,38 @@ _UNFUSED = frozenset(
     opt-barrier ragged-all-to-all reduce-scatter rng rng-bit-generator scan scatter
     select-and-scatter sort to-device topk triangular-solve while""".split()  # noqa: SIM905
 )
-# Whatever else XLA has, or gets, is elementwise.
+# Every other opcode, including any that XLA adds, counts as elementwise.
 _NOT_ELEMENTWISE = _GENERATORS | _MOVES | _LAST_IN_A_FUSION | _UNFUSED
 
-# Keeps the work linear in the program's size. The compiler has such a limit for its own sake.
+# This limit keeps the work linear in the program's size. The compiler has a similar one.
 _MAX_DUPLICATES = 8
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Step:
-    """An op whose results are stored, with all that is fused into it."""
+    """One step of a block's schedule: an op whose results are stored, and the ops fused into it."""
 
     op: Op
     inputs: list[Value]
-    """The stored values that it reads."""
+    """The stored values that the step reads."""
     overwritable: list[Value]
-    """Those of them that it reads only at the element that it is about to write."""
+    """The inputs of which the step reads only the element that it is about to write."""
     fused: list[Op]
-    """All of its ops."""
+    """All of the step's ops, including `op`."""
     read_bytes: dict[Value, int]
-    """How much of each input it reads."""
+    """The number of bytes that the step reads of each input."""
     is_view: bool
-    """Whether its results are its inputs, seen another way."""
+    """Whether the results are only views of the inputs, and so take no memory."""
 
 
 def steps(block: Block) -> list[Step]:
-    """In the block's order."""
+    """Fuses the block's ops, and returns the steps in the block's order."""
     planner = _FusionPlanner(block)
     return [planner.step(op) for op in block.ops if op in planner.stored]
 
 
 def updated_operands(op: Op) -> range:
-    """The operands that become the op's results where they lie, in that order."""
+    """Returns the positions of the operands that the op updates in place, as its first results."""
     if op.kind == "kernel":
         return range(len(op.instruction.output_operand_aliasing))
     in_place = ("all-reduce", "dynamic-update-slice", "scatter", "sort", "while")
@@ -69,7 +69,7 @@ class _FusionPlanner:
         self._choose(block.ops)
 
     def _find_cheap(self, ops: list[Op]) -> dict[Op | None, set[Value]]:
-        """Ops that can be repeated for nothing, each with the large values that that reads."""
+        """Maps each op that can be duplicated at no cost to the large values that it reads."""
         cheap: dict[Op | None, set[Value]] = {}
         for op in filter(_is_fusible, ops):
             size = max(value.shape.size for value in op.results)
@@ -84,7 +84,7 @@ class _FusionPlanner:
         return cheap
 
     def _separate_dots(self, ops: list[Op]) -> None:
-        """A sum of many products is a chain of fusions, each of which adds one."""
+        """Splits a sum of many dots into a chain of fusions, each of which adds one dot."""
         dots: set[Op | None] = set()
         sums: set[Op | None] = set()
         for op in ops:
@@ -99,9 +99,9 @@ class _FusionPlanner:
                 sums.add(op)
 
     def _choose(self, ops: list[Op]) -> None:
-        # For each op, the stored ones that it is computed in.
+        # For each op, this has the roots of the fusions that compute it.
         consumers: dict[Op | None, set[Op]] = collections.defaultdict(set)
-        # And at how many other offsets than their own they read it.
+        # For each op, this counts the shifted offsets at which those fusions read it.
         moves: collections.Counter[Op | None] = collections.Counter()
         with_dot: set[Op] = set()
         for op in reversed(ops):
@@ -128,7 +128,7 @@ class _FusionPlanner:
     def step(self, root: Op) -> Step:
         if root.kind == "opt-barrier":
             return Step(root, root.operands, [], [root], {}, is_view=True)
-        # For each stored value, whether all ways to it are elementwise.
+        # For each stored value, this says whether all paths to it are elementwise.
         inputs: dict[Value, bool] = {}
         read: dict[Value, int] = {}
         fused = {root: None}
@@ -153,7 +153,7 @@ class _FusionPlanner:
 
 
 def _is_fusible(op: Op) -> bool:
-    """Into whatever reads it."""
+    """Returns whether `op` can be fused into its consumers."""
     is_last = op.kind in _UNFUSED or op.kind in _LAST_IN_A_FUSION
     return bool(op.results) and not is_last and not _is_reduce_scatter(op)
 
@@ -163,13 +163,13 @@ def _is_generated(value: Value) -> bool:
 
 
 def _can_fuse_operand(op: Op, position: int) -> bool:
-    """Whether `op` can compute that operand itself. One that it overwrites has to be generated."""
+    """Returns whether `op` can fuse that operand. If it overwrites it, only a generator fuses."""
     if position in updated_operands(op):
         return _is_generated(op.operands[position])
     return op.kind not in _UNFUSED
 
 
 def _is_reduce_scatter(op: Op) -> bool:
-    """XLA:CPU's partitioner writes one as an all-reduce of which each device takes a slice."""
+    """Returns whether `op` slices an all-reduce, which is how XLA:CPU writes a reduce-scatter."""
     source = op.operands[0].op if op.kind == "dynamic-slice" else None
     return source is not None and source.kind == "all-reduce"

@@ -1,4 +1,4 @@
-"""One device's program as a graph of arrays: no tuples, no calls, and nothing that is unused."""
+"""Reads one device's HLO as a graph of arrays, without tuples, calls or dead code."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,7 @@ from pocketpod import hlo
 _INLINED = frozenset(("call", "fusion"))
 _CUSTOM_KINDS = {"MoveToHost": "to-host", "MoveToDevice": "to-device", hlo.KERNEL: "kernel"}
 _THREEFRY_ROUNDS = 4
-"""In each step of Threefry's loop. Larger arrays than that in it are the data."""
+"""The rounds in an iteration of Threefry's loop. Any larger array in the loop holds data."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -18,13 +18,13 @@ class Value:
     shape: hlo.Shape
     instruction: hlo.Message
     op: "Op | None" = None
-    """None for a parameter of its block."""
+    """The op that defines the value, or None for a parameter of its block."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Op:
     kind: str
-    """HLO's opcode, or "to-host", "to-device", "kernel" or "hash"."""
+    """HLO's opcode, or "to-host", "to-device", "kernel" or "hash" (Threefry's loop)."""
     instruction: hlo.Message
     operands: list[Value]
     results: list[Value] = dataclasses.field(default_factory=list)
@@ -33,7 +33,7 @@ class Op:
 
     @property
     def has_effects(self) -> bool:
-        """Whether it may."""
+        """Whether the op may have side effects, as any op with nested blocks may."""
         return bool(self.blocks or self.instruction.custom_call_has_side_effect)
 
 
@@ -41,11 +41,11 @@ class Op:
 class Block:
     parameters: list[Value]
     ops: list[Op]
-    """Each comes after those that it depends on."""
+    """The ops, in topological order."""
     results: list[Value]
 
     def is_invariant(self, position: int) -> bool:
-        """For a loop's body: whether that part of the state never changes."""
+        """Returns whether this loop body passes that element of its state on unchanged."""
         return self.results[position] is self.parameters[position]
 
 
@@ -80,7 +80,7 @@ class _Reader:
             operands = [trees[_local_id(i)] for i in instruction.operand_ids]
             if opcode == "parameter":
                 tree = arguments[instruction.parameter_number]
-            elif opcode == "copy":  # What is left of a sharding constraint.
+            elif opcode == "copy":  # A sharding constraint leaves a copy behind.
                 tree = operands[0]
             elif opcode == "tuple":
                 tree = tuple(operands)
@@ -102,7 +102,7 @@ class _Reader:
         op.results = [*_leaves(tree)]
         for value in op.results:
             if op.kind != "custom-call" and not value.shape.is_row_major:
-                # Such as a transpose's, which only says how a CPU could avoid the copy.
+                # Such a layout, as on a transpose, only says how a CPU could avoid a copy.
                 value.shape = value.shape.row_major()
             if axes := self._convolution_axes.get(value.shape.dims):
                 value.shape = _tiled_along(value.shape, *axes)
@@ -116,7 +116,7 @@ class _Reader:
 
 
 def _put_aliases_first(kernel: Op) -> None:
-    """As in other ops that update in place, the i-th operand then becomes the i-th result."""
+    """Reorders a kernel's values so that operand i aliases result i, as in other in-place ops."""
     aliases = kernel.instruction.output_operand_aliasing
     for values, first in (
         (kernel.operands, [each.operand_index for each in aliases]),
@@ -126,10 +126,10 @@ def _put_aliases_first(kernel: Op) -> None:
 
 
 def _convolution_axes(module: hlo.Message) -> dict[tuple[int, ...], tuple[int, int]]:
-    """The batch and the feature dimension of the arrays that convolutions make.
+    """Maps the shape of each convolution's result to its batch and its feature dimension.
 
-    A TPU tiles those two, however much that pads. Its layouts spread along elementwise ops, which
-    going by the dimensions comes close to.
+    A TPU tiles those two, however much that pads. Its layouts propagate along elementwise ops,
+    which matching arrays by their shapes approximates.
     """
     axes = {}
     for computation in module.computations:
@@ -150,7 +150,7 @@ def _tiled_along(shape: hlo.Shape, *pair: int) -> hlo.Shape:
 
 
 def _is_threefry(body: Block) -> bool:
-    """For a CPU, JAX writes the rounds of its random numbers as a loop, and for a TPU in full."""
+    """Returns whether a loop holds the rounds of JAX's PRNG, which JAX unrolls for a TPU."""
     arrays = [op for op in body.ops if op.kind not in ("broadcast", "constant")]
     kinds = {
         op.kind for op in arrays if any(each.shape.size > _THREEFRY_ROUNDS for each in op.results)
@@ -171,7 +171,7 @@ def _leaves(tree: _Tree) -> Iterator[Value]:
 
 
 def _drop_unused(entry: Block) -> None:
-    """Also of a loop's state, which the partitioner leaves and the compiler removes later."""
+    """Removes dead code and dead loop state, which XLA removes only after partitioning."""
     sources: dict[Value, Sequence[Value]] = {}
     pending = list(entry.results)
     for block in _blocks(entry):
@@ -214,5 +214,5 @@ def _blocks(block: Block) -> Iterator[Block]:
 
 
 def _local_id(instruction_id: int) -> int:
-    """An instruction's number in its computation. Some references have the computation's above."""
+    """Returns an instruction's id in its computation, whose own id may be in the upper bits."""
     return instruction_id & 0xFFFFFFFF

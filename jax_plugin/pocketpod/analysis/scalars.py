@@ -1,4 +1,4 @@
-"""Integers that follow from constants and a device's number: loop bounds, and offsets of slices."""
+"""Evaluates integers that follow from constants and a device's index: loop bounds and offsets."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ import numpy.typing as npt
 from pocketpod.analysis.graph import Op, Value
 
 Known = npt.NDArray[np.int64]
-"""A row for each device, or one for all. A row has the value's elements."""
+"""A value's elements, in a row for each device, or in a single row if all devices agree."""
 
 _MAX_DEPTH = 64
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -41,7 +41,7 @@ _MIRRORED = {"GE": "LE", "GT": "LT", "LE": "GE", "LT": "GT"}
 
 
 class ScalarEvaluator:
-    """Those of one program."""
+    """Evaluates the integers of one program, and caches them."""
 
     def __init__(self, devices: int) -> None:
         self._devices = devices
@@ -49,11 +49,11 @@ class ScalarEvaluator:
         self._outer: dict[Value, Value] = {}
 
     def enter(self, parameters: Mapping[Value, Value]) -> None:
-        """Declares that these parameters of a block always are those values from outside it."""
+        """Declares that each of a block's `parameters` always equals the given outer value."""
         self._outer.update(parameters)
 
     def of(self, value: Value, depth: int = 0) -> Known | None:
-        """None if it depends on data."""
+        """Returns the value on each device, or None if it depends on data."""
         while value in self._outer:
             value = self._outer[value]
         if value not in self._known:
@@ -89,7 +89,7 @@ class ScalarEvaluator:
         return np.asarray(rule(*operands), np.int64)
 
     def trip_count(self, loop: Op) -> int | None:
-        """On the device that makes the most. None unless it steps a counter up to a bound."""
+        """Returns the largest trip count of any device, or None unless a counter meets a bound."""
         body, condition = loop.blocks
         test = condition.results[0].op
         if test is None or test.kind != "compare":

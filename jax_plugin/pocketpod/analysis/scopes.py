@@ -1,4 +1,4 @@
-"""A program's blocks, each with how often one call runs it."""
+"""Builds the tree of a program's blocks, with the number of times that one call runs each."""
 
 import collections
 import dataclasses
@@ -14,15 +14,15 @@ class Scope:
     block: Block
     count: int = 1
     is_count_known: bool = True
-    """If not, a loop around it has been taken to run once."""
+    """False if an enclosing loop has an unknown trip count, and so counts as running once."""
     loop: Op | None = None
-    """The innermost around it."""
+    """The innermost loop that encloses the block."""
     inner: dict[Op, list["Scope"]] = dataclasses.field(default_factory=dict)
     unknown_loops: list[Op] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
     def users(self) -> dict[Value, list[Op | None]]:
-        """None stands for the block's results."""
+        """Maps each value to the ops that use it. None stands for a use as the block's result."""
         users: dict[Value, list[Op | None]] = collections.defaultdict(list)
         for op in self.block.ops:
             for value in dict.fromkeys(op.operands):
@@ -38,7 +38,7 @@ class Scope:
                 yield from scope.walk()
 
     def total(self, cost: Callable[["Scope"], float]) -> float:
-        """That of one call, from that of running each block once. It takes the dearest branches."""
+        """Returns a call's cost, given that of one run of each block. The costliest branch wins."""
         nested = (
             (max if op.kind == "conditional" else sum)(scope.total(cost) for scope in scopes)
             for op, scopes in self.inner.items()

@@ -1,4 +1,4 @@
-"""The user's source lines, as they are left on HLO instructions."""
+"""Finds the user's source lines in the metadata of HLO instructions."""
 
 import os
 
@@ -12,14 +12,14 @@ def is_installed(path: str) -> bool:
 
 
 def innermost(frames: list[tuple[str, int]]) -> str:
-    """Such as "train.py:41". A line of the user's own wins over one inside Flax or Optax."""
+    """Returns a line such as "train.py:41", preferring the user's code to a library like Flax."""
     own = (frame for frame in frames if not is_installed(frame[0]))
     frame = next(own, frames[0] if frames else None)
     return f"{frame[0]}:{frame[1]}" if frame else ""
 
 
 def line_of(instruction: hlo.Message, module: hlo.Message) -> str:
-    """Empty if it has none."""
+    """Returns the instruction's source line, or an empty string if it has none."""
     index, metadata = module.stack_frame_index, instruction.metadata
     frames = [(metadata.source_file, metadata.source_line)] if metadata.source_file else []
     frame_id = metadata.stack_frame_id

@@ -1,4 +1,4 @@
-"""All that is known of a program, and how its parts come together."""
+"""Combines a program's memory, time and findings into one summary."""
 
 import collections
 import dataclasses
@@ -16,27 +16,38 @@ from pocketpod.analysis.timing.network import Route
 
 
 class Range(NamedTuple):
+    """The bounds of an estimated time, in seconds."""
+
     low: float
+    """The time if compute, memory traffic and collectives overlap fully."""
     high: float
+    """The time if they do not overlap at all."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """One call of a program, on one of its devices. Every time is an estimate."""
+    """The estimated costs of one call of a program, on one of its devices."""
 
     name: str
+    """The program's name."""
     pod: str
-    """Such as "2 slices of v5e:4x4"."""
+    """The pod's name, such as "2 slices of v5e:4x4"."""
     devices: int
+    """The number of devices that the program spans."""
     memory: Memory
+    """The HBM that the program takes on each device."""
     flops: int
+    """The arithmetic, counting every iteration of a loop and the costliest branch of a cond."""
     hbm_traffic_bytes: int
+    """The bytes that the fused ops read from and write to HBM, counted as `flops` are."""
     seconds: Mapping[str, float]
-    """What "compute", "memory" and "network" would each take alone, at their peak rates."""
+    """The time that "compute", "memory" and "network" would each take alone, at peak rate."""
     collectives: tuple[Collective, ...]
+    """The program's collectives, each with how often one call runs it."""
     unknown_loops: tuple[str, ...]
-    """The source lines of loops whose length depends on data. Each counts as one trip."""
+    """The source lines of loops whose length depends on data. Each counts as one iteration."""
     findings: tuple[Finding, ...]
+    """The likely mistakes in the program, the most severe first."""
     _routes: Mapping[Route, int] = dataclasses.field(compare=False)
 
     @property
@@ -46,23 +57,23 @@ class Summary:
 
     @property
     def step_seconds(self) -> Range:
-        """From all of `seconds` overlapping, to none."""
+        """The time of one call, from a full overlap of the three `seconds` to no overlap."""
         return Range(max(self.seconds.values()), sum(self.seconds.values()))
 
     @property
     def bound(self) -> str:
-        """Which of `seconds` is the longest."""
+        """The key of the longest of `seconds`."""
         return max(self.seconds, key=self.seconds.__getitem__)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, as for JSON."""
+        """Returns the analysis as plain data for JSON, without each collective's `group`."""
         data: dict[str, Any] = _to_plain_data(self)
         data["memory"]["total_bytes"] = self.memory.total_bytes
         return data | {"fits": self.fits, "step_seconds": [*self.step_seconds], "bound": self.bound}
 
 
 def routes_of(summary: Summary) -> Mapping[Route, int]:
-    """The payload that one call sends along each."""
+    """Returns the bytes of payload that one call sends along each route."""
     return summary._routes
 
 
@@ -104,7 +115,7 @@ def _group_warnings(context: AnalysisContext) -> Iterator[Finding]:
 
 
 def _to_plain_data(value: Any) -> Any:
-    """A group's devices are left out: there may be thousands, for each of many collectives."""
+    """Converts to dicts and lists, without each `group`, which may have thousands of devices."""
     if dataclasses.is_dataclass(value):
         names = (field.name for field in dataclasses.fields(value))
         return {

@@ -1,4 +1,4 @@
-"""Figures and tables as plain text."""
+"""Formats numbers and tables as plain text."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from typing import Any
 from pocketpod import _native
 
 _MAX_NAME_CHARACTERS = 60
-# Control characters would reach the terminal, and a path may have bytes that are no UTF-8.
+# Control characters would reach the terminal, and a path may have bytes that are not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -18,7 +18,7 @@ def printable(text: str) -> str:
 
 
 def relative(source: str) -> str:
-    """Without the current folder in front."""
+    """Returns `source` without the current directory in front."""
     with contextlib.suppress(OSError):
         source = source.removeprefix(os.getcwd() + os.sep)
     return source
@@ -51,7 +51,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def columns(rows: Sequence[Sequence[str]], numbers: Collection[int] = ()) -> str:
-    """An indented line for each row. The columns in `numbers` are set flush right."""
+    """Returns an indented line for each row. The columns in `numbers` are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         "  ".join(
@@ -65,7 +65,7 @@ def columns(rows: Sequence[Sequence[str]], numbers: Collection[int] = ()) -> str
 
 
 def table(buffers: Sequence[Mapping[str, Any]]) -> str:
-    """Each has the fields of a `memory.Buffer`."""
+    """Returns a table of buffers, each of which has the fields of a `usage.Buffer`."""
     rows = [
         (
             _native.format_bytes(buffer["bytes"]),
@@ -81,6 +81,6 @@ def table(buffers: Sequence[Mapping[str, Any]]) -> str:
 
 
 def shortened(name: str) -> str:
-    """Its end says the most."""
+    """Truncates a long name from the front, since its end says the most."""
     is_long = len(name) > _MAX_NAME_CHARACTERS
     return "..." + name[3 - _MAX_NAME_CHARACTERS :] if is_long else name

@@ -1,4 +1,4 @@
-"""Reads meshes and replica groups, in each of the forms that a module may have them."""
+"""Reads meshes and replica groups from a module, in each of their encodings."""
 
 import dataclasses
 import math
@@ -15,7 +15,7 @@ from pocketpod.compiler.replica_classes import Indices, ReplicaGroups, indices
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """A mesh axis or a part of one, as a digit of a device's place in the flattened mesh."""
+    """A mesh axis or sub-axis, as one digit of a device's index in the flattened mesh."""
 
     size: int
     stride: int
@@ -25,15 +25,15 @@ class Axis:
 class Mesh:
     axes: dict[str, Axis]
     devices: Indices
-    """In row-major order."""
+    """The mesh's devices, in row-major order."""
 
     @property
     def is_one_device(self) -> bool:
-        """Whether it names a single device to run on. A mesh with nothing in it does not."""
+        """Whether this is a maximal mesh, which names one device to run on. An empty one is not."""
         return not self.axes and len(self.devices) == 1
 
     def axis(self, reference: Any) -> Axis:
-        """The one that an AxisRefAttr names."""
+        """Returns the axis or sub-axis that an AxisRefAttr names."""
         is_sdy = sdy.AxisRefAttr.isinstance(reference)
         dialect: Any = sdy if is_sdy else stablehlo
         reference = dialect.AxisRefAttr(reference)
@@ -44,14 +44,14 @@ class Mesh:
         return Axis(part.size, full_axis.stride * full_axis.size // (part.pre_size * part.size))
 
     def groups(self, axes: Iterable[Axis]) -> ReplicaGroups:
-        """Devices that differ only along `axes`, of which the first is the major one."""
+        """Returns the groups of devices that differ only along `axes`, given major to minor."""
         return ReplicaGroups(
             hlo.groups_along(self.devices, ((axis.size, axis.stride) for axis in axes))
         )
 
 
 class Meshes:
-    """Those of one module."""
+    """Reads the meshes and replica groups of one module, and caches the groups."""
 
     def __init__(self, module: ir.Module, devices: int) -> None:
         self._symbols = ir.SymbolTable(module.operation)
@@ -76,7 +76,7 @@ class Meshes:
         return self._groups[key]
 
     def replica_groups(self, op: ir.Operation) -> ReplicaGroups:
-        """Those of a collective, in a program that has one replica."""
+        """Returns the groups of a collective, assuming that the program has one replica."""
         attributes, everyone = op.attributes, np.arange(self._devices)
         if "channel_handle" not in attributes:
             return ReplicaGroups(everyone[:, None])
@@ -94,5 +94,5 @@ class Meshes:
 
 
 def dense(attribute: Any) -> Any:
-    """The values of a DenseElementsAttr, as a NumPy array."""
+    """Returns the values of a DenseElementsAttr as a NumPy array."""
     return np.array(attribute).reshape(attribute.type.shape)

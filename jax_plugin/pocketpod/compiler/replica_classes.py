@@ -1,4 +1,4 @@
-"""Which devices hold the same value, and which ones talk to each other."""
+"""Describes which devices hold the same value, and which devices share a collective."""
 
 import dataclasses
 import functools
@@ -17,16 +17,16 @@ def indices(values: npt.ArrayLike) -> Indices:
 
 @dataclasses.dataclass(frozen=True)
 class ReplicaClasses:
-    """A partition of a program's devices: those in one slot are known to hold the same value.
+    """A partition of a program's devices into classes that are known to hold the same value.
 
-    Slots are numbered in the order of their first devices, so equal partitions compare equal.
+    Classes are numbered in the order of their first devices, so equal partitions compare equal.
     """
 
     key: bytes = dataclasses.field(repr=False)
 
     @classmethod
     def from_labels(cls, labels: npt.NDArray[Any]) -> Self:
-        """Devices share a slot if they have the same label."""
+        """Returns the partition in which devices with the same label share a class."""
         _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
         return cls(indices(np.argsort(np.argsort(first))[inverse]).tobytes())
 
@@ -40,12 +40,12 @@ class ReplicaClasses:
 
     @functools.cached_property
     def class_of(self) -> Indices:
-        """Each device's slot."""
+        """The index of each device's class."""
         return np.frombuffer(self.key, np.int32)
 
     @functools.cached_property
     def representatives(self) -> Indices:
-        """Each slot's first device."""
+        """The first device of each class."""
         return indices(np.unique(self.class_of, return_index=True)[1])
 
     @property
@@ -53,7 +53,7 @@ class ReplicaClasses:
         return len(self.representatives)
 
     def __or__(self, other: "ReplicaClasses") -> "ReplicaClasses":
-        """Those of a value that is computed from one of each."""
+        """Returns the classes of a value that is computed from two values with these classes."""
         if other.count == 1 or self == other:
             return self
         return other if self.count == 1 else _join(self, other)
@@ -68,7 +68,7 @@ def _join(a: ReplicaClasses, b: ReplicaClasses) -> ReplicaClasses:
 
 
 def _number(items: Iterable[Hashable]) -> Indices:
-    """Equal items get equal numbers, which rise in the order that items first appear."""
+    """Numbers the items in the order of first appearance, so equal items get equal numbers."""
     numbers: dict[Hashable, int] = {}
     return indices([numbers.setdefault(item, len(numbers)) for item in items])
 
@@ -81,9 +81,9 @@ class ReplicaGroups:
         rows, columns = np.nonzero(self.members >= 0)
         by_device = np.argsort(self.members[rows, columns])
         self.group = indices(rows[by_device])
-        """Each device's row."""
+        """The row of each device in `members`."""
         self.position = indices(columns[by_device])
-        """Each device's column."""
+        """The column of each device in `members`."""
         self._deduplicated: dict[ReplicaClasses, tuple[Indices, ReplicaClasses]] = {}
 
     @property
@@ -92,11 +92,11 @@ class ReplicaGroups:
 
     @property
     def leader(self) -> Indices:
-        """The first of each device's group."""
+        """For each device, the first device of its group."""
         return indices(self.members[self.group, 0])
 
     def deduplicate(self, classes: ReplicaClasses) -> tuple[Indices, ReplicaClasses]:
-        """One group for each set of groups that hold the same values, and whom each stands for."""
+        """Returns the groups that hold distinct values, and classes that map devices to those."""
         if classes not in self._deduplicated:
             held = np.where(self.members >= 0, classes.class_of[self.members], -1)
             alike = ReplicaClasses.from_labels(_number(row.tobytes() for row in held)[self.group])

@@ -1,1 +1,1 @@
-"""Output for people."""
+"""Records a run, and presents it for a terminal, a browser and JSON."""

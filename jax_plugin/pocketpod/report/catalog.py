@@ -1,4 +1,4 @@
-"""The programs that a run has compiled, each with its analysis."""
+"""Keeps the programs that a run has compiled, each with its analysis."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -28,7 +28,8 @@ class Catalog:
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
         self._numbers: dict[str, int] = {}
-        # Programs have the same few routes, whose loads are large in a large pod.
+        # Programs use the same few routes, whose loads are large in a large pod, so one copy is
+        # kept.
         self._loads: dict[object, Array] = {}
 
     def number_of(self, key: str) -> int | None:
@@ -36,7 +37,7 @@ class Catalog:
 
     def add(self, key: str, context: AnalysisContext, *, is_user_code: bool) -> int:
         analysis = summary.analyze(context)
-        if not is_user_code:  # Nobody can donate to `x + 1`.
+        if not is_user_code:  # A user cannot donate to an eager op such as `x + 1`.
             kept = tuple(each for each in analysis.findings if each.code != "not-donated")
             analysis = dataclasses.replace(analysis, findings=kept)
         routes = summary.routes_of(analysis).items()
@@ -61,7 +62,11 @@ class Catalog:
         return [entry.data | {"calls": count} for entry, count in self._with_call_counts(calls)]
 
     def links(self, calls: Sequence[int], pod: Topology) -> Document:
-        """The loads of all calls on `pod`. If they sent nothing, one call's that was not made."""
+        """Returns the bytes that all calls have put on each link of `pod`.
+
+        If no call has sent anything, it describes one call of the program with the most network
+        time.
+        """
         senders = [
             (entry, count) for entry, count in self._with_call_counts(calls) if entry.payloads
         ]

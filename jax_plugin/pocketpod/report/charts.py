@@ -1,4 +1,4 @@
-"""The geometry of the page's drawings."""
+"""Computes the geometry of the charts in report.html."""
 
 import collections
 import dataclasses
@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from pocketpod.report.document import Document
 
 SHADES = 6
-"""Of a link that carries anything. One that does not has the shade 0."""
+"""The number of shades for links that carry traffic. An idle link has the shade 0."""
 
-# A limit that is further above the peak than this would leave the curve flat on the floor.
+# A limit above this multiple of the peak is not drawn, since it would flatten the curve.
 _MAX_HEADROOM = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Curve:
-    """Bytes over time, in a box that is `width` wide and 100 high."""
+    """An SVG path of bytes over time, in a box that is `width` wide and 100 high."""
 
     path: str
     width: int
@@ -28,13 +28,13 @@ class Curve:
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """The chips that have one z. Chip (x, y) is drawn at (x, y)."""
+    """The drawing of the chips that share a z coordinate. Chip (x, y) is drawn at (x, y)."""
 
     zs: list[int]
-    """Layers that look the same are drawn once."""
+    """The z coordinates of all layers that look like this one, which are drawn only once."""
     links: dict[int, str]
     chips: dict[int, str]
-    """Paths by shade. A chip's is that of its link up the z axis."""
+    """Links and chips are SVG paths by shade. A chip has the shade of its link along z."""
 
     @property
     def label(self) -> str:
@@ -109,7 +109,7 @@ def _layer(zs: list[int], shades: Sequence[Sequence[int]], links: Document) -> L
 
 
 def _link(x: int, y: int, axis: int, links: Document) -> Iterator[str]:
-    """One that wraps around is a stub at each edge."""
+    """Yields the SVG path of a chip's link. A wraparound link is drawn as a stub at each edge."""
     line = "hv"[axis]
     if (x, y)[axis] + 1 < links["shape"][axis]:
         yield f"M{x} {y}{line}1"

@@ -1,4 +1,4 @@
-"""What `report.json` holds, which docs/formats.md describes. Needs no JAX."""
+"""Builds and merges the data of `report.json`, which docs/formats.md describes. It needs no JAX."""
 
 import dataclasses
 import itertools
@@ -11,13 +11,13 @@ from pocketpod.analysis.findings import Finding
 
 VERSION = 1
 Document = dict[str, Any]
-"""A report, one host's part of it, or a piece of either."""
+"""JSON data: a report, one host's part of it, or an object inside either."""
 
 _OUTCOMES = ("finished", "unfinished", "failed")
 
 
 def empty(settings: config.Settings, command: Sequence[str]) -> Document:
-    """That of a run which has done nothing yet."""
+    """Returns the report of a run that has done nothing yet."""
     pod = topology.describe(settings.topology, settings.slices)
     return {
         "version": VERSION,
@@ -47,7 +47,7 @@ def listed(found: Iterable[Finding]) -> list[Document]:
 
 
 def merge(parts: Sequence[Document]) -> Document:
-    """The hosts run most programs together, so a figure is the largest of theirs and no sum."""
+    """Merges the hosts' parts. Hosts run most programs together, so figures are maxima."""
     hosts = sorted({host for part in parts for host in part["reported_by"]})
     processes = max(part["processes"] for part in parts)
     outcomes = [part["outcome"] for part in parts] + ["unfinished"] * (processes - len(hosts))

@@ -1,4 +1,4 @@
-"""The end of a run, in its launcher or, if it has none, in its one process."""
+"""Concludes a run, in its launcher or, if it has none, in its only process."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +11,7 @@ from pocketpod.report.request import FINDINGS_EXIT_CODE, Request
 def conclude(
     report: Document, folder: Path | None, request: Request, say: Callable[[str], None]
 ) -> int:
-    """Writes the report and sums it up. Returns the exit code for a run that has succeeded."""
+    """Writes the report and prints a summary. Returns the exit code to use in place of zero."""
     code = 0
     if folder:
         try:

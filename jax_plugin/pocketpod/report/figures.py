@@ -1,4 +1,4 @@
-"""What the terminal and the page both say of a report, or of one of its programs."""
+"""Derives the verdicts and figures that both the terminal and the HTML page show."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from pocketpod.report.document import Document
 @dataclasses.dataclass(frozen=True)
 class Verdict:
     level: str
-    """"good", "doubtful" or "bad"."""
+    """The level is "good", "doubtful" or "bad"."""
     headline: str
     detail: str
 
@@ -58,7 +58,7 @@ def verdict_on_run(report: Document) -> Verdict:
         return Verdict(
             "doubtful", f"Unfinished on {pod}", f"{detail} It is running, or was killed."
         )
-    if not peak and report["programs"]:  # They were only compiled.
+    if not peak and report["programs"]:  # The programs were compiled, but never run.
         largest = max(report["programs"], key=lambda each: each["memory"]["total_bytes"])
         verdict = verdict_on_program(largest)
     else:
@@ -97,12 +97,12 @@ def sent_bytes(program: Document) -> int:
 
 
 def by_cost(programs: Iterable[Document]) -> list[Document]:
-    """One that was only compiled counts as called once."""
+    """Sorts programs by total time, longest first. One that never ran counts as called once."""
     return sorted(programs, key=lambda each: -each["step_seconds"][1] * _calls(each))
 
 
 def by_line(programs: Iterable[Document]) -> list[Line]:
-    """Over all their calls, and the costliest first."""
+    """Sums the collectives of all calls by source line, and returns the costliest line first."""
     lines: dict[object, Line] = {}
     for program in programs:
         for each in program["collectives"]:

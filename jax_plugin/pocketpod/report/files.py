@@ -1,4 +1,4 @@
-"""Puts reports, and hosts' parts of them, on disk. No file is ever seen half-written."""
+"""Writes reports, and hosts' parts of them, atomically, so no file is ever seen half-written."""
 
 import contextlib
 import fcntl
@@ -40,12 +40,12 @@ def write_part(part: Document, folder: Path, name: str, /, **labels: object) -> 
 
 
 def read_parts(folder: Path) -> list[Document]:
-    """Each as `part`, beside its labels."""
+    """Returns a dict for each part in `folder`, with its labels and the part itself as "part"."""
     return [json.loads(path.read_text()) for path in sorted(folder.glob(_PARTS))]
 
 
 def merge_parts(folder: Path, empty: Document) -> tuple[Document, Path | None]:
-    """Returns the report of a launcher's processes, and the folder that they have for it."""
+    """Returns the merged report of a launcher's processes, and the folder that they name for it."""
     parts = read_parts(folder)
     named = next((Path(each["folder"]) for each in parts if each["folder"]), None)
     return document.merge([each["part"] for each in parts] or [empty]), named
@@ -58,7 +58,7 @@ def remove_parts(folder: Path) -> None:
 
 
 def contribute(part: Document, folder: Path, job: str) -> None:
-    """For a job that has no launcher of ours: each host merges what is there by now."""
+    """Writes a host's part and merges all parts so far, for a job without pocketpod's launcher."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
     try:

@@ -1,4 +1,4 @@
-"""A run's report, and one program's analysis, as HTML that needs no script and no other file."""
+"""Renders a run's report, or one program's analysis, as self-contained HTML without scripts."""
 
 import functools
 import shlex
@@ -16,7 +16,7 @@ def run(report: Document) -> str:
 
 
 def program(data: Document) -> str:
-    """For a notebook."""
+    """Returns one program's analysis as HTML for a notebook."""
     return text.printable(_templates().get_template("program.html").render(program=data))
 
 

@@ -1,4 +1,4 @@
-"""A line on the terminal for as long as something takes."""
+"""Shows a progress line on the terminal during a slow step."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ _ERASE_REST, _ERASE_ALL = "\x1b[K", "\x1b[2K"
 
 @contextlib.contextmanager
 def shown(activity: str) -> Iterator[None]:
-    """Says nothing of what ends soon, and leaves nothing behind."""
+    """Shows `activity` and its elapsed time once the block is slow, and erases it at the end."""
     has_ended, start = threading.Event(), time.monotonic()
 
     def show() -> None:

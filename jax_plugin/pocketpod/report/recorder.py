@@ -1,4 +1,4 @@
-"""Collects what a process does on the pod, and passes it on as the run goes and when it ends.
+"""Records what a process does on the pod, and writes that out during the run and at its end.
 
 It is on under `pocketpod run` and with the setting `report`, and costs nothing otherwise.
 """
@@ -35,16 +35,16 @@ from pocketpod.report.request import Request
 if TYPE_CHECKING:
     from pocketpod.hosts.job import Job
 
-# A process that is killed has no last word, so it passes on its record every so often.
+# A process that is killed cannot write a final record, so it writes its changes periodically.
 _TICK_SECONDS = 0.1
-# A write is followed by a pause that is so many times as long, which bounds its cost at 2%.
+# A write is followed by a pause that is this many times as long, which bounds its cost at 2%.
 _PAUSE_FOR_EACH_SECOND_OF_WORK = 50
 _MAX_WRITE_SECONDS = 30
 
 
 @dataclasses.dataclass
 class _WriteSchedule:
-    """Says when to write something again, so that this takes a small share of the run's time."""
+    """Says when to write a file again, so that writing takes a small share of the run's time."""
 
     with_page: bool
     min_pause: float
@@ -72,7 +72,7 @@ class Recorder:
         self._published: Document = {}
         self._published_codes: set[str] = set()
         self._changes = 0
-        # A script that replaces itself through exec leaves a part for each of its lives.
+        # The name is unique, so a script that calls exec leaves a part from before and from after.
         self._part_name = str(time.time_ns()) + secrets.token_hex(4)
 
     @property
@@ -91,7 +91,7 @@ class Recorder:
             raise config.SettingError(f"The report cannot be written: {error}") from None
 
     def start(self) -> None:
-        """For the first use of a pod, from which on the settings stand."""
+        """Starts recording. It is called at the first use of a pod, when the settings are final."""
         with self._lock:
             if self._has_started or not self.is_on:
                 return
@@ -104,8 +104,8 @@ class Recorder:
 
     @contextlib.contextmanager
     def compiling(self, request: Compile) -> Iterator[None]:
-        # jaxlib calls the engine on a thread of its own, where the program's name is all that leads
-        # to the request. So a compile of the same name waits until the engine has taken this one.
+        # jaxlib calls the engine on a thread of its own, where only the program's name identifies
+        # the request. So a compile of the same name waits until the engine has taken this one.
         with self._request_taken:
             self._request_taken.wait_for(lambda: request.program not in self._compiles)
             self._compiles[request.program] = request
@@ -122,7 +122,7 @@ class Recorder:
             self._publish_new_findings(self._runtime_findings.note_compile(request))
 
     def take_request(self, name: str) -> Compile | None:
-        """Returns why JAX is compiling the program of that name, if `compiling` has been told."""
+        """Removes and returns the request that `compiling` holds for that program, if any."""
         if name not in self._compiles:
             return None
         with self._request_taken:
@@ -137,7 +137,7 @@ class Recorder:
         pod: topology.Topology,
         request: Compile | None,
     ) -> int:
-        """Returns the program's index in the run's statistics. One `key` means one program."""
+        """Analyses a program once per `key`. Returns its index in RunStats, or -1 on failure."""
         self.start()
         key = hashlib.sha256(f"{key} {estimate.name} {pod.serialized}".encode()).hexdigest()[:16]
         if (known := self._catalog.number_of(key)) is not None:
@@ -148,7 +148,7 @@ class Recorder:
             with self._lock:
                 is_user_code = request is None or runtime_findings.is_user_code(request)
                 entry = self._catalog.add(key, context, is_user_code=is_user_code)
-        except Exception as error:  # The script can go on without it.
+        except Exception as error:  # A failed analysis must not stop the script.
             _say(f"the report leaves out {estimate.name}, whose analysis failed: {error!r}")
             self._left_out.append(estimate.name)
             with self._lock:
@@ -169,18 +169,18 @@ class Recorder:
         self._changes += 1
 
     def findings(self) -> tuple[Finding, ...]:
-        """Those of the run so far."""
+        """Returns the findings of the run so far."""
         return self._findings(self._live_findings())
 
     def flush(self) -> None:
-        """Passes on all that is known by now, for a process that may get no other chance."""
+        """Writes out all that is known by now, for a process that may get no other chance."""
         if self.is_on and self._has_started:
             live = self._live_findings()
             with self._lock:
                 self._publish(self._report(live), with_page=True)
 
     def finish(self, error: BaseException | None) -> int:
-        """Ends the record of a script that `error` has ended, or that has ended without one.
+        """Writes the final record. `error` is the exception that ended the script, if any.
 
         Returns:
             The exit code that the process should have in place of zero.
@@ -194,7 +194,7 @@ class Recorder:
             return self._finish(self._report(self._live_findings()), error)
         except Exception:
             _say(f"the report has failed.\n{traceback.format_exc()}")
-            return 1  # Or --fail-on would let the run pass.
+            return 1  # With 0, --fail-on would let an unchecked run pass.
         finally:
             self._lock.release()
 
@@ -227,7 +227,7 @@ class Recorder:
                 )
 
     def _publish_new_findings(self, found: Iterable[Finding]) -> None:
-        """Notes a change. A new kind of finding may decide the exit code, so it goes out now."""
+        """Counts a change, and writes at once for a new code, which may decide the exit code."""
         self._changes += 1
         if not self._parts() or self._has_ended.is_set():
             return
@@ -235,7 +235,7 @@ class Recorder:
             self._publish(self._report([]), with_page=False)
 
     def _publish(self, report: Document, *, with_page: bool) -> bool:
-        """Writes the launcher's part, and `with_page` the report itself. Needs the lock."""
+        """Writes the launcher's part and, if `with_page`, the report. The lock must be held."""
         parts, folder, job = self._parts(), self._folder(), self._job
         try:
             if parts and report != self._published:
@@ -274,7 +274,7 @@ class Recorder:
             called = [each for each in self._catalog.programs(calls) if each["calls"]]
         limit = self._settings.limit_on(self._pod())
         if limit and not any(each.code == "memory-tight" for each in found):
-            # No program is, but one may be together with the arrays that the script keeps.
+            # No program is tight alone, but one may be with the arrays that the script keeps.
             largest = max(called, key=lambda each: each["memory"]["total_bytes"], default={})
             source = largest.get("source") or sys.argv[0]
             found += hbm.memory_tight("The run", max(hbm_bytes, default=0), limit, source)
@@ -308,7 +308,7 @@ class Recorder:
 
 
 def _say(text: str) -> None:
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # A script may close either.
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # Either stream may be closed.
         sys.stdout.flush()
     with contextlib.suppress(AttributeError, OSError, ValueError):
         print(f"pocketpod: {printable(text)}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""What `pocketpod run` asks of the processes that it starts, beyond the settings."""
+"""Describes what `pocketpod run` asks of the processes that it starts, beyond the settings."""
 
 import dataclasses
 import json
@@ -16,9 +16,9 @@ class Request:
     fail_on: list[str] = dataclasses.field(default_factory=list)
     shows_progress: bool = False
     report: str | None = None
-    """The run's folder. The script's own child processes inherit the setting, and must keep off."""
+    """The run's report folder. The script's children inherit the setting, but must not use it."""
     parts: str | None = None
-    """Where the run's processes leave their parts of the report for the launcher."""
+    """The folder in which the run's processes leave their parts of the report for the launcher."""
     pid: int = dataclasses.field(default_factory=os.getpid)
 
     def as_variables(self) -> dict[str, str]:

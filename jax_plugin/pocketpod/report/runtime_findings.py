@@ -22,7 +22,7 @@ class _CompileHistory:
     latest: Compile
     compiles: int = 1
     changes: dict[str, tuple[int, str, str]] = dataclasses.field(default_factory=dict)
-    """How often each has changed, and from what to what it last did."""
+    """For each part of the signature: how often it has changed, and its last old and new value."""
 
     def add(self, request: Compile) -> None:
         before, after = self.latest.signature, request.signature
@@ -39,7 +39,7 @@ class RuntimeFindings:
         self._reads: dict[str, Finding] = {}
 
     def note_compile(self, request: Compile) -> list[Finding]:
-        """Returns the finding that begins with this compile, if one does."""
+        """Records a compile, and returns a finding if that brings the function to the threshold."""
         key = request.function, request.defined_at
         if history := self._histories.get(key):
             history.add(request)
@@ -49,7 +49,7 @@ class RuntimeFindings:
         return []
 
     def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> list[Finding]:
-        """Returns the read's finding, unless its line has one already."""
+        """Records a read that spans hosts, and returns a finding unless its line has one."""
         source = sources.innermost([*xla.user_frames()])
         if source in self._reads:
             return []
@@ -76,13 +76,13 @@ class RuntimeFindings:
 
 
 def is_user_code(request: Compile) -> bool:
-    """If not, it is JAX's own function, or a library's that only libraries call."""
+    """Returns False for JAX's own functions, and for a library's that only libraries call."""
     is_internal = all(map(sources.is_installed, (request.defined_at, request.called_at)))
     return bool(request.defined_at) and not is_internal
 
 
 def replicated_arrays(hbm_bytes: int) -> Iterator[Finding]:
-    """Of those that are alive. One that no program takes or returns shows only here."""
+    """Yields findings for large replicated live arrays, even those that no program touches."""
     arrays: list[Any] = jax.live_arrays(config.PLATFORM)
     for x in arrays:
         devices, dtype = x.sharding.num_devices, dtypes.name(x.dtype)

@@ -1,4 +1,4 @@
-"""A run's summary, and one program's analysis, as plain text."""
+"""Renders a run's summary, or one program's analysis, as plain text."""
 
 import textwrap
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What `pocketpod topology` prints."""
+"""Renders the output of `pocketpod topology`."""
 
 from collections.abc import Sequence
 
@@ -63,7 +63,7 @@ def chips_as_json(chips: Sequence[Chip]) -> list[dict[str, object]]:
 
 
 def _map(pod: Topology) -> str:
-    """The first slice, layer by layer, with each chip shown as its host."""
+    """Draws the first slice layer by layer, with each chip shown as its host's index."""
     hosts: dict[Coords, int] = {s.coords: s.host_index for s in pod.sites if s.slice_index == 0}
     columns, rows = (min(length, _MAX_CHIPS_PER_AXIS) for length in pod.shape[:2])
     layers = min(pod.shape[2], _MAX_LAYERS if rows <= 4 else 1)

@@ -1,4 +1,4 @@
-"""What is probably a mistake in a program or a run. docs/findings.md describes each."""
+"""Findings are likely mistakes in a program or a run. docs/findings.md describes each."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -14,26 +14,30 @@ CODES = (
     "recompile",
     "sharding-group",
 )
-"""The gravest comes first."""
+"""The findings' codes, the most severe first."""
 
 NOTABLE_HBM_FRACTION = 0.01
-"""Of a device's HBM."""
+"""The fraction of a device's HBM above which a size is worth a finding."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """A likely mistake in a program or a run."""
+
     code: str
+    """The kind of mistake, such as "padding". docs/findings.md lists the codes."""
     message: str
-    """What was seen, how large it is, and what to do."""
+    """What was found, how large it is, and what to do."""
     source: str
+    """The source line, such as "train.py:41", or an empty string if it is unknown."""
     bytes: int = 0
-    """The memory or the traffic that is at stake on a device, if it is about either."""
+    """The memory or the traffic that is at stake on one device, or 0."""
     subject: str = ""
-    """What it is about. A run has one finding for each code and subject."""
+    """What the finding is about. A run has one finding for each code and subject."""
 
 
 def ordered(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Of those with one code and subject, the largest stays, or else the first."""
+    """Sorts findings by severity and size, and keeps the first for each code and subject."""
     kept: dict[tuple[str, str], Finding] = {}
     for each in sorted(findings, key=lambda each: (CODES.index(each.code), -each.bytes)):
         kept.setdefault((each.code, each.subject), each)
@@ -41,7 +45,7 @@ def ordered(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 def parse_codes(codes: str | Iterable[str]) -> frozenset[str]:
-    """Takes "all", "padding,recompile" or a list. Raises ValueError for an unknown code."""
+    """Parses "all", "padding,recompile" or a list. Raises ValueError for an unknown code."""
     text = codes if isinstance(codes, str) else ",".join(codes)
     words = text.lower().replace("_", "-").replace(",", " ").split()
     for word in words:

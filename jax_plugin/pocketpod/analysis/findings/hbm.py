@@ -13,7 +13,7 @@ from pocketpod.analysis.memory import liveness, usage
 from pocketpod.analysis.text import array_type
 
 _TIGHT = 0.1
-# Each takes another estimate of the temporaries.
+# Each donation that is tried costs another estimate of the temporaries.
 _MAX_DONATIONS_TRIED = 6
 
 
@@ -45,7 +45,7 @@ def memory_tight(subject: str, needed: int, limit: int, source: str) -> Iterator
 def replicated_array(
     kind: str, name: str, size: int, devices: int, hbm_bytes: int, source: str
 ) -> Finding:
-    """`kind` is the array's type."""
+    """Returns the finding for a replicated array, whose type `kind` is as in "f32[8,128]"."""
     subject = f"{kind} {name}".strip()
     return Finding(
         "replicated-array",
@@ -59,7 +59,7 @@ def replicated_array(
 
 
 def _replicated_arrays(context: AnalysisContext) -> Iterator[Finding]:
-    """One finding for the arrays of one type."""
+    """Yields one finding for each type of large replicated argument or result."""
     view, block, devices = context.estimate.view, context.entry.block, len(context.device_ids)
     for specs, values in (
         (view.parameters, block.parameters),
@@ -102,7 +102,7 @@ def _missed_donations(context: AnalysisContext) -> Iterator[Finding]:
 
 
 def _arguments(parameters: Sequence[ArraySpec]) -> dict[str, list[int]]:
-    """Each with its leaves, the largest first."""
+    """Maps each argument's name to the parameters that are its leaves, largest argument first."""
     leaves = collections.defaultdict(list)
     for i, spec in enumerate(parameters):
         leaves[re.split(r"[.\[]", spec.name)[0]].append(i)
@@ -119,7 +119,7 @@ def _donation_pairs(
     results: Sequence[ArraySpec],
     donations: dict[int, int],
 ) -> dict[int, int]:
-    """The leaf whose place each result would take. Like JAX, this goes by type and then order."""
+    """Maps results to the `leaves` that they would alias, by type and then order as JAX does."""
     free: dict[object, collections.deque[int]] = collections.defaultdict(collections.deque)
     for i, spec in enumerate(results):
         if i not in donations and spec.memory_kind == "device":

@@ -1,4 +1,4 @@
-"""Findings about what goes over the links."""
+"""Findings about the traffic between devices."""
 
 import collections
 import functools
@@ -25,9 +25,10 @@ def find(context: AnalysisContext, found: Sequence[CollectiveSite]) -> Iterator[
 
 
 def _slow_links(context: AnalysisContext, crossing: Sequence[CollectiveSite]) -> Iterator[Finding]:
-    """Data parallelism is meant to cross slices, so the sums of weights' gradients are left out.
+    """Yields a finding if a model's layers wait for collectives that cross slices.
 
-    No later layer waits for them, though they are in the loop of the backward pass.
+    Data parallelism is meant to cross slices, so the sums of weights' gradients are left out. No
+    later layer waits for them, though they are in the loop of the backward pass.
     """
     awaited, is_in_layer_loop = functools.cache(_awaited), functools.cache(_is_in_layer_loop)
     looped: list[CollectiveSite] = []
@@ -62,7 +63,10 @@ def _slow_links(context: AnalysisContext, crossing: Sequence[CollectiveSite]) ->
 
 
 def _is_in_layer_loop(scope: Scope) -> bool:
-    """A loop that takes a gradient on each trip is over training steps or microbatches."""
+    """Returns whether the scope's loop is over layers.
+
+    A loop that takes a gradient in each iteration is over training steps or microbatches instead.
+    """
     if scope.loop is None or (scope.count < 2 and scope.is_count_known):
         return False
     names = (_name(op).rpartition("while/body")[2] for op in scope.loop.blocks[0].ops)
@@ -70,7 +74,7 @@ def _is_in_layer_loop(scope: Scope) -> bool:
 
 
 def _awaited(scope: Scope) -> set[Value]:
-    """The values that a product needs, on this trip of a loop or on a later one."""
+    """Returns the values that a dot or a nested block needs, in this iteration or a later one."""
     block = scope.block
     is_body = scope.loop is not None and block is scope.loop.blocks[0]
     carried = dict(zip(block.parameters, block.results, strict=True)) if is_body else {}

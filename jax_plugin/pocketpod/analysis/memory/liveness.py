@@ -1,7 +1,7 @@
-"""How long each stored value lives, and so the most temporary memory that a block holds at once.
+"""Finds each stored value's live range, and from those a block's peak of temporary memory.
 
-Parameters and results are the caller's, so they do not count. A result that is to take the place
-of a parameter counts for as long as that parameter is still in use.
+Parameters and results belong to the caller, so they do not count. A result that aliases a parameter
+counts for as long as that parameter is still in use.
 """
 
 import dataclasses
@@ -21,18 +21,22 @@ _PROFILE_POINTS = 96
 class Usage:
     bytes: int = 0
     temporaries: Sequence[Value] = ()
-    """What makes up `bytes`."""
+    """The values that are live at the peak, which make up `bytes`."""
     host_bytes: int = 0
     host_results: Collection[int] = ()
-    """The results that have been written to host memory."""
+    """The positions of the results that have been written to host memory."""
     thinly_updated: Collection[int] = ()
-    """Those that the chip would rather have in another layout; see `_is_thin`."""
+    """The positions of the results that a TPU would give another layout; see `_is_thin`."""
     profile: Sequence[int] = ()
-    """The temporary memory from the first step to the last, with one trip of each loop."""
+    """The temporary memory from the first step to the last, with one iteration of each loop."""
 
 
 def usage(entry: Block, donations: Mapping[int, int], on_host: Collection[int]) -> Usage:
-    """`donations` has the parameter whose place each result takes. Some are `on_host`."""
+    """Returns the temporary memory of a program, in the best of several schedules.
+
+    `donations` maps results to the parameters that they alias. `on_host` has the positions of the
+    parameters that are in host memory.
+    """
     return _measure(entry, donations, on_host, has_fixed_layouts=True)
 
 
@@ -81,11 +85,11 @@ class _Buffer:
     on_host: bool = False
     is_thinly_updated: bool = False
     overwritable: Collection["_Buffer"] = ()
-    """Those that the step `first` could write this one over."""
+    """The buffers that the step `first` could overwrite with this one."""
 
 
 class _HeapSimulation:
-    """A block's steps in one order, in which a step may come more than once."""
+    """Assigns buffers to the values of one schedule, in which a step may occur more than once."""
 
     def __init__(
         self,
@@ -111,7 +115,7 @@ class _HeapSimulation:
             self._simulate(step, now)
 
     def _find_last_uses(self) -> tuple[list[list[int]], dict[Value, int]]:
-        """For each step, when its results are last read. Then the same for the parameters."""
+        """Returns the last uses of each step's results, and those of the block's parameters."""
         last = dict.fromkeys(self._block.results, len(self._order))
         by_step: list[list[int]] = []
         for now in reversed(range(len(self._order))):
@@ -129,7 +133,7 @@ class _HeapSimulation:
         updated, is_read = fusion.updated_operands(op), set(step.inputs)
         if op.kind == "conditional":
             overwritable = reads
-        # What a loop only reads cannot also be a part of its state that changes.
+        # A buffer that a loop only reads cannot be reused for state that the loop changes.
         taken = {
             buffers[value]
             for i, value in enumerate(op.operands)
@@ -158,14 +162,14 @@ class _HeapSimulation:
             if self._has_fixed_layouts and i in inner.thinly_updated and old and old.is_parameter:
                 relayouts.append(value)
         if relayouts:
-            # Each further copy can go where the one before has come from.
+            # Only the largest copy counts, since each further one can reuse the last one's source.
             largest = max(relayouts, key=lambda value: value.shape.bytes_on_chip)
             self._temporaries.append(_Buffer(largest, now, now))
 
     def _reuse(
         self, spare: list[_Buffer], value: Value, now: int, taken: set[_Buffer], *, is_update: bool
     ) -> _Buffer:
-        """One of `spare` that this step is the last to read, or else a new buffer."""
+        """Returns a `spare` buffer that this step is the last to read, or else a new buffer."""
         for buffer in spare:
             is_free = buffer.is_writable and buffer.last == now and buffer not in taken
             is_alike = buffer.value.shape.bytes_on_chip == value.shape.bytes_on_chip
@@ -173,7 +177,7 @@ class _HeapSimulation:
                 return buffer
         is_constant = value.op is not None and value.op.kind == "constant"
         buffer = _Buffer(value, now, now, is_writable=not is_constant)
-        if not is_constant:  # Those are part of the program's code.
+        if not is_constant:  # Constants are part of the program's code.
             self._temporaries.append(buffer)
         return buffer
 
@@ -206,7 +210,7 @@ class _HeapSimulation:
         )
 
     def _blocked_until(self, position: int, result: _Buffer) -> int:
-        """The last step at which a result cannot be in its own place."""
+        """Returns the last step at which a result cannot yet be in its output buffer, or -1."""
         if position not in self._aliases:
             return -1
         occupant = self._parameters[self._aliases[position]]
@@ -231,10 +235,10 @@ def _downsampled(profile: list[int]) -> list[int]:
 
 
 def _is_thin(update: Op) -> bool:
-    """Whether it writes single rows or columns of tiles, where another layout has whole ones.
+    """Returns whether an update writes single rows or columns of tiles, which a relayout avoids.
 
-    A loop with such an update, as of a KV cache at one position, gets that other layout. An
-    argument's layout is fixed, so it is copied before the loop and again after it.
+    A loop with such an update, as of a KV cache at one position, gets a layout in which it writes
+    whole tiles. An argument's layout is fixed, so it is copied before the loop and again after it.
     """
     target: hlo.Shape = update.operands[0].shape
     part = update.operands[1].shape.dims

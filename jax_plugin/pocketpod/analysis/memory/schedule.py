@@ -1,4 +1,4 @@
-"""Orders in which a block's steps could run. Like the compiler, we keep the best of several."""
+"""Proposes schedules for a block's steps. Like the compiler, the caller keeps the best one."""
 
 import collections
 import dataclasses
@@ -8,7 +8,7 @@ from itertools import chain
 from pocketpod.analysis.fusion import DOTS, Step
 from pocketpod.analysis.graph import Value
 
-# A step that lacks more inputs is not looked at, which keeps the work linear.
+# The greedy schedule ignores a step that lacks more inputs, which keeps the work linear.
 _MAX_MISSING_INPUTS = 4
 
 
@@ -16,21 +16,21 @@ _MAX_MISSING_INPUTS = 4
 class _Node:
     step: Step
     needs: list["_Node"]
-    """The deepest comes first, so that the others' results do not lie around meanwhile."""
+    """The producers of the inputs, deepest first, so that the others' results live briefly."""
     depth: int
     is_parameter_derived: bool
-    """Whether it only makes something of the block's parameters, as a cast of a weight does."""
+    """Whether the step only transforms the block's parameters, as a cast of a weight does."""
     bytes: int
-    """What it adds to the temporaries."""
+    """The bytes that the step adds to the temporaries."""
     users: list["_Node"] = dataclasses.field(default_factory=list)
     alias_readers: list[list["_Node"]] = dataclasses.field(default_factory=list)
-    """For each result, the steps that have to run before it can move into its place."""
+    """For each result, the steps that read the parameter that it aliases, and so must run first."""
 
 
 def orders(steps: list[Step], results: Mapping[Value, Value | None]) -> list[list[Step]]:
-    """Each step as soon as it can run, or one result after another, with or without haste.
+    """Returns three schedules: breadth first, depth first, and depth first with greedy steps.
 
-    `results` has the block's, each with the parameter whose place it takes, if any.
+    `results` maps each of the block's results to the parameter that it aliases, or to None.
     """
     nodes = _link(steps, results)
     by_depth = sorted(nodes, key=lambda node: node.depth)
@@ -68,7 +68,7 @@ def _link(steps: list[Step], results: Mapping[Value, Value | None]) -> list[_Nod
 
 
 def _grouped_by_origin(ends: list[_Node], nodes: list[_Node]) -> list[_Node]:
-    """Brings together those that come from one array elementwise, as a weight's updates do."""
+    """Groups the `ends` that are elementwise functions of one array, as a weight's updates are."""
     origins: dict[_Node, _Node] = {}
     for node in nodes:
         shared = (need for need in node.needs if need.step.op.results[0] in node.step.overwritable)
@@ -82,9 +82,9 @@ def _grouped_by_origin(ends: list[_Node], nodes: list[_Node]) -> list[_Node]:
 
 
 class _Order:
-    """Each goal in turn, right after all that it still needs.
+    """A depth-first schedule, which runs each goal right after the steps that it still needs.
 
-    With haste, a step also runs as soon as it can if its share of its inputs is as large as its
+    If greedy, a step also runs as soon as it can if its share of its inputs is as large as its
     results. That frees memory, at the latest once the inputs' other users have done the same.
 
     A weight is gathered anew for each use. The partitioner's all-gather for the forward pass also

@@ -18,38 +18,49 @@ class Buffer:
     """An array, as one device holds it."""
 
     bytes: int
+    """The size on one device, including padding."""
     kind: str
-    """"argument", "output", "temporary", or "array" for one that is no program's."""
+    """One of "argument", "output" and "temporary", or "array" if it belongs to no program."""
     dtype: str
+    """The element type in HLO's spelling, such as "bf16"."""
     shape: tuple[int, ...]
-    """The whole array's. For a temporary, that of the device's own part."""
+    """The global shape. For a temporary, it is the shape of one device's shard."""
     sharding: str = ""
+    """The sharding in words, such as "replicated on all 16 devices". A temporary has none."""
     name: str = ""
+    """The name of the argument or the output, or of the op that makes the temporary, if any."""
     source: str = ""
+    """The source line, such as "train.py:41", or an empty string if it is unknown."""
     padding_bytes: int = 0
-    """How much of `bytes` only fills up tiles."""
+    """The part of `bytes` that is tile padding."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """Each device's, in bytes with a TPU's padding. `temp_bytes` is an estimate."""
+    """The memory that a program takes on each device, in bytes and with a TPU's tile padding."""
 
     argument_bytes: int
+    """The exact size of the arguments."""
     output_bytes: int
+    """The exact size of the outputs."""
     alias_bytes: int
-    """What the outputs share with donated arguments."""
+    """The bytes that the outputs share with donated arguments."""
     temp_bytes: int
+    """An estimate of the temporaries at their peak."""
     largest: tuple[Buffer, ...] = ()
-    """Of those that are there when the program holds the most."""
+    """The ten largest buffers that are live at the peak."""
     limit_bytes: int | None = None
+    """The device's HBM, or None if the setting `hbm` is off."""
     padding_bytes: int = 0
+    """The tile padding of all buffers that are live at the peak."""
     most_padded: Buffer | None = None
-    """These two are for that moment too."""
+    """The buffer with the most padding at the peak, or None if none has any."""
     profile: tuple[int, ...] = dataclasses.field(default=(), repr=False)
-    """What it holds from its first step to its last, with one trip of each loop."""
+    """The bytes in use from the program's start to its end, with one iteration of each loop."""
 
     @property
     def total_bytes(self) -> int:
+        """The peak: arguments, outputs and temporaries, less `alias_bytes`."""
         return self.argument_bytes + self.output_bytes - self.alias_bytes + self.temp_bytes
 
 

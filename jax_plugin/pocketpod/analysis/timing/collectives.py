@@ -1,4 +1,4 @@
-"""What a program sends between its devices."""
+"""Finds a program's collectives, with their sizes, groups and times."""
 
 import dataclasses
 import math
@@ -28,45 +28,54 @@ _REARRANGEMENTS = frozenset(("bitcast", "convert", "pad", "reshape", "transpose"
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
+    """A collective op of a program, as one device takes part in it."""
+
     kind: str
+    """HLO's name for the collective, such as "all-gather" or "reduce-scatter"."""
     bytes: int
-    """One execution's payload on one device: an all-gather's result, and the others' operands."""
+    """The payload of one execution: an all-gather's result, or any other kind's operands."""
     count: int
-    """Executions in one call of the program."""
+    """The number of executions in one call of the program."""
     is_count_known: bool
-    """If not, it is in a loop of unknown length, which counts as one trip."""
+    """False if it is in a loop of unknown length, which counts as one iteration."""
     dtype: str
+    """The element type of the payload, or of its largest array."""
     shape: tuple[int, ...]
-    """These two are those of the payload, or of its largest array."""
+    """The shape of the payload, or of its largest array."""
     group_size: int
+    """The number of devices in `group`."""
     group: tuple[int, ...] = dataclasses.field(repr=False)
-    """The device ids of one of its groups."""
+    """The device ids of one replica group."""
     axes: tuple[str, ...]
-    """Those of the mesh along which a group's devices differ."""
+    """The mesh axes along which a group's devices differ."""
     crosses_slices: bool
+    """Whether a group has devices in several slices."""
     seconds: float
-    """An estimate, for one execution."""
+    """The estimated time of one execution."""
     source: str
+    """The source line that causes the collective, such as "train.py:41"."""
 
     @property
     def total_bytes(self) -> int:
+        """The payload of all executions in one call."""
         return self.bytes * self.count
 
     @property
     def total_seconds(self) -> float:
+        """The estimated time of all executions in one call."""
         return self.seconds * self.count
 
 
 @dataclasses.dataclass(frozen=True)
 class CollectiveSite:
-    """A collective, with where it is in the program and where its bytes go."""
+    """A collective, with its place in the program and its route through the network."""
 
     collective: Collective
     op: Op
     scope: Scope
     route: Route
     passes: int
-    """How often one execution takes the route."""
+    """The number of times that one execution sends its payload along the route."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +100,7 @@ def find(context: AnalysisContext) -> list[CollectiveSite]:
 
 
 def _reassociate_all_reduces(scope: Scope, view: hlo.Message) -> dict[Value, Op]:
-    """A block's collectives by their results.
+    """Maps each collective's result in the block to its op, after merging sums of all-reduces.
 
     Where all-reduces are only added up, a TPU's compiler adds first and all-reduces once.
     """
@@ -117,7 +126,7 @@ def _is_sum(op: Op, view: hlo.Message) -> bool:
 
 
 def slice_taken(value: Value, scope: Scope, through: frozenset[str] = frozenset()) -> Op | None:
-    """The dynamic slice that is all that becomes of `value`, if there is one."""
+    """Returns the dynamic slice that is the only use of `value`, looking through rearrangements."""
     while len(users := scope.users[value]) == 1 and (op := users[0]) and op.operands[0] is value:
         if op.kind == "dynamic-slice":
             return op
@@ -128,7 +137,7 @@ def slice_taken(value: Value, scope: Scope, through: frozenset[str] = frozenset(
 
 
 def slice_indices(dynamic_slice: Op, context: AnalysisContext) -> Array | None:
-    """For each device, a number for the part that it takes. None if that depends on data."""
+    """Returns for each device an index of the slice that it takes, or None if data decides that."""
     offsets = []
     for value in dynamic_slice.operands[1:]:
         if (known := context.scalars.of(value)) is None:
@@ -171,9 +180,10 @@ class _Finder:
     def _stages(
         self, op: Op, result: Value, scope: Scope, shapes: list[hlo.Shape]
     ) -> list[tuple[str, Array, list[hlo.Shape]]]:
-        """XLA:CPU writes a reduce-scatter as an all-reduce of which each device takes a slice.
+        """Returns the collectives that a TPU would run for `op`, as (kind, groups, payload).
 
-        Devices that take the same slice still have to all-reduce that.
+        XLA:CPU writes a reduce-scatter as an all-reduce of which each device takes a slice. Devices
+        that take the same slice still have to all-reduce it.
         """
         groups = self._groups(op)
         is_one_sum = op.kind == "all-reduce" and len(op.results) == 1
@@ -192,7 +202,7 @@ class _Finder:
         return [(op.kind, groups, shapes)]
 
     def _groups(self, op: Op) -> Array:
-        """For a permute, its pairs. A smaller group repeats its first device."""
+        """Returns the op's groups, padded with their first devices, or a permute's pairs."""
         if op.kind == "collective-permute":
             pairs = [(pair.source, pair.target) for pair in op.instruction.source_target_pairs]
             return np.array(pairs, int).reshape(-1, 2)
@@ -226,7 +236,7 @@ def _largest(groups: Array) -> list[int]:
 
 
 def _longest_chain(pairs: Array) -> list[int]:
-    """Of devices that each send to the next."""
+    """Returns the longest chain of devices in which each sends to the next."""
     following = dict(pairs.tolist())
     targets = set(following.values())
     longest: list[int] = []
@@ -239,7 +249,7 @@ def _longest_chain(pairs: Array) -> list[int]:
 
 
 def _axes(groups: Array, meshes: Sequence[Mesh]) -> tuple[str, ...]:
-    """Of a program's meshes, the one whose axes fit the groups most closely names them."""
+    """Returns the axes along which a group's devices differ, in the mesh that fits most closely."""
     fits = []
     for mesh in meshes:
         places = np.argsort(mesh.positions)[groups] if mesh.positions else groups

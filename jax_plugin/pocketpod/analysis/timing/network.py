@@ -1,6 +1,6 @@
-"""How long a collective takes on the links between its devices. docs/cost.md has the formulas.
+"""Estimates a collective's time on the links between its devices. docs/cost.md has the formulas.
 
-A device is known here by its position among the program's. Groups are a matrix with a row for each.
+A device is its index among the program's devices here. `groups` has a row for each group.
 """
 
 import dataclasses
@@ -20,16 +20,18 @@ Array = npt.NDArray[Any]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Route:
-    """What one way of moving data costs, for each byte of a device's payload."""
+    """The cost of one communication pattern, for each byte of a device's payload."""
 
     hops: float
     link_seconds: float
     loads: Array
-    """Bytes on the link from each chip up each axis, by axis, z, y and x. They are those of the
-    busier direction in the busiest slice."""
+    """The bytes on the link from each chip to the next along each axis, indexed [axis, z, y, x].
+
+    They are those of the busier direction in the busiest slice.
+    """
     dcn_seconds: float = 0
     dcn_bytes: float = 0
-    """What a chip sends to other slices."""
+    """The bytes that a chip sends to other slices."""
 
     def seconds(self, payload: int) -> float:
         within = max(self.hops * _HOP_SECONDS, payload * self.link_seconds)
@@ -39,13 +41,12 @@ class Route:
 
 @dataclasses.dataclass(frozen=True)
 class _AxisSpan:
-    """How each group lies along one axis."""
+    """Describes how each group is laid out along one axis of the torus."""
 
     chips: Array
     is_ring: Array
     hops: Array
     groups_per_link: Array
-    """How many groups use each link."""
 
     @property
     def sharing(self) -> int:
@@ -62,7 +63,7 @@ class Network:
         self._chips = self._slices * math.prod(pod.shape) + self._coords @ self._strides
 
     def all_gather(self, groups: Array) -> Route:
-        """An all-gather of the payload, or a reduce-scatter of it."""
+        """Returns the route of an all-gather of the payload, or of a reduce-scatter of it."""
         parts, slices = self._by_slice(groups)
         spans = [self._axis_span(parts, axis) for axis in range(3)]
         chips = _count_distinct(self._chips[parts])
@@ -76,7 +77,7 @@ class Network:
         return self._route(_most_hops(spans), loads, sent)
 
     def all_to_all(self, groups: Array) -> Route:
-        """An all-to-all, which the links across the middle of each axis bound."""
+        """Returns the route of an all-to-all, which each axis's bisection bandwidth bounds."""
         parts, slices = self._by_slice(groups)
         spans = [self._axis_span(parts, axis) for axis in range(3)]
         on_a_chip = parts.shape[1] / _count_distinct(self._chips[parts])
@@ -88,7 +89,7 @@ class Network:
         return self._route(_most_hops(spans), loads, sent)
 
     def permute(self, pairs: Array) -> Route:
-        """Each source's payload goes to its target along x, then y, then z, the shorter way."""
+        """Returns the route of a permute, which goes along x, then y, then z, the shorter way."""
         is_far = self._slices[pairs[:, 0]] != self._slices[pairs[:, 1]]
         sent = np.bincount(self._chips[pairs[is_far, 0]], minlength=1).max()
         sources, targets = pairs[~is_far].T
@@ -108,19 +109,19 @@ class Network:
     def _route(self, hops: float, loads: Sequence[Array], sent: float) -> Route:
         stacked = np.array(loads, np.float32)
         link_seconds = float(np.max(loads)) / self._rates.ici_link_bytes
-        if not link_seconds and not sent:  # Between the two devices of a chip.
+        if not link_seconds and not sent:  # The two devices are on one chip.
             hops, link_seconds = 1, 1 / self._rates.hbm_bytes
         return Route(float(hops), link_seconds, stacked, sent / self._rates.dcn_bytes, float(sent))
 
     def _by_slice(self, groups: Array) -> tuple[Array, int]:
-        """The groups' parts in each slice, and the most slices that a group spans."""
+        """Splits the groups by slice. Returns the parts, and the most slices that a group spans."""
         most = int(_count_distinct(self._slices[groups]).max())
         if most == 1:
             return groups, 1
         keys = np.arange(len(groups))[:, None] * (self._slices.max() + 1) + self._slices[groups]
         order = np.argsort(keys, axis=None, kind="stable")
         _, starts, sizes = np.unique(keys.ravel()[order], return_index=True, return_counts=True)
-        # A smaller part repeats its last device.
+        # A smaller part is padded with its last device.
         places = starts[:, None] + np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
         return groups.ravel()[order][places], most
 
@@ -142,7 +143,7 @@ class Network:
         return _AxisSpan(chips, is_ring, np.where(is_ring, length / 2, span), groups_per_link)
 
     def _paths_per_link(self, axis: int, lines: Array, starts: Array, spans: Array) -> Array:
-        """How many of these paths up `axis` take each link. A line is known by its first chip."""
+        """Counts the paths along `axis` that use each link. `lines` has each line's first chip."""
         length, chips = self._pod.shape[axis], math.prod(self._pod.shape)
         steps = np.arange(length)
         links = lines[:, None] + (starts[:, None] + steps) % length * self._strides[axis]
@@ -160,13 +161,13 @@ def _most_hops(spans: Sequence[_AxisSpan]) -> float:
 
 
 def _count_distinct(matrix: Array) -> Array:
-    """How many values each row has."""
+    """Returns the number of distinct values in each row."""
     changes: Array = np.count_nonzero(np.diff(np.sort(matrix)), axis=1)
     return 1 + changes
 
 
 def _unique_in_rows(matrix: Array) -> tuple[Array, Array]:
-    """Each row's values without repeats, as their rows and themselves."""
+    """Returns the distinct values of each row, as two flat arrays: row indices and values."""
     ordered = np.sort(matrix)
     is_new = np.diff(ordered, prepend=-1) != 0
     return np.nonzero(is_new)[0], ordered[is_new]

@@ -1,4 +1,4 @@
-"""The arithmetic and the HBM traffic of running a block once, on one device."""
+"""Counts the FLOPs and the HBM traffic of running a block once, on one device."""
 
 import math
 
@@ -25,7 +25,7 @@ def flops(scope: Scope) -> int:
 
 
 def bfloat16_flops(scope: Scope) -> int:
-    """As many as would take the same time."""
+    """Returns the number of bfloat16 FLOPs that would take as long as the block's arithmetic."""
     return sum(_flops(op) * _passes(op) for op in scope.block.ops)
 
 
@@ -52,7 +52,7 @@ def _flops(op: Op) -> int:
 
 
 def _convolution_flops(op: Op) -> int:
-    """Without the products of padding, or of the holes that a dilation leaves."""
+    """Counts a convolution's FLOPs, except those on padding and on the holes of a dilation."""
     numbers = op.instruction.convolution_dimension_numbers
     (image, kernel), result = (each.shape.dims for each in op.operands), op.results[0].shape.dims
     count = 2 * kernel[numbers.kernel_input_feature_dimension]
@@ -64,7 +64,7 @@ def _convolution_flops(op: Op) -> int:
 
 
 def _overlaps(window: hlo.Message, length: int, positions: int) -> int:
-    """How often an element of the kernel meets one of the image, along one dimension."""
+    """Counts how often an element of the kernel meets one of the image, along one dimension."""
     starts = np.arange(positions) * window.stride - window.padding_low
     taps = np.arange(window.size) * window.window_dilation
     count = 0
@@ -87,7 +87,7 @@ def _traffic(step: Step) -> int:
         return 0
     if op.kind == "kernel" and (estimate := hlo.cost_estimate(op.instruction, "bytes_accessed")):
         return estimate
-    if op.kind in ("dynamic-update-slice", "scatter"):  # These touch only what they change.
+    if op.kind in ("dynamic-update-slice", "scatter"):  # These ops touch only what they update.
         change = op.operands[1 if op.kind == "dynamic-update-slice" else -1].shape.bytes_on_chip
         return change + sum(min(size, change) for size in step.read_bytes.values())
     return sum(step.read_bytes.values()) + sum(value.shape.bytes_on_chip for value in op.results)

@@ -1,4 +1,4 @@
-"""The two ways in which an op puts a value into a group: Shardy's, and the older one of GSPMD."""
+"""Reads and writes the ops that put a value into a sharding group, both Shardy's and GSPMD's."""
 
 import re
 
@@ -18,14 +18,14 @@ def is_custom_call(op: ir.Operation, target: str) -> bool:
 
 
 def gspmd_sharding(attribute: ir.Attribute) -> hlo.Message:
-    """An `mhlo.sharding`, which is either text or a serialized message, as an OpSharding."""
+    """Parses an `mhlo.sharding`, which is text or a serialized message, into an OpSharding."""
     stored = ir.StringAttr(attribute).value_bytes
     is_text = re.fullmatch(rb"\{[ -~]*\}", stored)
     return hlo.message("OpSharding").FromString(xla.parse_sharding(stored) if is_text else stored)
 
 
 def group_of(op: ir.Operation) -> tuple[int, bool] | None:
-    """The group's id, and whether it is only a hint."""
+    """Returns the id of the op's group and whether that is only a hint, or None for other ops."""
     if op.name == "sdy.sharding_group":
         return ir.IntegerAttr(op.attributes["group_id"]).value, False
     if not is_custom_call(op, "Sharding") or _GSPMD_SHARDING not in op.attributes:

@@ -1,4 +1,4 @@
-"""Finds the sharding that a program gives a value in so many words."""
+"""Finds the pinned shardings: those that a program states for a value, as in a constraint."""
 
 import dataclasses
 import re
@@ -16,14 +16,14 @@ from pocketpod.compiler.meshes import Meshes
 from pocketpod.compiler.stablehlo import shardings_of
 
 OPEN = -1
-"""For a dimension that is left to the compiler."""
+"""Marks a dimension whose sharding is left to the compiler."""
 _SHARDINGS = ("sdy.sharding", "mhlo.sharding")
 
 
 @dataclasses.dataclass(frozen=True)
 class PinnedSharding:
     tilings: Sequence[int]
-    """For each dimension OPEN, or a number that is the same for all that are cut the same way."""
+    """For each dimension, OPEN or an id that is equal for dimensions that are sharded alike."""
     sharding: str
     location: ir.Location
 
@@ -35,7 +35,7 @@ class PinnedSharding:
 
 
 class PinnedShardings:
-    """Those of one module."""
+    """Collects the pinned shardings of one module's values in `by_value`."""
 
     def __init__(self, module: ir.Module, devices: int) -> None:
         self._meshes = Meshes(module, devices)
@@ -51,7 +51,7 @@ class PinnedShardings:
             self._record_attrs(argument, attrs, argument.location)
 
     def record_results(self, main: ir.Operation) -> list[Any]:
-        """Gives them."""
+        """Records the shardings of main's results, and returns the values that main returns."""
         operations = _body(main).operations
         returned = operations[len(operations) - 1].operands
         for value, attrs in zip(returned, _attribute_dicts(main, "res_attrs"), strict=False):
@@ -64,7 +64,7 @@ class PinnedShardings:
             self._record(result, sharding, op.location)
 
     def record_constraint(self, op: ir.Operation) -> bool:
-        """False if it pins nothing, and so is a mere copy."""
+        """Records a constraint's sharding. Returns False if it pins nothing, and so is a copy."""
         is_gspmd = op.name == "stablehlo.custom_call"
         sharding = op.attributes["mhlo.sharding" if is_gspmd else "sharding"]
         if is_gspmd and "backend_config" in op.attributes:
@@ -95,7 +95,7 @@ class PinnedShardings:
         return is_pin
 
     def _number(self, tiles: Any) -> int:
-        """`tiles` has each device's place along a dimension."""
+        """Returns the id of a dimension's sharding, given each device's tile index along it."""
         key = np.asarray(tiles, np.int32).tobytes()
         return self._numbers.setdefault(key, len(self._numbers))
 

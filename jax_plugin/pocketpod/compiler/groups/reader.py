@@ -1,4 +1,4 @@
-"""Reads what xla_plugin/sharding/module.h asks for out of a module."""
+"""Reads a module's sharding groups into the structs of xla_plugin/sharding/module.h."""
 
 import dataclasses
 import math
@@ -25,6 +25,8 @@ _Value = Any
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Member:
+    """An op that puts a value into a group. Member in module.h describes the shared fields."""
+
     op: ir.Operation
     function: int
     region: int
@@ -40,7 +42,7 @@ class Member:
     pin: Sequence[int]
     pinned_by: PinnedSharding | None
     kept: Sequence[int] | None
-    """Which dimensions of the array it has, unless all."""
+    """The dimensions of `array` that the value has, or None if it is the array itself."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -85,9 +87,9 @@ class _Reader:
         self._found: list[tuple[ir.Operation, int, int, int, bool]] = []
         self._calls: list[Call] = []
         self._region_arguments: set[_Value] = set()
-        # The result of a member op of the older form is its operand.
+        # Maps the result of a GSPMD member op to its operand, since the two are the same value.
         self._same: dict[_Value, _Value] = {}
-        # These have the shape and, unless they are pinned, the sharding of another value.
+        # Maps a value to another that has the same shape and, unless it is pinned, sharding.
         self._sources: dict[_Value, _Value] = {}
         self._origins: dict[_Value, _Value] = {}
         self._constrained: list[ir.Operation] = []
@@ -101,7 +103,8 @@ class _Reader:
 
     def groups(self) -> Groups:
         pins = self._pins.by_value
-        for op in self._constrained:  # A value that has no pin takes that of its next use.
+        # An unpinned value takes the sharding of the first constraint on it.
+        for op in self._constrained:
             pins.setdefault(op.operands[0], pins[op.result])
         for value, pin in list(pins.items()):
             pins.setdefault(self._origin(value), pin)
@@ -128,7 +131,7 @@ class _Reader:
             else:
                 self._sources[op.result] = op.operands[0]
         elif callee := callee_of(op, self._symbols):
-            # Under GSPMD, the body of a shard_map is a function of values that are cut by hand.
+            # Under GSPMD, the body of a shard_map is a function of manually sharded values.
             if any(_is_result_of(operand, "SPMDFullToShardShape") for operand in op.operands):
                 region = self._regions = self._regions + 1
             self._calls.append(Call(op, function, region, self._functions[callee]))
@@ -188,7 +191,7 @@ class _Reader:
             group,
             is_hint,
             value=self._number(self._same.get(value, value)),
-            # Shardy copies a constant for each use, so nothing flows through one.
+            # Shardy copies a constant for each use, so no sharding propagates through one.
             origin=self._number(value if _is_constant(origin) else origin),
             array=self._number(self._origin(array)),
             dims=value.type.shape,
@@ -216,7 +219,10 @@ def _is_constant(value: _Value) -> bool:
 
 
 def _reduce_operand(value: _Value) -> tuple[_Value, Sequence[int]]:
-    """The array that `value` has some dimensions of, as a tie of dimensions does, and which."""
+    """Returns the array that `value` reduces, or else `value`, and the dimensions that are left.
+
+    `shard_alike` ties single dimensions by putting such a reduction into a group.
+    """
     if not isinstance(value, ir.OpResult) or value.owner.operation.name != "stablehlo.reduce":
         return value, range(value.type.rank)
     op = value.owner.operation

@@ -1,4 +1,4 @@
-"""Rewrites a module's sharding groups as the plugin decides."""
+"""Rewrites a module's sharding groups as xla_plugin/sharding/ decides."""
 
 import dataclasses
 import warnings
@@ -17,7 +17,7 @@ _EMPTY_MESH = "pocketpod_empty_mesh"
 
 
 def lower_sharding_groups(program: Program) -> Program:
-    """Also warns of groups that look like mistakes, and raises for those that XLA would refuse."""
+    """Lowers the groups. Warns of likely mistakes, and raises for groups that XLA would refuse."""
     if program.op_names.isdisjoint(("sdy.sharding_group", "Sharding")):
         return program
     module = program.copy_module()
@@ -28,10 +28,7 @@ def lower_sharding_groups(program: Program) -> Program:
 
 
 def _lower(module: ir.Module, devices: int) -> list[GroupWarning]:
-    from pocketpod.compiler.groups import (
-        group_ops,  # Most processes never need these.
-        reader,  # Most processes never need these.
-    )
+    from pocketpod.compiler.groups import group_ops, reader  # Most processes never need these.
 
     with module.context, ir.Location.unknown():
         groups = reader.read(module, devices)

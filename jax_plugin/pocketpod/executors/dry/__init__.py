@@ -1,4 +1,4 @@
-"""The dry executor: of a program, it runs only what is small. See docs/dry-mode.md."""
+"""The dry executor, which computes only a program's small arrays. See docs/dry-mode.md."""
 
 from pocketpod.executors.dry.executor import compile_program
 

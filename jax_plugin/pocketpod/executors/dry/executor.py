@@ -1,4 +1,4 @@
-"""Runs the small part of a program, folded. An array that is not computed is None here."""
+"""Runs the small part of a program, folded. None stands for an array that is not computed."""
 
 import dataclasses
 import enum
@@ -28,7 +28,7 @@ _MAX_KEPT_VARIANTS = 16
 
 
 def compile_program(request: CompileRequest) -> Executable:
-    """Compiles nothing yet, since what is to run depends on which arguments have been computed."""
+    """Returns an executable that compiles when called, once it knows the uncomputed arguments."""
     try:
         program = FoldedProgram(request)
     except Unfoldable as cause:
@@ -56,7 +56,7 @@ class _Deferred:
         self._compute: Callable[[], jax.Array] | None = compute
         self._array: Any = None
         self.depth = depth
-        """How many would have to be computed in a row to get this one."""
+        """The length of the chain of deferred results that computing this one takes."""
 
     def get(self) -> Any:
         with self._lock:
@@ -66,7 +66,7 @@ class _Deferred:
 
 
 class _ArgumentState(enum.Enum):
-    """An argument's."""
+    """Says how an argument is held, which decides what a call computes and what it defers."""
 
     UNCOMPUTED = enum.auto()
     TINY = enum.auto()
@@ -77,11 +77,11 @@ class _ArgumentState(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class _Plan:
     uncomputed: tuple[int, ...]
-    """Parameters."""
+    """The indices of the parameters that have no values."""
     has_work: bool
     now: tuple[int, ...]
     later: tuple[int, ...] = ()
-    """Results, like those to compute `now`."""
+    """The indices of the results to defer. `now` has those of the results to compute at once."""
     needed_later: Sequence[int] = ()
 
 
@@ -141,7 +141,7 @@ class _Specializer:
                 now = tuple(sorted({*computable} - {*later}))
                 needed_now = flow.parameters_in(flow.needed(now, with_effects=True))
                 needed_later = flow.parameters_in(flow.needed(later, with_effects=False))
-                # Putting work off saves memory only if its inputs take next to none.
+                # Deferring a result keeps its inputs, so it saves memory only if they are tiny.
                 is_light = all(states[i] is not _ArgumentState.STORED for i in needed_later)
                 if is_light and all(states[i] is _ArgumentState.TINY for i in needed_now):
                     return _Plan(uncomputed, bool(now), now, later, needed_later)
@@ -188,7 +188,7 @@ def _read(array: Any, shard: int) -> tuple[npt.NDArray[Any], bool]:
 
 
 def _no_op_runner(results: Sequence[ArraySpec]) -> Runner:
-    """One that has nothing to run."""
+    """Returns a runner that runs nothing."""
 
     def nothing(*_: object) -> Any:
         return None

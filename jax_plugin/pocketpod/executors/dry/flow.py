@@ -1,4 +1,4 @@
-"""Which of a module's values can be computed, and which of those are needed."""
+"""Finds which of a module's values can be computed, and which of those are needed."""
 
 import collections
 import math
@@ -14,7 +14,7 @@ from pocketpod.compiler.stablehlo import callee_of, name_of
 from pocketpod.executors.fold import foldability
 
 Node = Any
-"""A value, or an op. A loop's or a branch's op stands for its decision to run a region."""
+"""A value or an op. The op of a loop or a branch stands for its decision to run a region."""
 
 WHILE = "stablehlo.while"
 BRANCHES = ("stablehlo.case", "stablehlo.if")
@@ -23,13 +23,13 @@ SHARD_MAP = "sdy.manual_computation"
 
 
 class Dataflow:
-    """What each value of main depends on, once its calls have been inlined.
+    """The dependencies of main's values. Building it inlines main's calls, in place.
 
-    Tokens carry no values, so they are never uncomputed, and pass through an op that is.
+    Tokens carry no data, so they are never uncomputed, and they pass through uncomputed ops.
     """
 
     def __init__(self, module: ir.Module, limit: int, uncomputed: Collection[int]) -> None:
-        """`limit` is the size of the largest array to compute. Those parameters are `unknown`."""
+        """Marks as uncomputed the given parameters, arrays above `limit` bytes, and their users."""
         self._symbols = ir.SymbolTable(module.operation)
         self._limit = limit
         self._needs: dict[Node, list[Node]] = {}
@@ -69,7 +69,7 @@ class Dataflow:
             self._uncomputed.add(value)
 
     def _read(self, block: ir.Block, context: list[Node]) -> list[Node]:
-        """Gives what the block returns. `context` has the op that it belongs to, if any."""
+        """Reads a block and returns its results. `context` has the op that owns it, if any."""
         pending = [view.operation for view in block.operations][::-1]
         while len(pending) > 1:
             op = pending.pop()
@@ -116,11 +116,15 @@ class Dataflow:
             self._effects.append(op)
 
     def _is_kernel(self, call: ir.Operation) -> bool:
-        """The steps of an interpreted Pallas kernel share state, so it runs whole or not at all."""
+        """Returns whether the callee is an emulated op, which must run whole or not at all.
+
+        The steps of an interpreted Pallas kernel share state.
+        """
         callee = callee_of(call, self._symbols)
         return callee is not None and emulation.ATTRIBUTE in callee.attributes
 
     def _inline(self, call: ir.Operation) -> list[ir.Operation]:
+        """Inlines a call and returns the new ops. jaxlib's `inline` pass leaves calls alone."""
         callee: Any = callee_of(call, self._symbols)
         copy = callee.clone(ir.InsertionPoint(call)).operation
         body = copy.regions[0].blocks[0]
@@ -155,7 +159,7 @@ def is_token(value: Node) -> bool:
 
 
 def inputs_of(op: ir.Operation) -> list[Node]:
-    """Its operands, and the values from outside that its regions use."""
+    """Returns the op's operands, and the values that its regions use from outside."""
     inputs = list(op.operands)
     for block in (block for region in op.regions for block in region):
         own: set[Node] = set(block.arguments)
@@ -172,5 +176,5 @@ def _bytes(type_: ir.Type) -> int:
     is_complex = isinstance(element, ir.ComplexType)
     bits = 2 * element.element_type.width if is_complex else getattr(element, "width", 8)
     if bits == 64 and isinstance(element, ir.IntegerType):
-        bits = 32  # JAX numbers random bits with these, which must not make a small array big.
+        bits = 32  # JAX's PRNG counts in 64 bits, which must not make a small array count as big.
     return math.prod(type_.shape) * int(-(-bits // 8))

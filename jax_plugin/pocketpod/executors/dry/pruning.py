@@ -1,6 +1,6 @@
-"""Takes all that is not needed out of a module.
+"""Removes from a module everything that is not needed.
 
-Uses come after definitions, so going backwards nothing is erased while it is in use.
+Blocks are visited backwards, so that no value is erased while it still has uses.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from pocketpod.executors.dry.flow import Node
 
 
 def prune(main: ir.Operation, needed: set[Node], results: Sequence[int]) -> None:
-    """Leaves `main` with those of its parameters that are `needed`, and with these results."""
+    """Cuts `main` down to the ops and parameters that are `needed`, and to the given results."""
     body = main.regions[0].blocks[0]
     parameters = _needed_indices(body.arguments, needed)
     _prune_block(body, needed, parameters, results)
@@ -53,7 +53,7 @@ def _erase(op: ir.Operation) -> None:
 
 
 def _narrow(op: ir.Operation, needed: set[Node]) -> None:
-    """For an op whose results, or whose state, need not be kept all or none."""
+    """Drops the unneeded operands and results of a loop, a branch, a shard_map or a barrier."""
     blocks = [region.blocks[0] for region in op.regions]
     operands = results = _needed_indices(op.results, needed)
     if op.name == flow.WHILE:

@@ -1,4 +1,4 @@
-"""The fold executor: a program for many devices, run once on one. See docs/architecture.md."""
+"""The fold executor, which runs a program for many devices on one. See docs/architecture.md."""
 
 from pocketpod.executors.fold.errors import Unfoldable
 from pocketpod.executors.fold.executor import compile_program

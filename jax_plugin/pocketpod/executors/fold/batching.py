@@ -1,4 +1,4 @@
-"""Runs an op for all slots at once, by giving it one more dimension in front."""
+"""Runs an op for all replica classes at once by giving it a leading dimension, as vmap does."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +22,7 @@ _ELEMENTWISE = """
     round_nearest_afz round_nearest_even rsqrt shift_left shift_right_arithmetic
     shift_right_logical sign sine sqrt subtract tan tanh xor
 """
-# Attributes that list dimensions, with what goes in front of them for the new one.
+# For each op, its attribute that lists dimensions, and the prefix that the new dimension adds.
 _DIMENSIONS: dict[str, tuple[str, list[int]]] = {
     "broadcast_in_dim": ("broadcast_dimensions", [0]),
     "reduce": ("dimensions", []),
@@ -47,7 +47,7 @@ def apply(
 
 
 def _batched_operand_count(node: Node) -> int:
-    """How many of its operands get the new dimension. The others must stay scalars."""
+    """Returns how many leading operands get the new dimension. The others must stay scalars."""
     return len(node.operands) // 2 if node.kind in ("pad", "reduce") else len(node.operands)
 
 
@@ -100,13 +100,14 @@ def _barrier(
 
 
 def _start_vectors(starts: Sequence[PerDeviceValue], rows: Any, classes: ReplicaClasses) -> Value:
-    """For each slot, its row and then its start indices."""
+    """Returns a matrix that has, for each replica class, its row and then its start indices."""
     columns = [ops.constant(rows), *(start.store(classes) for start in starts)]
     return ops.concatenate([ops.reshape(_as_index(c), [classes.count, 1]) for c in columns], axis=1)
 
 
 def _as_index(start: Value) -> Value:
-    if start.type.element_type == ir.IntegerType.get_unsigned(64):  # It must not turn negative.
+    # A huge index must not turn negative.
+    if start.type.element_type == ir.IntegerType.get_unsigned(64):
         highest = ops.convert(ops.constant(2**62, np.int64), start.type.element_type)
         start = ops.elementwise("minimum", start, ops.broadcast(highest, ops.dims_of(start)))
     return ops.convert(start, ops.integer(64))
@@ -145,7 +146,7 @@ def _dynamic_update_slice(
             )
         ]
 
-    # Where the op moves an update that sticks out, a scatter would drop it.
+    # dynamic_update_slice clamps an update that is out of bounds, but a scatter would drop it.
     vectors = _start_vectors(starts, np.arange(classes.count), classes)
     last = ops.constant([classes.count, *np.subtract(array.dims, update.dims)], np.int64)
     vectors = ops.elementwise("minimum", vectors, ops.broadcast(last, ops.dims_of(vectors), [1]))

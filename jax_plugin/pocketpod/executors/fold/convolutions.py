@@ -1,4 +1,4 @@
-"""Turns a small convolution on each device into one large one, as `dots` does for products."""
+"""Merges the devices' small convolutions into a large one, as the module `dots` does for dots."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +22,7 @@ def shares_kernel(node: Node) -> bool:
 def batched(
     node: Node, operands: Sequence[PerDeviceValue], classes: ReplicaClasses
 ) -> list[PerDeviceValue]:
-    """For one that shares its kernel. The slots join the batch."""
+    """Batches a convolution whose kernel is replicated, by merging the classes into its batch."""
     numbers, dims = _dimension_numbers(node), node.results[0].dims
     images = _merge_rows(operands[0].store(classes), numbers.input_batch_dimension)
     axis = numbers.output_batch_dimension
@@ -39,7 +39,7 @@ def can_sum(node: Node, devices: Indices) -> bool:
 
 
 def summed(node: Node, operands: Sequence[PerDeviceValue], devices: Indices) -> Value:
-    """A row with the sum over one group of `devices`, which join the features."""
+    """Returns the sum over one group as a single row, by merging `devices` into the features."""
     numbers, result = _dimension_numbers(node), node.results[0]
     images = _merge_rows(operands[0].at(devices[0]), numbers.input_feature_dimension)
     kernel = _merge_rows(operands[1].at(devices[0]), numbers.kernel_input_feature_dimension)
@@ -58,7 +58,7 @@ def _count(node: Node, name: str) -> int:
 
 
 def _merge_rows(stack: Value, axis: int) -> Value:
-    """The rows of `stack`, one after another along `axis`."""
+    """Concatenates the rows of `stack` along `axis`."""
     count, *dims = ops.dims_of(stack)
     moved = ops.transpose(stack, [*range(1, axis + 1), 0, *range(axis + 1, len(dims) + 1)])
     dims[axis] *= count

@@ -1,4 +1,4 @@
-"""Runs ops for one slot after another, in a `while` loop."""
+"""Runs ops for one replica class after another, in a `while` loop."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from pocketpod.executors.fold.plan import DeviceLoop
 
 
 def run_once(node: Node, shard: Callable[[Var], Value]) -> list[Value]:
-    """The node's own op, on one device's pieces."""
+    """Emits a copy of the node's op on one device's shards, and returns its results."""
     leaves = map(shard, node.operands)
     operands = [ops.unflatten(operand.type, leaves) for operand in node.op.operands]
     captured = {
@@ -27,7 +27,7 @@ def run_once(node: Node, shard: Callable[[Var], Value]) -> list[Value]:
 def run(
     loop: DeviceLoop, values: Mapping[Var, PerDeviceValue], active: PerDeviceValue | None
 ) -> dict[Var, PerDeviceValue]:
-    """The loop's exports and sums. ReplicaClasses that are not `active` are left out."""
+    """Emits the loop, skipping classes that are not `active`. Returns its live-outs and psums."""
     classes = loop.classes
     arrays = [var for var in loop.live_outs if not var.is_token]
     sums = [(node, _terms(node, loop)) for node in loop.sums]
@@ -103,7 +103,7 @@ def _terms(node: Node, loop: DeviceLoop) -> reductions.ReductionTerms:
 
 
 def _token_chains(loop: DeviceLoop) -> dict[Var, Var]:
-    """For each token, the first of its chain. The next slot's effects carry the chain on."""
+    """Maps each token to the first of its chain, which the loop carries from class to class."""
     chains: dict[Var, Var] = {}
     for node in loop.nodes:
         taken = [chains.setdefault(var, var) for var in node.inputs if var.is_token]
@@ -113,7 +113,7 @@ def _token_chains(loop: DeviceLoop) -> dict[Var, Var]:
 
 
 def _active_classes(loop: DeviceLoop, active: PerDeviceValue | None) -> tuple[Value | None, Value]:
-    """The slots with the active ones first, and how many those are."""
+    """Returns the class indices with the active ones first, and the number of active ones."""
     count = loop.classes.count
     if active is None:
         return None, ops.constant(count)

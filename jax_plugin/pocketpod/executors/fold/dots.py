@@ -1,4 +1,4 @@
-"""Turns a small matrix product on each device into one large product."""
+"""Merges the devices' small dots into one large dot."""
 
 import dataclasses
 import math
@@ -27,7 +27,10 @@ class _DotOperand:
     contracted: Sequence[int]
 
     def with_leading_dims(self, array: Value, *, contracted: bool = False) -> Self:
-        """For an `array` with one or two new dimensions. The first is a batch dimension."""
+        """Returns this operand as `array`, whose first new dimension is a batch dimension.
+
+        A second new dimension is a contracting one if `contracted` is set, and otherwise free.
+        """
         shift = len(ops.dims_of(array)) - len(ops.dims_of(self.array))
         return type(self)(
             array,
@@ -64,7 +67,7 @@ def _dot_general(node: Node, lhs: _DotOperand, rhs: _DotOperand, element: ir.Typ
 
 
 def _devices_by_shared_class(shared: ReplicaClasses, classes: ReplicaClasses) -> Indices:
-    """A device for each of `slots`, in rows whose devices have the same slot in `shared`."""
+    """Returns a device for each of `classes`, in rows whose devices are in one `shared` class."""
     labels = shared.class_of[classes.representatives]
     if np.ptp(np.bincount(labels)) > 0:
         return classes.representatives[:, None]
@@ -74,7 +77,7 @@ def _devices_by_shared_class(shared: ReplicaClasses, classes: ReplicaClasses) ->
 def batched(
     node: Node, operands: Sequence[PerDeviceValue], classes: ReplicaClasses
 ) -> list[PerDeviceValue]:
-    """One operand, as a rule the weights, is not repeated for the devices that share it."""
+    """Batches a dot without repeating one operand, usually weights, for devices that share it."""
     saved = [math.prod(var.dims) * classes.count - var.elements for var in node.operands]
     shared = int(saved[1] >= saved[0])
     devices = _devices_by_shared_class(node.operands[shared].classes, classes)
@@ -94,10 +97,10 @@ def batched(
 def summed(
     dot: Node, operands: Sequence[PerDeviceValue], after: Sequence[Node], psum: Node
 ) -> PerDeviceValue:
-    """The psum `total` of a product, as one product that contracts over the devices too.
+    """Emits `psum(dot)` as a single dot that also contracts over the devices.
 
     This is how a weight's gradient is summed without ever holding one for each device. `after` are
-    the transposes, reshapes and conversions that lead from the one to the other.
+    the transposes, reshapes and conversions between the dot and the psum.
     """
     assert isinstance(psum.exchange, reductions.AllReduce)
     terms = reductions.terms(psum.exchange.groups, dot.results[0].classes)

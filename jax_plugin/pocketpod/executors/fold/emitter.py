@@ -1,4 +1,4 @@
-"""Writes the one program that does what a graph does on every device."""
+"""Emits single-device StableHLO that computes what a graph computes on all of its devices."""
 
 import dataclasses
 import functools
@@ -17,9 +17,9 @@ from pocketpod.executors.fold.per_device import PerDeviceValue, load_all, store_
 
 @dataclasses.dataclass(frozen=True)
 class _ActiveMask:
-    """The devices that are in a branch or still in a loop. At least one is.
+    """Marks the devices that are in a branch, or still in a loop. At least one device is active.
 
-    The others may compute along, and their results are dropped. But they are kept from anything
+    Inactive devices may compute too, and their results are dropped. But they are kept from anything
     that could have an effect, fail or run for ever.
     """
 
@@ -39,7 +39,7 @@ class _ActiveMask:
 
 class Emitter:
     def __init__(self, devices: int, batch_limit: int, host_callbacks: list[object]) -> None:
-        """It may add to `host_callbacks`."""
+        """Keeps `host_callbacks`, to append the callbacks that report errors at run time."""
         self._devices = np.arange(devices)
         self._replicated = ReplicaClasses.replicated(devices)
         self._batch_limit = batch_limit
@@ -173,7 +173,7 @@ class Emitter:
         return load_all(results, classes)
 
     def _check_participation(self, node: Node, active: _ActiveMask | None) -> None:
-        """Makes the program fail where real devices would wait for ever."""
+        """Emits a check that fails if only part of a group reaches a collective, as a pod hangs."""
         peers = node.exchange.peers if node.exchange else None
         if active is None or peers is None:
             return
@@ -204,14 +204,14 @@ def _stored_type(var: Var) -> Value:
 
 
 def _branch_masks(node: Node, indices: Value) -> list[Value]:
-    """For each branch, whether each of `choices` leads to it."""
+    """Returns a mask for each branch, which says which of `indices` select that branch."""
     if node.kind == "if":
         return [indices, ops.elementwise("not", indices)]
     numbers = (
         ops.broadcast(ops.constant(i), ops.dims_of(indices)) for i in range(len(node.blocks))
     )
     *flags, _ = (ops.compare(indices, "EQ", number) for number in numbers)
-    # The last branch also takes every number that is out of range.
+    # The last branch also takes every index that is out of range.
     all_false = ops.zeros(ops.dims_of(indices), ops.integer(1))
     others = functools.reduce(functools.partial(ops.elementwise, "or"), flags, all_false)
     return [*flags, ops.elementwise("not", others)]

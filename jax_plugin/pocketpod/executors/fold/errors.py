@@ -2,8 +2,8 @@
 
 
 class Unfoldable(Exception):
-    """The program has an op that needs real devices beside each other. The text names it."""
+    """The program has an op that needs its devices to run concurrently. The message names it."""
 
 
 class NoGlobalView(Exception):
-    """What the program does depends on how it is partitioned, so global arrays cannot tell."""
+    """The program's behaviour depends on its partitioning, so global arrays cannot express it."""

@@ -1,4 +1,4 @@
-"""What moves values between devices, as array ops: collectives, and the edges of a shard_map."""
+"""Implements the ops that move data between devices as array ops on one device."""
 
 import abc
 import dataclasses
@@ -14,18 +14,24 @@ from pocketpod.executors.fold.per_device import PerDeviceValue
 
 
 class Exchange(abc.ABC):
+    """An op whose result on a device depends on other devices, or on that device's position.
+
+    Exchanges are the collectives, the slicing of a shard_map's operands into shards, and the
+    gathering of its results into global arrays.
+    """
+
     @property
     def peers(self) -> Indices | None:
-        """For each device, one that must take part if it does. None if no device waits."""
+        """For each device, a peer that must take part if it does, or None if no device waits."""
         return None
 
     @abc.abstractmethod
     def classes(self, operand: ReplicaClasses) -> ReplicaClasses:
-        """Those of the result."""
+        """Returns the replica classes of the result, given those of the operand."""
 
     @abc.abstractmethod
     def apply(self, operand: PerDeviceValue, classes: ReplicaClasses) -> PerDeviceValue:
-        """The result, for an operand that has these slots."""
+        """Emits the exchange and returns its result. `classes` are the operand's."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,7 +48,7 @@ class GroupedExchange(Exchange):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AllGather(GroupedExchange):
-    """Each device gets the pieces of its group, laid out on a grid."""
+    """Each device gets the shards of its group, laid out as the tiles of `grid`."""
 
     grid: Sequence[int]
 
@@ -53,7 +59,7 @@ class AllGather(GroupedExchange):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AllSlice(Exchange):
-    """Each device cuts its own value into a grid, and keeps one tile."""
+    """Each device cuts its own value into `grid`, and keeps the tile that `tiles` names for it."""
 
     tiles: Indices
     grid: Sequence[int]
@@ -94,10 +100,10 @@ class AllToAll(GroupedExchange):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CollectivePermute(Exchange):
-    """Only the rows change. The array stays where it is."""
+    """A permute changes only the mapping from devices to rows, and moves no data."""
 
     sources: Indices
-    """Whom each device receives from, or -1 for a device that gets zeros."""
+    """The device that each device receives from, or -1 for a device that gets zeros."""
 
     @property
     def peers(self) -> Indices:
@@ -116,12 +122,12 @@ class CollectivePermute(Exchange):
 
 
 def along(axis: int, count: int, rank: int) -> list[int]:
-    """The grid that cuts one axis."""
+    """Returns the grid that cuts `axis` into `count` tiles, and leaves the other axes whole."""
     return [count if i == axis else 1 for i in range(rank)]
 
 
 def tile(stack: Value, grid: Sequence[int]) -> Value:
-    """From [rows, *whole] to [rows, tiles, *piece]."""
+    """Cuts each row of `stack` into `grid`, from [rows, *dims] to [rows, tiles, *shard]."""
     count, *dims = ops.dims_of(stack)
     shard = [length // tile_count for length, tile_count in zip(dims, grid, strict=True)]
     cut = ops.reshape(stack, [count, *np.column_stack([grid, shard]).ravel()])
@@ -131,7 +137,7 @@ def tile(stack: Value, grid: Sequence[int]) -> Value:
 
 
 def untile(tiles: Value, grid: Sequence[int]) -> Value:
-    """The inverse of `tile`."""
+    """Reverses `tile`, from [rows, tiles, *shard] to [rows, *dims]."""
     count, _, *shard = ops.dims_of(tiles)
     order = 1 + np.arange(2 * len(grid)).reshape(2, -1).T.ravel()
     cut = ops.transpose(ops.reshape(tiles, [count, *grid, *shard]), [0, *order])

@@ -1,4 +1,4 @@
-"""Runs a whole program folded."""
+"""Compiles a whole program for the fold executor."""
 
 import functools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _MAX_KEPT_VARIANTS = 16
 
 
 def compile_program(request: CompileRequest) -> Executable:
-    """Raises Unfoldable for a program that needs real devices beside each other."""
+    """Folds and compiles a program. Raises Unfoldable if its devices must run concurrently."""
     machine_code = request.saved.machine_code_for("fold")
     if not machine_code:
         foldability.refuse_unfoldable(request.program.module, request.program.callbacks)
@@ -37,7 +37,8 @@ def compile_program(request: CompileRequest) -> Executable:
             ) from None
         return runner, [each.array if isinstance(each, Stack) else each for each in arguments]
 
-    # Loading takes every result for a whole array, so code that returns a stack is not saved.
+    # Loading assumes that every result is a global array, so code that returns a stack is not
+    # saved.
     returns_stacks = default.runner.results != program.results
     return Executable(
         "fold",

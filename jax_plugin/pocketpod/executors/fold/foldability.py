@@ -1,4 +1,4 @@
-"""Looks for what a program of global arrays cannot express, before any work is spent on it."""
+"""Checks whether a program can be folded, and on global arrays, before any work is spent on it."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +11,7 @@ from pocketpod.compiler.meshes import Meshes
 from pocketpod.compiler.stablehlo import callee_of, name_of, shardings_of
 from pocketpod.executors.fold.errors import NoGlobalView, Unfoldable
 
-# These return their operand, and say only where or how it is to be stored.
+# These ops return their operand, and only say where or how it is to be stored.
 HINTS = frozenset(
     (
         "InspectSharding",
@@ -41,7 +41,7 @@ _COLLECTIVE_ATTRIBUTES = ("channel_handle", "replica_groups", "source_target_pai
 
 
 def has_effects(op: ir.Operation) -> bool:
-    """Whether running the op itself twice on the same values differs from running it once."""
+    """Returns whether running the op twice differs from running it once, ignoring nested ops."""
     if op.name != "stablehlo.custom_call":
         return bool(op.name == "stablehlo.rng")
     flagged = "has_side_effect" in op.attributes and bool(op.attributes["has_side_effect"])
@@ -49,7 +49,7 @@ def has_effects(op: ir.Operation) -> bool:
 
 
 def is_unsupported_collective(op: ir.Operation) -> bool:
-    """For an op that is none of the collectives that fold."""
+    """Returns whether the op communicates. The caller has ruled out the collectives that fold."""
     name = name_of(op)
     is_named_so = name == "ragged_all_to_all" or name.endswith(("-start", "-done", "feed"))
     return is_named_so or any(attribute in op.attributes for attribute in _COLLECTIVE_ATTRIBUTES)
@@ -71,7 +71,7 @@ def refuse_unfoldable(module: ir.Module, callbacks: Sequence[object]) -> None:
 
 
 def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
-    """Raises NoGlobalView if the ops around them depend on how they are partitioned."""
+    """Returns the shard_maps. Raises NoGlobalView if ops outside them depend on partitioning."""
     main = ir.SymbolTable(module.operation)["main"].attributes
     for listed in (main[name] for name in ("arg_attrs", "res_attrs") if name in main):
         for attrs in map(ir.DictAttr, ir.ArrayAttr(listed)):
@@ -91,7 +91,7 @@ def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
         elif name.startswith(_NEED_PARTITIONS) or is_unsupported_collective(op):
             raise NoGlobalView
         elif devices > 1 and op.name == "stablehlo.custom_call" and has_effects(op):
-            # Unless it is pinned to one device, each device runs it.
+            # Every device runs such a call, unless it is pinned to one device.
             pinned = shardings_of(op, "sdy.sharding") if "sdy.sharding" in op.attributes else ()
             if not (pinned and meshes.mesh(pinned[0].mesh_or_ref).is_one_device):
                 raise NoGlobalView
@@ -101,7 +101,7 @@ def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
 def _reachable_ops(
     module: ir.Module, *, into_shard_maps: bool
 ) -> Iterator[tuple[ir.Operation, ...]]:
-    """Each op that main can reach, once, after the calls that first lead to it."""
+    """Yields each op that main can reach, once, as a tuple of the calls that lead to it and it."""
     symbols = ir.SymbolTable(module.operation)
     seen: set[ir.Operation] = set()
     pending: list[tuple[tuple[ir.Operation, ...], ir.Operation]] = [((), symbols["main"].operation)]

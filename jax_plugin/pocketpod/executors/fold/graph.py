@@ -17,11 +17,11 @@ CONTROL_FLOW = frozenset(("case", "if", "while"))
 
 @dataclasses.dataclass(eq=False)
 class Var:
-    """An array or a token, of which every device has a piece."""
+    """An array or a token, of which every device has a shard."""
 
     type: Any
     classes: ReplicaClasses
-    """Starts as one slot for all, and is refined by `variance.infer`."""
+    """All devices start in one class, which `replication_analysis.infer` refines."""
     producer: "Node | None" = None
 
     @functools.cached_property
@@ -39,7 +39,7 @@ class Var:
 
     @property
     def elements(self) -> int:
-        """In all of its slots."""
+        """The number of elements that it takes to store one shard for each replica class."""
         return math.prod(self.dims) * self.classes.count
 
 
@@ -58,15 +58,15 @@ class Node:
     operands: Sequence[Var]
     results: Sequence[Var]
     captured: Mapping[Value, Sequence[Var]] = dataclasses.field(default_factory=dict)
-    """What its regions use from outside."""
+    """The values that the op's regions use from outside."""
     blocks: Sequence[Block] = ()
     exchange: Exchange | None = None
     table: Indices | None = None
-    """Each device's result, where that is an integer that follows from the device's number."""
+    """Each device's result, if that is an integer that follows from the device's index."""
     needs_all_devices: bool = False
-    """Whether it, or anything in it, cannot run for one device at a time."""
+    """Whether the op, or any op nested in it, cannot run for one device at a time."""
     has_effects: bool = False
-    """Whether it must run for every device, even for those that hold the same values."""
+    """Whether the op must run for every device, even for those that hold the same values."""
 
     def __post_init__(self) -> None:
         for result in self.results:

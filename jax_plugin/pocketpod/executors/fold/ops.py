@@ -48,7 +48,7 @@ def _resized(name: str, dims: Dims, *operands: Value, **attributes: ir.Attribute
 def clone(
     op: ir.Operation, operands: Sequence[Value], captured: Mapping[Value, Value] | None = None
 ) -> ir.Operation:
-    """`op` on other operands. `captured` replaces values that its regions use from outside."""
+    """Copies `op` with new operands. `captured` replaces values that its regions capture."""
     copy = op.clone(ip=ir.InsertionPoint.current).operation
 
     def redirect(inner: ir.Operation) -> ir.WalkResult:
@@ -110,18 +110,18 @@ def compare(a: Value, direction: str, b: Value) -> Value:
 
 
 def broadcast_trailing(value: Value, dims: Dims) -> Value:
-    """`value`, repeated along the dimensions that `dims` has after its own."""
+    """Broadcasts `value` to `dims`, whose leading dimensions are the value's own."""
     return broadcast(value, dims, range(len(dims_of(value))))
 
 
 def select(condition: Value, if_true: Value, if_false: Value) -> Value:
-    """The condition's dimensions are the leading ones of the choices."""
+    """Emits a select whose condition has only the leading dimensions of the other operands."""
     mask = broadcast_trailing(condition, dims_of(if_true))
     return create("select", if_true.type, [mask, if_true, if_false])
 
 
 def gather(operand: Value, starts: Value, sizes: Dims) -> Value:
-    """Slices of single rows. The last dimension of `starts` has the row, and then maybe more."""
+    """Gathers slices of single rows. Each index vector has a row, and optionally offsets in it."""
     *batch, start_count = dims_of(starts)
     dimension_numbers = stablehlo.GatherDimensionNumbers.get(
         offset_dims=list(range(len(batch), len(batch) + len(sizes))),
@@ -136,7 +136,7 @@ def gather(operand: Value, starts: Value, sizes: Dims) -> Value:
 
 
 def take(stack: Value, rows: npt.NDArray[Any]) -> Value:
-    """`stack[rows]`."""
+    """Returns `stack[rows]`, for rows that are known at compile time."""
     count, *rest = dims_of(stack)
     if math.prod(rest) == 0:
         return zeros([*rows.shape, *rest], stack.type.element_type)
@@ -146,7 +146,7 @@ def take(stack: Value, rows: npt.NDArray[Any]) -> Value:
 
 
 def row(stack: Value, index: Value) -> Value:
-    """`stack[index]`."""
+    """Returns `stack[index]`."""
     rest = dims_of(stack)[1:]
     starts = [index, *[constant(0)] * len(rest)]
     sliced = _resized("dynamic_slice", [1, *rest], stack, *starts, slice_sizes=numbers([1, *rest]))
@@ -154,7 +154,7 @@ def row(stack: Value, index: Value) -> Value:
 
 
 def with_row(stack: Value, index: Value, value: Value) -> Value:
-    """`stack.at[index].set(value)`."""
+    """Returns `stack.at[index].set(value)`."""
     rest = dims_of(value)
     operands = [stack, reshape(value, [1, *rest]), index, *[constant(0)] * len(rest)]
     return create("dynamic_update_slice", stack.type, operands)
@@ -168,7 +168,7 @@ def with_regions(
     bodies: Sequence[Callable[..., Sequence[Value]]],
     **attributes: ir.Attribute,
 ) -> list[Value]:
-    """An op with a region for each of `bodies`, which get the region's parameters."""
+    """Emits an op with a region for each of `bodies`, which are called with its parameters."""
     op = ir.Operation.create(
         f"stablehlo.{name}", list(results), list(operands), attributes, regions=len(bodies)
     )
@@ -200,7 +200,7 @@ def reduce(value: Value, axis: int, name: str, identity: Value) -> Value:
 
 
 def any_of(flags: Value) -> Value:
-    """Of a vector or a scalar."""
+    """Returns whether any of `flags`, a vector or a scalar, is true."""
     return reduce(flags, 0, "or", zeros([], integer(1))) if dims_of(flags) else flags
 
 
@@ -209,7 +209,7 @@ def token(after: Sequence[Value] = ()) -> Value:
 
 
 def flatten(values: Iterable[Value]) -> Iterator[Value]:
-    """Takes tuples apart."""
+    """Yields the values, with each tuple replaced by its leaves."""
     for value in values:
         if isinstance(value.type, ir.TupleType):
             yield from flatten(
@@ -220,7 +220,7 @@ def flatten(values: Iterable[Value]) -> Iterator[Value]:
 
 
 def unflatten(type_: ir.Type, leaves: Iterator[Value]) -> Value:
-    """The inverse of `flatten`, for one value."""
+    """Builds one value of `type_` from the next `leaves`, which reverses `flatten`."""
     if not isinstance(type_, ir.TupleType):
         return next(leaves)
     parts = [unflatten(type_.get_type(i), leaves) for i in range(type_.num_types)]

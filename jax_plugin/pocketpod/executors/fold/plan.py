@@ -1,8 +1,9 @@
 """Decides how each op of a block runs for all devices, and in which order.
 
-Batching an op is fastest, but holds its result for all slots at once. A loop over the slots can
-run any op, and holds only what is needed after it. So an op is looped if it has no batching rule or
-its result would be wide, as a gradient of shared weights is until it has been summed.
+Batching an op is fastest, but holds its result for all replica classes at once. A loop over the
+classes can run any op, and holds only what is needed after it. So an op is looped if it has no
+batching rule or if its result is oversized: larger than `batch_limit` elements and than each input.
+A gradient of shared weights is oversized until it has been summed.
 """
 
 import collections
@@ -20,13 +21,13 @@ from pocketpod.executors.fold.graph import CONTROL_FLOW, Block, Node, Var, joint
 
 class Strategy(enum.Enum):
     ONCE = enum.auto()
-    """All devices would compute the same."""
+    """The op runs once, since all devices would compute the same."""
     BATCHED = enum.auto()
     CROSS_DEVICE = enum.auto()
-    """An exchange or a table, or control flow whose blocks get plans of their own."""
+    """The op is an exchange, a table, or control flow whose blocks get plans of their own."""
     LOOPED = enum.auto()
     FUSED_INTO_PSUM = enum.auto()
-    """Part of a product that its psum computes."""
+    """The op is a dot, or lies between a dot and its psum, which computes them all in one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,23 +36,23 @@ class NodeStep:
     strategy: Strategy
     classes: ReplicaClasses
     fused: Sequence[Node] = ()
-    """For a psum, the product that it sums and the ops in between."""
+    """For a psum, the dot that it sums and the ops in between."""
 
 
 @dataclasses.dataclass(frozen=True)
 class DeviceLoop:
-    """Ops that run for one slot after another."""
+    """A loop that runs `nodes` for one replica class after another."""
 
     classes: ReplicaClasses
     nodes: list[Node] = dataclasses.field(default_factory=list)
     live_outs: list[Var] = dataclasses.field(default_factory=list)
-    """The results that are needed afterwards."""
+    """The results that are needed after the loop."""
     sums: list[Node] = dataclasses.field(default_factory=list)
-    """The psums of its results, which it adds up as it goes."""
+    """The psums of the nodes' results, which the loop accumulates as it goes."""
 
 
 def plan(block: Block, active: ReplicaClasses, batch_limit: int) -> Iterator[NodeStep | DeviceLoop]:
-    """`active` has the slots of the flag that says which devices run the block."""
+    """Returns the block's steps in order. `active` has the classes of the active devices' mask."""
     return _Planner(block, active, batch_limit).steps()
 
 
@@ -158,7 +159,7 @@ class _Planner:
                 (self._stages[e] + self._gap(e, node) for e in earlier if e in self._stages),
                 default=0,
             )
-        # A wide value waits for the loop that uses it, so that it need not be kept in between.
+        # An oversized value is computed in the loop that uses it, so that it need not be stored.
         for node in reversed(self._block.nodes):
             users = [user for var in node.results for user in self._users[var]]
             if users and self._oversized.issuperset(node.results) and not node.has_effects:
@@ -168,7 +169,7 @@ class _Planner:
                 )
 
     def _gap(self, earlier: Node, later: Node) -> int:
-        """How many stages must lie between the two."""
+        """Returns the least number of stages by which `later` must follow `earlier`."""
         is_same_loop = (
             self._strategies[earlier] is Strategy.LOOPED
             and self._classes[earlier] == self._classes[later]
@@ -176,7 +177,7 @@ class _Planner:
         return int(self._strategies[later] is Strategy.LOOPED and not is_same_loop)
 
     def _add_to(self, loop: DeviceLoop, node: Node) -> list[Node]:
-        """Gives the psums that the loop takes over."""
+        """Adds `node` to the loop, and returns the psums that the loop takes over with it."""
         loop.nodes.append(node)
         place = (Strategy.LOOPED, self._stages[node], loop.classes)
         sums = []
@@ -196,16 +197,17 @@ class _Planner:
         return sums
 
     def _can_accumulate(self, node: Node, classes: ReplicaClasses) -> bool:
-        """Whether `node` is a psum in which each of the slots counts towards one result."""
+        """Returns whether `node` is a psum in which each of `classes` adds to just one result."""
         terms = _terms(node, classes)
-        # Where only some groups are active, the others' sums would stay zero and stand for theirs.
+        # If only some groups are active, the sums of the others stay zero, and must not be used in
+        # place of theirs.
         if terms is None or terms.results != node.results[0].classes:
             return False
         return sorted(classes.class_of[terms.devices].flat) == [*range(classes.count)]
 
 
 def _terms(node: Node, classes: ReplicaClasses) -> reductions.ReductionTerms | None:
-    """Those of a psum over groups of one size."""
+    """Returns the node's terms if it is a psum over groups of one size, and otherwise None."""
     psum = node.exchange
     if isinstance(psum, reductions.AllReduce) and psum.sums_numbers(node.results[0].element):
         terms = reductions.terms(psum.groups, classes)
@@ -227,7 +229,7 @@ def _converts_floats(node: Node) -> bool:
 
 
 def _is_uniform_control_flow(node: Node) -> bool:
-    """Whether it is control flow that all devices take the same way."""
+    """Returns whether `node` is control flow in which all devices take the same path."""
     if node.kind not in CONTROL_FLOW:
         return False
     choice = node.blocks[0].results[0] if node.kind == "while" else node.operands[0]

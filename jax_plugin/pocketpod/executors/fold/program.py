@@ -19,7 +19,7 @@ from pocketpod.executors.fold.tiling import Tiling, of_sharding
 from pocketpod.executors.interface import CompileRequest, Runner, layout_id
 
 Prune = Callable[[ir.Module], tuple[Sequence[int], Sequence[int]]]
-"""Takes ops out of a module, and returns which of main's parameters and results are left."""
+"""A function that removes ops, and returns which of main's parameters and results are left."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Variant:
     runner: Runner
     machine_code: Callable[[], bytes]
     parameters: Sequence[int]
-    """The indices of its parameters, and below of its results, among those of the whole program."""
+    """The variant's parameters and results are given by their indices in the whole program."""
     results: Sequence[int]
 
 
 class FoldedProgram:
-    """Builds a program's variants: the usual one, those for stacks, and the parts of a dry run."""
+    """Builds a program's variants: the default one, those for stacks, and parts for dry runs."""
 
     def __init__(self, request: CompileRequest) -> None:
         program = request.program
@@ -94,13 +94,13 @@ class FoldedProgram:
         return self._variant(compiled, inputs, outputs, tilings)
 
     def load(self, machine_code: bytes) -> Variant:
-        """Returns the usual variant, from the machine code that it has saved."""
+        """Returns the default variant, from its saved machine code."""
         compiled = xla_cpu.CpuExecutable(machine_code, self._devices, self._options)
         inputs, outputs = range(len(self.parameters)), range(len(self.results))
         return self._variant(compiled, inputs, outputs, self._result_tilings)
 
     def is_plain(self, module: ir.Module) -> bool:
-        """Returns whether the program calls nothing back, and is sure to return no stack."""
+        """Returns whether the program has no host callbacks, and is sure to return no stack."""
         if self._callbacks or self._is_padded():
             return False
         try:
@@ -123,7 +123,8 @@ class FoldedProgram:
         return partitioning.as_stablehlo(pipeline.partition(self.copy()))
 
     def _tilings(self, specs: Sequence[ArraySpec], shardings: Sequence[bytes]) -> list[Tiling]:
-        if len(shardings) != len(specs):  # One sharding is for all, and none means replicated.
+        # A single sharding applies to all, and none means replicated.
+        if len(shardings) != len(specs):
             shardings = [shardings[0] if shardings else b""] * len(specs)
         return [
             of_sharding(sharding, len(spec.shape.dims), self._device_count)

@@ -16,7 +16,7 @@ from pocketpod.executors.fold.graph import Block, Node, Var
 
 
 def sink_into_loops(block: Block, batch_limit: int) -> bool:
-    """For a block whose slots are known. If it changes anything, they must be found again."""
+    """Moves psums into the block's loops. Returns True if classes must then be inferred again."""
     uses = _uses(block)
     moved = [_sink_into_loop(node, block, uses, batch_limit) for node in list(block.nodes)]
     if not any(moved):
@@ -75,7 +75,10 @@ def _sink_into_loop(
 
 
 def _term_operand(step: Node, accumulator: Var) -> int | None:
-    """Which operand `step` adds to `so_far`, or writes into it at the same place on all devices."""
+    """Returns the index of the operand that `step` collects in `accumulator`, or None.
+
+    The step must add that operand, or write it at the same offset on all devices.
+    """
     # In a type with a small range, a sum of terms may overflow where each device's total does not.
     is_narrow = reductions.accumulator(accumulator.element) != accumulator.element
     may_overflow = is_narrow and not isinstance(accumulator.element, ir.BF16Type)

@@ -1,4 +1,4 @@
-"""Reads per-device StableHLO into a graph, with calls, tuples and shard_maps dissolved."""
+"""Reads per-device StableHLO into a graph, inlining calls and shard_maps and flattening tuples."""
 
 import dataclasses
 import itertools
@@ -35,7 +35,7 @@ _COLLECTIVES = frozenset(
 
 @dataclasses.dataclass
 class _Scope:
-    """The values that a block can see. Each stands for a Var for every leaf of its type."""
+    """Maps each value that a block can see to Vars, one for each leaf of the value's type."""
 
     outer: "_Scope | None"
     values: dict[Value, Sequence[Var]] = dataclasses.field(default_factory=dict)
@@ -56,7 +56,7 @@ class _Scope:
 
 
 class Reader:
-    """Reads the parts of one module. `manual` is everywhere the axes that are manual so far."""
+    """Reads parts of one module. Its methods pass on `manual`, the axes that are manual so far."""
 
     def __init__(self, module: ir.Module, devices: int) -> None:
         self._symbols = ir.SymbolTable(module.operation)
@@ -65,18 +65,18 @@ class Reader:
         self._replicated = ReplicaClasses.replicated(devices)
         self._shard_maps = 0
         self.declared_classes: list[tuple[Var, ReplicaClasses]] = []
-        """Results of shard_maps, with the slots that their `out_specs` promise."""
+        """Each shard_map result, with the replica classes that its `out_specs` declare."""
 
     def variables(self, values: Iterable[Value]) -> list[Var]:
         types = (leaf for value in values for leaf in ops.leaf_types(value.type))
         return [Var(type_, self._replicated) for type_ in types]
 
     def read_function(self, function: ir.Operation) -> Block:
-        """One that all devices run."""
+        """Reads a function of a partitioned program, which every device runs."""
         return self._block(function.regions[0].blocks[0], _Scope(None), [Axis(self._devices, 1)])
 
     def read_shard_map(self, op: ir.Operation) -> Block:
-        """One in a program of global arrays."""
+        """Reads a shard_map in a program of global arrays."""
         block = Block(self.variables(op.operands), [], [])
         block.results = self._shard_map(op, block.arguments, block.nodes, [])
         return block
@@ -94,7 +94,7 @@ class Reader:
         nodes: list[Node],
         manual: Sequence[Axis],
     ) -> list[Var]:
-        """Adds the block's ops to `nodes`, and gives what it returns."""
+        """Appends the block's ops to `nodes`, and returns the block's results."""
         scope.bind(block.arguments, arguments)
         *body, terminator = (view.operation for view in block.operations)
         for op in body:
@@ -121,7 +121,8 @@ class Reader:
             shard_maps = self._shard_maps
             body = callee.regions[0].blocks[0]
             results = self._inline(body, operands, _Scope(None), inlined, manual)
-            # XLA has better code for a composite than its decomposition.
+            # A composite is kept if possible, since XLA has better code for it than its
+            # decomposition.
             is_local = shard_maps == self._shard_maps and not any(
                 n.needs_all_devices for n in inlined
             )
@@ -151,7 +152,8 @@ class Reader:
         has_effects = foldability.has_effects(op)
         if has_effects and math.prod(axis.size for axis in manual) < self._devices:
             raise NoGlobalView
-        if has_effects and kind == "custom_call":  # Or XLA would run it once for equal values.
+        # Without this flag, XLA would merge the calls of devices that pass equal values.
+        if has_effects and kind == "custom_call":
             op.attributes["has_side_effect"] = ir.BoolAttr.get(True)
         inner, shard_maps = _Scope(scope), self._shard_maps
         blocks = [self._block(region.blocks[0], inner, manual) for region in op.regions]
@@ -245,7 +247,7 @@ class Reader:
         results = []
         for var, sharding, result in zip(returned, outs, op.results, strict=True):
             if partial := among_manual(sharding.unreduced_axes):
-                if "unreduced={" not in str(sharding):  # It waits for another reducer than a sum.
+                if "unreduced={" not in str(sharding):  # The pending reduction is not a sum.
                     raise NoGlobalView
                 psum = AllReduce(self._meshes.along(mesh, partial), "add")
                 var = self._exchange(op, psum, var, var.type, nodes)
@@ -259,7 +261,7 @@ class Reader:
         for sharding in shardings:
             if (mesh := self._meshes.mesh(sharding.mesh_or_ref)).axes:
                 return mesh
-        raise NoGlobalView  # With no operand and no result, only the partitioner knows its mesh.
+        raise NoGlobalView  # Without operands or results, only the partitioner knows the mesh.
 
 
 def _is_array_or_token(var: Var) -> bool:

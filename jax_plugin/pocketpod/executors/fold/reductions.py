@@ -1,4 +1,4 @@
-"""psum, pmax and their kin."""
+"""Implements all-reduces, such as psum and pmax, as reductions over an array's dimension."""
 
 import dataclasses
 import functools
@@ -17,28 +17,28 @@ _ON_BOOLEANS = {"add": "or", "maximum": "or", "minimum": "and", "multiply": "and
 
 
 def accumulator(element: ir.Type) -> ir.Type:
-    """The type to reduce in. A thousand bfloat16 additions in a row would lose every digit."""
+    """Returns the type to reduce in, since a long chain of bfloat16 additions loses every digit."""
     is_narrow = isinstance(element, ir.FloatType) and element.width < 32
     return ir.F32Type.get() if is_narrow else element
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ReductionTerms:
-    """The values that groups reduce, without the groups and the members that repeat others."""
+    """The shards that an all-reduce combines, without duplicate groups and duplicate members."""
 
     devices: Indices
-    """A row for each group that is left. Short rows end in -1."""
+    """A row of devices for each distinct group. Short rows end in -1."""
     repeats: int
-    """How many members each of these devices stands for."""
+    """The number of group members that hold the same shard as each of `devices`."""
     results: ReplicaClasses
-    """Which row is each device's result."""
+    """The result's replica classes, of which the i-th gets the reduction of row i."""
 
     @property
     def is_full(self) -> bool:
         return bool(self.devices.min() >= 0)
 
     def finish(self, sums: Value, element: ir.Type) -> PerDeviceValue:
-        """The result, from a sum for each row."""
+        """Returns the all-reduce's result, given the reduction of each row of `devices`."""
         if self.repeats > 1:
             factor = ops.convert(ops.constant(self.repeats), sums.type.element_type)
             sums = ops.elementwise("multiply", sums, ops.broadcast(factor, ops.dims_of(sums)))
@@ -72,7 +72,8 @@ class AllReduce(GroupedExchange):
         is_boolean = element == ops.integer(1)
         reducer = _ON_BOOLEANS.get(self.reducer, self.reducer) if is_boolean else self.reducer
         found = terms(self.groups, classes)
-        if reducer != "add":  # For all others but a product, a repeat changes nothing.
+        # Duplicates matter to a multiplication, but not to the other reducers.
+        if reducer != "add":
             devices = (
                 self.groups.deduplicate(classes)[0] if reducer == "multiply" else found.devices
             )
@@ -85,7 +86,7 @@ class AllReduce(GroupedExchange):
             present = ops.convert(ops.constant(found.devices >= 0), ops.integer(1))
             values = ops.select(present, values, neutral)
         if reducer in ("maximum", "minimum") and isinstance(element, ir.FloatType):
-            # XLA:CPU's collective passes over a NaN, where its `reduce` would return it.
+            # XLA:CPU's all-reduce ignores a NaN, whereas its `reduce` would return it.
             values = ops.select(ops.compare(values, "EQ", values), values, neutral)
         return found.finish(ops.reduce(values, 1, reducer, identity), element)
 

@@ -1,4 +1,4 @@
-"""Finds the slots of every value: the devices on which it is sure to be the same."""
+"""Infers each value's replica classes: the sets of devices on which it is sure to be the same."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,12 +6,13 @@ from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.executors.fold import psum_sinking
 from pocketpod.executors.fold.graph import CONTROL_FLOW, Block, Node, Var, joint_classes
 
-# A loop that shifts values along a line of devices could split off one more in each round.
+# Iteration to a fixed point is cut short, since a loop that shifts values along a line of devices
+# could split off one more class each time.
 _MAX_EXTRA_ITERATIONS = 16
 
 
 def infer(block: Block, devices: int, batch_limit: int) -> None:
-    """Refines the slots of all in `block`, from those of its arguments. It may move psums."""
+    """Infers the classes of the block's values from those of its arguments. It may move psums."""
     _Inference(devices).block(block)
     while psum_sinking.sink_into_loops(block, batch_limit):
         _reset(block, ReplicaClasses.replicated(devices))
@@ -27,7 +28,7 @@ def _reset(block: Block, one: ReplicaClasses) -> None:
 
 
 class _Inference:
-    """Slots are only ever refined, so an inner loop starts from what it found the last time."""
+    """Classes are only ever refined, so an inner loop resumes from its previous fixed point."""
 
     def __init__(self, devices: int) -> None:
         self._replicated, self._varying = (

@@ -18,12 +18,13 @@ from pocketpod.executors.fold.reader import Reader
 from pocketpod.executors.fold.tiling import Tiling
 
 _SHARDINGS = ("mhlo.sharding", "sdy.sharding", "sdy.sharding_rule")
-# HLO's layouts, which a custom call needs and which would contradict a batched op's shape.
+# These attributes hold HLO's layouts, which would contradict a batched op's shape. Only a custom
+# call needs them.
 _LAYOUTS = ("result_layout", "xla_shape")
 
 
 def fold_global(module: ir.Module, devices: int, batch_limit: int, callbacks: list[object]) -> None:
-    """For a module as JAX wrote it. Only its shard_maps have to change."""
+    """Folds a module of global arrays, as JAX wrote it. Only its shard_maps have to change."""
     shard_maps = foldability.outermost_shard_maps(module, devices)
     _strip_hints(module)
     reader = Reader(module, devices)
@@ -52,9 +53,10 @@ def fold_partitioned(
     results: Sequence[Tiling],
     callbacks: list[object],
 ) -> list[Tiling]:
-    """For the module that XLA made for each device.
+    """Folds the per-device module that XLA's partitioner has made.
 
-    Gives the results' placements: those asked for, or stacks where replicas may differ.
+    Returns the results' tilings: those that `results` asks for, or stacks where replicas may
+    differ.
     """
     _strip_hints(module)
     main = ir.SymbolTable(module.operation)["main"].operation
@@ -90,7 +92,7 @@ def fold_partitioned(
 
 
 def finish(module: ir.Module, aliases: dict[int, int]) -> None:
-    """`aliases` has the donated parameters, each with the result that is to take its memory."""
+    """Prepares a folded module for XLA:CPU. `aliases` maps donated parameters to their results."""
     attributes = module.operation.attributes
     for name in [name for name in _names(attributes) if name != "sym_name"]:
         del attributes[name]

@@ -1,6 +1,7 @@
-"""Works out integers that follow from a device's number, such as `axis_index`.
+"""Evaluates integers that depend only on a device's index, such as `axis_index`, to tables.
 
-Otherwise each would count as different on every device, and so would all that depends on it.
+A table has each device's value. Without one, such an integer would count as different on every
+device, and so would everything that depends on it.
 """
 
 import operator
@@ -14,7 +15,7 @@ from pocketpod.compiler.meshes import dense
 from pocketpod.compiler.replica_classes import Indices, indices
 from pocketpod.executors.fold.graph import Var
 
-# On operands and results from 0 to 2**31 - 1, these are the same for every wide integer type.
+# On values from 0 to 2**31 - 1, these ops behave alike in every integer type of 32 bits or more.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "and": operator.and_,
@@ -29,7 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(kind: str, operands: Sequence[Var], results: Sequence[Var]) -> Indices | None:
-    """Each device's result, if there is a way to know."""
+    """Returns each device's result of the op, or None if that is not known at compile time."""
     if not any(var.producer and var.producer.table is not None for var in operands):
         return None
     if (kind not in _FUNCTIONS and kind != "dynamic_slice") or results[0].dims not in ([], [1]):

@@ -1,4 +1,4 @@
-"""Where each device's piece of a parameter or a result lies in a folded program's array."""
+"""Says where each device's shard of a parameter or a result lies in a folded program's array."""
 
 import dataclasses
 import functools
@@ -19,12 +19,12 @@ class Tiling:
 
     grid: tuple[int, ...]
     key: bytes = dataclasses.field(repr=False)
-    """The bytes of `tiles`."""
+    """The bytes of `tiles`, which has the index of each device's tile in `grid`."""
     is_stack: bool = False
 
     @classmethod
     def stack(cls, classes: ReplicaClasses, rank: int) -> Self:
-        """A row for each slot: for replicas that differ."""
+        """Returns the tiling for replicas that differ: a stack with a row for each class."""
         return cls((classes.count, *[1] * rank), classes.key, is_stack=True)
 
     @property
@@ -48,7 +48,7 @@ class Tiling:
 
 @functools.lru_cache(maxsize=256)
 def of_sharding(sharding: bytes, rank: int, devices: int) -> Tiling:
-    """For a serialized OpSharding."""
+    """Returns the tiling of a serialized OpSharding."""
     assignment = xla.tile_assignment(sharding)
     tiles = np.zeros(devices, np.int32)
     if assignment is None:
