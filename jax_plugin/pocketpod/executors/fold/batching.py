@@ -84,10 +84,8 @@ def _default_rule(
     count = _batched_operand_count(node)
     values = [x.store(classes) if i < count else x.at(0) for i, x in enumerate(operands)]
     if node.kind in ("clamp", "select"):  # Some of their operands may be scalars.
-        values = [
-            ops.broadcast_trailing(value, [classes.count, *node.results[0].dims])
-            for value in values
-        ]
+        dims = [classes.count, *node.results[0].dims]
+        values = [ops.broadcast_trailing(value, dims) for value in values]
     return _clone_batched(node, values, classes, **attributes)
 
 
@@ -140,11 +138,8 @@ def _dynamic_update_slice(
     stack, updates = array.store(classes), update.store(classes)
     if all(var.classes.count == 1 for var in node.operands[2:]):
         at = _replicated_starts(starts)
-        return [
-            PerDeviceValue(
-                ops.create(node.kind, stack.type, [stack, updates, *at]), classes.class_of
-            )
-        ]
+        updated = ops.create(node.kind, stack.type, [stack, updates, *at])
+        return [PerDeviceValue(updated, classes.class_of)]
 
     # dynamic_update_slice clamps an update that is out of bounds, but a scatter would drop it.
     vectors = _start_vectors(starts, np.arange(classes.count), classes)

@@ -51,36 +51,28 @@ class Emitter:
     ) -> list[PerDeviceValue]:
         values = self._values
         values.update(zip(block.arguments, arguments, strict=True))
-        for step in plan.plan(
-            block, active.classes if active else self._replicated, self._batch_limit
-        ):
+        active_classes = active.classes if active else self._replicated
+        for step in plan.plan(block, active_classes, self._batch_limit):
             if isinstance(step, plan.DeviceLoop):
                 for psum in step.sums:
                     self._check_participation(psum, active)
                 values.update(device_loop.run(step, values, active.flags if active else None))
             else:
                 with step.node.op.location:
-                    values.update(
-                        zip(step.node.results, self._node_step(step, active), strict=True)
-                    )
+                    results = self._node_step(step, active)
+                values.update(zip(step.node.results, results, strict=True))
         return [values[var] for var in block.results]
 
     def _node_step(self, step: plan.NodeStep, active: _ActiveMask | None) -> list[PerDeviceValue]:
         node = step.node
         if step.strategy is plan.Strategy.ONCE:
-            return [
-                *map(
-                    PerDeviceValue, device_loop.run_once(node, lambda var: self._values[var].at(0))
-                )
-            ]
+            results = device_loop.run_once(node, lambda var: self._values[var].at(0))
+            return [*map(PerDeviceValue, results)]
         if node.table is not None:
             (var,) = node.results
             table = ops.convert(ops.constant(node.table[var.classes.representatives]), var.element)
-            return [
-                PerDeviceValue.stack(
-                    ops.reshape(table, [var.classes.count, *var.dims]), var.classes.class_of
-                )
-            ]
+            stack = ops.reshape(table, [var.classes.count, *var.dims])
+            return [PerDeviceValue.stack(stack, var.classes.class_of)]
         self._check_participation(node, active)
         if step.fused:
             dot, *after = step.fused
@@ -105,17 +97,15 @@ class Emitter:
         predicate_classes = condition.results[0].classes
 
         def emit_condition(state: Sequence[Value], active: _ActiveMask | None) -> Value:
-            return self.block(condition, load_all(state, classes), active)[0].store(
-                predicate_classes
-            )
+            (predicate,) = self.block(condition, load_all(state, classes), active)
+            return predicate.store(predicate_classes)
 
         def emit_body(state: Sequence[Value], active: _ActiveMask | None) -> list[Value]:
             return store_all(self.block(body, load_all(state, classes), active), classes)
 
         def mask_of(predicate: Value) -> _ActiveMask:
-            return _ActiveMask(
-                PerDeviceValue.load(predicate, predicate_classes), predicate_classes
-            ).intersect(outer)
+            flags = PerDeviceValue.load(predicate, predicate_classes)
+            return _ActiveMask(flags, predicate_classes).intersect(outer)
 
         def emit_masked_body(predicate: Value, *state: Value) -> list[Value]:
             active, flags = mask_of(predicate), PerDeviceValue.load(predicate, predicate_classes)
@@ -132,9 +122,7 @@ class Emitter:
             )
         else:
             state = [emit_condition(state, outer), *state]
-            state = ops.while_loop(
-                lambda predicate, *_: mask_of(predicate).any(), emit_masked_body, state
-            )[1:]
+            state = ops.while_loop(lambda *s: mask_of(s[0]).any(), emit_masked_body, state)[1:]
         return load_all(state, classes)
 
     def _branches(
@@ -153,14 +141,12 @@ class Emitter:
 
         if index_classes.count == 1:
             branches = [take(branch, outer) for branch in node.blocks]
-            return load_all(
-                ops.with_regions(node.kind, types, [index.at(0)], [], branches), classes
-            )
+            taken = ops.with_regions(node.kind, types, [index.at(0)], [], branches)
+            return load_all(taken, classes)
 
         results: list[Value] = []
-        for branch, flags in zip(
-            node.blocks, _branch_masks(node, index.store(index_classes)), strict=True
-        ):
+        masks = _branch_masks(node, index.store(index_classes))
+        for branch, flags in zip(node.blocks, masks, strict=True):
             mask = PerDeviceValue.load(flags, index_classes)
             active = _ActiveMask(mask, index_classes).intersect(outer)
             taken = ops.with_regions("if", types, [active.any()], [], [take(branch, active), skip])
@@ -173,7 +159,7 @@ class Emitter:
         return load_all(results, classes)
 
     def _check_participation(self, node: Node, active: _ActiveMask | None) -> None:
-        """Emits a check that fails if only part of a group reaches a collective, as a pod hangs."""
+        """Emits a check that all of a group or none reach a collective. A pod would hang."""
         peers = node.exchange.peers if node.exchange else None
         if active is None or peers is None:
             return

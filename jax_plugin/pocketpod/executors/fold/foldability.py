@@ -101,7 +101,7 @@ def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
 def _reachable_ops(
     module: ir.Module, *, into_shard_maps: bool
 ) -> Iterator[tuple[ir.Operation, ...]]:
-    """Yields each op that main can reach, once, as a tuple of the calls that lead to it and it."""
+    """Yields each op that main can reach, once, in a tuple after the calls that lead to it."""
     symbols = ir.SymbolTable(module.operation)
     seen: set[ir.Operation] = set()
     pending: list[tuple[tuple[ir.Operation, ...], ir.Operation]] = [((), symbols["main"].operation)]

@@ -61,10 +61,8 @@ class _Planner:
         self._block = block
         self._active = active
         self._batch_limit = batch_limit
-        self._replicated, self._varying = (
-            ReplicaClasses.replicated(len(active.class_of)),
-            ReplicaClasses.varying(len(active.class_of)),
-        )
+        self._replicated = ReplicaClasses.replicated(len(active.class_of))
+        self._varying = ReplicaClasses.varying(len(active.class_of))
         self._users: dict[Var, list[Node | None]] = collections.defaultdict(list)
         for node in block.nodes:
             for var in node.inputs:
@@ -75,7 +73,7 @@ class _Planner:
         self._strategies: dict[Node, Strategy] = {}
         self._classes: dict[Node, ReplicaClasses] = {}
         self._fused: dict[Node, list[Node]] = {}
-        self._oversized: set[Var] = set()
+        self._oversized: set[Var] = set()  # Values computed from oversized ones count too.
         # Each stage runs its loops, and then its other ops in the program's order.
         self._stages: dict[Node, int] = {}
         for node in block.nodes:
@@ -87,11 +85,7 @@ class _Planner:
         singles: dict[int, list[NodeStep]] = collections.defaultdict(list)
         summed: set[Node] = set()
         for node in self._block.nodes:
-            stage, strategy, classes = (
-                self._stages[node],
-                self._strategies[node],
-                self._classes[node],
-            )
+            stage, strategy, classes = self._place(node)
             if strategy is Strategy.LOOPED:
                 loop = loops[stage].setdefault(classes, DeviceLoop(classes))
                 summed.update(self._add_to(loop, node))
@@ -100,6 +94,9 @@ class _Planner:
         for stage in sorted({*loops, *singles}):
             yield from loops[stage].values()
             yield from singles[stage]
+
+    def _place(self, node: Node) -> tuple[int, Strategy, ReplicaClasses]:
+        return self._stages[node], self._strategies[node], self._classes[node]
 
     def _choose(self, node: Node) -> None:
         start = self._varying if node.has_effects else self._replicated
@@ -116,9 +113,8 @@ class _Planner:
         # In a loop, an update would copy the whole of the array that it goes into.
         inputs = node.inputs[:1] if node.kind == "dynamic_update_slice" else node.inputs
         if self._oversized.isdisjoint(inputs):
-            if node.kind in (*dots.KINDS, convolutions.KIND) and self._fuse_into_psum(
-                node, classes
-            ):
+            is_contraction = node.kind in (*dots.KINDS, convolutions.KIND)
+            if is_contraction and self._fuse_into_psum(node, classes):
                 return Strategy.FUSED_INTO_PSUM
             limit = max([self._batch_limit, *(var.elements for var in node.inputs)])
             if all(var.elements <= limit for var in node.results):
@@ -179,17 +175,14 @@ class _Planner:
     def _add_to(self, loop: DeviceLoop, node: Node) -> list[Node]:
         """Adds `node` to the loop, and returns the psums that the loop takes over with it."""
         loop.nodes.append(node)
-        place = (Strategy.LOOPED, self._stages[node], loop.classes)
+        place = (self._stages[node], Strategy.LOOPED, loop.classes)
         sums = []
         for var in node.results:
             outside = []
             for user in self._users[var]:
                 if user and self._can_accumulate(user, loop.classes):
                     sums.append(user)
-                elif (
-                    not user
-                    or (self._strategies[user], self._stages[user], self._classes[user]) != place
-                ):
+                elif not user or self._place(user) != place:
                     outside.append(user)
             if outside:
                 loop.live_outs.append(var)

@@ -49,10 +49,8 @@ class ReductionTerms:
 def terms(groups: ReplicaGroups, classes: ReplicaClasses) -> ReductionTerms:
     members, results = groups.deduplicate(classes)
     if members.min() >= 0:
-        found = [
-            np.unique(row, return_index=True, return_counts=True)
-            for row in classes.class_of[members]
-        ]
+        held = classes.class_of[members]
+        found = [np.unique(row, return_index=True, return_counts=True) for row in held]
         repeats = {int(count) for _, _, counts in found for count in counts}
         if len(repeats) == 1:
             kept = [row[np.sort(first)] for row, (_, first, _) in zip(members, found, strict=True)]
@@ -74,9 +72,8 @@ class AllReduce(GroupedExchange):
         found = terms(self.groups, classes)
         # Duplicates matter to a multiplication, but not to the other reducers.
         if reducer != "add":
-            devices = (
-                self.groups.deduplicate(classes)[0] if reducer == "multiply" else found.devices
-            )
+            members = self.groups.deduplicate(classes)[0]
+            devices = members if reducer == "multiply" else found.devices
             found = ReductionTerms(devices, 1, found.results)
 
         values = ops.convert(operand.at(found.devices), accumulator(element))
