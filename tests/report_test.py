@@ -339,7 +339,7 @@ def test_a_long_compile_shows_progress_only_on_a_terminal(tmp_path, is_terminal)
     code = """
         from pocketpod.executors import spmd
         from pocketpod.report import progress
-        progress._PATIENCE_SECONDS, original = 0, spmd.compile_program
+        progress._DELAY_SECONDS, original = 0, spmd.compile_program
         spmd.compile_program = lambda request: time.sleep(0.5) or original(request)
         step(x)
     """
