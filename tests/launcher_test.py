@@ -8,7 +8,7 @@ import pytest
 from pocketpod import cli
 from pocketpod.hosts.control_channel import Stage
 from pocketpod.launch import stalls
-from pocketpod.launch.stalls import Progress, Wait
+from pocketpod.launch.stalls import HostState, Wait
 from tests import jobs, support
 from tests.jobs import lines_of
 
@@ -94,11 +94,11 @@ def test_no_process_outlives_the_launcher(tmp_path, ending):
 
 
 def waiting_for(*hosts, since=0):
-    return Progress(Stage.DEVICES, wait=Wait(frozenset(hosts), "jit_step", since))
+    return HostState(Stage.DEVICES, wait=Wait(frozenset(hosts), "jit_step", since))
 
 
 def test_the_missing_host_is_the_one_at_the_end_of_the_chain():
-    hosts = [waiting_for(1), waiting_for(2, since=25), Progress(Stage.DEVICES)]
+    hosts = [waiting_for(1), waiting_for(2, since=25), HostState(Stage.DEVICES)]
     assert stalls.find(hosts, now=29, seconds=30) is None
     stall = stalls.find(hosts, now=31, seconds=30)
     assert stall.text.splitlines() == [
@@ -116,7 +116,7 @@ def test_hosts_that_wait_in_a_circle_are_all_shown():
 
 def test_a_stopped_host_is_missing_whatever_it_said_last_and_however_busy_the_others_are():
     hosts = [waiting_for(1, 2, since=31), waiting_for(0, 2), waiting_for(0, 1, since=31)]
-    hosts = [Progress(Stage.DEVICES, program=host.wait) for host in hosts]
+    hosts = [HostState(Stage.DEVICES, program=host.wait) for host in hosts]
     hosts[1].stopped_since = 0
     assert stalls.find(hosts, now=29, seconds=30) is None
     assert stalls.find(hosts, now=31, seconds=30).text.splitlines() == [
@@ -126,5 +126,5 @@ def test_a_stopped_host_is_missing_whatever_it_said_last_and_however_busy_the_ot
 
 
 def test_a_host_that_is_slow_to_start_is_missed_too():
-    stall = stalls.find([Progress(Stage.INITIALIZE), Progress()], now=31, seconds=30)
+    stall = stalls.find([HostState(Stage.INITIALIZE), HostState()], now=31, seconds=30)
     assert stall.text.endswith("host 0 waits for host 1 in the start of jax.distributed")

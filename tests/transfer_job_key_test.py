@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from pocketpod import config
-from pocketpod.hosts import job_key, roster
+from pocketpod.hosts import bootstrap, job_key
 from pocketpod.transfer import secret
 from tests import jobs
 from tests import transfer_reference as reference
@@ -28,7 +28,7 @@ def agree(typed_secrets, rewrite=lambda _, value: value):
             folder=lambda _: stored.copy(),
         )
         try:
-            return job_key.agree(roster.Exchange(store, lambda *_: None), index, count)
+            return job_key.agree(bootstrap.StoreAllGather(store, lambda *_: None), index, count)
         except config.SettingError as error:
             return str(error)
 
@@ -75,12 +75,14 @@ def test_all_are_told_if_a_public_key_is_replaced_in_the_store(public_key):
 
 
 def test_the_store_says_only_whether_a_host_has_a_typed_secret(monkeypatch):
-    entries = []
+    infos = []
     for value in ("word", " "):
         monkeypatch.setenv("POCKETPOD_TRANSFER_SECRET", value)
-        entries.append(roster.Entry("pod", "mode", "software", 1, "ip", "ip", job_key.source(2)))
+        infos.append(
+            bootstrap.HostInfo("pod", "mode", "software", 1, "ip", "ip", job_key.source(2))
+        )
     with pytest.raises(config.SettingError, match="POCKETPOD_TRANSFER_SECRET on host 0; none on "):
-        roster.check_agreement(entries)
+        bootstrap.check_agreement(infos)
 
 
 def test_pocketpod_run_hands_over_a_key_that_no_other_process_can_find(tmp_path):

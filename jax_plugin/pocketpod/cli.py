@@ -10,12 +10,12 @@ from pathlib import Path
 
 from pocketpod import config, file_guard, topology, version
 from pocketpod.analysis import findings
-from pocketpod.launch import options, process
+from pocketpod.launch import options, single_process
 from pocketpod.report import document, files
 from pocketpod.report.request import FINDINGS_EXIT_CODE, Request
 
 # Of the command, for the report. It goes there through a variable, whose size is limited.
-_MOST_WORDS, _MOST_CHARACTERS = 64, 160
+_MAX_WORDS, _MAX_WORD_LENGTH = 64, 160
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -81,11 +81,11 @@ def _run(arguments: argparse.Namespace) -> None:
     command = ["-m" if arguments.is_module else "--", *program]
     request = _request(arguments, command[not arguments.is_module :], settings)
     file_guard.follow(settings)
-    environment = process.environment_with(given | {"report": settings.report})
+    environment = single_process.environment_with(given | {"report": settings.report})
     if settings.report:
         _clear_report(settings.report, document.empty(settings, request.command))
     if launch is None:
-        process.run(command, environment, request, settings)
+        single_process.run(command, environment, request, settings)
     from pocketpod.launch import job
 
     job.run(command, environment, launch, request, settings)
@@ -102,7 +102,7 @@ def _request(
         raise config.SettingError("--fail-on needs the code of a finding, or all.")
     is_terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
     return Request(
-        [word[:_MOST_CHARACTERS] for word in command[:_MOST_WORDS]],
+        [word[:_MAX_WORD_LENGTH] for word in command[:_MAX_WORDS]],
         arguments.quiet,
         sorted(fail_on),
         shows_progress=is_terminal and not arguments.quiet,

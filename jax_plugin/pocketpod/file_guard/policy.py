@@ -52,21 +52,23 @@ def check_removal(verb: str, file: File, folder: int | None = None) -> None:
 
 def note_age(file: File, folder: int | None = None) -> None:
     """Call this before a change that is always allowed, but may make an old file look new."""
-    _library().PocketpodNoteAge(*_place(file, folder))
+    _library().PocketpodNoteAge(*_dirfd_and_path(file, folder))
 
 
 def note_link(old: File, new: File, old_folder: int, new_folder: int) -> None:
     """Call this before making a hard link, which may give an old file a new name."""
-    _library().PocketpodNoteLink(*_place(old, old_folder), *_place(new, new_folder))
+    _library().PocketpodNoteLink(
+        *_dirfd_and_path(old, old_folder), *_dirfd_and_path(new, new_folder)
+    )
 
 
 def _check(refuses: Callable[..., bool], file: File, folder: int | None, how: int | bytes) -> None:
     refusal = _Refusal()
-    if refuses(*_place(file, folder), how, ctypes.byref(refusal)):
+    if refuses(*_dirfd_and_path(file, folder), how, ctypes.byref(refusal)):
         raise PermissionError(errno.EPERM, refusal.reason.decode(), os.fsdecode(refusal.file))
 
 
-def _place(file: File, folder: int | None) -> tuple[int, bytes | None]:
+def _dirfd_and_path(file: File, folder: int | None) -> tuple[int, bytes | None]:
     if isinstance(file, int):
         return file, None
     return _AT_FDCWD if folder is None or folder < 0 else folder, os.fsencode(file)

@@ -21,7 +21,7 @@ class Stage(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reached:
+class StageReached:
     stage: int
 
 
@@ -35,7 +35,7 @@ class Waiting:
 
 
 @dataclasses.dataclass(frozen=True)
-class Holding(Waiting):
+class Blocking(Waiting):
     """The other way round: those hosts wait for this one, inside a program, and cannot tell."""
 
 
@@ -45,7 +45,7 @@ class Running(Waiting):
 
 
 @dataclasses.dataclass(frozen=True)
-class Failed:
+class ScriptFailed:
     """The script has raised, or has asked for an exit code other than zero."""
 
     code: int
@@ -53,24 +53,25 @@ class Failed:
 
 
 @dataclasses.dataclass(frozen=True)
-class Broken:
+class JobBroken:
     cause: str
 
 
 @dataclasses.dataclass(frozen=True)
-class Finished:
+class ScriptFinished:
     """None of the user's code is left to run."""
 
 
-Message = Reached | Waiting | Failed | Broken | Finished
-_KINDS = {
-    kind.__name__: kind for kind in (Reached, Waiting, Holding, Running, Failed, Broken, Finished)
+Message = StageReached | Waiting | ScriptFailed | JobBroken | ScriptFinished
+_MESSAGE_TYPES = {
+    kind.__name__: kind
+    for kind in (StageReached, Waiting, Blocking, Running, ScriptFailed, JobBroken, ScriptFinished)
 }
 
 
 def decode(line: bytes) -> Message:
     kind, fields = json.loads(line)
-    message: Message = _KINDS[kind](**fields)
+    message: Message = _MESSAGE_TYPES[kind](**fields)
     return message
 
 
@@ -94,10 +95,10 @@ class WorkerConfig:
 
     def to_pipe(self) -> int:
         """Returns the reading end of a new pipe that holds this, for the caller to close."""
-        reading_end, writing_end = os.pipe()
-        with open(writing_end, "w") as pipe:
+        read_end, write_end = os.pipe()
+        with open(write_end, "w") as pipe:
             json.dump(dataclasses.astuple(self), pipe)
-        return reading_end
+        return read_end
 
     @classmethod
     def from_pipe(cls, descriptor: int) -> Self:
@@ -117,7 +118,7 @@ class ControlChannel:
         self.worker = worker
         for descriptor in (worker.messages, worker.stacks):
             os.set_inheritable(descriptor, False)
-        os.register_at_fork(after_in_child=self._hang_up)
+        os.register_at_fork(after_in_child=self._close)
 
     def send(self, message: Message) -> None:
         if self.worker is None:
@@ -128,7 +129,7 @@ class ControlChannel:
             while rest:
                 rest = rest[os.write(self.worker.messages, rest) :]
 
-    def _hang_up(self) -> None:
+    def _close(self) -> None:
         if self.worker is not None:
             os.close(self.worker.messages)
         self.worker = None

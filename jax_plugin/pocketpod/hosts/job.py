@@ -9,7 +9,7 @@ from pocketpod import _native, config, topology, version
 from pocketpod.compat import xla
 from pocketpod.compat.coordination import Coordination
 from pocketpod.executors.gloo_connections import Connections
-from pocketpod.hosts import job_key, roster, sharing
+from pocketpod.hosts import bootstrap, job_key, sharing
 from pocketpod.hosts.control_channel import CONTROL_CHANNEL
 from pocketpod.hosts.watchdog import Watchdog
 
@@ -23,29 +23,29 @@ class Job:
         self.store, self.index = store, store.index
         self.pod = topology.describe(settings.topology, settings.slices)
         self._watchdog = Watchdog(store.index)
-        exchange = roster.Exchange(store, self._watchdog.note_start_up)
-        entries = self._introduce(exchange, settings, cpu_devices)
-        self.ip = roster.ip_of(store.index, entries)
+        all_gather = bootstrap.StoreAllGather(store, self._watchdog.report_start_up_wait)
+        infos = self._gather_host_infos(all_gather, settings, cpu_devices)
+        self.ip = bootstrap.ip_of(store.index, infos)
         owners = _native.owners_of_devices(len(self.pod.sites), store.count)
         self._owners = dict(zip((site.id for site in self.pod.sites), owners, strict=True))
-        share = owners.count(store.index)
+        local_count = owners.count(store.index)
 
         # Gloo has a connection for each pair of devices in each group.
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
         # Its groups are known by their devices' ids, so ours must not be the cpu backend's.
-        spare = max(entry.cpu_devices for entry in entries)
-        client = store.make_private_cpu_client(spare + share, self.ip, barrier=exchange)
+        skipped = max(info.cpu_devices for info in infos)
+        client = store.make_private_cpu_client(skipped + local_count, self.ip, barrier=all_gather)
         self._engine_devices = [
-            [device for device in client.devices() if device.process_index == host][spare:]
+            [device for device in client.devices() if device.process_index == host][skipped:]
             for host in range(store.count)
         ]
         self.connections = Connections()
 
-        key = job_key.agree(exchange, store.index, store.count)
+        key = job_key.agree(all_gather, store.index, store.count)
         self.id = job_key.derive(key, b"id").hex()[:16]
         self._native = _native.Job(store.index, store.count, self.ip, list(key))
-        self._native.connect(exchange(self._native.address))
+        self._native.connect(all_gather(self._native.address))
         self.sequencer = _native.LaunchSequencer(
             self._native, CONTROL_CHANNEL.worker.fatal_launch if CONTROL_CHANNEL.worker else 0
         )
@@ -57,8 +57,8 @@ class Job:
 
     def engine_devices(self, device_ids: Sequence[int]) -> tuple[xla.Device, ...]:
         """Each host lends its first ones, so that programs of one form share their connections."""
-        lent = [iter(devices) for devices in self._engine_devices]
-        return tuple(next(lent[self._owners[i]]) for i in device_ids)
+        unused = [iter(devices) for devices in self._engine_devices]
+        return tuple(next(unused[self._owners[i]]) for i in device_ids)
 
     def holding_up(self, hosts: set[int], what: str) -> AbstractContextManager[None]:
         """For a stretch in which `hosts` wait for this one inside a program."""
@@ -71,24 +71,26 @@ class Job:
         self._watchdog.stop()
         self._native.close()
 
-    def _introduce(
-        self, exchange: roster.Exchange, settings: config.Settings, cpu_devices: int
-    ) -> list[roster.Entry]:
+    def _gather_host_infos(
+        self, all_gather: bootstrap.StoreAllGather, settings: config.Settings, cpu_devices: int
+    ) -> list[bootstrap.HostInfo]:
         software = (
             f"pocketpod {version.release()}, jaxlib {xla.JAXLIB_VERSION}"
             f", transfer protocol {_native.TRANSFER_PROTOCOL_VERSION}"
         )
-        own = roster.Entry(
+        own = bootstrap.HostInfo(
             self.pod.title,
             settings.mode,
             software,
             cpu_devices,
-            *roster.route_to(self.store.address),
+            *bootstrap.route_to(self.store.address),
             secret=job_key.source(self.store.count),
         )
-        entries = [roster.Entry(**fields) for fields in exchange(dataclasses.asdict(own))]
-        roster.check_agreement(entries)
+        infos = [bootstrap.HostInfo(**fields) for fields in all_gather(dataclasses.asdict(own))]
+        bootstrap.check_agreement(infos)
         count = self.store.count
         label = f"--hosts {count}" if CONTROL_CHANNEL.worker else f"num_processes={count}"
-        sharing.check(settings, count, label, may_split=CONTROL_CHANNEL.worker is None)
-        return entries
+        sharing.check_process_count(
+            settings, count, label, may_split=CONTROL_CHANNEL.worker is None
+        )
+        return infos

@@ -10,7 +10,7 @@ import secrets
 import jax
 
 from pocketpod import _native
-from pocketpod.hosts import roster
+from pocketpod.hosts import bootstrap
 from pocketpod.hosts.control_channel import CONTROL_CHANNEL
 from pocketpod.transfer import secret
 
@@ -25,7 +25,7 @@ def source(count: int) -> str:
     return secret.VARIABLE if secret.from_environment() else "none"
 
 
-def agree(exchange: roster.Exchange, index: int, count: int) -> bytes:
+def agree(all_gather: bootstrap.StoreAllGather, index: int, count: int) -> bytes:
     """Returns the same key on every host, or raises SettingError on every host.
 
     `pocketpod run` has handed its hosts a key. Others get one from host 0, and mix in
@@ -33,14 +33,14 @@ def agree(exchange: roster.Exchange, index: int, count: int) -> bytes:
     """
     if key := _from_launcher(count):
         return key
-    key = _distribute(exchange, index)
+    key = _distribute(all_gather, index)
     if given := secret.from_environment():
         salt = derive(key, b"salt")[:_SALT_BYTES]
         key = derive(key, secret.to_native(given).key_for(salt))
     # This digest depends on the sealed key too, so a reader cannot test guesses against it.
-    digests = exchange(derive(key, b"check").hex())
+    digests = all_gather(derive(key, b"check").hex())
     names = {digest: f"secret {i}" for i, digest in enumerate(dict.fromkeys(digests), 1)}
-    roster.check_same(
+    bootstrap.check_same(
         [names[digest] for digest in digests],
         "secret",
         f"Give each the same {secret.VARIABLE}. If they have, then another "
@@ -63,19 +63,19 @@ def _from_launcher(count: int) -> bytes | None:
     )
 
 
-def _distribute(exchange: roster.Exchange, index: int) -> bytes:
+def _distribute(all_gather: bootstrap.StoreAllGather, index: int) -> bytes:
     """Has host 0 draw a key and seal it to each host's public key, and returns that key.
 
     A host whose box or public key was damaged keeps a key of its own, so that all hosts find out.
     """
     pair, key = _native.KeyPair(), secrets.token_bytes(_KEY_BYTES)
-    public_keys = exchange(pair.public_key.hex())
+    public_keys = all_gather(pair.public_key.hex())
     boxes = [""] * len(public_keys)
     if index == 0:
         for host, theirs in enumerate(public_keys):
             with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
                 boxes[host] = pair.seal(key, bytes.fromhex(theirs)).hex()
-    box = exchange(boxes if index == 0 else None)[0][index]
+    box = all_gather(boxes if index == 0 else None)[0][index]
     with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
         key = pair.unseal(bytes.fromhex(box))
     return key

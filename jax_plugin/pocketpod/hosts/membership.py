@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from pocketpod import _native, config, topology
 from pocketpod.compat import coordination
 from pocketpod.compat.distributed import Place
-from pocketpod.hosts.control_channel import CONTROL_CHANNEL, Finished, Reached, Stage
+from pocketpod.hosts.control_channel import CONTROL_CHANNEL, ScriptFinished, Stage, StageReached
 
 if TYPE_CHECKING:
     from pocketpod.hosts.job import Job
@@ -24,7 +24,7 @@ class Membership:
     def __init__(self) -> None:
         self.job: Job | None = None
         self._pid = os.getpid()
-        self._is_refused = False
+        self._has_setting_error = False
         self._has_left = False
 
     @property
@@ -46,7 +46,7 @@ class Membership:
         return coordination.chosen_cpu_devices() or fitting
 
     def note_initializing(self) -> None:
-        CONTROL_CHANNEL.send(Reached(Stage.INITIALIZE))
+        CONTROL_CHANNEL.send(StageReached(Stage.INITIALIZE))
 
     def expect_others(self) -> None:
         """For when `jax.distributed` has connected several processes."""
@@ -72,7 +72,7 @@ class Membership:
         if store is None or store.count == 1:
             self.job = None
         elif self.job is None or self.job.store != store:
-            self._join_anew(store, settings)
+            self._join_new_job(store, settings)
         elif self.job.pod != topology.describe(settings.topology, settings.slices):
             raise RuntimeError("A job of several hosts cannot change its topology.")
         plugin.join(self.job.sequencer if self.job else None)
@@ -84,14 +84,14 @@ class Membership:
             return True
         if os.getpid() != self._pid:
             return False  # A forked child is no member.
-        from pocketpod.hosts.watchdog import end_in_failure
+        from pocketpod.hosts.watchdog import exit_with_failure
 
-        if CONTROL_CHANNEL.has_failed and not self._is_refused:
-            end_in_failure()
+        if CONTROL_CHANNEL.has_failed and not self._has_setting_error:
+            exit_with_failure()
         if _is_failing():
             return False  # The others should hear of the exception, and not that we have left.
         if self.job is None:
-            CONTROL_CHANNEL.send(Finished())
+            CONTROL_CHANNEL.send(ScriptFinished())
         elif not self._has_left:
             self.job.leave()
             self._has_left = True
@@ -109,15 +109,15 @@ class Membership:
             time.sleep(0.01)
         coordination.shutdown_if_shared()
 
-    def _join_anew(self, store: coordination.Coordination, settings: config.Settings) -> None:
+    def _join_new_job(self, store: coordination.Coordination, settings: config.Settings) -> None:
         from pocketpod.hosts.job import Job  # Most processes never need it.
 
-        CONTROL_CHANNEL.send(Reached(Stage.DEVICES))
+        CONTROL_CHANNEL.send(StageReached(Stage.DEVICES))
         try:
             self.job, self._has_left = Job(store, settings, self.cpu_devices(settings)), False
         except config.SettingError:
             # All hosts raise it, and those that are late still need the coordinator to find out.
-            self._is_refused = True
+            self._has_setting_error = True
             raise
 
 

@@ -6,18 +6,20 @@ from pocketpod import config, topology
 from pocketpod.executors import select
 
 
-def listing(items: Iterable[object], conjunction: str = "and") -> str:
+def join_words(items: Iterable[object], conjunction: str = "and") -> str:
     *others, last = map(str, items)
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
-def named(hosts: Iterable[int]) -> str:
+def format_hosts(hosts: Iterable[int]) -> str:
     """Such as "host 1" or "hosts 0, 2 and 3"."""
     ordered = sorted(hosts)
-    return f"{'host' if len(ordered) == 1 else 'hosts'} {listing(ordered)}"
+    return f"{'host' if len(ordered) == 1 else 'hosts'} {join_words(ordered)}"
 
 
-def check(settings: config.Settings, processes: int, label: str, *, may_split: bool) -> None:
+def check_process_count(
+    settings: config.Settings, processes: int, label: str, *, may_split: bool
+) -> None:
     """Raises SettingError unless that many, which the user knows as `label`, can share the pod.
 
     With `may_split`, a host's chips can be shared too, as TPU_PROCESS_BOUNDS allows on a pod.
@@ -44,5 +46,5 @@ def check(settings: config.Settings, processes: int, label: str, *, may_split: b
         hosts = "1 host" if pod.hosts == 1 else f"{pod.hosts} hosts"
         raise config.SettingError(
             f"{label}: {pod.title} has {hosts}, which {processes} processes cannot share "
-            f"evenly. Take {listing(fitting, 'or')}."
+            f"evenly. Take {join_words(fitting, 'or')}."
         )

@@ -16,10 +16,10 @@ from pocketpod.hosts import sharing
 from pocketpod.hosts.control_channel import (
     CONTROL_CHANNEL,
     NOTICE_SECONDS,
-    Broken,
-    Finished,
-    Holding,
+    Blocking,
+    JobBroken,
     Running,
+    ScriptFinished,
     Waiting,
 )
 
@@ -34,25 +34,25 @@ _BURST_CPU_SECONDS = 0.05
 _THREAD_CPU_CLOCK = 6
 
 
-class _Idleness:
+class _IdleTimer:
     """Tells for how long a program has stood still, by the CPU time that this process takes.
 
     XLA's collectives do not say when they are waiting, but they sleep while they do.
     """
 
     def __init__(self) -> None:
-        self._turn = 0
+        self._launch = 0
         self._since = self._checked = self._cpu = 0.0
         self._excess = 0.0
         """The CPU seconds that it has lately taken beyond an idle host's share."""
 
-    def seconds(self, turn: int) -> float:
+    def seconds(self, launch: int) -> float:
         now, cpu = time.monotonic(), time.process_time() - _background_cpu_seconds()
         allowed = _IDLE_CPU_SHARE * (now - self._checked)
         self._excess = max(0.0, self._excess + cpu - self._cpu - allowed)
         self._checked, self._cpu = now, cpu
-        if turn != self._turn or self._excess > _BURST_CPU_SECONDS:
-            self._turn, self._since, self._excess = turn, now, 0.0
+        if launch != self._launch or self._excess > _BURST_CPU_SECONDS:
+            self._launch, self._since, self._excess = launch, now, 0.0
         return now - self._since
 
 
@@ -73,8 +73,8 @@ class Watchdog:
         self._host = host
         self._latest = Waiting([])
         self._stopped = threading.Event()
-        self._holds: dict[int, tuple[list[int], str, float]] = {}
-        self._idleness = _Idleness()
+        self._blocking: dict[int, tuple[list[int], str, float]] = {}
+        self._idle_timer = _IdleTimer()
 
     def start(self, job: _native.Job, sequencer: _native.LaunchSequencer) -> None:
         self._job, self._sequencer, self._latest = job, sequencer, Waiting([])
@@ -85,62 +85,62 @@ class Watchdog:
         self._stopped.set()
         self._thread.join()
 
-    def note_start_up(self, missing: list[int], seconds: float) -> None:
+    def report_start_up_wait(self, missing: list[int], seconds: float) -> None:
         if CONTROL_CHANNEL.worker is None:
-            self._note(Waiting(missing, "its first use of a device", seconds))
+            self._report(Waiting(missing, "its first use of a device", seconds))
 
     @contextlib.contextmanager
     def holding_up(self, hosts: set[int], what: str) -> Iterator[None]:
         thread = threading.get_ident()
-        self._holds[thread] = sorted(hosts - {self._host}), what, time.monotonic()
+        self._blocking[thread] = sorted(hosts - {self._host}), what, time.monotonic()
         try:
             yield
         finally:
-            self._holds.pop(thread, None)
+            self._blocking.pop(thread, None)
 
-    def _current(self) -> Waiting:
-        if holds := self._holds.copy():
-            hosts, what, since = min(holds.values(), key=lambda hold: hold[2])
-            return Holding(hosts, what, time.monotonic() - since)
+    def _current_wait(self) -> Waiting:
+        if blocking := self._blocking.copy():
+            hosts, what, since = min(blocking.values(), key=lambda each: each[2])
+            return Blocking(hosts, what, time.monotonic() - since)
         wait, running = self._job.current_wait(), self._sequencer.running()
         if wait and wait[2] > _PERIOD_SECONDS:
             return Waiting(*wait)
         if running:
-            turn, hosts, what = running
-            return Running(hosts, what, self._idleness.seconds(turn))
+            launch, hosts, what = running
+            return Running(hosts, what, self._idle_timer.seconds(launch))
         return Waiting([])
 
     def _run(self) -> None:
         while (cause := self._job.failure()) is None:
             if self._stopped.is_set():
                 return
-            self._note(self._current())
+            self._report(self._current_wait())
             self._stopped.wait(_PERIOD_SECONDS)
-        CONTROL_CHANNEL.send(Broken(cause))
+        CONTROL_CHANNEL.send(JobBroken(cause))
         self._stopped.wait(None if CONTROL_CHANNEL.worker else _GRACE_SECONDS)
         if CONTROL_CHANNEL.worker is None:
             print(f"pocketpod: {cause}", file=sys.stderr)
-        end_in_failure()
+        exit_with_failure()
 
-    def _note(self, wait: Waiting) -> None:
+    def _report(self, wait: Waiting) -> None:
         before, self._latest = self._latest, wait
         if CONTROL_CHANNEL.worker and (wait.hosts or before.hosts):
             CONTROL_CHANNEL.send(wait)
         elif before.seconds < NOTICE_SECONDS <= wait.seconds:
-            verb = "has held up" if isinstance(wait, Holding) else "has waited for"
+            verb = "has held up" if isinstance(wait, Blocking) else "has waited for"
             print(
-                f"pocketpod: host {self._host} {verb} {sharing.named(wait.hosts)} for "
+                f"pocketpod: host {self._host} {verb} {sharing.format_hosts(wait.hosts)} for "
                 f"{wait.seconds:.0f} s, in {wait.what}.",
                 file=sys.stderr,
             )
 
 
-def end_in_failure() -> NoReturn:
+def exit_with_failure() -> NoReturn:
     """Ends without JAX's shutdown, which would wait minutes for hosts that are waiting for us."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
-    CONTROL_CHANNEL.send(Finished())
+    CONTROL_CHANNEL.send(ScriptFinished())
     # The launcher ends all hosts at once. Going first would only give the others more to report.
     while CONTROL_CHANNEL.worker:
         time.sleep(1)

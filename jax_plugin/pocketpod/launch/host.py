@@ -12,7 +12,7 @@ import sys
 import traceback
 from types import TracebackType
 
-from pocketpod.hosts.control_channel import CONTROL_CHANNEL, Failed, WorkerConfig
+from pocketpod.hosts.control_channel import CONTROL_CHANNEL, ScriptFailed, WorkerConfig
 from pocketpod.launch import process_tree
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
@@ -32,17 +32,17 @@ def main() -> None:
     except SystemExit as request:
         code = request.code if isinstance(request.code, int) else int(request.code is not None)
         if code % 256 != 0:
-            _fail(code % 256, f"exited with code {code}")
+            _report_failure(code % 256, f"exited with code {code}")
         raise
     except BaseException as error:
-        _fail(1, f"raised {_summary(error)}")
-        error.__traceback__ = _from_the_script(error.__traceback__)
+        _report_failure(1, f"raised {_summary(error)}")
+        error.__traceback__ = _skip_launcher_frames(error.__traceback__)
         sys.last_value = error
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
 
 
-def is_ours(path: str) -> bool:
+def is_launcher_frame(path: str) -> bool:
     """Whether a frame in that file belongs to the start of a host, and not to its script."""
     return path in (__file__, runpy.__file__, "<frozen runpy>")
 
@@ -56,9 +56,9 @@ def _run(*, is_module: bool) -> None:
     runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
 
 
-def _fail(code: int, how: str) -> None:
+def _report_failure(code: int, how: str) -> None:
     CONTROL_CHANNEL.has_failed = True
-    CONTROL_CHANNEL.send(Failed(code, how))
+    CONTROL_CHANNEL.send(ScriptFailed(code, how))
 
 
 def _summary(error: BaseException) -> str:
@@ -68,8 +68,8 @@ def _summary(error: BaseException) -> str:
     return (text.rstrip() if first.endswith(":") else first)[:_MAX_SUMMARY_LENGTH]
 
 
-def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
-    while trace is not None and is_ours(trace.tb_frame.f_code.co_filename):
+def _skip_launcher_frames(trace: TracebackType | None) -> TracebackType | None:
+    while trace is not None and is_launcher_frame(trace.tb_frame.f_code.co_filename):
         trace = trace.tb_next
     return trace
 

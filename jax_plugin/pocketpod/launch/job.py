@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from pocketpod import config
 from pocketpod.launch import output, process_tree
-from pocketpod.launch.attempt import Attempt, Interruptions, Outcome
+from pocketpod.launch.attempt import Attempt, Outcome, StopRequests
 from pocketpod.launch.options import Options
 from pocketpod.report import document, ending, files
 from pocketpod.report.request import Request
@@ -21,54 +21,58 @@ def run(
     request: Request,
     settings: config.Settings,
 ) -> NoReturn:
-    def work(lifeline: int) -> int:
-        interruptions = Interruptions(lifeline)
+    def work(parent_pipe: int) -> int:
+        stop_requests = StopRequests(parent_pipe)
         with tempfile.TemporaryDirectory(prefix="pocketpod-") as parts:
             variables = dataclasses.replace(request, parts=parts).as_variables()
-            everything = {**_past_proxies(environment), **variables}
-            outcome = _attempts(program, everything, options, interruptions, Path(parts))
-            report, folder = _merged(Path(parts), outcome, options, request, settings)
+            host_environment = {**_bypass_proxies(environment), **variables}
+            outcome = _run_with_restarts(
+                program, host_environment, options, stop_requests, Path(parts)
+            )
+            report, folder = _merge_reports(Path(parts), outcome, options, request, settings)
         # The cause of a failure comes last, where it is seen.
-        code = ending.conclude(report, folder, request, output.say)
+        code = ending.conclude(report, folder, request, output.log)
         if outcome.code > 0:
-            output.say(outcome.text)
+            output.log(outcome.message)
         return outcome.code or code
 
     process_tree.supervise(work)
 
 
-def _attempts(
+def _run_with_restarts(
     program: Sequence[str],
     environment: Mapping[str, str],
     options: Options,
-    interruptions: Interruptions,
+    stop_requests: StopRequests,
     parts: Path,
 ) -> Outcome:
-    outcome = Attempt(options, options.kill, interruptions).run(program, environment)
-    if outcome.code == 0 and options.kill:
-        output.say(f"--fail-host {options.kill} killed nothing: that host ran fewer such programs.")
+    outcome = Attempt(options, options.fail_host, stop_requests).run(program, environment)
+    if outcome.code == 0 and options.fail_host:
+        output.log(
+            f"--fail-host {options.fail_host} killed nothing: that host ran fewer such programs."
+        )
     for restart in range(1, options.restarts + 1):
         if outcome.code <= 0:
             break
-        output.say(outcome.text)
-        output.say(f"starting the job again (restart {restart} of {options.restarts})")
+        output.log(outcome.message)
+        output.log(f"starting the job again (restart {restart} of {options.restarts})")
         files.remove_parts(parts)
-        outcome = Attempt(options, None, interruptions).run(program, environment)
+        outcome = Attempt(options, None, stop_requests).run(program, environment)
     return outcome
 
 
-def _merged(
+def _merge_reports(
     folder: Path, outcome: Outcome, options: Options, request: Request, settings: config.Settings
 ) -> tuple[document.Document, Path | None]:
     """The last attempt's report, and where it is to go. The script may have named a place."""
-    report, named = files.merge_parts(folder, document.empty(settings, request.command))
+    report, chosen = files.merge_parts(folder, document.empty(settings, request.command))
     report |= {"processes": options.hosts, "outcome": "finished", "error": None}
     if outcome.code:
-        report |= {"outcome": "failed", "error": outcome.text or f"got signal {-outcome.code}"}
-    return report, named or settings.report
+        report |= {"outcome": "failed", "error": outcome.message or f"got signal {-outcome.code}"}
+    return report, chosen or settings.report
 
 
-def _past_proxies(environment: Mapping[str, str]) -> Mapping[str, str]:
+def _bypass_proxies(environment: Mapping[str, str]) -> Mapping[str, str]:
     """gRPC would look for the coordinator through a proxy, loopback or not."""
     if not any(environment.get(f"{scheme}_proxy") for scheme in ("grpc", "https", "http")):
         return environment

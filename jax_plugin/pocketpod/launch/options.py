@@ -13,19 +13,19 @@ _UNITS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 @dataclasses.dataclass(frozen=True)
-class Kill:
+class InjectedFailure:
     host: int
-    turn: int
+    launch: int
 
     def __str__(self) -> str:
-        return f"{self.host}@{self.turn}"
+        return f"{self.host}@{self.launch}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     hosts: int
     timeout: float | None
-    kill: Kill | None
+    fail_host: InjectedFailure | None
     restarts: int
 
     @classmethod
@@ -33,12 +33,12 @@ class Options:
         """None if the program is to run in this process. Raises SettingError."""
         if {flags.hosts, flags.timeout, flags.fail_host, flags.restarts} == {None}:
             return None
-        hosts = _hosts("1" if flags.hosts is None else flags.hosts, settings)
+        hosts = _parse_hosts("1" if flags.hosts is None else flags.hosts, settings)
         return cls(
             hosts,
-            None if flags.timeout is None else _seconds(flags.timeout),
-            None if flags.fail_host is None else _kill(flags.fail_host, hosts),
-            0 if flags.restarts is None else _restarts(flags.restarts),
+            None if flags.timeout is None else _parse_timeout(flags.timeout),
+            None if flags.fail_host is None else _parse_fail_host(flags.fail_host, hosts),
+            0 if flags.restarts is None else _parse_restarts(flags.restarts),
         )
 
 
@@ -64,7 +64,7 @@ def _invalid(flag: str, text: str, wanted: str) -> config.SettingError:
     return config.SettingError(f"{flag}={text!r:.100} is not valid. It takes {wanted}.")
 
 
-def _hosts(text: str, settings: config.Settings) -> int:
+def _parse_hosts(text: str, settings: config.Settings) -> int:
     word = text.strip().lower()
     if word == "all":
         hosts = topology.describe(settings.topology, settings.slices).hosts
@@ -72,11 +72,11 @@ def _hosts(text: str, settings: config.Settings) -> int:
         hosts = int(word)
     else:
         raise _invalid("--hosts", text, "a whole number from 1 on, or all")
-    sharing.check(settings, hosts, f"--hosts {word}", may_split=False)
+    sharing.check_process_count(settings, hosts, f"--hosts {word}", may_split=False)
     return hosts
 
 
-def _seconds(text: str) -> float:
+def _parse_timeout(text: str) -> float:
     found = re.fullmatch(r"([0-9.]+(?:e[+-]?[0-9]+)?)\s*([a-z]*)", text.strip().lower())
     try:
         seconds = float(found[1]) * _UNITS[found[2]] if found else 0
@@ -87,7 +87,7 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-def _kill(text: str, hosts: int) -> Kill:
+def _parse_fail_host(text: str, hosts: int) -> InjectedFailure:
     if hosts == 1:
         raise config.SettingError(
             "--fail-host counts programs that span hosts, so it needs --hosts with at least 2."
@@ -96,10 +96,10 @@ def _kill(text: str, hosts: int) -> Kill:
     if not found or int(found[1]) >= hosts or int(found[2]) < 1:
         wanted = f"a host from 0 to {hosts - 1} and a program from 1 on, as in {hosts - 1}@20"
         raise _invalid("--fail-host", text, wanted)
-    return Kill(int(found[1]), int(found[2]))
+    return InjectedFailure(int(found[1]), int(found[2]))
 
 
-def _restarts(text: str) -> int:
+def _parse_restarts(text: str) -> int:
     if not re.fullmatch(r"\s*\+?[0-9]{1,9}\s*", text):
         raise _invalid("--restarts", text, "a whole number from 0 on")
     return int(text)

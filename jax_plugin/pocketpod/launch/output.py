@@ -9,7 +9,7 @@ _MAX_LINE_BYTES = 1 << 20
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 
 
-def say(text: str) -> None:
+def log(text: str) -> None:
     """The launcher's own word."""
     write(STDERR, f"pocketpod: {text}\n".encode(errors="backslashreplace"))
 
@@ -25,7 +25,7 @@ class Pipe:
     """The reading end of one."""
 
     def __init__(self) -> None:
-        self.descriptor, self.writing_end = os.pipe()
+        self.descriptor, self.write_end = os.pipe()
         os.set_blocking(self.descriptor, False)
         self.is_open = True
         self._unfinished = b""
@@ -51,13 +51,13 @@ class Pipe:
         return lines
 
 
-class Relay:
+class Forwarder:
     """One host's standard output and standard error."""
 
     def __init__(self, host: int, hosts: int) -> None:
         self.pipes = {STDOUT: Pipe(), STDERR: Pipe()}
         self._tag = f"[host {host:>{len(str(hosts - 1))}}] ".encode()
 
-    def pass_on(self, *, is_last: bool = False) -> None:
+    def forward(self, *, is_last: bool = False) -> None:
         for destination, pipe in self.pipes.items():
             write(destination, b"".join(self._tag + line for line in pipe.lines(is_last=is_last)))

@@ -34,24 +34,24 @@ def supervise(work: Callable[[int], int]) -> NoReturn:
     `work` is given a descriptor that becomes readable if the process that the user knows is gone.
     It gets that process's stop signals, which are blocked until it is ready for them.
     """
-    lifeline, held = os.pipe()
+    parent_pipe, write_end = os.pipe()
     _prctl(_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, children leave no exit code.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     worker = os.fork()
     if worker == 0:
-        os.close(held)
-        _work_and_exit(lambda: work(lifeline))
+        os.close(write_end)
+        _work_and_exit(lambda: work(parent_pipe))
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, lambda received, _: _send(worker, received))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     _, status = os.waitpid(worker, 0)
-    end_descendants()
+    kill_descendants()
     exit_as(os.waitstatus_to_exitcode(status))
 
 
-def end_descendants() -> None:
+def kill_descendants() -> None:
     """Kills them all. Orphans come to this process, also those that have left their session."""
     while children := _children():
         for child in children:
@@ -61,14 +61,14 @@ def end_descendants() -> None:
                 os.waitpid(child, 0)
 
 
-def is_exiting(process: int) -> bool:
+def is_exiting(pid: int) -> bool:
     """True from before its files close, which is some time before it has an exit code."""
-    return bool(int(_stat(process, _FLAGS)) & _PF_EXITING)
+    return bool(int(_stat(pid, _FLAGS)) & _PF_EXITING)
 
 
-def is_stopped(process: int) -> bool:
+def is_stopped(pid: int) -> bool:
     """Whether a signal or a debugger has stopped the process."""
-    return _stat(process, _STATE) in (b"T", b"t")
+    return _stat(pid, _STATE) in (b"T", b"t")
 
 
 def _work_and_exit(work: Callable[[], int]) -> NoReturn:
@@ -82,7 +82,7 @@ def _work_and_exit(work: Callable[[], int]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        end_descendants()
+        kill_descendants()
         exit_as(code)
 
 
@@ -102,21 +102,21 @@ def exit_as(code: int) -> NoReturn:
 
 def _children() -> list[int]:
     processes = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-    return [process for process in processes if int(_stat(process, _PARENT)) == os.getpid()]
+    return [pid for pid in processes if int(_stat(pid, _PARENT)) == os.getpid()]
 
 
-def _stat(process: int, field: int) -> bytes:
+def _stat(pid: int, field: int) -> bytes:
     """Zero if the process is gone."""
     try:
         # The name before the last bracket may hold anything.
-        return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[field]
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[field]
     except (OSError, IndexError):
         return b"0"
 
 
-def _send(process: int, number: int) -> None:
+def _send(pid: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError):
-        os.kill(process, number)
+        os.kill(pid, number)
 
 
 def _prctl(option: int, value: int) -> None:

@@ -10,8 +10,8 @@ from pocketpod.launch import host
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")
-_OURS = os.path.dirname(pocketpod.__file__) + os.sep
-_INSTALLED = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")), "<")
+_PACKAGE_FOLDER = os.path.dirname(pocketpod.__file__) + os.sep
+_LIBRARY_PREFIXES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")), "<")
 _MAX_OTHER_THREADS = 3
 
 Frame = tuple[str, int, str]
@@ -20,8 +20,10 @@ Frame = tuple[str, int, str]
 def render(dump: str) -> str:
     """The main thread, and a few others that are in the user's own code, as in a callback."""
     *others, main = map(_frames, dump.strip().split("\n\n"))
-    busy = [t for t in dict.fromkeys(others) if any(not f[0].startswith(_INSTALLED) for f in t)]
-    shown = ["".join(map(_format, thread)) for thread in (main, *busy[:_MAX_OTHER_THREADS])]
+    in_user_code = [
+        t for t in dict.fromkeys(others) if any(not f[0].startswith(_LIBRARY_PREFIXES) for f in t)
+    ]
+    shown = ["".join(map(_format, thread)) for thread in (main, *in_user_code[:_MAX_OTHER_THREADS])]
     return "and, in another thread:\n".join(shown)
 
 
@@ -31,7 +33,9 @@ def _frames(thread: str) -> tuple[Frame, ...]:
         (_ESCAPE.sub(lambda code: chr(int(code[0][2:], 16)), path), int(line), function)
         for path, line, function in reversed(_FRAME.findall(thread))
     ]
-    return tuple(f for f in frames if not (host.is_ours(f[0]) or f[0].startswith(_OURS)))
+    return tuple(
+        f for f in frames if not (host.is_launcher_frame(f[0]) or f[0].startswith(_PACKAGE_FOLDER))
+    )
 
 
 def _format(frame: Frame) -> str:

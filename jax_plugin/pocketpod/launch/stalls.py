@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 
 from pocketpod.hosts.control_channel import Stage
-from pocketpod.hosts.sharing import named
+from pocketpod.hosts.sharing import format_hosts
 
-_STAGES = {
+_STAGE_NAMES = {
     Stage.INITIALIZE: "the start of jax.distributed",
     Stage.DEVICES: "its first use of a device",
 }
 # A host that works says so only a few times a second.
-_LEAST_IDLE_SECONDS = 2.0
+_MIN_IDLE_SECONDS = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,13 +22,13 @@ class Wait:
 
 
 @dataclasses.dataclass
-class Progress:
+class HostState:
     """One host's."""
 
     stage: Stage = Stage.STARTED
     stage_since: float = 0
     wait: Wait | None = None
-    hold: Wait | None = None
+    blocking: Wait | None = None
     """That of the hosts which wait for this one inside a program."""
     program: Wait | None = None
     """The program that the host is running with others, since the time that it last did work."""
@@ -43,7 +43,7 @@ class Stall:
     text: str
 
 
-def desertion(hosts: Sequence[Progress]) -> str | None:
+def find_early_exit(hosts: Sequence[HostState]) -> str | None:
     """Whether one has ended while others wait for it to start up. Later on, they notice that."""
     for waiter, wait in _start_up_waits(hosts).items():
         for host in sorted(wait.hosts):
@@ -54,37 +54,35 @@ def desertion(hosts: Sequence[Progress]) -> str | None:
     return None
 
 
-def find(hosts: Sequence[Progress], now: float, seconds: float) -> Stall | None:
+def find(hosts: Sequence[HostState], now: float, seconds: float) -> Stall | None:
     """What is behind the waits that have lasted `seconds`."""
     own = {i: wait for i, host in enumerate(hosts) if (wait := _wait_of(host, hosts, now))}
-    waits = own | _held_up(hosts) | _start_up_waits(hosts)
-    long = {waiter: wait for waiter, wait in waits.items() if now - wait.since >= seconds}
-    if not long:
+    waits = own | _waits_for_blockers(hosts) | _start_up_waits(hosts)
+    overdue = {waiter: wait for waiter, wait in waits.items() if now - wait.since >= seconds}
+    if not overdue:
         return None
     awaited: set[int] = set()
-    following = set(long)
-    while following:
-        following = {
-            h for waiter in following & waits.keys() for h in waits[waiter].hosts
-        } - awaited
-        awaited |= following
+    frontier = set(overdue)
+    while frontier:
+        frontier = {h for waiter in frontier & waits.keys() for h in waits[waiter].hosts} - awaited
+        awaited |= frontier
     missing = awaited - waits.keys()
-    longest = now - min(wait.since for wait in long.values())
+    longest = now - min(wait.since for wait in overdue.values())
     if missing:
         verb = "is" if len(missing) == 1 else "are"
-        text = f"{named(missing)} {verb} missing after {longest:.0f} s."
+        text = f"{format_hosts(missing)} {verb} missing after {longest:.0f} s."
     else:
-        text = f"{named(awaited)} have waited for each other for {longest:.0f} s."
-    alike: dict[tuple[frozenset[int], str], list[int]] = {}
-    for waiter in sorted(long.keys() | (awaited & waits.keys())):
-        alike.setdefault((waits[waiter].hosts, waits[waiter].what), []).append(waiter)
-    for (wanted, what), waiters in alike.items():
+        text = f"{format_hosts(awaited)} have waited for each other for {longest:.0f} s."
+    groups: dict[tuple[frozenset[int], str], list[int]] = {}
+    for waiter in sorted(overdue.keys() | (awaited & waits.keys())):
+        groups.setdefault((waits[waiter].hosts, waits[waiter].what), []).append(waiter)
+    for (wanted, what), waiters in groups.items():
         verb = "waits" if len(waiters) == 1 else "wait"
-        text += f"\n  {named(waiters)} {verb} for {named(wanted)} in {what}"
+        text += f"\n  {format_hosts(waiters)} {verb} for {format_hosts(wanted)} in {what}"
     return Stall(frozenset(missing or awaited), text)
 
 
-def _wait_of(host: Progress, hosts: Sequence[Progress], now: float) -> Wait | None:
+def _wait_of(host: HostState, hosts: Sequence[HostState], now: float) -> Wait | None:
     if host.stopped_since is not None:
         return None
     if (program := host.program) is None:
@@ -92,22 +90,26 @@ def _wait_of(host: Progress, hosts: Sequence[Progress], now: float) -> Wait | No
     # It waits for a host that is stopped, however busy its own other threads are.
     if stopped := {i: t for i in program.hosts if (t := hosts[i].stopped_since) is not None}:
         return Wait(frozenset(stopped), program.what, min(stopped.values()))
-    return program if now - program.since > _LEAST_IDLE_SECONDS else None
+    return program if now - program.since > _MIN_IDLE_SECONDS else None
 
 
-def _held_up(hosts: Sequence[Progress]) -> dict[int, Wait]:
-    holds = {i: host.hold for i, host in enumerate(hosts) if host.hold}
+def _waits_for_blockers(hosts: Sequence[HostState]) -> dict[int, Wait]:
+    blockers = {i: host.blocking for i, host in enumerate(hosts) if host.blocking}
     return {
-        waiter: Wait(frozenset(i for i in holds if waiter in holds[i].hosts), hold.what, hold.since)
-        for hold in holds.values()
-        for waiter in hold.hosts - holds.keys()
+        waiter: Wait(
+            frozenset(i for i in blockers if waiter in blockers[i].hosts),
+            blocking.what,
+            blocking.since,
+        )
+        for blocking in blockers.values()
+        for waiter in blocking.hosts - blockers.keys()
     }
 
 
-def _start_up_waits(hosts: Sequence[Progress]) -> dict[int, Wait]:
+def _start_up_waits(hosts: Sequence[HostState]) -> dict[int, Wait]:
     waits = {}
     for index, host in enumerate(hosts):
         behind = frozenset(i for i, other in enumerate(hosts) if other.stage < host.stage)
         if behind and not host.is_finished:
-            waits[index] = Wait(behind, _STAGES[host.stage], host.stage_since)
+            waits[index] = Wait(behind, _STAGE_NAMES[host.stage], host.stage_since)
     return waits

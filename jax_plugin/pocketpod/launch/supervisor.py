@@ -21,7 +21,7 @@ from pocketpod.launch import process_tree
 _JOB_CONTROL = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
-def run(become_child: Callable[[], NoReturn], arguments: Sequence[str], scratch: Path) -> int:
+def run(exec_child: Callable[[], NoReturn], arguments: Sequence[str], scratch: Path) -> int:
     """Returns the child's exit code, or minus the signal that it died of. Leaves signals blocked.
 
     `arguments` are those that the child's Python is going to have. If this process is killed, the
@@ -30,30 +30,30 @@ def run(become_child: Callable[[], NoReturn], arguments: Sequence[str], scratch:
     parent, signals = os.getpid(), signal.valid_signals()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     # If SIGCHLD is ignored, children leave no exit code.
-    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    with _start_bystander(arguments, scratch) as bystander:
+    sigchld_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with _start_probe(arguments, scratch) as probe:
         if (child := os.fork()) == 0:
             try:
                 process_tree.die_with_parent()
                 if os.getppid() == parent:
-                    signal.signal(signal.SIGCHLD, on_child)
+                    signal.signal(signal.SIGCHLD, sigchld_handler)
                     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                    become_child()
+                    exec_child()
             except BaseException:
                 traceback.print_exc()
             os._exit(1)
-        _let_go_of_input_and_output()
+        _release_stdin_and_stdout()
         while (code := _poll(child)) is None:
             number = signal.sigwait(signals)
-            if number != signal.SIGCHLD and not _has_reached(child, number, bystander):
+            if number != signal.SIGCHLD and not _child_got_signal(child, number, probe):
                 os.kill(child, number)
-        bystander.kill()
+        probe.kill()
     return code
 
 
-def _start_bystander(arguments: Sequence[str], scratch: Path) -> "subprocess.Popen[bytes]":
+def _start_probe(arguments: Sequence[str], scratch: Path) -> "subprocess.Popen[bytes]":
     """Starts the bystander with the child's arguments, so that `pkill -f` hits both or neither."""
-    with Path(__file__).with_name("bystander.py").open("rb") as file:
+    with Path(__file__).with_name("signal_probe.py").open("rb") as file:
         code = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
     try:
         return subprocess.Popen(
@@ -69,11 +69,11 @@ def _start_bystander(arguments: Sequence[str], scratch: Path) -> "subprocess.Pop
         os.close(code)
 
 
-def _let_go_of_input_and_output() -> None:
+def _release_stdin_and_stdout() -> None:
     """Lets the other end of a pipe notice when the child closes its own."""
-    with open(os.devnull, "r+b") as nothing:
+    with open(os.devnull, "r+b") as null:
         for stream in filter(None, (sys.__stdin__, sys.__stdout__)):
-            os.dup2(nothing.fileno(), stream.fileno())
+            os.dup2(null.fileno(), stream.fileno())
 
 
 def _poll(child: int) -> int | None:
@@ -88,10 +88,10 @@ def _poll(child: int) -> int | None:
     return None
 
 
-def _has_reached(child: int, number: int, bystander: "subprocess.Popen[bytes]") -> bool:
+def _child_got_signal(child: int, number: int, probe: "subprocess.Popen[bytes]") -> bool:
     """Whether the signal that this process has just taken was sent to the child as well."""
-    assert bystander.stdin
-    assert bystander.stdout
+    assert probe.stdin
+    assert probe.stdout
     with contextlib.suppress(BrokenPipeError):
-        bystander.stdin.write(bytes([number]))
-    return bystander.stdout.read(1) == b"1" and os.getpgid(child) == os.getpgrp()
+        probe.stdin.write(bytes([number]))
+    return probe.stdout.read(1) == b"1" and os.getpgid(child) == os.getpgrp()

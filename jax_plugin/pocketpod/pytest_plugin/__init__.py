@@ -20,7 +20,7 @@ def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
     if assignment := os.environ.pop(ASSIGNMENT, None):
         from pocketpod.pytest_plugin import host
 
-        pluginmanager.register(host.Host(assignment))
+        pluginmanager.register(host.HostPlugin(assignment))
 
 
 def pytest_configure(config: pytest.Config) -> None:

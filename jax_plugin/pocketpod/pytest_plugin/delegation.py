@@ -23,18 +23,18 @@ def run(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
     if item.get_closest_marker("skip") or any(mark.args[:1] == (True,) for mark in skipifs):
         return None
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-    passing_on = (KeyboardInterrupt, pytest.exit.Exception)
+    reraise = (KeyboardInterrupt, pytest.exit.Exception)
     reports: list[pytest.TestReport] = []
-    call = pytest.CallInfo.from_call(lambda: reports.extend(_delegate(item)), "call", passing_on)
+    call = pytest.CallInfo.from_call(lambda: reports.extend(_delegate(item)), "call", reraise)
     if call.excinfo:
         reports.append(pytest.TestReport.from_item_and_call(item, call))
     # Earlier tests have left fixtures set up for this one's sake. Nothing public ends those.
-    ending = pytest.CallInfo.from_call(
-        lambda: item.session._setupstate.teardown_exact(nextitem), "teardown", passing_on
+    teardown = pytest.CallInfo.from_call(
+        lambda: item.session._setupstate.teardown_exact(nextitem), "teardown", reraise
     )
-    if ending.excinfo or reports[-1].when != "teardown":
+    if teardown.excinfo or reports[-1].when != "teardown":
         reports = [each for each in reports if each.when != "teardown"]
-        reports.append(pytest.TestReport.from_item_and_call(item, ending))
+        reports.append(pytest.TestReport.from_item_and_call(item, teardown))
     for report in reports:
         report.nodeid = item.nodeid
         item.ihook.pytest_runtest_logreport(report=report)
@@ -43,12 +43,12 @@ def run(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
 
 
 def _delegate(item: pytest.Item) -> list[pytest.TestReport]:
-    settings = _keywords(item)
+    settings = _marker_arguments(item)
     flags = [f"--{name}={value}" for name, value in settings.items()]
     if folder := os.environ.get(config.SETTINGS["report"].variable):
         name = re.sub(r"[^\w.-]+", "-", item.nodeid).strip("-")[-200:]
         flags.append(f"--report={os.path.join(folder, name)}")
-    for_the_launcher = [settings.pop(name, None) for name in ("hosts", "timeout")]
+    launcher_only = [settings.pop(name, None) for name in ("hosts", "timeout")]
     # xdist puts a test's group after its id.
     nodeid = item.nodeid[: item.nodeid.rindex(item.name) + len(item.name)]
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_XDIST_")}
@@ -58,7 +58,7 @@ def _delegate(item: pytest.Item) -> list[pytest.TestReport]:
         assignment.shared.mkdir()
         launcher = [sys.executable, "-m", "pocketpod", "run", "--quiet", *flags]
         process = subprocess.run(
-            [*launcher, "-m", "pytest", *_arguments(item.config, scratch)],
+            [*launcher, "-m", "pytest", *_pytest_arguments(item.config, scratch)],
             cwd=item.config.invocation_params.dir,
             env=inherited | {ASSIGNMENT: assignment.encode()},
             stdin=subprocess.DEVNULL,
@@ -69,10 +69,10 @@ def _delegate(item: pytest.Item) -> list[pytest.TestReport]:
         )
         if is_shown:
             sys.stderr.write(process.stderr)
-        return outcomes.merge(item, assignment, process, names_hosts=any(for_the_launcher))
+        return outcomes.merge(item, assignment, process, names_hosts=any(launcher_only))
 
 
-def _keywords(item: pytest.Item) -> dict[str, Any]:
+def _marker_arguments(item: pytest.Item) -> dict[str, Any]:
     """A closer marker's win, as a test's over its module's."""
     keywords: dict[str, Any] = {"slices": 1}
     for mark in reversed([*item.iter_markers(MARKER)]):
@@ -85,7 +85,7 @@ def _keywords(item: pytest.Item) -> dict[str, Any]:
     return {name: str(value) for name, value in keywords.items() if value is not None}
 
 
-def _arguments(options: pytest.Config, scratch: str) -> Iterator[str]:
+def _pytest_arguments(options: pytest.Config, scratch: str) -> Iterator[str]:
     """The user's, behind some that keep a host from writing to this pytest's files."""
     if options.pluginmanager.has_plugin("cacheprovider"):
         yield f"--override-ini=cache_dir={scratch}/cache"

@@ -15,7 +15,7 @@ from pocketpod.hosts.control_channel import CONTROL_CHANNEL
 from pocketpod.pytest_plugin import SHARED_PATH
 
 # What selects tests, spreads them, asks the user or writes a file is the first pytest's to do.
-_OPTIONS: dict[str, object] = {
+_OPTION_OVERRIDES: dict[str, object] = {
     "cacheclear": False,
     "deselect": [],
     "dist": "no",
@@ -64,7 +64,7 @@ class Assignment:
         return Path(self.folder, "shared")
 
 
-class Host:
+class HostPlugin:
     def __init__(self, assignment: str) -> None:
         self._assignment = Assignment(**json.loads(assignment))
         self._index = CONTROL_CHANNEL.worker.index if CONTROL_CHANNEL.worker else 0
@@ -75,7 +75,7 @@ class Host:
         config.stash[SHARED_PATH] = self._assignment.shared
         config.args = [self._assignment.path]
         basetemp = Path(self._assignment.folder, f"host-{self._index}")
-        vars(config.option).update(_OPTIONS, basetemp=str(basetemp))
+        vars(config.option).update(_OPTION_OVERRIDES, basetemp=str(basetemp))
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -87,7 +87,7 @@ class Host:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            self._tell(error=report.longreprtext)
+            self._write_event(error=report.longreprtext)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
@@ -95,14 +95,14 @@ class Host:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         hook = self._config.hook.pytest_report_to_serializable
-        self._tell(report=hook(config=self._config, report=report))
+        self._write_event(report=hook(config=self._config, report=report))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             message, category = warning_message.message, warning_message.category.__name__
             line = warning_message.filename, warning_message.lineno
-            self._tell(warning=(str(message), category, *line))
+            self._write_event(warning=(str(message), category, *line))
 
-    def _tell(self, **event: object) -> None:
+    def _write_event(self, **event: object) -> None:
         with self._assignment.events_of(self._index).open("a") as events:
             events.write(json.dumps(event, default=repr) + "\n")

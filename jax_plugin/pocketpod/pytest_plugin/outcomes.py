@@ -10,12 +10,12 @@ from typing import Any
 
 import pytest
 
-from pocketpod.hosts.sharing import named
+from pocketpod.hosts.sharing import format_hosts
 from pocketpod.pytest_plugin.host import Assignment
 
 _PHASES = ("setup", "call", "teardown")
 _WORST_FIRST = ("failed", "skipped", "passed")
-_MOST_OUTPUT_CHARACTERS = 20_000
+_MAX_OUTPUT_CHARACTERS = 20_000
 
 
 def merge(
@@ -41,14 +41,14 @@ def merge(
             errors[host] = event["error"]
     for warning in sorted(warned):
         _warn(item, *warning)
-    reports = [_merged(phases[when], names_hosts) for when in _PHASES if when in phases]
+    reports = [_merge_phase(phases[when], names_hosts) for when in _PHASES if when in phases]
     # A host that fails as expected leaves the others waiting, as any failure does.
     is_explained = any(each.failed or hasattr(each, "wasxfail") for each in reports)
     if not is_explained and (process.returncode != 0 or "teardown" not in phases):
         pytest.fail(_cause(process, errors, has_started=bool(phases)), pytrace=False)
     if names_hosts and process.stderr.strip():
         for report in (each for each in reports if each.failed):
-            report.sections.append(("pocketpod run", process.stderr[-_MOST_OUTPUT_CHARACTERS:]))
+            report.sections.append(("pocketpod run", process.stderr[-_MAX_OUTPUT_CHARACTERS:]))
     return reports
 
 
@@ -59,7 +59,7 @@ def _events(assignment: Assignment) -> Iterator[tuple[int, dict[str, Any]]]:
             yield host, json.loads(line)
 
 
-def _merged(reports: Mapping[int, pytest.TestReport], names_hosts: bool) -> pytest.TestReport:
+def _merge_phase(reports: Mapping[int, pytest.TestReport], names_hosts: bool) -> pytest.TestReport:
     """Of several failures the earliest, since the others may be its effects."""
     first = min(reports, key=lambda h: (_WORST_FIRST.index(reports[h].outcome), reports[h].stop))
     report = reports[first]
@@ -75,7 +75,7 @@ def _merged(reports: Mapping[int, pytest.TestReport], names_hosts: bool) -> pyte
         for host in others:
             if reports[host].longreprtext != report.longreprtext:
                 report.sections.append((f"Failure on host {host}", reports[host].longreprtext))
-        _name_host(report, first, f", and then on {named(others)}" if others else "")
+        _name_host(report, first, f", and then on {format_hosts(others)}" if others else "")
     return report
 
 
@@ -91,7 +91,7 @@ def _name_host(report: pytest.TestReport, host: int, rest: str) -> None:
 def _cause(
     process: subprocess.CompletedProcess[str], errors: Mapping[int, str], *, has_started: bool
 ) -> str:
-    output = process.stderr[-_MOST_OUTPUT_CHARACTERS:].strip()
+    output = process.stderr[-_MAX_OUTPUT_CHARACTERS:].strip()
     if errors:
         return f"Host {min(errors)} could not collect the test:\n{errors[min(errors)]}"
     if process.returncode == pytest.ExitCode.NO_TESTS_COLLECTED and not has_started:
@@ -99,10 +99,10 @@ def _cause(
             "Host 0 has no test with this id. Ids must be the same in every process, so they "
             "cannot be random or depend on JAX's devices."
         )
-    said = [line for line in output.splitlines() if line.startswith("pocketpod: ")]
+    launcher_lines = [line for line in output.splitlines() if line.startswith("pocketpod: ")]
     code = process.returncode
     how = f"died of signal {-code}" if code < 0 else f"exited with code {code}"
-    headline = said[-1] if said else f"host 0 {how} before the test had ended"
+    headline = launcher_lines[-1] if launcher_lines else f"host 0 {how} before the test had ended"
     return f"{headline}\n\n{output}" if output not in ("", headline) else headline
 
 

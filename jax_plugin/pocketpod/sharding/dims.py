@@ -38,8 +38,8 @@ class Dims:
                 f"dims={dims!r} has names for {len(terms)} arguments, and there are {trees}. "
                 'Separate the arguments by commas, as in "i j, j".'
             )
-        if strange := _NAME.sub("", "".join(terms)).strip():
-            raise ValueError(f"dims={dims!r} has {strange[0]!r}, which is not part of a name.")
+        if invalid := _NAME.sub("", "".join(terms)).strip():
+            raise ValueError(f"dims={dims!r} has {invalid[0]!r}, which is not part of a name.")
         self._terms = [term.strip() for term in terms]
 
     def label(self, leaves: Sequence[Leaf]) -> Labels:

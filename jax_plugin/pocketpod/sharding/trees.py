@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from pocketpod.compat import ties
-from pocketpod.sharding import moves
+from pocketpod.sharding import resharding
 from pocketpod.sharding.dims import Dims, Leaf
 
-ties.define_outside_jit(moves.eagerly)
+ties.define_outside_jit(resharding.eagerly)
 
 
 def shard_alike(trees: Sequence[Any], dims: str | Sequence[str] | None) -> tuple[Any, ...]:
@@ -29,7 +29,7 @@ def shard_alike(trees: Sequence[Any], dims: str | Sequence[str] | None) -> tuple
     for pairs in zip(*flattened, strict=True):
         leaves = [_describe(i, *pair) for i, pair in enumerate(pairs)]
         columns.append(([array for _, array in pairs], names.label(leaves)))
-    tied = [ties.tie(moves.on_explicit_axes(*column), column[1]) for column in columns]
+    tied = [ties.tie(resharding.on_explicit_axes(*column), column[1]) for column in columns]
     return tuple(structures[0].unflatten(column[i] for column in tied) for i in range(len(trees)))
 
 

@@ -12,7 +12,7 @@ from typing import Self
 from pocketpod.errors import error
 
 LOOPBACK = "127.0.0.1"
-_FORM = re.compile(
+_PATTERN = re.compile(
     r"(?:tcp://)?(?:\[(?P<ipv6>[^\]\s]+)\]|(?P<host>[^/\s]*?))(?::(?P<port>[0-9]{1,5}))"
     r"(?:/(?P<secret>\w*))?"
 )
@@ -31,7 +31,7 @@ class Address:
             text = text.decode(errors="replace")
         if not isinstance(text, str):
             raise TypeError(f"An address is a string, not a {type(text).__name__}.")
-        found = _FORM.fullmatch(text.strip())
+        found = _PATTERN.fullmatch(text.strip())
         if not found or int(found["port"]) > 65535:
             shown = re.sub(r"(?<=\d)/.+", "/...", text[:100])
             raise ValueError(

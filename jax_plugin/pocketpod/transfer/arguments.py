@@ -9,7 +9,7 @@ from typing import Any
 
 Timeout = float | datetime.timedelta | datetime.datetime | None
 
-_LONGEST_SECONDS = 1e9
+_MAX_SECONDS = 1e9
 
 
 def uuid(value: Any) -> int:
@@ -27,10 +27,10 @@ def seconds(timeout: Any) -> float | None:
     if timeout is None:
         return None
     if isinstance(timeout, datetime.datetime):
-        return min(max(timeout.timestamp() - time.time(), 0), _LONGEST_SECONDS)
+        return min(max(timeout.timestamp() - time.time(), 0), _MAX_SECONDS)
     amount = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
     if not isinstance(amount, numbers.Real) or isinstance(amount, bool):
         raise TypeError(f"A timeout is seconds, a timedelta or a datetime, not {timeout!r}.")
     if math.isnan(amount):
         raise ValueError("The timeout is NaN.")
-    return min(max(float(amount), 0), _LONGEST_SECONDS)
+    return min(max(float(amount), 0), _MAX_SECONDS)

@@ -17,8 +17,8 @@ WAIT_SECONDS = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
-class _Target:
-    kind: trees.Kind
+class _Destination:
+    leaf_type: trees.LeafType
     put_arguments: Any
     redirect: tuple[Any, int, tuple[Any, ...]] | None
     """For an array on the pod; see `_native.Incoming.redirect_uploads`."""
@@ -26,16 +26,16 @@ class _Target:
 
     @property
     def is_uploaded(self) -> bool:
-        return self.kind.sharding is not None and not self.redirect
+        return self.leaf_type.sharding is not None and not self.redirect
 
 
 @dataclasses.dataclass(frozen=True)
 class _Plan:
     tree: _native.Tree
     redirects: list[Any]
-    uploaded: Sequence[tuple[int, _Target]]
+    uploaded: Sequence[tuple[int, _Destination]]
     """The leaves that are not for the pod."""
-    finished: Sequence[tuple[int, Callable[[Any], Any]]]
+    finishers: Sequence[tuple[int, Callable[[Any], Any]]]
 
 
 def pull(
@@ -44,13 +44,13 @@ def pull(
     start: Callable[[_native.Incoming], Callable[[], None]],
 ) -> Any:
     """`start` asks for the arrays, and gives a way to take that back."""
-    _, outline = trees.flatten(structs, _key)
-    plan = _plan(structs, outline)
+    _, signature = trees.flatten(structs, _key)
+    plan = _plan(structs, signature)
     incoming = _native.Incoming(plan.tree, memory)
     # What may fail on this side comes first, or the offer would be used up for nothing.
     with jax.transfer_guard_host_to_device("allow"):
         results = incoming.redirect_uploads(arrays.put, plan.redirects)
-    for leaf, finish in plan.finished:
+    for leaf, finish in plan.finishers:
         results[leaf] = finish(results[leaf])
     cancel = start(incoming)
     try:
@@ -60,36 +60,38 @@ def pull(
     except BaseException:
         cancel()
         raise
-    for leaf, target in plan.uploaded:
-        results[leaf] = _upload(incoming, leaf, target)
-    return outline.structure.unflatten(results)
+    for leaf, destination in plan.uploaded:
+        results[leaf] = _upload(incoming, leaf, destination)
+    return signature.structure.unflatten(results)
 
 
-@trees.per_outline
-def _plan(structs: Any, outline: trees.Outline) -> _Plan:
-    targets = list(trees.each_kind(structs, outline, _target))
-    leaves = list(enumerate(targets[number] for number in outline.numbers))
+@trees.cache_by_signature
+def _plan(structs: Any, signature: trees.TreeSignature) -> _Plan:
+    destinations = list(trees.map_keys(structs, signature, _destination))
+    leaves = list(enumerate(destinations[index] for index in signature.key_indices))
     return _Plan(
-        trees.to_native(structs, outline, [target.kind for target in targets]),
-        redirects=[target.redirect for target in targets],
-        uploaded=[(leaf, target) for leaf, target in leaves if target.is_uploaded],
-        finished=[(leaf, t.finish) for leaf, t in leaves if t.finish and not t.is_uploaded],
+        trees.to_native(
+            structs, signature, [destination.leaf_type for destination in destinations]
+        ),
+        redirects=[destination.redirect for destination in destinations],
+        uploaded=[(leaf, destination) for leaf, destination in leaves if destination.is_uploaded],
+        finishers=[(leaf, d.finish) for leaf, d in leaves if d.finish and not d.is_uploaded],
     )
 
 
 def _key(struct: Any) -> Hashable:
     if type(struct) is not jax.ShapeDtypeStruct:
-        struct = _stand_in(struct)
+        struct = _as_struct(struct)
     sharding = getattr(struct, "sharding", None)
     is_committed = sharding is not None
     if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         sharding = _on_current_mesh(sharding, mesh)
     weak, layout = getattr(struct, "weak_type", False), arrays.layout_of(struct)
-    place = sharding or arrays.default_sharding()
-    return struct.shape, struct.dtype, place, is_committed, weak, layout, arrays.x64()
+    placement = sharding or arrays.default_sharding()
+    return struct.shape, struct.dtype, placement, is_committed, weak, layout, arrays.x64()
 
 
-def _stand_in(struct: Any) -> Any:
+def _as_struct(struct: Any) -> Any:
     if isinstance(struct, int | float | complex):
         aval = jax.typeof(struct)
         return jax.ShapeDtypeStruct((), aval.dtype, weak_type=aval.weak_type)
@@ -106,7 +108,7 @@ def _on_current_mesh(sharding: Any, abstract: jax.sharding.AbstractMesh) -> Any:
     return None if mesh.empty else sharding.update(mesh=mesh)
 
 
-def _target(
+def _destination(
     shape: tuple[int, ...],
     dtype: Any,
     sharding: Any,
@@ -114,28 +116,30 @@ def _target(
     weak: bool,
     layout: Any,
     _x64: bool,
-) -> _Target:
+) -> _Destination:
     dtype = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
-    kind = trees.describe(shape, dtype, sharding)
-    if kind.sharding is None:
-        return _Target(kind, None, None, lambda _: np.zeros(shape, dtype))
-    aval = arrays.aval(kind.shape, kind.dtype, kind.sharding, weak_type=weak)
+    leaf_type = trees.describe(shape, dtype, sharding)
+    if leaf_type.sharding is None:
+        return _Destination(leaf_type, None, None, lambda _: np.zeros(shape, dtype))
+    aval = arrays.aval(leaf_type.shape, leaf_type.dtype, leaf_type.sharding, weak_type=weak)
     put = functools.partial(
-        arrays.put_arguments, aval, kind.sharding, kind.devices, committed=is_committed
+        arrays.put_arguments, aval, leaf_type.sharding, leaf_type.devices, committed=is_committed
     )
     redirect = None
-    if kind.is_on_pod:
-        markers, pieces = arrays.markers(kind.tile_shape, kind.dtype, kind.slots)
-        redirect = markers, len(pieces), put(pieces)
-    return _Target(kind, put, redirect, arrays.finisher(dtype, sharding, layout))
+    if leaf_type.is_on_pod:
+        markers, shards = arrays.markers(leaf_type.tile_shape, leaf_type.dtype, leaf_type.slots)
+        redirect = markers, len(shards), put(shards)
+    return _Destination(leaf_type, put, redirect, arrays.finisher(dtype, sharding, layout))
 
 
-def _upload(incoming: _native.Incoming, leaf: int, target: _Target) -> Any:
-    kind = target.kind
+def _upload(incoming: _native.Incoming, leaf: int, destination: _Destination) -> Any:
+    leaf_type = destination.leaf_type
     tiles = {
-        slot: np.ndarray(kind.tile_shape, kind.dtype, memoryview(incoming.tile(leaf, slot)))
-        for slot in set(kind.slots)
+        slot: np.ndarray(
+            leaf_type.tile_shape, leaf_type.dtype, memoryview(incoming.tile(leaf, slot))
+        )
+        for slot in set(leaf_type.slots)
     }
     with jax.transfer_guard_host_to_device("allow"):
-        array = arrays.put(*target.put_arguments([tiles[slot] for slot in kind.slots]))
-    return target.finish(array) if target.finish else array
+        array = arrays.put(*destination.put_arguments([tiles[slot] for slot in leaf_type.slots]))
+    return destination.finish(array) if destination.finish else array

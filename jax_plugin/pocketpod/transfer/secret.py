@@ -13,7 +13,7 @@ VARIABLE = "POCKETPOD_TRANSFER_SECRET"
 _RANDOM = re.compile(rb"random_[0-9a-f]{32}")
 
 
-def draw() -> str:
+def generate() -> str:
     """Returns a new random secret."""
     return f"random_{secrets.token_hex(16)}"
 

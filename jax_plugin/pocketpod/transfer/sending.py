@@ -17,25 +17,27 @@ from pocketpod.transfer import trees
 class _Plan:
     tree: _native.Tree
     has_keys: bool
-    copied: Sequence[tuple[int, trees.Kind]]
+    copied: Sequence[tuple[int, trees.LeafType]]
     """The leaves that are not on the pod. The others are shared with the offer."""
 
 
 def offer(tree: Any, publish: Callable[[_native.Outgoing], None]) -> None:
-    values, outline = trees.flatten(tree, _key)
-    plan = _plan(tree, outline)
+    values, signature = trees.flatten(tree, _key)
+    plan = _plan(tree, signature)
     if plan.has_keys:
         values = [*map(arrays.physical_array, values)]
     outgoing = _native.Outgoing(plan.tree, trees.ALLOCATOR)
     outgoing.share(values, xla.is_ready)
     unready = []
-    for leaf, kind in plan.copied:
-        if kind.sharding is None:
-            value = np.empty(kind.shape, kind.dtype) if 0 in kind.shape else values[leaf]
-            outgoing.copy(leaf, 0, np.asarray(value, kind.dtype))
+    for leaf, leaf_type in plan.copied:
+        if leaf_type.sharding is None:
+            value = (
+                np.empty(leaf_type.shape, leaf_type.dtype) if 0 in leaf_type.shape else values[leaf]
+            )
+            outgoing.copy(leaf, 0, np.asarray(value, leaf_type.dtype))
             continue
         shards = {shard.device: shard.data for shard in values[leaf].addressable_shards}
-        for slot, device in dict(zip(kind.slots, kind.devices, strict=True)).items():
+        for slot, device in dict(zip(leaf_type.slots, leaf_type.devices, strict=True)).items():
             if shards[device].is_ready():
                 _copy(outgoing, leaf, slot, shards[device])
             else:  # The user may donate the array before we get to read it, but not this copy.
@@ -45,14 +47,17 @@ def offer(tree: Any, publish: Callable[[_native.Outgoing], None]) -> None:
         threading.Thread(target=_copy_when_ready, args=(outgoing, unready)).start()
 
 
-@trees.per_outline
-def _plan(tree: Any, outline: trees.Outline) -> _Plan:
-    kinds = list(trees.each_kind(tree, outline, trees.describe))
-    leaves = enumerate(kinds[number] for number in outline.numbers)
+@trees.cache_by_signature
+def _plan(tree: Any, signature: trees.TreeSignature) -> _Plan:
+    leaf_types = list(trees.map_keys(tree, signature, trees.describe))
+    leaves = enumerate(leaf_types[index] for index in signature.key_indices)
     return _Plan(
-        trees.to_native(tree, outline, kinds),
-        has_keys=any(kind.dtype != key[1] for kind, key in zip(kinds, outline.keys, strict=True)),
-        copied=[(leaf, kind) for leaf, kind in leaves if not kind.is_on_pod],
+        trees.to_native(tree, signature, leaf_types),
+        has_keys=any(
+            leaf_type.dtype != key[1]
+            for leaf_type, key in zip(leaf_types, signature.keys, strict=True)
+        ),
+        copied=[(leaf, leaf_type) for leaf, leaf_type in leaves if not leaf_type.is_on_pod],
     )
 
 

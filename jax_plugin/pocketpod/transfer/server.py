@@ -54,15 +54,15 @@ def start_transfer_server(
         raise TypeError(
             f"The first argument is a client such as jax.devices()[0].client, not {client!r}."
         )
-    way = str(transport).strip().lower()
-    if way not in ("auto", "tcp"):
+    choice = str(transport).strip().lower()
+    if choice not in ("auto", "tcp"):
         raise ValueError(f'transport is "auto" or "tcp", not {transport!r}.')
     if max_num_parallel_copies < 1 or transfer_size < 1:
         raise ValueError("max_num_parallel_copies and transfer_size must be positive.")
     if secret is None:
         secret = secrets.from_environment()
     settings = _Settings(
-        local=way == "auto",
+        local=choice == "auto",
         streams=min(max_num_parallel_copies, max(2, len(os.sched_getaffinity(0)))),
         chunk_bytes=min(max(transfer_size, _CHUNK_BYTES.start), _CHUNK_BYTES.stop),
     )
@@ -77,7 +77,7 @@ class _Settings:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Target:
+class _Endpoint:
     name: str
     hosts: tuple[str, ...]
     port: int
@@ -88,9 +88,9 @@ class TransferServer:
     """Made by `start_transfer_server`. It closes at the end of a `with`, or when it is dropped."""
 
     def __init__(self, address: Address, secret: str | bytes | None, settings: _Settings) -> None:
-        carried = address.secret or (secrets.draw() if secret is None else "")
+        in_address = address.secret or (secrets.generate() if secret is None else "")
         self._secrets = weakref.WeakValueDictionary[bytes, _native.Secret]()
-        self._secret = self._shared_secret(carried or secret or "")
+        self._secret = self._shared_secret(in_address or secret or "")
         host = address.resolve()[0]
         try:
             self._server = _native.Server(host, address.port, self._secret, settings.local)
@@ -99,15 +99,15 @@ class TransferServer:
                 raise
             reason = str(cause).rpartition(": ")[2]
             raise error("UNAVAILABLE", f"Cannot listen on {address}: {reason}") from None
-        self._address = Address(addresses.reachable_host(host), self._server.port, carried)
+        self._address = Address(addresses.reachable_host(host), self._server.port, in_address)
         self._settings = settings
         self._memory = _native.BlockRecycler(trees.ALLOCATOR)
         self._pid = os.getpid()
         self._lock = threading.RLock()  # A signal handler may close the server in mid-pull.
-        self._peers: dict[_Target, _native.Peer] = {}
+        self._peers: dict[_Endpoint, _native.Peer] = {}
         self._is_closed = False
         _open_servers.add(self)
-        weakref.finalize(self, _keep_busy, self._peers, self._pid).atexit = False
+        weakref.finalize(self, _keep_busy_peers, self._peers, self._pid).atexit = False
 
     def address(self) -> str:
         """What another process passes to `connect`. Unless you gave a secret, it carries one."""
@@ -148,9 +148,9 @@ class TransferServer:
         self._check_open()
         parsed = Address.parse(address)
         given = parsed.secret or secret
-        shown = self._secret if given is None else self._shared_secret(given)
+        peer_secret = self._secret if given is None else self._shared_secret(given)
         return TransferConnection(
-            self, _Target(str(parsed), (*parsed.resolve(),), parsed.port, shown)
+            self, _Endpoint(str(parsed), (*parsed.resolve(),), parsed.port, peer_secret)
         )
 
     def close(self) -> None:
@@ -185,15 +185,15 @@ class TransferServer:
         """Returns one object for equal secrets, so that their users share peers and keys."""
         return self._secrets.setdefault(secrets.normalize(secret), secrets.to_native(secret))
 
-    def _peer(self, target: _Target) -> _native.Peer:
+    def _peer(self, endpoint: _Endpoint) -> _native.Peer:
         """Needs the lock. All connections to one server share a peer."""
-        peer = self._peers.get(target)
+        peer = self._peers.get(endpoint)
         if peer is None:
             for other, known in list(self._peers.items()):
                 if known.is_idle and not known.link:
                     self._peers.pop(other, None)
-            arguments = (*vars(target).values(), *dataclasses.astuple(self._settings))
-            peer = self._peers[target] = _native.Peer(*arguments)
+            arguments = (*vars(endpoint).values(), *dataclasses.astuple(self._settings))
+            peer = self._peers[endpoint] = _native.Peer(*arguments)
         self._check_open()
         return peer
 
@@ -201,9 +201,9 @@ class TransferServer:
 class TransferConnection:
     """Made by `TransferServer.connect`. Any number of threads may pull through it at once."""
 
-    def __init__(self, server: TransferServer, target: _Target) -> None:
+    def __init__(self, server: TransferServer, endpoint: _Endpoint) -> None:
         self._server = server
-        self._target = target
+        self._endpoint = endpoint
 
     def pull(self, uuid: int, xs: Any, timeout: Timeout = None) -> Any:
         """Fetches the offer `uuid`, which need not have been made yet.
@@ -219,7 +219,7 @@ class TransferConnection:
 
         def start(incoming: _native.Incoming) -> Callable[[], None]:
             with server._lock:
-                peer = server._peer(self._target)
+                peer = server._peer(self._endpoint)
                 return functools.partial(peer.cancel, peer.pull(number, incoming, seconds))
 
         return receiving.pull(xs, server._memory, start)
@@ -227,18 +227,18 @@ class TransferConnection:
     @property
     def transport(self) -> str | None:
         """The way in use, "local" or "tcp". None while there is no connection."""
-        peer = self._server._peers.get(self._target)
+        peer = self._server._peers.get(self._endpoint)
         return peer.link if peer else None
 
     def __repr__(self) -> str:
-        return f"<TransferConnection to {self._target.name}>"
+        return f"<TransferConnection to {self._endpoint.name}>"
 
 
 _open_servers: weakref.WeakSet[TransferServer] = weakref.WeakSet()
 _busy_peers: set[_native.Peer] = set()
 
 
-def _keep_busy(peers: dict[_Target, _native.Peer], pid: int) -> None:
+def _keep_busy_peers(peers: dict[_Endpoint, _native.Peer], pid: int) -> None:
     """A pull goes on when its server is dropped."""
     if os.getpid() != pid:
         return

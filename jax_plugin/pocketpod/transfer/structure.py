@@ -19,10 +19,10 @@ def containers(tree: Any, structure: Any) -> str:
     inner = ", ".join(map(containers, (child for _, child in pairs), structure.children()))
     # Where a node does not name its children, only its static data tells which is which.
     is_nameless = any(isinstance(path[0], jax.tree_util.FlattenedIndexKey) for path, _ in pairs)
-    return f"{node[0].__name__}{_plain(node[1]) if is_nameless else ''}({inner})"
+    return f"{node[0].__name__}{_format_static(node[1]) if is_nameless else ''}({inner})"
 
 
-def _plain(static: Any) -> str:
+def _format_static(static: Any) -> str:
     """Leaves out objects such as functions, which differ between processes."""
     if static is None or isinstance(static, str | bytes | int):
         return f"<{static!r}>"
@@ -30,5 +30,5 @@ def _plain(static: Any) -> str:
         static = list(static.items())
     if not isinstance(static, tuple | list | Set):
         return "<?>"
-    items = [*map(_plain, static)]
+    items = [*map(_format_static, static)]
     return f"<{''.join(sorted(items) if isinstance(static, set | frozenset) else items)}>"

@@ -14,11 +14,11 @@ from pocketpod.transfer.structure import containers, paths
 
 ALLOCATOR = _native.Allocator()
 
-Made = TypeVar("Made")
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Kind:
+class LeafType:
     """What leaves of one shape, dtype and sharding have in common. A key counts as its data."""
 
     spec: _native.LeafSpec
@@ -33,7 +33,9 @@ class Kind:
     is_on_pod: bool
 
 
-def describe(shape: tuple[int, ...], dtype: Any, sharding: jax.sharding.Sharding | None) -> Kind:
+def describe(
+    shape: tuple[int, ...], dtype: Any, sharding: jax.sharding.Sharding | None
+) -> LeafType:
     """Without a sharding, it is a NumPy array."""
     name = str(dtype)
     if dtype == jax.dtypes.float0:  # The gradient of an integer has no values, and no device.
@@ -50,18 +52,18 @@ def describe(shape: tuple[int, ...], dtype: Any, sharding: jax.sharding.Sharding
     if sharding is not None:
         tile_shape = sharding.shard_shape(shape)
         boxes = sharding.addressable_devices_indices_map(shape)
-        tiles = {device: _tile(box, shape, tile_shape) for device, box in boxes.items()}
+        tiles = {device: _tile_index(box, shape, tile_shape) for device, box in boxes.items()}
     slot_of_tile = {tile: slot for slot, tile in enumerate(sorted(set(tiles.values())))}
     devices: list[Any] = [] if sharding is None else list(tiles)
     slots = [slot_of_tile[tiles[device]] for device in devices]
     is_on_pod = bool(devices) and registry.is_ours(devices[0].client)
-    holders = dict(zip(slots, devices, strict=True)) if is_on_pod else {}
-    slot_of_device = {device.id: slot for slot, device in holders.items()}
+    device_of_slot = dict(zip(slots, devices, strict=True)) if is_on_pod else {}
+    slot_of_device = {device.id: slot for slot, device in device_of_slot.items()}
     spec = _native.LeafSpec(name, element_type, shape, tile_shape, [*slot_of_tile], slot_of_device)
-    return Kind(spec, dtype, shape, tile_shape, sharding, devices, slots, is_on_pod)
+    return LeafType(spec, dtype, shape, tile_shape, sharding, devices, slots, is_on_pod)
 
 
-def _tile(box: Any, shape: Sequence[int], tile_shape: Sequence[int]) -> int:
+def _tile_index(box: Any, shape: Sequence[int], tile_shape: Sequence[int]) -> int:
     tile = 0
     for part, whole, length in zip(box, shape, tile_shape, strict=True):
         if length:
@@ -69,61 +71,68 @@ def _tile(box: Any, shape: Sequence[int], tile_shape: Sequence[int]) -> int:
     return tile
 
 
-class Outline(NamedTuple):
+class TreeSignature(NamedTuple):
     """All of a tree but its values. Leaves of one kind have the same key, and the same number."""
 
     structure: Any
     keys: tuple[Any, ...]
-    numbers: tuple[int, ...]
+    key_indices: tuple[int, ...]
 
 
-def flatten(tree: Any, key_of: Callable[[Any], Hashable]) -> tuple[list[Any], Outline]:
+def flatten(tree: Any, key_of: Callable[[Any], Hashable]) -> tuple[list[Any], TreeSignature]:
     leaves, structure = jax.tree_util.default_registry.flatten(tree)
     known: dict[Hashable, int] = {}
-    numbers: list[int] = []
+    key_indices: list[int] = []
     try:
         for leaf in leaves:
-            numbers.append(known.setdefault(key_of(leaf), len(known)))
+            key_indices.append(known.setdefault(key_of(leaf), len(known)))
     except (TypeError, ValueError, OverflowError) as cause:
-        raise _blame(tree, len(numbers), cause) from None
-    return leaves, Outline(structure, tuple(known), tuple(numbers))
+        raise _leaf_error(tree, len(key_indices), cause) from None
+    return leaves, TreeSignature(structure, tuple(known), tuple(key_indices))
 
 
-def each_kind(tree: Any, outline: Outline, make: Callable[..., Made]) -> Iterator[Made]:
-    for number, key in enumerate(outline.keys):
+def map_keys(tree: Any, signature: TreeSignature, make: Callable[..., T]) -> Iterator[T]:
+    for index, key in enumerate(signature.keys):
         try:
             yield make(*key)
         except (TypeError, ValueError, NotImplementedError) as cause:
-            raise _blame(tree, outline.numbers.index(number), cause) from None
+            raise _leaf_error(tree, signature.key_indices.index(index), cause) from None
 
 
-def to_native(tree: Any, outline: Outline, kinds: Sequence[Kind]) -> _native.Tree:
+def to_native(tree: Any, signature: TreeSignature, leaf_types: Sequence[LeafType]) -> _native.Tree:
     names = "".join(path.replace("\0", "\\0") + "\0" for path in paths(tree))
-    texts = (names, containers(tree, outline.structure))
-    first, second = (text.encode(errors="backslashreplace") for text in texts)
-    return _native.Tree(first, second, [kind.spec for kind in kinds], outline.numbers)
+    texts = (names, containers(tree, signature.structure))
+    names_bytes, containers_bytes = (text.encode(errors="backslashreplace") for text in texts)
+    return _native.Tree(
+        names_bytes,
+        containers_bytes,
+        [leaf_type.spec for leaf_type in leaf_types],
+        signature.key_indices,
+    )
 
 
-def per_outline(plan: Callable[[Any, Outline], Made]) -> Callable[[Any, Outline], Made]:
+def cache_by_signature(
+    plan: Callable[[Any, TreeSignature], T],
+) -> Callable[[Any, TreeSignature], T]:
     """Caches `plan(tree, outline)` by the outline alone, so that no leaf is kept alive."""
 
     @functools.lru_cache(maxsize=64)
-    def place_for(_outline: Outline) -> list[Made]:
+    def cell_for(_signature: TreeSignature) -> list[T]:
         return []
 
-    def cached(tree: Any, outline: Outline) -> Made:
+    def cached(tree: Any, signature: TreeSignature) -> T:
         try:
-            place = place_for(outline)
+            cell = cell_for(signature)
         except ValueError:  # Static data of a node, such as an array, cannot be compared.
-            place = []
-        if not place:
-            place.append(plan(tree, outline))
-        return place[0]
+            cell = []
+        if not cell:
+            cell.append(plan(tree, signature))
+        return cell[0]
 
     return cached
 
 
-def _blame(tree: Any, leaf: int, cause: Exception) -> Exception:
+def _leaf_error(tree: Any, leaf: int, cause: Exception) -> Exception:
     name = paths(tree)[leaf]
-    kind = TypeError if isinstance(cause, TypeError) else ValueError
-    return kind(f"Cannot transfer {f'the leaf {name}' if name else 'the array'}: {cause}")
+    error_type = TypeError if isinstance(cause, TypeError) else ValueError
+    return error_type(f"Cannot transfer {f'the leaf {name}' if name else 'the array'}: {cause}")

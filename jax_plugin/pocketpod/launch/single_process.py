@@ -38,14 +38,14 @@ def run(
     Only a parent can sum up a process however it ends. If nothing is asked of one, there is none.
     """
 
-    def become_python(parts: str | None = None) -> NoReturn:
+    def exec_python(parts: str | None = None) -> NoReturn:
         variables = dataclasses.replace(request, parts=parts, pid=os.getpid()).as_variables()
         os.execve(sys.executable, [sys.executable, *program], {**environment, **variables})
 
     if request.is_quiet and not request.fail_on and not settings.report:
-        become_python()
+        exec_python()
     with tempfile.TemporaryDirectory(prefix="pocketpod-") as parts:
-        code = supervisor.run(lambda: become_python(parts), program, Path(parts))
+        code = supervisor.run(lambda: exec_python(parts), program, Path(parts))
         report, folder = files.merge_parts(Path(parts), document.empty(settings, request.command))
     if code < 0:
         report["error"] = report["error"] or f"died of signal {-code} ({signal.strsignal(-code)})"
@@ -53,10 +53,10 @@ def run(
         report |= {"outcome": "failed", "error": report["error"] or f"exited with code {code}"}
     else:
         report |= {"outcome": "finished", "error": None}
-    verdict = ending.conclude(report, folder or settings.report, request, _say)
-    process_tree.exit_as(code or verdict)
+    findings_code = ending.conclude(report, folder or settings.report, request, _log)
+    process_tree.exit_as(code or findings_code)
 
 
-def _say(text: str) -> None:
+def _log(text: str) -> None:
     with contextlib.suppress(OSError):  # Standard error may be closed, or a pipe without a reader.
-        output.say(printable(text))
+        output.log(printable(text))

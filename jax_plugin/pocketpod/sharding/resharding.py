@@ -12,13 +12,13 @@ from pocketpod.compat.ties import Labels
 def on_explicit_axes(arrays: Sequence[Any], labels: Labels) -> list[Any]:
     """Gives each dimension the explicit axes of the first that has its label."""
     shardings = [jax.typeof(array).sharding for array in arrays]
-    cut = [i for i, sharding in enumerate(shardings) if any(sharding.spec.partitions)]
-    if not cut:
+    sharded = [i for i, sharding in enumerate(shardings) if any(sharding.spec.partitions)]
+    if not sharded:
         return list(arrays)
     # With its devices if possible, since outside `jax.set_mesh` nothing else tells them.
-    is_traced = isinstance(arrays[cut[0]], jax.core.Tracer)
-    mesh = shardings[cut[0]].mesh if is_traced else arrays[cut[0]].sharding.mesh
-    specs = _agree([sharding.spec for sharding in shardings], labels, {})
+    is_traced = isinstance(arrays[sharded[0]], jax.core.Tracer)
+    mesh = shardings[sharded[0]].mesh if is_traced else arrays[sharded[0]].sharding.mesh
+    specs = _unify_specs([sharding.spec for sharding in shardings], labels, {})
     return [
         array
         if spec == sharding.spec and not sharding.mesh.empty
@@ -30,8 +30,11 @@ def on_explicit_axes(arrays: Sequence[Any], labels: Labels) -> list[Any]:
 def eagerly(arrays: Sequence[Any], labels: Labels) -> list[Any] | None:
     """Puts them on the mesh of the first that is sharded. None if that has no named sharding."""
     shardings: list[Any] = [getattr(array, "sharding", None) for array in arrays]
-    spread = [sharding for sharding in shardings if sharding and sharding.num_devices > 1]
-    leader = next((s for s in spread if not s.is_fully_replicated), spread[0] if spread else None)
+    multi_device = [sharding for sharding in shardings if sharding and sharding.num_devices > 1]
+    leader = next(
+        (s for s in multi_device if not s.is_fully_replicated),
+        multi_device[0] if multi_device else None,
+    )
     if not isinstance(leader, NamedSharding):
         return None
     specs = [
@@ -42,24 +45,26 @@ def eagerly(arrays: Sequence[Any], labels: Labels) -> list[Any] | None:
     decided: dict[int, Any] = {}
     for spec, own in zip(specs, labels, strict=True):
         if any(spec.partitions):
-            decided = _axes(spec, own) | decided
+            decided = _axes_by_label(spec, own) | decided
     kinds = [getattr(sharding, "memory_kind", None) for sharding in shardings]
     return [
         jax.device_put(array, NamedSharding(leader.mesh, spec, memory_kind=kind))
-        for array, spec, kind in zip(arrays, _agree(specs, labels, decided), kinds, strict=True)
+        for array, spec, kind in zip(
+            arrays, _unify_specs(specs, labels, decided), kinds, strict=True
+        )
     ]
 
 
-def _axes(spec: Any, labels: Sequence[int]) -> dict[int, Any]:
+def _axes_by_label(spec: Any, labels: Sequence[int]) -> dict[int, Any]:
     return dict.fromkeys(labels) | dict(zip(labels, spec.partitions, strict=False))
 
 
-def _agree(specs: Sequence[Any], labels: Labels, decided: dict[int, Any]) -> list[Any]:
+def _unify_specs(specs: Sequence[Any], labels: Labels, decided: dict[int, Any]) -> list[Any]:
     """A label that is not `decided` yet follows the first array that has it."""
     agreed = []
     ranks: dict[int, int] = {}
     for spec, own in zip(specs, labels, strict=True):
-        axes = _axes(spec, own)
+        axes = _axes_by_label(spec, own)
         for label in own:
             decided.setdefault(label, axes[label])
             ranks.setdefault(label, len(ranks))
@@ -71,7 +76,7 @@ def _agree(specs: Sequence[Any], labels: Labels, decided: dict[int, Any]) -> lis
             axes[label] = tuple(name for name in names if name not in taken) or None
             taken.update(names)
         partitions = tuple(axes.values())
-        is_same = PartitionSpec(*partitions) == PartitionSpec(*_axes(spec, own).values())
+        is_same = PartitionSpec(*partitions) == PartitionSpec(*_axes_by_label(spec, own).values())
         changes = {"unreduced": spec.unreduced - taken, "reduced": spec.reduced - taken}
         agreed.append(spec if is_same else spec.update(partitions=partitions, **changes))
     return agreed

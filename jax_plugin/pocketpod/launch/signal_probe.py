@@ -7,12 +7,12 @@ import os
 import signal
 
 # A sender that signals processes one by one may not have reached this one yet.
-_PATIENCE_SECONDS = 0.05
+_TIMEOUT_SECONDS = 0.05
 
 
 def main() -> None:
     while asked := os.read(0, 1):
-        os.write(1, b"1" if signal.sigtimedwait(asked, _PATIENCE_SECONDS) else b"0")
+        os.write(1, b"1" if signal.sigtimedwait(asked, _TIMEOUT_SECONDS) else b"0")
     # The parent has been killed, and has left its temporary folder behind.
     import shutil
 

@@ -14,10 +14,10 @@ from pocketpod import config
 from pocketpod.compat.coordination import Coordination
 from pocketpod.hosts import sharing
 
-_LONGEST_PAUSE_SECONDS = 0.1
+_MAX_POLL_SECONDS = 0.1
 
 
-class Exchange:
+class StoreAllGather:
     """Rounds in which each host gives a value, and gets everyone's."""
 
     def __init__(self, store: Coordination, on_wait: Callable[[list[int], float], None]) -> None:
@@ -36,11 +36,11 @@ class Exchange:
                 return [json.loads(given[f"{folder}/{host}"]) for host in hosts]
             waited = time.monotonic() - start
             self._on_wait(missing, waited)
-            time.sleep(min(0.002 + waited / 4, _LONGEST_PAUSE_SECONDS))
+            time.sleep(min(0.002 + waited / 4, _MAX_POLL_SECONDS))
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class HostInfo:
     """One host's word on itself."""
 
     pod: str
@@ -54,23 +54,25 @@ class Entry:
     """Where its secret comes from, and never the secret itself: others can read the store."""
 
 
-def check_agreement(entries: Sequence[Entry]) -> None:
+def check_agreement(infos: Sequence[HostInfo]) -> None:
     for field, what, advice in (
         ("software", "versions", "Install the same on each."),
         ("pod", "topology", "Give each the same POCKETPOD_TOPOLOGY and POCKETPOD_SLICES."),
         ("mode", "mode", "Give each the same POCKETPOD_MODE."),
         ("secret", "secret", "Set POCKETPOD_TRANSFER_SECRET for all of them, or for none."),
     ):
-        check_same([getattr(entry, field) for entry in entries], what, advice)
+        check_same([getattr(info, field) for info in infos], what, advice)
 
 
 def check_same(values: Sequence[str], what: str, advice: str) -> None:
     """Raises a SettingError that lists each host's value, unless all are equal."""
-    camps = collections.defaultdict(list)
+    hosts_by_value = collections.defaultdict(list)
     for host, value in enumerate(values):
-        camps[value].append(host)
-    if len(camps) > 1:
-        claims = "; ".join(f"{value} on {sharing.named(camps[value])}" for value in camps)
+        hosts_by_value[value].append(host)
+    if len(hosts_by_value) > 1:
+        claims = "; ".join(
+            f"{value} on {sharing.format_hosts(hosts_by_value[value])}" for value in hosts_by_value
+        )
         raise config.SettingError(f"The hosts disagree on the {what}: {claims}. {advice}")
 
 
@@ -92,10 +94,12 @@ def route_to(coordinator: str) -> tuple[str, str]:
     raise RuntimeError(f"There is no route to the coordinator at {coordinator}: {cause}")
 
 
-def ip_of(host: int, entries: Sequence[Entry]) -> str:
+def ip_of(host: int, infos: Sequence[HostInfo]) -> str:
     """One that the others can reach. On the coordinator's machine, that is the one they used."""
-    own = entries[host].ip
+    own = infos[host].ip
     if not ipaddress.ip_address(own).is_loopback:
         return own
-    afar = (e.coordinator_ip for e in entries if not ipaddress.ip_address(e.ip).is_loopback)
-    return next(afar, own)
+    seen_by_remote_hosts = (
+        e.coordinator_ip for e in infos if not ipaddress.ip_address(e.ip).is_loopback
+    )
+    return next(seen_by_remote_hosts, own)
