@@ -34,7 +34,7 @@ def make(*names):
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    """Gives a function that starts the dry run, in a folder with a checkpoint."""
+    """Provides a function that starts the dry run, in a folder with a checkpoint."""
     monkeypatch.chdir(tmp_path)
     make(OLD)
     os.symlink("step_1", "run/latest")

@@ -1,4 +1,4 @@
-"""A job that cannot go on ends, and says why. benchmarks/hosts.py has how soon."""
+"""A job that cannot go on ends, and says why. benchmarks/hosts.py measures how soon."""
 
 import re
 
@@ -100,7 +100,7 @@ def test_a_host_that_has_exited_is_not_waited_for(tmp_path, wait, what):
     assert f"Host 0 has exited, and host 1 is waiting for it in {what}" in result.stderr
 
 
-def test_nor_is_one_that_exits_before_it_joins(tmp_path):
+def test_a_host_that_exits_before_it_joins_is_not_waited_for(tmp_path):
     code = """
         import sys
         from pocketpod.hosts.control_channel import CONTROL_CHANNEL

@@ -1,4 +1,4 @@
-"""`pocketpod run --hosts` as a starter of processes. Few of these scripts need JAX."""
+"""How `pocketpod run --hosts` starts and ends processes. Few of these scripts need JAX."""
 
 import os
 import signal

@@ -19,7 +19,7 @@ RESULTS = ["0 2016.0 []", "1 2016.0 [262143]"]
 
 
 def by_hand(folder, code, second=None):
-    """The results of two hosts on loopback, the second of which has those variables."""
+    """Runs two hosts on loopback and returns their results. `second` has host 1's own variables."""
     script, address = jobs.script(folder, code, BY_HAND + jobs.PRELUDE), loopback()
     variables = POD | {"JAX_COORDINATOR_BIND_ADDRESS": address}
     hosts = [
@@ -38,7 +38,7 @@ def loopback():
 
 
 def find_mpirun():
-    """Bazel names a file that has the place of Open MPI in it."""
+    """Returns the path of mpirun. Under Bazel, a file holds Open MPI's prefix."""
     if prefix := os.environ.get("OPEN_MPI_PREFIX_FILE"):
         return Path(Path(prefix).read_text(), "bin/mpirun")
     return shutil.which("mpirun") or pytest.skip("Open MPI is not installed.")

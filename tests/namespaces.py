@@ -14,7 +14,7 @@ def ip(command):
 
 @pytest.fixture
 def two_namespaces():
-    """Two machines, joined by a cable and by nothing else."""
+    """Yields a Python command for each of two namespaces, which only a veth pair connects."""
     names = [f"pocketpod-{os.getpid()}-{i}" for i in (1, 2)]
     try:
         commands = [f"netns add {name}" for name in names]

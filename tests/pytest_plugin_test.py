@@ -88,7 +88,7 @@ def test_keyword(resource): ...
 
 
 def run_suite(folder, files, *arguments):
-    """The output, and each test's outcome and text."""
+    """Runs a suite, and returns its output and each test's outcome and text."""
     for name, code in files.items():
         (folder / name).write_text(textwrap.dedent(code))
     options = ["--strict-markers", "--junitxml=results.xml", f"--rootdir={folder}", *arguments]

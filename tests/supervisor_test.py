@@ -1,4 +1,4 @@
-"""To its user, `pocketpod run` is the script's own process, although it is that one's parent."""
+"""`pocketpod run` behaves as if it were the script's process, although it is the parent."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ import pytest
 
 from tests import jobs, support
 
-# It prints each signal that it gets. SIGRTMAX ends it, and so shows that no more are on their way.
+# This script prints each signal that it gets. SIGRTMAX ends it, and shows that no more are pending.
 LISTENER = """
     import os, signal, sys
     heard = [signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMIN]
@@ -50,7 +50,7 @@ def test_a_signal_arrives_once_whether_it_is_for_the_process_or_its_group(tmp_pa
 
 
 @pytest.mark.parametrize("pattern", [b"job.py", b"pocketpod", b"python"])
-def test_so_does_one_that_is_sent_by_name_as_with_pkill(tmp_path, pattern):
+def test_a_signal_arrives_once_when_it_is_sent_by_name_as_with_pkill(tmp_path, pattern):
     with running(tmp_path) as launcher:
         launcher.stdout.readline()
         children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()

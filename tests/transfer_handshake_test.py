@@ -38,7 +38,7 @@ def secret_of(server):
 
 @contextlib.contextmanager
 def pull_from_reference(server, secret, local_socket=0):
-    """Gives the connection, its pending array, and the reference's end once the Pull has come."""
+    """Yields the connection, its pending array, and the reference's end once the Pull has come."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         connection = server.connect(f"127.0.0.1:{listener.getsockname()[1]}", secret=secret)
         pulled = connection.pull(5, FEW, timeout=60)
@@ -110,7 +110,7 @@ def test_an_answer_without_tags_fails_the_pull(server):
 
 
 def as_another_user(unix_socket, call):
-    """Makes that call on the socket in a process of another user, whose socket it then is."""
+    """Makes `call` on the socket as another user, so that it has that user's credentials."""
     if os.geteuid() != 0:
         pytest.skip("Only root can act as another user.")
     code = (

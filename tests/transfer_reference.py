@@ -41,7 +41,7 @@ def string(text):
 
 
 def pull_of_bytes(uuid, size):
-    """The body of a Pull, with the id 1, of one bare array of uint8."""
+    """Returns the body of a Pull, with the id 1, for one bare array of uint8."""
     one_number = struct.Struct("<Iq").pack
     spec = string(b"uint8") + struct.pack("<q", 1) + one_number(1, size) * 2 + one_number(1, 0)
     manifest = string(b"\0") + string(b"*") + struct.pack("<I", 1) + spec + struct.pack("<II", 1, 0)

@@ -37,7 +37,7 @@ def send(server, tree, structs):
 
 
 def held(x, release):
-    """A copy of `x` that is not ready until `release` is set."""
+    """Returns a copy of `x` that is not ready until `release` is set."""
 
     def wait(x):
         assert release.wait(60)

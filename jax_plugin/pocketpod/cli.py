@@ -14,7 +14,7 @@ from pocketpod.launch import options, single_process
 from pocketpod.report import document, files
 from pocketpod.report.request import FINDINGS_EXIT_CODE, Request
 
-# Of the command, for the report. It goes there through a variable, whose size is limited.
+# The report's copy of the command is truncated, because it travels in an environment variable.
 _MAX_WORDS, _MAX_WORD_LENGTH = 64, 160
 
 
@@ -111,7 +111,7 @@ def _request(
 
 
 def _clear_report(folder: Path, report: document.Document) -> None:
-    """An earlier run's must not pass for that of a script which ends before it gets to JAX."""
+    """Writes an empty report, or a script that ends before it uses JAX would leave an old one."""
     try:
         files.write(report, folder)
     except OSError as error:
@@ -123,7 +123,7 @@ def _show_topology(arguments: argparse.Namespace) -> None:
 
     from pocketpod.report import topology as report
 
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Ends quietly under `| head`.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The command ends quietly under `| head`.
     data: object
     if arguments.name:
         slices = config.parse("slices", arguments.slices, label="--slices")

@@ -131,7 +131,7 @@ SECOND_HAS_RUN = threading.Event()
 
 
 def note(event):
-    """Is pickled by its name, so it reaches the globals of this very module."""
+    """Records an event. This function is pickled by name, so it sees this module's globals."""
     EVENTS.append(event)
 
 

@@ -1,4 +1,4 @@
-"""On four slices of v5e:2x2, as four processes."""
+"""Programs that span hosts. hosts_test.py runs them as four processes on four v5e:2x2 slices."""
 
 import concurrent.futures
 import threading

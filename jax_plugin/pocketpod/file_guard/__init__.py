@@ -15,7 +15,7 @@ from pocketpod.file_guard.policy import lifted
 __all__ = ["follow", "inherit", "lifted"]
 
 _VARIABLE = "_POCKETPOD_DRY_RUN"
-"""Holds a guarded run's start in nanoseconds and its id, by which its child processes join it."""
+"""This variable passes a guarded run's start, in nanoseconds, and its id to child processes."""
 
 _CLOCK_REALTIME_COARSE = 5  # Linux stamps files with this clock, which lags by up to a tick.
 _is_inherited = False
@@ -25,7 +25,7 @@ def follow(settings: config.Settings) -> None:
     """Starts or stops guarding, as `settings` ask, in this process and those that it starts."""
     names_mode = config.names_mode(settings)
     if _is_inherited and not (names_mode or settings.dry_overwrite):
-        return  # It is still a part of the dry run, although `configure` has not told it so.
+        return  # A dry run's child stays guarded unless its own settings say otherwise.
     if not settings.is_dry or settings.dry_overwrite:
         if os.environ.pop(_VARIABLE, None):
             policy.stop()

@@ -1,4 +1,4 @@
-"""Checks the files of two libraries that store weights from native code, before they get there.
+"""Guards h5py and safetensors, which write files from native code, at their Python entry points.
 
 safetensors makes its system calls without libc, so preloading does not see them. h5py needs this
 only in a process that was running before the dry run began, as in a notebook.

@@ -22,7 +22,7 @@ class _Refusal(ctypes.Structure):
 
 
 def start(nanoseconds: int, run_id: int) -> int:
-    """Guards the files that were made until that time. Returns the id of the run that it joined."""
+    """Guards files made up to the Unix time `nanoseconds`. Returns the id of the run it joins."""
     return int(_library().PocketpodStartGuard(ctypes.c_int64(nanoseconds), run_id))
 
 
@@ -46,17 +46,17 @@ def check_open(file: File, flags: int, folder: int | None = None) -> None:
 
 
 def check_removal(verb: str, file: File, folder: int | None = None) -> None:
-    """Raises PermissionError if the run may not take away this file, link or whole folder."""
+    """Raises PermissionError if the run may not remove this file, link or whole folder."""
     _check(_library().PocketpodRefusesRemoval, file, folder, verb.encode())
 
 
 def note_age(file: File, folder: int | None = None) -> None:
-    """Call this before a change that is always allowed, but may make an old file look new."""
+    """Records that a file is old, before an allowed change such as chmod makes it look new."""
     _library().PocketpodNoteAge(*_dirfd_and_path(file, folder))
 
 
 def note_link(old: File, new: File, old_folder: int, new_folder: int) -> None:
-    """Call this before making a hard link, which may give an old file a new name."""
+    """Records a hard link that is about to be made, since it may give an old file a new name."""
     _library().PocketpodNoteLink(
         *_dirfd_and_path(old, old_folder), *_dirfd_and_path(new, new_folder)
     )

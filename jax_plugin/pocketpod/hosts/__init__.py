@@ -1,1 +1,1 @@
-"""A process's part in a job of several that share one pod. Here each is called a host."""
+"""The code that runs in each process of a multi-process job. Such a process is called a host."""

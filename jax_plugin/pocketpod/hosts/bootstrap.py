@@ -1,4 +1,4 @@
-"""What hosts tell each other at start-up, through the store of `jax.distributed`."""
+"""Exchanges the hosts' addresses and settings at start-up, through `jax.distributed`'s store."""
 
 import collections
 import dataclasses
@@ -18,7 +18,7 @@ _MAX_POLL_SECONDS = 0.1
 
 
 class StoreAllGather:
-    """Rounds in which each host gives a value, and gets everyone's."""
+    """An all-gather of JSON values. Each call publishes a value and returns every host's."""
 
     def __init__(self, store: Coordination, on_wait: Callable[[list[int], float], None]) -> None:
         self._store = store
@@ -41,17 +41,17 @@ class StoreAllGather:
 
 @dataclasses.dataclass(frozen=True)
 class HostInfo:
-    """One host's word on itself."""
+    """What a host publishes about itself at start-up."""
 
     pod: str
     mode: str
     software: str
     cpu_devices: int
     ip: str
-    """Its own, on the way to the coordinator."""
+    """The host's IP address on its route to the coordinator."""
     coordinator_ip: str
     secret: str
-    """Where its secret comes from, and never the secret itself: others can read the store."""
+    """The source of the host's secret. It is never the secret, as others can read the store."""
 
 
 def check_agreement(infos: Sequence[HostInfo]) -> None:
@@ -77,9 +77,9 @@ def check_same(values: Sequence[str], what: str, advice: str) -> None:
 
 
 def route_to(coordinator: str) -> tuple[str, str]:
-    """This machine's IP address and the coordinator's. Nothing is sent to find them.
+    """Returns this machine's IP address and the coordinator's, without sending a packet.
 
-    A machine's own name is of no use: it often stands for loopback, or for another network.
+    The machine's own name is of no use: it often resolves to loopback, or to another network.
     """
     host, port = coordinator.rsplit(":", 1)
     found = socket.getaddrinfo(host.split("//")[-1].strip("/[]"), port, type=socket.SOCK_DGRAM)
@@ -95,7 +95,10 @@ def route_to(coordinator: str) -> tuple[str, str]:
 
 
 def ip_of(host: int, infos: Sequence[HostInfo]) -> str:
-    """One that the others can reach. On the coordinator's machine, that is the one they used."""
+    """Returns an IP address at which the other hosts can reach `host`.
+
+    A host that has only loopback is on the coordinator's machine, so it takes the coordinator's.
+    """
     own = infos[host].ip
     if not ipaddress.ip_address(own).is_loopback:
         return own

@@ -1,4 +1,4 @@
-"""The line from a host to the `pocketpod run` that started it, and what is said on it."""
+"""The pipe from a host to the `pocketpod run` that started it, and the messages sent on it."""
 
 import contextlib
 import dataclasses
@@ -9,11 +9,11 @@ import threading
 from typing import Self
 
 NOTICE_SECONDS = 30.0
-"""A wait for another host is pointed out after this long."""
+"""The user is told about a wait for another host once it has lasted this long."""
 
 
 class Stage(enum.IntEnum):
-    """The steps of starting up. At each, a host waits until all have come to it."""
+    """The steps of start-up. Each is a barrier, at which a host waits for all others."""
 
     STARTED = 0
     INITIALIZE = 1
@@ -27,7 +27,7 @@ class StageReached:
 
 @dataclasses.dataclass(frozen=True)
 class Waiting:
-    """For nobody if `hosts` is empty."""
+    """This host has waited `seconds` for `hosts` in `what`. An empty `hosts` ends the wait."""
 
     hosts: list[int]
     what: str = ""
@@ -36,12 +36,12 @@ class Waiting:
 
 @dataclasses.dataclass(frozen=True)
 class Blocking(Waiting):
-    """The other way round: those hosts wait for this one, inside a program, and cannot tell."""
+    """`hosts` are waiting for this host inside a program, where they cannot report it."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Running(Waiting):
-    """This host is in a program with those, and has done no work for that many seconds."""
+    """This host is running a program with `hosts`, and has been idle for `seconds`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +77,9 @@ def decode(line: bytes) -> Message:
 
 @dataclasses.dataclass(frozen=True)
 class WorkerConfig:
-    """What the launcher tells a host, through a pipe.
+    """The settings that the launcher sends to a host through a pipe.
 
-    Other users could read it in an argument, and the host's children would inherit a variable.
+    Other users could read the key in an argument, and the host's children would inherit a variable.
     """
 
     index: int
@@ -88,13 +88,13 @@ class WorkerConfig:
     key: str = dataclasses.field(repr=False)
     """The job's key, in hex."""
     fatal_launch: int
-    """The program, of those that span hosts, at which to die. Zero for none."""
+    """The host dies at this launch, counting those that span hosts from 1. Zero means never."""
     messages: int
     stacks: int
-    """These two are file descriptors."""
+    """`messages` and `stacks` are the descriptors of the control channel and the stack pipe."""
 
     def to_pipe(self) -> int:
-        """Returns the reading end of a new pipe that holds this, for the caller to close."""
+        """Returns the read end of a new pipe that holds this config. The caller closes it."""
         read_end, write_end = os.pipe()
         with open(write_end, "w") as pipe:
             json.dump(dataclasses.astuple(self), pipe)
@@ -110,7 +110,7 @@ class WorkerConfig:
 class ControlChannel:
     def __init__(self) -> None:
         self.worker: WorkerConfig | None = None
-        """None unless this process was started by `pocketpod run --hosts`."""
+        """The config is None unless `pocketpod run --hosts` started this process."""
         self.has_failed = False
         self._lock = threading.Lock()
 

@@ -16,9 +16,9 @@ from pocketpod.hosts.watchdog import Watchdog
 
 class Job:
     def __init__(self, store: Coordination, settings: config.Settings, cpu_devices: int) -> None:
-        """Returns once all hosts have joined. If they do not match, each raises SettingError.
+        """Joins the job and waits for all hosts. If their settings differ, raises SettingError.
 
-        `cpu_devices` is how many JAX's cpu backend is going to have in this process.
+        `cpu_devices` is the number of devices that JAX's cpu backend will have in this process.
         """
         self.store, self.index = store, store.index
         self.pod = topology.describe(settings.topology, settings.slices)
@@ -33,7 +33,7 @@ class Job:
         # Gloo has a connection for each pair of devices in each group.
         _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
-        # Its groups are known by their devices' ids, so ours must not be the cpu backend's.
+        # Gloo names a group by its device ids, so ours must differ from the cpu backend's.
         skipped = max(info.cpu_devices for info in infos)
         client = store.make_private_cpu_client(skipped + local_count, self.ip, barrier=all_gather)
         self._engine_devices = [
@@ -52,20 +52,20 @@ class Job:
         self._watchdog.start(self._native, self.sequencer)
 
     def hosts_of(self, device_ids: Sequence[int]) -> set[int]:
-        """An id that the pod lacks is left for the plugin to refuse."""
+        """Returns the devices' owners. An unknown id counts as local, and the plugin rejects it."""
         return {self._owners.get(i, self.index) for i in device_ids}
 
     def engine_devices(self, device_ids: Sequence[int]) -> tuple[xla.Device, ...]:
-        """Each host lends its first ones, so that programs of one form share their connections."""
+        """Maps pod devices to their hosts' first CPU devices, so programs share connections."""
         unused = [iter(devices) for devices in self._engine_devices]
         return tuple(next(unused[self._owners[i]]) for i in device_ids)
 
     def holding_up(self, hosts: set[int], what: str) -> AbstractContextManager[None]:
-        """For a stretch in which `hosts` wait for this one inside a program."""
+        """Returns a context during which `hosts` are reported as waiting for this host."""
         return self._watchdog.holding_up(hosts, what)
 
     def leave(self) -> None:
-        """Returns once no host needs this one, and ends the process if the job is broken."""
+        """Waits until no host needs this one, and ends the process if the job is broken."""
         while not self._native.leave(self.sequencer, 100):
             pass
         self._watchdog.stop()

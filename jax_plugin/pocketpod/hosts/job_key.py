@@ -1,6 +1,6 @@
-"""How the hosts of a job come by the key that authenticates their connections.
+"""Distributes the key that authenticates the connections between the hosts of a job.
 
-Anybody who reaches the coordinator can read its store, so the key never lies there in the open.
+Anybody who reaches the coordinator can read its store, so the key is never stored in plain text.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ _SALT_BYTES = 16
 
 
 def source(count: int) -> str:
-    """Says where this host's secret comes from, which must be the same for all `count` hosts."""
+    """Returns where this host's secret comes from. All `count` hosts must give the same answer."""
     if _from_launcher(count):
         return "that of pocketpod run"
     return secret.VARIABLE if secret.from_environment() else "none"
@@ -28,8 +28,8 @@ def source(count: int) -> str:
 def agree(all_gather: bootstrap.StoreAllGather, index: int, count: int) -> bytes:
     """Returns the same key on every host, or raises SettingError on every host.
 
-    `pocketpod run` has handed its hosts a key. Others get one from host 0, and mix in
-    POCKETPOD_TRANSFER_SECRET, which keeps out even those who can write to the store.
+    `pocketpod run` hands its hosts a key. Under other launchers, hosts get one from host 0 and mix
+    in POCKETPOD_TRANSFER_SECRET, which keeps out even those who can write to the store.
     """
     if key := _from_launcher(count):
         return key
@@ -50,12 +50,12 @@ def agree(all_gather: bootstrap.StoreAllGather, index: int, count: int) -> bytes
 
 
 def derive(key: bytes, message: bytes) -> bytes:
-    """Returns a value that depends on both, and gives neither away."""
+    """Returns a keyed hash of `message`, which reveals neither the key nor the message."""
     return hashlib.blake2b(message, key=key, digest_size=_KEY_BYTES).digest()
 
 
 def _from_launcher(count: int) -> bytes | None:
-    """Returns the launcher's key, unless there is none or it has not started all of the hosts."""
+    """Returns the launcher's key, or None unless `pocketpod run` started all `count` hosts."""
     return (
         bytes.fromhex(CONTROL_CHANNEL.worker.key)
         if CONTROL_CHANNEL.worker and CONTROL_CHANNEL.worker.count == count
@@ -64,7 +64,7 @@ def _from_launcher(count: int) -> bytes | None:
 
 
 def _distribute(all_gather: bootstrap.StoreAllGather, index: int) -> bytes:
-    """Has host 0 draw a key and seal it to each host's public key, and returns that key.
+    """Returns a key that host 0 generates and seals to each host's public key.
 
     A host whose box or public key was damaged keeps a key of its own, so that all hosts find out.
     """

@@ -1,4 +1,4 @@
-"""When this process joins a job and when it leaves."""
+"""Decides when this process joins a job and when it leaves."""
 
 import os
 import sys
@@ -29,7 +29,7 @@ class Membership:
 
     @property
     def assigned_place(self) -> Place | None:
-        """That which `pocketpod run` has given this process."""
+        """The coordinator, process count and index that `pocketpod run` assigned, if any."""
         worker = CONTROL_CHANNEL.worker
         return Place(worker.coordinator, worker.count, worker.index) if worker else None
 
@@ -38,7 +38,7 @@ class Membership:
         return self.job.ip if self.job else "127.0.0.1"
 
     def cpu_devices(self, settings: config.Settings) -> int:
-        """How many the cpu backend gets: what the user has set, or one for each local device."""
+        """Returns the cpu backend's device count. The default is one per local pod device."""
         store = coordination.current()
         local = len(topology.describe(settings.topology, settings.slices).sites)
         local //= store.count if store else 1
@@ -49,7 +49,7 @@ class Membership:
         CONTROL_CHANNEL.send(StageReached(Stage.INITIALIZE))
 
     def expect_others(self) -> None:
-        """For when `jax.distributed` has connected several processes."""
+        """Starts noting uncaught exceptions. Call it once `jax.distributed` has several hosts."""
         report = sys.excepthook
 
         def note_and_report(
@@ -61,7 +61,7 @@ class Membership:
         sys.excepthook = note_and_report
 
     def join(self, plugin: _native.Plugin, settings: config.Settings) -> None:
-        """For before a backend is made."""
+        """Joins the job of `jax.distributed`, if there is one. Call it before making a backend."""
         if (
             CONTROL_CHANNEL.worker
             and CONTROL_CHANNEL.worker.count > 1
@@ -78,12 +78,12 @@ class Membership:
         plugin.join(self.job.sequencer if self.job else None)
 
     def leave(self) -> bool:
-        """For before `jax.distributed` shuts down. False if that must wait for the exit."""
+        """Leaves the job. Returns False if `jax.distributed` must not shut down until the exit."""
         store = coordination.current()
         if store is None or store.count == 1:
             return True
         if os.getpid() != self._pid:
-            return False  # A forked child is no member.
+            return False  # A forked child is not a member of the job.
         from pocketpod.hosts.watchdog import exit_with_failure
 
         if CONTROL_CHANNEL.has_failed and not self._has_setting_error:
@@ -116,12 +116,12 @@ class Membership:
         try:
             self.job, self._has_left = Job(store, settings, self.cpu_devices(settings)), False
         except config.SettingError:
-            # All hosts raise it, and those that are late still need the coordinator to find out.
+            # Every host raises this, and late hosts need the coordinator alive to get that far.
             self._has_setting_error = True
             raise
 
 
 def _is_failing() -> bool:
-    """Whether this is a `finally` or an `except` block on an exception's way up."""
+    """Returns whether the caller is in a `finally` or `except` block that handles a failure."""
     error = sys.exception()
     return error is not None and not (isinstance(error, SystemExit) and not error.code)

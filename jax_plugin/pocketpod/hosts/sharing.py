@@ -1,4 +1,4 @@
-"""How many processes can share a pod, and in which settings. Needs no JAX."""
+"""Checks how many processes can share a pod, and names hosts in messages. It imports no JAX."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ def join_words(items: Iterable[object], conjunction: str = "and") -> str:
 
 
 def format_hosts(hosts: Iterable[int]) -> str:
-    """Such as "host 1" or "hosts 0, 2 and 3"."""
+    """Returns a phrase such as "host 1" or "hosts 0, 2 and 3"."""
     ordered = sorted(hosts)
     return f"{'host' if len(ordered) == 1 else 'hosts'} {join_words(ordered)}"
 
@@ -20,9 +20,9 @@ def format_hosts(hosts: Iterable[int]) -> str:
 def check_process_count(
     settings: config.Settings, processes: int, label: str, *, may_split: bool
 ) -> None:
-    """Raises SettingError unless that many, which the user knows as `label`, can share the pod.
+    """Raises a SettingError that starts with `label` unless `processes` can share the pod.
 
-    With `may_split`, a host's chips can be shared too, as TPU_PROCESS_BOUNDS allows on a pod.
+    With `may_split`, processes may also divide one host's chips, as with TPU_PROCESS_BOUNDS.
     """
     if processes == 1:
         return

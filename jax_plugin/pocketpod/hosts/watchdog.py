@@ -1,6 +1,6 @@
-"""Speaks up when this host waits long for another, and ends it when its job is broken.
+"""Warns when this host waits long for another, and ends the process when its job is broken.
 
-Under `pocketpod run` it only tells the launcher, which sees all hosts and does both better.
+Under `pocketpod run` the watchdog only reports to the launcher, which sees all hosts and acts.
 """
 
 import contextlib
@@ -24,27 +24,27 @@ from pocketpod.hosts.control_channel import (
 )
 
 _PERIOD_SECONDS = 0.2
-# For the error to come out of the script's next read, with a traceback.
+# This delay lets the script's next read raise the error, with a traceback.
 _GRACE_SECONDS = 2.0
 # An idle host still takes about 1% of a core, for its heartbeats and its report.
 _IDLE_CPU_SHARE = 0.025
-# A host that exceeds this share by so many CPU seconds is at work.
+# A host counts as busy once it exceeds that share by this many CPU seconds.
 _BURST_CPU_SECONDS = 0.05
-# Linux numbers a thread's clock by its id. Unlike pthread_getcpuclockid, that is safe at its end.
+# Linux derives a clock id from a thread id. pthread_getcpuclockid is unsafe on an ended thread.
 _THREAD_CPU_CLOCK = 6
 
 
 class _IdleTimer:
-    """Tells for how long a program has stood still, by the CPU time that this process takes.
+    """Measures how long a launch has been idle, from the CPU time that this process uses.
 
-    XLA's collectives do not say when they are waiting, but they sleep while they do.
+    XLA's collectives do not report when they are waiting, but they sleep while they do.
     """
 
     def __init__(self) -> None:
         self._launch = 0
         self._since = self._checked = self._cpu = 0.0
         self._excess = 0.0
-        """The CPU seconds that it has lately taken beyond an idle host's share."""
+        """The CPU seconds that the process has recently used beyond an idle host's share."""
 
     def seconds(self, launch: int) -> float:
         now, cpu = time.monotonic(), time.process_time() - _background_cpu_seconds()
@@ -60,10 +60,10 @@ def _background_cpu_seconds() -> float:
     """Returns the CPU time of the threads that Python has started, such as a data loader's."""
     seconds = 0.0
     for thread in threading.enumerate():
-        # Threads of XLA's that have run a callback are listed too, and they do a program's work.
+        # XLA threads that have run a callback are listed too, but their time is the program's.
         is_pythons = type(thread).__name__ not in ("_MainThread", "_DummyThread")
         if is_pythons and thread.native_id:
-            with contextlib.suppress(OSError):  # It has just ended.
+            with contextlib.suppress(OSError):  # The thread has just ended.
                 seconds += time.clock_gettime(~thread.native_id << 3 | _THREAD_CPU_CLOCK)
     return seconds
 
@@ -136,12 +136,12 @@ class Watchdog:
 
 
 def exit_with_failure() -> NoReturn:
-    """Ends without JAX's shutdown, which would wait minutes for hosts that are waiting for us."""
+    """Exits without JAX's shutdown, which would wait minutes for hosts that are waiting for us."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
     CONTROL_CHANNEL.send(ScriptFinished())
-    # The launcher ends all hosts at once. Going first would only give the others more to report.
+    # The launcher kills all hosts at once. Exiting first would only add errors on the others.
     while CONTROL_CHANNEL.worker:
         time.sleep(1)
     os._exit(1)

@@ -1,1 +1,1 @@
-"""Starts programs on a pod."""
+"""The launcher behind `pocketpod run`, which starts a script as one process or as several."""

@@ -15,7 +15,7 @@ from pocketpod.launch.host_process import HostProcess
 from pocketpod.launch.options import InjectedFailure, Options
 
 TIMED_OUT = 124
-"""The exit code, as `timeout` has it."""
+"""The exit code of a job that reaches --timeout. The `timeout` command uses the same."""
 
 _POLL_SECONDS = 0.1
 # Once the job has failed, its hosts get this long to print why and to run their exit handlers.
@@ -26,13 +26,13 @@ _MAX_STACKS = 4
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     code: int
-    """Negative for a signal that the launcher itself got."""
+    """The launcher's exit code, or minus the signal that the launcher itself received."""
     message: str = ""
     failed_host: int | None = None
 
 
 class StopRequests:
-    """What ends a job from outside: a stop signal, or the death of the launcher's other half."""
+    """Records requests to stop the job: a stop signal, or the death of the launcher's parent."""
 
     def __init__(self, parent_pipe: int) -> None:
         self.parent_pipe = parent_pipe
@@ -59,7 +59,7 @@ class Attempt:
 
     def run(self, program: Sequence[str], environment: Mapping[str, str]) -> Outcome:
         with socket.socket() as reserved:
-            # The coordinator's server shares the port in the same way, and nobody else is given it.
+            # This reserves a port. The coordinator can still bind it, as it sets SO_REUSEPORT too.
             reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             reserved.bind(("127.0.0.1", 0))
             coordinator = f"127.0.0.1:{reserved.getsockname()[1]}"
@@ -87,19 +87,19 @@ class Attempt:
         self._hosts.append(host)
 
     def _poll(self, forwarded: Sequence[HostProcess]) -> None:
-        """Passes on what `speakers` have printed, and then waits for more or for news."""
+        """Forwards the output of `forwarded`, waits briefly, and updates every host's state."""
         for host in forwarded:
             host.forwarder.forward()
         watched = [d for c in self._hosts for d in c.descriptors(with_output=c in forwarded)]
         _readable([self._stop_requests.parent_pipe, *watched], _POLL_SECONDS)
         for host in self._hosts:
             host.poll()
-        # What they have said may be the effect of a death that has no exit code yet.
+        # A failure that one host reports may be due to another's death, with no exit code yet.
         for host in self._hosts:
             host.wait_if_exiting()
 
     def _outcome(self) -> Outcome | None:
-        """Causes come before what they bring about in other hosts."""
+        """Returns how the job ended, or None. It checks causes before their effects on others."""
         if number := self._stop_requests.signal():
             return Outcome(-number)
         for host in self._hosts:
@@ -155,7 +155,7 @@ class Attempt:
         return text
 
     def _shut_down(self, outcome: Outcome) -> None:
-        """The culprit's output comes first, and the others' stays in their pipes until then."""
+        """Ends all hosts, and forwards the failed host's last output before the others'."""
         failed = [host for host in self._hosts if host.index == outcome.failed_host]
         if outcome.code < 0:
             for host in self._hosts:

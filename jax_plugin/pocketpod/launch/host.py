@@ -1,7 +1,7 @@
-"""The first code of each process that `pocketpod run --hosts` starts.
+"""The entry point of each process that `pocketpod run --hosts` starts.
 
-The script runs inside it because only here is its outcome known in time: a process that exits
-waits for the other hosts first, as JAX's does.
+The script runs inside this module, so that its failure can be reported at once. The exit code would
+come too late, because a JAX process that exits first waits for the other hosts.
 """
 
 import faulthandler
@@ -16,7 +16,7 @@ from pocketpod.hosts.control_channel import CONTROL_CHANNEL, ScriptFailed, Worke
 from pocketpod.launch import process_tree
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
-"""Makes a host write its stack. Scripts have their own uses for the better known ones."""
+"""This signal makes a host dump its stack. Scripts have their own uses for better known ones."""
 _MAX_SUMMARY_LENGTH = 4000
 
 
@@ -43,7 +43,7 @@ def main() -> None:
 
 
 def is_launcher_frame(path: str) -> bool:
-    """Whether a frame in that file belongs to the start of a host, and not to its script."""
+    """Returns whether a frame in the file `path` belongs to this wrapper and not to the script."""
     return path in (__file__, runpy.__file__, "<frozen runpy>")
 
 
@@ -62,7 +62,7 @@ def _report_failure(code: int, how: str) -> None:
 
 
 def _summary(error: BaseException) -> str:
-    """Its first line, unless that only leads up to the rest."""
+    """Returns the first line of the error, or all of it if that line ends with a colon."""
     text = next(part for part in traceback.format_exception_only(error) if part[0] != " ")
     first = text.partition("\n")[0]
     return (text.rstrip() if first.endswith(":") else first)[:_MAX_SUMMARY_LENGTH]

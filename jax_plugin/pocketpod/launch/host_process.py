@@ -1,4 +1,4 @@
-"""A host as the launcher sees it."""
+"""The launcher's handle on one host: its process, its output and its last reported state."""
 
 import contextlib
 import os
@@ -53,7 +53,7 @@ class HostProcess:
 
     @property
     def code(self) -> int | None:
-        """Its exit code, or minus the signal that it died of."""
+        """The host's exit code, minus the signal that it died of, or None while it runs."""
         return self._process.returncode
 
     def descriptors(self, *, with_output: bool) -> list[int]:
@@ -61,9 +61,10 @@ class HostProcess:
         return [pipe.descriptor for pipe in pipes if pipe.is_open]
 
     def poll(self) -> None:
-        has_ended = self._process.poll() is not None  # First, so that its last words are heard.
+        # The exit is checked first, so that no message from before it is missed.
+        has_ended = self._process.poll() is not None
         for message in self._messages.lines():
-            with contextlib.suppress(ValueError):  # It died in the middle of one.
+            with contextlib.suppress(ValueError):  # The host died in the middle of a message.
                 self._handle(control_channel.decode(message))
         if has_ended:
             self.state = HostState(self.state.stage, is_finished=True)
@@ -82,7 +83,7 @@ class HostProcess:
         self._process.send_signal(number)
 
     def stack(self) -> str:
-        """Where it is. The answer comes from a signal handler, GIL or not."""
+        """Returns the host's Python stack. A signal handler writes it, without needing the GIL."""
         self._stacks.read()
         self._process.send_signal(host.STACK_SIGNAL)
         text, timeout = b"", _STACK_TIMEOUT_SECONDS
@@ -94,7 +95,7 @@ class HostProcess:
         self._process.send_signal(signal.SIGKILL)
 
     def close(self) -> None:
-        """For after `kill`."""
+        """Reaps the process, forwards its remaining output and closes its pipes. Kill it first."""
         self._process.wait()
         self.forwarder.forward()
         self.forwarder.forward(is_last=True)

@@ -1,4 +1,4 @@
-"""Runs a Python program as several hosts, and again if it fails."""
+"""Runs a Python program as several hosts, and restarts it if it fails."""
 
 import dataclasses
 import tempfile
@@ -30,7 +30,7 @@ def run(
                 program, host_environment, options, stop_requests, Path(parts)
             )
             report, folder = _merge_reports(Path(parts), outcome, options, request, settings)
-        # The cause of a failure comes last, where it is seen.
+        # The cause of a failure is printed last, where the user will see it.
         code = ending.conclude(report, folder, request, output.log)
         if outcome.code > 0:
             output.log(outcome.message)
@@ -64,7 +64,7 @@ def _run_with_restarts(
 def _merge_reports(
     folder: Path, outcome: Outcome, options: Options, request: Request, settings: config.Settings
 ) -> tuple[document.Document, Path | None]:
-    """The last attempt's report, and where it is to go. The script may have named a place."""
+    """Returns the last attempt's report and its folder, which the script may have chosen."""
     report, chosen = files.merge_parts(folder, document.empty(settings, request.command))
     report |= {"processes": options.hosts, "outcome": "finished", "error": None}
     if outcome.code:
@@ -73,7 +73,7 @@ def _merge_reports(
 
 
 def _bypass_proxies(environment: Mapping[str, str]) -> Mapping[str, str]:
-    """gRPC would look for the coordinator through a proxy, loopback or not."""
+    """Exempts 127.0.0.1 from proxies, which gRPC would otherwise use to reach the coordinator."""
     if not any(environment.get(f"{scheme}_proxy") for scheme in ("grpc", "https", "http")):
         return environment
     direct = environment.get("no_grpc_proxy") or environment.get("no_proxy")

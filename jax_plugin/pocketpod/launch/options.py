@@ -14,6 +14,8 @@ _UNITS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 @dataclasses.dataclass(frozen=True)
 class InjectedFailure:
+    """The value of --fail-host: which host dies, and at which of its launches that span hosts."""
+
     host: int
     launch: int
 
@@ -30,7 +32,7 @@ class Options:
 
     @classmethod
     def parse(cls, flags: argparse.Namespace, settings: config.Settings) -> Self | None:
-        """None if the program is to run in this process. Raises SettingError."""
+        """Returns None if no flag asks for hosts. Raises SettingError if a flag is invalid."""
         if {flags.hosts, flags.timeout, flags.fail_host, flags.restarts} == {None}:
             return None
         hosts = _parse_hosts("1" if flags.hosts is None else flags.hosts, settings)

@@ -1,4 +1,4 @@
-"""The hosts' output, passed on line by line with its host in front."""
+"""Forwards the hosts' output line by line, with the host's index in front of each line."""
 
 import os
 import re
@@ -10,7 +10,7 @@ _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 
 
 def log(text: str) -> None:
-    """The launcher's own word."""
+    """Prints a message of the launcher itself on standard error."""
     write(STDERR, f"pocketpod: {text}\n".encode(errors="backslashreplace"))
 
 
@@ -22,7 +22,7 @@ def write(descriptor: int, data: bytes) -> None:
 
 
 class Pipe:
-    """The reading end of one."""
+    """A pipe from a host, which the launcher reads without blocking."""
 
     def __init__(self) -> None:
         self.descriptor, self.write_end = os.pipe()
@@ -31,7 +31,7 @@ class Pipe:
         self._unfinished = b""
 
     def read(self) -> bytes:
-        """What is there now. A writer that never pauses cannot keep it from returning."""
+        """Returns what one read yields, so that a writer that never pauses cannot block us."""
         try:
             data = os.read(self.descriptor, _MAX_LINE_BYTES)
         except BlockingIOError:
@@ -40,7 +40,7 @@ class Pipe:
         return data
 
     def lines(self, *, is_last: bool = False) -> list[bytes]:
-        """Those that are complete. A progress bar's carriage return ends one too."""
+        """Returns the new complete lines. A progress bar's carriage return also ends a line."""
         text = self._unfinished + self.read()
         end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
         lines, self._unfinished = _LINE.findall(text, 0, end), text[end:]
@@ -52,7 +52,7 @@ class Pipe:
 
 
 class Forwarder:
-    """One host's standard output and standard error."""
+    """Copies one host's standard output and standard error to the launcher's."""
 
     def __init__(self, host: int, hosts: int) -> None:
         self.pipes = {STDOUT: Pipe(), STDERR: Pipe()}

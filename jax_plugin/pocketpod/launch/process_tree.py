@@ -1,7 +1,7 @@
-"""Sees to it that no process outlives the launcher, even one that is killed.
+"""Ensures that no process outlives the launcher, even if the launcher is killed.
 
 A process cannot clean up after its own SIGKILL. So the launcher forks: the child does the work, in
-a session of its own, and whichever of the two survives the other ends all that is left.
+a session of its own, and whichever of the two survives the other kills all remaining descendants.
 """
 
 import contextlib
@@ -29,10 +29,10 @@ def die_with_parent() -> None:
 
 
 def supervise(work: Callable[[int], int]) -> NoReturn:
-    """Exits with the code that `work` returns, or dies of the signal if that is negative.
+    """Runs `work` in a forked child, and exits with the code that it returns, as `exit_as` does.
 
-    `work` is given a descriptor that becomes readable if the process that the user knows is gone.
-    It gets that process's stop signals, which are blocked until it is ready for them.
+    `work` gets a descriptor that becomes readable when this process dies. Stop signals are
+    forwarded to the child, where they stay blocked until `work` unblocks them.
     """
     parent_pipe, write_end = os.pipe()
     _prctl(_SET_CHILD_SUBREAPER, 1)
@@ -43,7 +43,7 @@ def supervise(work: Callable[[int], int]) -> NoReturn:
         os.close(write_end)
         _work_and_exit(lambda: work(parent_pipe))
     for number in STOP_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup, for example, ignores SIGHUP.
             signal.signal(number, lambda received, _: _send(worker, received))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     _, status = os.waitpid(worker, 0)
@@ -52,7 +52,7 @@ def supervise(work: Callable[[int], int]) -> NoReturn:
 
 
 def kill_descendants() -> None:
-    """Kills them all. Orphans come to this process, also those that have left their session."""
+    """Kills all descendants. A subreaper inherits orphans, even those in another session."""
     while children := _children():
         for child in children:
             _send(child, signal.SIGKILL)
@@ -93,7 +93,8 @@ def exit_as(code: int) -> NoReturn:
     if code < 0:
         if code != -signal.SIGKILL:
             signal.signal(-code, signal.SIG_DFL)
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # It would replace the child's core dump.
+        # A core dump of this process would overwrite the child's.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
         signal.raise_signal(-code)
         code = 128 - code  # The first process of a container cannot die of its own signals.

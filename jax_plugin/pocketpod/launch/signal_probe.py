@@ -1,6 +1,7 @@
 """A process that tells its parent which signals were sent to their whole process group.
 
-It runs without the rest of the package, and with every signal blocked.
+The parent writes a signal's number, and reads back whether that signal is pending here too. This
+file runs without the rest of the package, and with every signal blocked.
 """
 
 import os

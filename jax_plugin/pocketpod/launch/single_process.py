@@ -1,4 +1,4 @@
-"""Runs a Python program with pocketpod selected."""
+"""Runs a Python program as one process, with pocketpod selected."""
 
 import contextlib
 import dataclasses
@@ -18,12 +18,12 @@ from pocketpod.report.request import Request
 
 
 def environment_with(given: Mapping[str, object]) -> dict[str, str]:
-    """This process's, with pocketpod selected and the settings that are `given`."""
+    """Returns this process's environment, with pocketpod selected and the `given` settings."""
     variables = {config.SETTINGS[k].variable: str(v) for k, v in given.items() if v is not None}
     if os.environ.get("JAX_PLATFORMS", "").split(",")[0] != config.PLATFORM:
         variables["JAX_PLATFORMS"] = config.PLATFORM
     environment = {**os.environ, **variables}
-    environment.pop("JAX_PLATFORM_NAME", None)  # This older variable would overrule that.
+    environment.pop("JAX_PLATFORM_NAME", None)  # This older variable overrides JAX_PLATFORMS.
     return environment
 
 
@@ -33,9 +33,9 @@ def run(
     request: Request,
     settings: config.Settings,
 ) -> NoReturn:
-    """Runs `python program...`, and ends as that does unless the request's findings say otherwise.
+    """Runs `python program...`, and exits with its code, or with that of --fail-on if it succeeds.
 
-    Only a parent can sum up a process however it ends. If nothing is asked of one, there is none.
+    Only a parent can report on a process however it ends. If no report is wanted, this just execs.
     """
 
     def exec_python(parts: str | None = None) -> NoReturn:

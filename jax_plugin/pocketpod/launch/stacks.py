@@ -1,4 +1,4 @@
-"""Turns what `faulthandler` writes into what a traceback looks like."""
+"""Formats a `faulthandler` dump like a Python traceback."""
 
 import linecache
 import os
@@ -18,7 +18,7 @@ Frame = tuple[str, int, str]
 
 
 def render(dump: str) -> str:
-    """The main thread, and a few others that are in the user's own code, as in a callback."""
+    """Returns the stacks of the main thread and of a few threads in user code, as in callbacks."""
     *others, main = map(_frames, dump.strip().split("\n\n"))
     in_user_code = [
         t for t in dict.fromkeys(others) if any(not f[0].startswith(_LIBRARY_PREFIXES) for f in t)
@@ -28,7 +28,7 @@ def render(dump: str) -> str:
 
 
 def _frames(thread: str) -> tuple[Frame, ...]:
-    """The most recent call comes last."""
+    """Returns a thread's frames without pocketpod's own, with the most recent call last."""
     frames = [
         (_ESCAPE.sub(lambda code: chr(int(code[0][2:], 16)), path), int(line), function)
         for path, line, function in reversed(_FRAME.findall(thread))

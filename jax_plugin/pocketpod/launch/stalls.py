@@ -10,7 +10,7 @@ _STAGE_NAMES = {
     Stage.INITIALIZE: "the start of jax.distributed",
     Stage.DEVICES: "its first use of a device",
 }
-# A host that works says so only a few times a second.
+# A busy host reports only a few times a second, so a shorter idle time proves nothing.
 _MIN_IDLE_SECONDS = 2.0
 
 
@@ -23,17 +23,17 @@ class Wait:
 
 @dataclasses.dataclass
 class HostState:
-    """One host's."""
+    """What the launcher knows about one host."""
 
     stage: Stage = Stage.STARTED
     stage_since: float = 0
     wait: Wait | None = None
     blocking: Wait | None = None
-    """That of the hosts which wait for this one inside a program."""
+    """The hosts that are waiting inside a program for a callback on this host."""
     program: Wait | None = None
-    """The program that the host is running with others, since the time that it last did work."""
+    """The program that this host runs with others. Its `since` is when the host last did work."""
     stopped_since: float | None = None
-    """When the host's process was stopped, as by SIGSTOP. What it said last is out of date."""
+    """When the process was stopped, as by SIGSTOP. Its last report is then out of date."""
     is_finished: bool = False
 
 
@@ -44,7 +44,7 @@ class Stall:
 
 
 def find_early_exit(hosts: Sequence[HostState]) -> str | None:
-    """Whether one has ended while others wait for it to start up. Later on, they notice that."""
+    """Returns a message if a host exited during start-up. Hosts notice later exits themselves."""
     for waiter, wait in _start_up_waits(hosts).items():
         for host in sorted(wait.hosts):
             if hosts[host].is_finished:
@@ -55,7 +55,7 @@ def find_early_exit(hosts: Sequence[HostState]) -> str | None:
 
 
 def find(hosts: Sequence[HostState], now: float, seconds: float) -> Stall | None:
-    """What is behind the waits that have lasted `seconds`."""
+    """Follows the waits that have lasted `seconds` to the hosts that cause them, if any."""
     own = {i: wait for i, host in enumerate(hosts) if (wait := _wait_of(host, hosts, now))}
     waits = own | _waits_for_blockers(hosts) | _start_up_waits(hosts)
     overdue = {waiter: wait for waiter, wait in waits.items() if now - wait.since >= seconds}
@@ -87,7 +87,7 @@ def _wait_of(host: HostState, hosts: Sequence[HostState], now: float) -> Wait | 
         return None
     if (program := host.program) is None:
         return host.wait
-    # It waits for a host that is stopped, however busy its own other threads are.
+    # A host whose peer is stopped is waiting for it, however busy its own other threads are.
     if stopped := {i: t for i in program.hosts if (t := hosts[i].stopped_since) is not None}:
         return Wait(frozenset(stopped), program.what, min(stopped.values()))
     return program if now - program.since > _MIN_IDLE_SECONDS else None

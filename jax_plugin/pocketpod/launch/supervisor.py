@@ -1,8 +1,8 @@
 """Runs a child process that its user can treat as if it were this one.
 
 The two share a process group, and so a terminal. A signal for the group, such as Ctrl-C, reaches
-the child by itself, and one for this process alone is passed on. So the child gets each once.
-A third process, the bystander, tells the two kinds apart: it gets only those of the first.
+the child directly, and a signal for this process alone is forwarded, so the child gets each once.
+A third process, the signal probe, tells the two apart, because it gets only the group's signals.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _JOB_CONTROL = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 def run(exec_child: Callable[[], NoReturn], arguments: Sequence[str], scratch: Path) -> int:
     """Returns the child's exit code, or minus the signal that it died of. Leaves signals blocked.
 
-    `arguments` are those that the child's Python is going to have. If this process is killed, the
+    `arguments` are the arguments that `exec_child` gives to Python. If this process is killed, the
     child is too, and the folder `scratch` is removed.
     """
     parent, signals = os.getpid(), signal.valid_signals()
@@ -52,7 +52,7 @@ def run(exec_child: Callable[[], NoReturn], arguments: Sequence[str], scratch: P
 
 
 def _start_probe(arguments: Sequence[str], scratch: Path) -> "subprocess.Popen[bytes]":
-    """Starts the bystander with the child's arguments, so that `pkill -f` hits both or neither."""
+    """Starts the probe with the child's arguments, so that `pkill -f` hits both or neither."""
     with Path(__file__).with_name("signal_probe.py").open("rb") as file:
         code = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
     try:
@@ -70,7 +70,7 @@ def _start_probe(arguments: Sequence[str], scratch: Path) -> "subprocess.Popen[b
 
 
 def _release_stdin_and_stdout() -> None:
-    """Lets the other end of a pipe notice when the child closes its own."""
+    """Drops this process's copies, so that a pipe's other end sees the child close its own."""
     with open(os.devnull, "r+b") as null:
         for stream in filter(None, (sys.__stdin__, sys.__stdout__)):
             os.dup2(null.fileno(), stream.fileno())
@@ -89,7 +89,7 @@ def _poll(child: int) -> int | None:
 
 
 def _child_got_signal(child: int, number: int, probe: "subprocess.Popen[bytes]") -> bool:
-    """Whether the signal that this process has just taken was sent to the child as well."""
+    """Returns whether the signal that this process has just received went to the child too."""
     assert probe.stdin
     assert probe.stdout
     with contextlib.suppress(BrokenPipeError):

@@ -13,7 +13,7 @@ ASSIGNMENT = "_POCKETPOD_TEST"
 """The variable that tells a host's pytest which test to run."""
 
 SHARED_PATH = pytest.StashKey[Path]()
-"""Only a host's pytest has it."""
+"""The stash key of the folder that the hosts share. It is set only in a host's pytest."""
 
 
 def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -42,7 +42,7 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 @pytest.fixture
 def shared_tmp_path(request: pytest.FixtureRequest) -> Path:
-    """An empty folder that all hosts of the test share, as a pod's do a bucket."""
+    """Returns an empty folder that all hosts of the test share, as real hosts share a bucket."""
     if SHARED_PATH in request.config.stash:
         return request.config.stash[SHARED_PATH]
     path: Path = request.getfixturevalue("tmp_path")

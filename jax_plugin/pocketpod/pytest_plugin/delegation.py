@@ -1,4 +1,4 @@
-"""Has a marked test run by `pocketpod run -m pytest`, and passes its hosts' reports on as one."""
+"""Runs a marked test under `pocketpod run -m pytest`, and reports its hosts' results as one."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _KEYWORDS = ("topology", "slices", "hosts", "mode", "hbm", "timeout")
 
 
 def run(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-    """None for a test that is plainly skipped, which needs no process."""
+    """Runs the test and returns True, or returns None to let pytest skip it without a process."""
     skipifs = item.iter_markers("skipif")
     if item.get_closest_marker("skip") or any(mark.args[:1] == (True,) for mark in skipifs):
         return None
@@ -28,7 +28,7 @@ def run(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
     call = pytest.CallInfo.from_call(lambda: reports.extend(_delegate(item)), "call", reraise)
     if call.excinfo:
         reports.append(pytest.TestReport.from_item_and_call(item, call))
-    # Earlier tests have left fixtures set up for this one's sake. Nothing public ends those.
+    # Earlier tests kept fixtures alive for this one, and no public API tears them down.
     teardown = pytest.CallInfo.from_call(
         lambda: item.session._setupstate.teardown_exact(nextitem), "teardown", reraise
     )
@@ -73,7 +73,7 @@ def _delegate(item: pytest.Item) -> list[pytest.TestReport]:
 
 
 def _marker_arguments(item: pytest.Item) -> dict[str, Any]:
-    """A closer marker's win, as a test's over its module's."""
+    """Returns the merged arguments of the test's markers. A test's own override its module's."""
     keywords: dict[str, Any] = {"slices": 1}
     for mark in reversed([*item.iter_markers(MARKER)]):
         if len(mark.args) > 1 or not mark.kwargs.keys() <= {*_KEYWORDS[len(mark.args) :]}:
@@ -86,7 +86,7 @@ def _marker_arguments(item: pytest.Item) -> dict[str, Any]:
 
 
 def _pytest_arguments(options: pytest.Config, scratch: str) -> Iterator[str]:
-    """The user's, behind some that keep a host from writing to this pytest's files."""
+    """Yields the user's arguments, after some that keep a host out of this pytest's files."""
     if options.pluginmanager.has_plugin("cacheprovider"):
         yield f"--override-ini=cache_dir={scratch}/cache"
     if options.pluginmanager.has_plugin("pytest_cov"):

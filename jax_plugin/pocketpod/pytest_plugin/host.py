@@ -1,4 +1,4 @@
-"""The pytest of one host, which has the user's options and runs a single test."""
+"""The plugin inside each host's pytest, which has the user's options and runs a single test."""
 
 import dataclasses
 import json
@@ -14,7 +14,7 @@ import pocketpod
 from pocketpod.hosts.control_channel import CONTROL_CHANNEL
 from pocketpod.pytest_plugin import SHARED_PATH
 
-# What selects tests, spreads them, asks the user or writes a file is the first pytest's to do.
+# Only the parent pytest may select or distribute tests, prompt the user, or write files.
 _OPTION_OVERRIDES: dict[str, object] = {
     "cacheclear": False,
     "deselect": [],
@@ -47,7 +47,7 @@ class Assignment:
     nodeid: str
     settings: dict[str, Any]
     folder: str
-    """Each host writes a file of events there: a line of JSON for each."""
+    """The folder in which each host writes its events to a file, as lines of JSON."""
 
     def encode(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -1,4 +1,4 @@
-"""Makes one test's reports out of those of its hosts."""
+"""Merges the hosts' pytest reports into the reports of one test."""
 
 import builtins
 import collections
@@ -25,14 +25,14 @@ def merge(
     *,
     names_hosts: bool,
 ) -> list[pytest.TestReport]:
-    """Fails, as a test does, if the hosts' end is not explained by what they have reported."""
+    """Returns a report for each phase. Calls `pytest.fail` if they do not explain the job's end."""
     phases: dict[str, dict[int, pytest.TestReport]] = collections.defaultdict(dict)
     errors, warned = {}, set()
     for host, event in _events(assignment):
         if "report" in event:
             hook = item.config.hook.pytest_report_from_serializable
             report = hook(config=item.config, data=event["report"])
-            if isinstance(report.longrepr, list):  # That of a skip was a tuple before JSON.
+            if isinstance(report.longrepr, list):  # JSON has turned a skip's tuple into a list.
                 report.longrepr = tuple(report.longrepr)
             phases[report.when][host] = report
         elif "warning" in event:
@@ -60,7 +60,7 @@ def _events(assignment: Assignment) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _merge_phase(reports: Mapping[int, pytest.TestReport], names_hosts: bool) -> pytest.TestReport:
-    """Of several failures the earliest, since the others may be its effects."""
+    """Returns the worst report. The earliest failure wins, since it may have caused the others."""
     first = min(reports, key=lambda h: (_WORST_FIRST.index(reports[h].outcome), reports[h].stop))
     report = reports[first]
     if not names_hosts:

@@ -5,13 +5,10 @@ from typing import Any
 
 
 def shard_alike(*trees: Any, dims: str | Sequence[str] | None = None) -> tuple[Any, ...]:
-    """Returns `trees` unchanged in value, with corresponding leaves sharded alike.
+    """Makes the compiler shard corresponding leaves of `trees` alike.
 
     It works on every backend, eagerly and under any transformation. Derivatives are sharded like
-    their values. On explicit mesh axes, the others take the first one's sharding.
-
-        params, momentum = pocketpod.shard_alike(params, momentum)
-        w, rows, columns = pocketpod.shard_alike(w, rows, columns, dims="i j, i, j")
+    their values. On explicit mesh axes, the other trees take the first one's sharding.
 
     Args:
         trees: two or more arrays, or pytrees of one structure.
@@ -19,8 +16,15 @@ def shard_alike(*trees: Any, dims: str | Sequence[str] | None = None) -> tuple[A
             `einsum`. Dimensions of one name are tied. `_` is tied to nothing, and `...` stands for
             any number of dimensions.
 
+    Returns:
+        A tuple of the trees, unchanged in value.
+
     Raises:
         ValueError: if the trees, the shapes or `dims` do not match. It names the leaf.
+
+    Example:
+        params, momentum = pocketpod.shard_alike(params, momentum)
+        w, rows, columns = pocketpod.shard_alike(w, rows, columns, dims="i j, i, j")
     """
     from pocketpod.sharding import trees as implementation  # This package must not import JAX.
 

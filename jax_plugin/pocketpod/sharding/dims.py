@@ -1,4 +1,4 @@
-"""The `dims` of shard_alike: from names as people type them to a number for each dimension."""
+"""Parses shard_alike's `dims` into an integer label for each dimension of each leaf."""
 
 import collections
 import dataclasses
@@ -16,7 +16,7 @@ _LETTER = re.compile(r"\.\.\.|\w")
 @dataclasses.dataclass(frozen=True)
 class Leaf:
     name: str
-    """For messages."""
+    """The name by which error messages refer to the leaf."""
     shape: tuple[Any, ...]
 
     def __str__(self) -> str:
@@ -31,7 +31,7 @@ class Dims:
         terms = dims.split(",") if isinstance(dims, str) else dims
         if not isinstance(terms, Sequence) or not all(isinstance(term, str) for term in terms):
             raise ValueError(f'dims must be a string such as "i j, j", and is {dims!r}.')
-        if len(terms) == trees + 1 and not terms[-1].strip():  # A trailing comma.
+        if len(terms) == trees + 1 and not terms[-1].strip():  # A trailing comma is allowed.
             terms = terms[:-1]
         if len(terms) != trees:
             raise ValueError(
@@ -43,7 +43,7 @@ class Dims:
         self._terms = [term.strip() for term in terms]
 
     def label(self, leaves: Sequence[Leaf]) -> Labels:
-        """For leaves that are at the same place in each tree."""
+        """Returns a label for each dimension of corresponding leaves. Equal labels are tied."""
         if self._given is None:
             for leaf in leaves:
                 if leaf.shape != leaves[0].shape:
@@ -59,7 +59,7 @@ class Dims:
         return tuple(tuple(numbers.setdefault(name, len(numbers)) for name in own) for own in names)
 
     def _split(self, leaves: Sequence[Leaf]) -> list[list[str]]:
-        """Without any spaces, "ij, j" has letters as einsum does, unless words fit better."""
+        """Splits each term into names. "ij, j" has letters as in einsum, unless words fit."""
         words = [_NAME.findall(term) for term in self._terms]
         if any(len(term.split()) > 1 for term in self._terms):
             return words
@@ -75,7 +75,7 @@ class Dims:
             raise ValueError(f"{leaf}, and {where} names its dimensions {' '.join(names)!r}.")
         expanded: list[Hashable] = []
         for name in names:
-            if name == _ANY_NUMBER:  # Counted from the right, as in broadcasting.
+            if name == _ANY_NUMBER:  # These count from the right, as in broadcasting.
                 expanded += range(len(names) - 1 - len(leaf.shape), 0)
             else:
                 expanded.append(object() if name == _UNTIED else name)

@@ -1,4 +1,4 @@
-"""Where no compiler propagates shardings, the arrays are moved by hand."""
+"""Reshards arrays where the compiler propagates no shardings: eagerly, and on explicit axes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +10,12 @@ from pocketpod.compat.ties import Labels
 
 
 def on_explicit_axes(arrays: Sequence[Any], labels: Labels) -> list[Any]:
-    """Gives each dimension the explicit axes of the first that has its label."""
+    """Reshards each dimension to the explicit axes of the first dimension with the same label."""
     shardings = [jax.typeof(array).sharding for array in arrays]
     sharded = [i for i, sharding in enumerate(shardings) if any(sharding.spec.partitions)]
     if not sharded:
         return list(arrays)
-    # With its devices if possible, since outside `jax.set_mesh` nothing else tells them.
+    # A concrete mesh is preferred, since outside `jax.set_mesh` nothing else names the devices.
     is_traced = isinstance(arrays[sharded[0]], jax.core.Tracer)
     mesh = shardings[sharded[0]].mesh if is_traced else arrays[sharded[0]].sharding.mesh
     specs = _unify_specs([sharding.spec for sharding in shardings], labels, {})
@@ -28,7 +28,7 @@ def on_explicit_axes(arrays: Sequence[Any], labels: Labels) -> list[Any]:
 
 
 def eagerly(arrays: Sequence[Any], labels: Labels) -> list[Any] | None:
-    """Puts them on the mesh of the first that is sharded. None if that has no named sharding."""
+    """Moves the arrays to the first sharded one's mesh. Returns None if it has no NamedSharding."""
     shardings: list[Any] = [getattr(array, "sharding", None) for array in arrays]
     multi_device = [sharding for sharding in shardings if sharding and sharding.num_devices > 1]
     leader = next(
@@ -41,7 +41,7 @@ def eagerly(arrays: Sequence[Any], labels: Labels) -> list[Any] | None:
         sharding.spec if getattr(sharding, "mesh", None) == leader.mesh else PartitionSpec()
         for sharding in shardings
     ]
-    # An array that is not cut at all has no say.
+    # A fully replicated array does not decide any label's axes.
     decided: dict[int, Any] = {}
     for spec, own in zip(specs, labels, strict=True):
         if any(spec.partitions):
@@ -60,7 +60,7 @@ def _axes_by_label(spec: Any, labels: Sequence[int]) -> dict[int, Any]:
 
 
 def _unify_specs(specs: Sequence[Any], labels: Labels, decided: dict[int, Any]) -> list[Any]:
-    """A label that is not `decided` yet follows the first array that has it."""
+    """Returns specs that agree on each label. One not in `decided` follows its first array."""
     agreed = []
     ranks: dict[int, int] = {}
     for spec, own in zip(specs, labels, strict=True):
@@ -68,7 +68,7 @@ def _unify_specs(specs: Sequence[Any], labels: Labels, decided: dict[int, Any]) 
         for label in own:
             decided.setdefault(label, axes[label])
             ranks.setdefault(label, len(ranks))
-        # An axis can cut only one dimension of an array, so an earlier array's claim wins.
+        # A mesh axis can shard only one dimension of an array, so the earlier label keeps it.
         taken: set[str] = set()
         for label in sorted(own, key=ranks.__getitem__):
             wanted = decided[label] or ()

@@ -1,4 +1,4 @@
-"""Takes the arguments of shard_alike apart, and checks that they match."""
+"""Flattens the arguments of shard_alike, checks that they match, and ties their leaves."""
 
 import contextlib
 from collections.abc import Sequence

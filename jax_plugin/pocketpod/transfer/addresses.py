@@ -1,4 +1,4 @@
-"""A server's address as text: `host:port`, and after a slash its secret if that is random."""
+"""Parses server addresses, which are `host:port`, followed by `/secret` if that is random."""
 
 import contextlib
 import dataclasses
@@ -42,11 +42,11 @@ class Address:
         return cls(host, int(found["port"]), found["secret"] or "")
 
     def __str__(self) -> str:
-        """Without the secret."""
+        """Returns `host:port`, without the secret."""
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def resolve(self) -> list[str]:
-        """The host's IP addresses."""
+        """Returns the host's IP addresses."""
         try:
             found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as cause:
@@ -56,7 +56,7 @@ class Address:
 
 
 def reachable_host(bound: str) -> str:
-    """For a server that listens on all interfaces, the first one that other machines may reach."""
+    """Returns `bound`, or for a wildcard, the first address that other machines may reach."""
     if not ipaddress.ip_address(bound).is_unspecified:
         return bound
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:

@@ -23,7 +23,7 @@ def uuid(value: Any) -> int:
 
 
 def seconds(timeout: Any) -> float | None:
-    """From now on. A time that has passed gives zero."""
+    """Returns the seconds from now until the timeout, or zero if it has already passed."""
     if timeout is None:
         return None
     if isinstance(timeout, datetime.datetime):

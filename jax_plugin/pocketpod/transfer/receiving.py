@@ -21,7 +21,7 @@ class _Destination:
     leaf_type: trees.LeafType
     put_arguments: Any
     redirect: tuple[Any, int, tuple[Any, ...]] | None
-    """For an array on the pod; see `_native.Incoming.redirect_uploads`."""
+    """The plan for `_native.Incoming.redirect_uploads`, if the array is on the pod."""
     finish: Callable[[Any], Any] | None
 
     @property
@@ -34,7 +34,7 @@ class _Plan:
     tree: _native.Tree
     redirects: list[Any]
     uploaded: Sequence[tuple[int, _Destination]]
-    """The leaves that are not for the pod."""
+    """The leaves for other backends, which are uploaded once their bytes have arrived."""
     finishers: Sequence[tuple[int, Callable[[Any], Any]]]
 
 
@@ -43,11 +43,11 @@ def pull(
     memory: _native.BlockRecycler,
     start: Callable[[_native.Incoming], Callable[[], None]],
 ) -> Any:
-    """`start` asks for the arrays, and gives a way to take that back."""
+    """Returns arrays like `structs`. `start` sends the request and returns its cancel function."""
     _, signature = trees.flatten(structs, _key)
     plan = _plan(structs, signature)
     incoming = _native.Incoming(plan.tree, memory)
-    # What may fail on this side comes first, or the offer would be used up for nothing.
+    # Local steps that may fail come before the request, which uses up the offer.
     with jax.transfer_guard_host_to_device("allow"):
         results = incoming.redirect_uploads(arrays.put, plan.redirects)
     for leaf, finish in plan.finishers:
@@ -101,7 +101,7 @@ def _as_struct(struct: Any) -> Any:
 
 
 def _on_current_mesh(sharding: Any, abstract: jax.sharding.AbstractMesh) -> Any:
-    """For what `jax.eval_shape` gives under `jax.set_mesh`."""
+    """Replaces an AbstractMesh, as from `jax.eval_shape`, with the mesh of `jax.set_mesh`."""
     mesh = jax.sharding.get_mesh()
     if mesh.abstract_mesh != abstract:
         raise ValueError("its sharding has an AbstractMesh, which does not say on which devices.")

@@ -1,4 +1,4 @@
-"""The secrets of transfer servers, which are either drawn at random or typed by a user."""
+"""The secrets of transfer servers, which are either generated at random or typed by a user."""
 
 import os
 import re
@@ -9,17 +9,16 @@ from pocketpod import _native
 VARIABLE = "POCKETPOD_TRANSFER_SECRET"
 
 # A secret's own text says whether it is random. So both sides agree on that however it reached
-# them, and no peer can talk the other out of stretching one that is not.
+# them, and no peer can make the other skip the key stretching of a typed secret.
 _RANDOM = re.compile(rb"random_[0-9a-f]{32}")
 
 
 def generate() -> str:
-    """Returns a new random secret."""
     return f"random_{secrets.token_hex(16)}"
 
 
 def from_environment() -> str | None:
-    """Returns the secret that the variable holds, or None if it is unset or blank."""
+    """Returns the value of POCKETPOD_TRANSFER_SECRET, or None if it is unset or blank."""
     return os.environ.get(VARIABLE, "").strip() or None
 
 
@@ -36,6 +35,6 @@ def normalize(secret: str | bytes) -> bytes:
 
 
 def to_native(secret: str | bytes) -> _native.Secret:
-    """Returns the object that derives keys from the secret, and keeps those that it stretched."""
+    """Returns the native object that derives keys from the secret and caches stretched ones."""
     text = normalize(secret)
     return _native.Secret.random(text) if _RANDOM.fullmatch(text) else _native.Secret.typed(text)

@@ -1,4 +1,4 @@
-"""Takes hold of an offer's values, as they are now."""
+"""Captures the current values of the arrays in an offer."""
 
 import dataclasses
 import threading
@@ -18,7 +18,7 @@ class _Plan:
     tree: _native.Tree
     has_keys: bool
     copied: Sequence[tuple[int, trees.LeafType]]
-    """The leaves that are not on the pod. The others are shared with the offer."""
+    """The leaves that are not on the pod and so are copied. The offer shares the others."""
 
 
 def offer(tree: Any, publish: Callable[[_native.Outgoing], None]) -> None:

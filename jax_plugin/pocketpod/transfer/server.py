@@ -35,20 +35,31 @@ def start_transfer_server(
     transport: str = "auto",
     secret: str | bytes | None = None,
 ) -> "TransferServer":
-    """Starts a server. Each process that offers or pulls needs one.
+    """Starts a server. Each process that offers or pulls arrays needs one.
 
     Args:
-        client: as in JAX. Whichever it is, the server takes arrays of every backend.
+        client: a client, as in JAX. Whichever it is, the server takes arrays of every backend.
         address: where to listen. Port 0 picks a free one. Only this machine reaches the default.
         transport_addresses: has no effect, since all data goes through `address`.
-        max_num_parallel_copies: the most streams to one peer. The cores limit them too.
-        transfer_size: the most that a stream fetches at a time, within 64 KiB to 32 MiB.
+        max_num_parallel_copies: the most streams to one peer. The number of cores limits them too.
+        transfer_size: the most bytes that a stream fetches at a time, clamped to 64 KiB to 32 MiB.
         supports_pinned_allocator: has no effect.
         use_raw_buffers: has no effect. Donating an offered array is always safe.
-        transport: "auto" takes a faster way to processes of this machine, and "tcp" never does.
-        secret: what a peer must know to pull, and what `connect` shows. The default is
+        transport: "auto" uses a Unix socket to processes of this machine, and "tcp" never does.
+        secret: what a peer must know to pull, and what `connect` uses by default. The default is
             `POCKETPOD_TRANSFER_SECRET`, or else a random one that `address()` carries. Stretching
             one that you chose takes about 0.1 s, here and at the first pull from each server.
+
+    Returns:
+        A `TransferServer` that is already listening.
+
+    Raises:
+        TypeError: if `client` is not a client, or `address` or `secret` is not a string.
+        ValueError: if `address` or `transport` is invalid, `secret` is blank, or a limit is < 1.
+        jax.errors.JaxRuntimeError: if the server cannot listen on `address`.
+
+    Example:
+        server = transfer.start_transfer_server(jax.devices()[0].client)
     """
     if isinstance(client, str) or not hasattr(client, "platform"):
         raise TypeError(
@@ -85,7 +96,10 @@ class _Endpoint:
 
 
 class TransferServer:
-    """Made by `start_transfer_server`. It closes at the end of a `with`, or when it is dropped."""
+    """Offers arrays to other processes, and opens connections to their servers.
+
+    `start_transfer_server` makes one. It closes at the end of a `with`, or when it is dropped.
+    """
 
     def __init__(self, address: Address, secret: str | bytes | None, settings: _Settings) -> None:
         in_address = address.secret or (secrets.generate() if secret is None else "")
@@ -110,28 +124,73 @@ class TransferServer:
         weakref.finalize(self, _keep_busy_peers, self._peers, self._pid).atexit = False
 
     def address(self) -> str:
-        """What another process passes to `connect`. Unless you gave a secret, it carries one."""
+        """Returns the address that another process passes to `connect`.
+
+        Returns:
+            `host:port`, followed by `/secret` unless the secret came from `secret=` or from
+            `POCKETPOD_TRANSFER_SECRET`. Keep an address with a secret out of logs.
+
+        Example:
+            address = server.address()
+        """
         secret = self._address.secret
         return f"{self._address}/{secret}" if secret else str(self._address)
 
     def await_pull(self, uuid: int, arrays: Any, timeout: Timeout = None) -> None:
-        """Offers a pytree to one pull, with the values that it has now. Returns at once.
+        """Offers a pytree to one pull, with the values that it has now, and returns at once.
 
-        The offer holds their memory until it is pulled, cancelled, or reaches its `timeout`.
+        The offer holds the arrays' memory until it is pulled, is cancelled or expires.
+
+        Args:
+            uuid: the offer's id, an integer from 0 to 2**64 - 1.
+            arrays: a pytree of JAX arrays, NumPy arrays or scalars.
+            timeout: when the offer expires, as seconds, a timedelta or a datetime. None is never.
+
+        Raises:
+            TypeError: if `uuid`, `timeout` or a leaf has the wrong type, as a tracer does.
+            ValueError: if `uuid` is out of range, or a leaf is deleted or unreduced.
+            jax.errors.JaxRuntimeError: if `uuid` is already on offer, or the server is closed.
+
+        Example:
+            server.await_pull(7, {"w": jnp.arange(4.0)}, timeout=30)
         """
         number, seconds = arguments.uuid(uuid), arguments.seconds(timeout)
         self._check_open()
         sending.offer(arrays, lambda outgoing: self._server.offer(number, outgoing, seconds))
 
     def cancel(self, uuid: int) -> bool:
-        """Withdraws an offer, also in the middle of its pull. False if it is no longer pending."""
+        """Withdraws an offer, even in the middle of its pull.
+
+        Args:
+            uuid: the id that was given to `await_pull`.
+
+        Returns:
+            True if the offer was still pending, and False otherwise.
+
+        Raises:
+            TypeError, ValueError: if `uuid` is not an integer from 0 to 2**64 - 1.
+            jax.errors.JaxRuntimeError: if the server is closed.
+
+        Example:
+            was_pending = server.cancel(7)
+        """
         self._check_open()
         return self._server.cancel(arguments.uuid(uuid))
 
     def wait_until_pulled(self, uuid: int, timeout: Timeout = None) -> None:
-        """Returns when a puller has all of an offer, so that this process may exit.
+        """Waits until a puller has received all of an offer, so that this process may exit.
 
-        Raises if the offer ends any other way, or if `timeout` passes first.
+        Args:
+            uuid: the id that was given to `await_pull`.
+            timeout: how long to wait, as seconds, a timedelta or a datetime. None sets no limit.
+
+        Raises:
+            TypeError, ValueError: if `uuid` or `timeout` is invalid.
+            jax.errors.JaxRuntimeError: if the offer ends in any other way, if `timeout` passes
+                first, or if the server is closed.
+
+        Example:
+            server.wait_until_pulled(7, timeout=30)
         """
         number, seconds = arguments.uuid(uuid), arguments.seconds(timeout)
         self._check_open()
@@ -141,9 +200,22 @@ class TransferServer:
                 raise error("DEADLINE_EXCEEDED", f"Nobody has pulled the uuid {number} yet.")
 
     def connect(self, address: str, *, secret: str | bytes | None = None) -> "TransferConnection":
-        """A connection to the server at `address`. If that cannot be reached, its pulls fail.
+        """Makes a connection to another server, from which this process can pull.
 
-        The secret is the address's, else `secret`, else this server's own.
+        Args:
+            address: what the other server's `address()` returned, or `host:port`.
+            secret: the other server's secret, unless `address` carries one. The default is this
+                server's own.
+
+        Returns:
+            A `TransferConnection`. Its first pull opens it, and fails if the server is unreachable.
+
+        Raises:
+            TypeError, ValueError: if `address` is not an address, or `secret` is not a secret.
+            jax.errors.JaxRuntimeError: if the host name is unknown, or this server is closed.
+
+        Example:
+            connection = server.connect(address)
         """
         self._check_open()
         parsed = Address.parse(address)
@@ -154,7 +226,13 @@ class TransferServer:
         )
 
     def close(self) -> None:
-        """Drops the offers, fails the pulls that are under way, and frees the port."""
+        """Drops the offers, fails the pulls that are under way, and frees the port.
+
+        It does nothing if the server is already closed, or in a forked child.
+
+        Example:
+            server.close()
+        """
         if os.getpid() != self._pid:
             return
         with self._lock:
@@ -186,7 +264,7 @@ class TransferServer:
         return self._secrets.setdefault(secrets.normalize(secret), secrets.to_native(secret))
 
     def _peer(self, endpoint: _Endpoint) -> _native.Peer:
-        """Needs the lock. All connections to one server share a peer."""
+        """Returns the peer that all connections to `endpoint` share. The caller holds the lock."""
         peer = self._peers.get(endpoint)
         if peer is None:
             for other, known in list(self._peers.items()):
@@ -199,18 +277,34 @@ class TransferServer:
 
 
 class TransferConnection:
-    """Made by `TransferServer.connect`. Any number of threads may pull through it at once."""
+    """A connection from `TransferServer.connect`. Many threads may pull through it at once."""
 
     def __init__(self, server: TransferServer, endpoint: _Endpoint) -> None:
         self._server = server
         self._endpoint = endpoint
 
     def pull(self, uuid: int, xs: Any, timeout: Timeout = None) -> Any:
-        """Fetches the offer `uuid`, which need not have been made yet.
+        """Fetches an offer, which need not have been made yet.
 
-        `xs` has the offer's structure, with a `jax.ShapeDtypeStruct` for each array. Its shardings
-        are free. For pocketpod's devices this returns at once, and a failure comes out of whatever
-        waits for the arrays. For other devices it waits and raises itself.
+        For pocketpod's devices this returns at once, and a failed transfer raises in whatever waits
+        for the arrays. For other devices this call waits, and raises the error itself.
+
+        Args:
+            uuid: the id that the other process gives to `await_pull`.
+            xs: a pytree of the offer's structure, with a `jax.ShapeDtypeStruct` for each array. Its
+                shardings may differ from the offer's.
+            timeout: the limit for the whole transfer, as seconds, a timedelta or a datetime.
+
+        Returns:
+            The offered pytree, with the shardings of `xs`.
+
+        Raises:
+            TypeError, ValueError: if `uuid`, `timeout` or a leaf of `xs` is invalid.
+            jax.errors.JaxRuntimeError: if this process's server is closed, or the transfer fails.
+                docs/transfer.md lists the causes.
+
+        Example:
+            weights = connection.pull(7, {"w": jax.ShapeDtypeStruct((4,), jnp.float32)}, timeout=30)
         """
         number, seconds = arguments.uuid(uuid), arguments.seconds(timeout)
         server = self._server
@@ -226,7 +320,11 @@ class TransferConnection:
 
     @property
     def transport(self) -> str | None:
-        """The way in use, "local" or "tcp". None while there is no connection."""
+        """The transport in use: "local" or "tcp", or None while the connection is not open.
+
+        Example:
+            is_local = connection.transport == "local"
+        """
         peer = self._server._peers.get(self._endpoint)
         return peer.link if peer else None
 
@@ -239,7 +337,7 @@ _busy_peers: set[_native.Peer] = set()
 
 
 def _keep_busy_peers(peers: dict[_Endpoint, _native.Peer], pid: int) -> None:
-    """A pull goes on when its server is dropped."""
+    """Keeps a dropped server's peers alive until their pulls have finished."""
     if os.getpid() != pid:
         return
     _busy_peers.update(peers.values())
@@ -251,7 +349,7 @@ def _keep_busy_peers(peers: dict[_Endpoint, _native.Peer], pid: int) -> None:
 
 @atexit.register
 def _close_all() -> None:
-    """A program that waits for a pull would otherwise keep the process from ending."""
+    """Closes all servers, or a program that waits for a pull would keep the process from ending."""
     for server in list(_open_servers):
         server.close()
     _busy_peers.clear()

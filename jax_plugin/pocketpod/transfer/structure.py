@@ -1,4 +1,4 @@
-"""A tree's structure as text that is the same in every process."""
+"""Formats a pytree's structure as text that is the same in every process."""
 
 from collections.abc import Mapping, Set
 from typing import Any
@@ -11,7 +11,7 @@ def paths(tree: Any) -> list[str]:
 
 
 def containers(tree: Any, structure: Any) -> str:
-    """Such as "dict(*, list(*, *))"."""
+    """Returns the tree's container types as text, such as "dict(*, list(*, *))"."""
     node = structure.node_data()
     if node is None:
         return "*"
@@ -23,7 +23,7 @@ def containers(tree: Any, structure: Any) -> str:
 
 
 def _format_static(static: Any) -> str:
-    """Leaves out objects such as functions, which differ between processes."""
+    """Formats a node's static data, without objects such as functions that differ by process."""
     if static is None or isinstance(static, str | bytes | int):
         return f"<{static!r}>"
     if isinstance(static, Mapping):

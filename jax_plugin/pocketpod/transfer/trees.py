@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LeafType:
-    """What leaves of one shape, dtype and sharding have in common. A key counts as its data."""
+    """The shape, dtype and tiles of a leaf. A PRNG key is described by its data."""
 
     spec: _native.LeafSpec
     dtype: np.dtype[Any]
@@ -27,16 +27,16 @@ class LeafType:
     tile_shape: tuple[int, ...]
     sharding: jax.sharding.Sharding | None
     devices: Sequence[Any]
-    """This process's."""
+    """The sharding's devices that this process can address."""
     slots: Sequence[int]
-    """For each device, which of the distinct tiles it has."""
+    """The index of each device's tile among this process's distinct tiles."""
     is_on_pod: bool
 
 
 def describe(
     shape: tuple[int, ...], dtype: Any, sharding: jax.sharding.Sharding | None
 ) -> LeafType:
-    """Without a sharding, it is a NumPy array."""
+    """Returns the type of a leaf. A `sharding` of None stands for a NumPy array."""
     name = str(dtype)
     if dtype == jax.dtypes.float0:  # The gradient of an integer has no values, and no device.
         name, shape, dtype, sharding = "float0", (*shape, 0), np.dtype(bool), None
@@ -72,7 +72,7 @@ def _tile_index(box: Any, shape: Sequence[int], tile_shape: Sequence[int]) -> in
 
 
 class TreeSignature(NamedTuple):
-    """All of a tree but its values. Leaves of one kind have the same key, and the same number."""
+    """A pytree without its values: the distinct keys of its leaves, and each leaf's key index."""
 
     structure: Any
     keys: tuple[Any, ...]
@@ -92,6 +92,7 @@ def flatten(tree: Any, key_of: Callable[[Any], Hashable]) -> tuple[list[Any], Tr
 
 
 def map_keys(tree: Any, signature: TreeSignature, make: Callable[..., T]) -> Iterator[T]:
+    """Yields `make(*key)` for each distinct key. An error names the first leaf with that key."""
     for index, key in enumerate(signature.keys):
         try:
             yield make(*key)
@@ -114,7 +115,7 @@ def to_native(tree: Any, signature: TreeSignature, leaf_types: Sequence[LeafType
 def cache_by_signature(
     plan: Callable[[Any, TreeSignature], T],
 ) -> Callable[[Any, TreeSignature], T]:
-    """Caches `plan(tree, outline)` by the outline alone, so that no leaf is kept alive."""
+    """Caches `plan(tree, signature)` by the signature alone, so that no leaf is kept alive."""
 
     @functools.lru_cache(maxsize=64)
     def cell_for(_signature: TreeSignature) -> list[T]:
