@@ -12,6 +12,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 import safetensors.numpy
 
@@ -135,7 +136,10 @@ def test_other_programs_may_do_all_that_to_new_files_and_get_no_libstdcxx(start)
         subprocess.run(command, shell=True, check=True, stdout=subprocess.DEVNULL)
     subprocess.run("umask 27; echo more | tee -a log /dev/null > made", shell=True, check=True)
     assert (Path("log").read_text(), os.stat("made").st_mode & 0o777) == ("real logmore\n", 0o640)
-    libraries = subprocess.check_output(["cat", "/proc/self/maps"], text=True)
+    with subprocess.Popen("cat", bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as cat:
+        cat.stdin.write(b"x")
+        assert cat.stdout.read(1) == b"x"  # Its libraries have been loaded by now.
+        libraries = str([region.path for region in psutil.Process(cat.pid).memory_maps()])
     assert "libpocketpod_file_guard" in libraries
     assert "libstdc++" not in libraries
 

@@ -6,8 +6,8 @@ import pty
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
+import psutil
 import pytest
 
 from tests import jobs, support
@@ -49,14 +49,13 @@ def test_a_signal_arrives_once_whether_it_is_for_the_process_or_its_group(tmp_pa
         assert rest_of(launcher) == ("", 0)
 
 
-@pytest.mark.parametrize("pattern", [b"job.py", b"pocketpod", b"python"])
+@pytest.mark.parametrize("pattern", ["job.py", "pocketpod", "python"])
 def test_a_signal_arrives_once_when_it_is_sent_by_name_as_with_pkill(tmp_path, pattern):
     with running(tmp_path) as launcher:
         launcher.stdout.readline()
-        children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
-        processes = [launcher.pid, *map(int, children)]
-        for process in [p for p in processes if pattern in Path(f"/proc/{p}/cmdline").read_bytes()]:
-            os.kill(process, signal.SIGRTMIN)
+        parent = psutil.Process(launcher.pid)
+        for process in [p for p in (parent, *parent.children()) if pattern in str(p.cmdline())]:
+            process.send_signal(signal.SIGRTMIN)
         assert int(launcher.stdout.readline()) == signal.SIGRTMIN
         assert rest_of(launcher) == ("", 0)
 

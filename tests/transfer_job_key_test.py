@@ -94,7 +94,7 @@ from pocketpod import _native
 made = mock.patch.object(_native, "Job", wraps=_native.Job).start()
 """
     code = """
-        import pathlib
+        import psutil
         from pocketpod.compat import coordination
         from pocketpod.hosts.control_channel import CONTROL_CHANNEL
 
@@ -103,9 +103,8 @@ made = mock.patch.object(_native, "Job", wraps=_native.Job).start()
         stored = str(coordination.current().folder("pocketpod"))
         assert "jaxlib" in stored
         seen = [stored, repr(CONTROL_CHANNEL.worker), str(os.environ)] + [
-            pathlib.Path(f"/proc/{pid}/{name}").read_text()
-            for pid in (os.getpid(), os.getppid())
-            for name in ("cmdline", "environ")
+            str((process.cmdline(), process.environ()))
+            for process in (psutil.Process(), psutil.Process().parent())
         ]
         assert not any(key in text for text in seen)
         if os.fork() == 0:

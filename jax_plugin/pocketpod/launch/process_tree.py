@@ -2,6 +2,8 @@
 
 A process cannot clean up after its own SIGKILL. So the launcher forks: the child does the work, in
 a session of its own, and whichever of the two survives the other kills all remaining descendants.
+
+Every host imports this module, so psutil is imported only by the functions that use it.
 """
 
 import contextlib
@@ -12,16 +14,12 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
-# Among the fields of /proc/PID/stat that follow the name.
-_STATE, _PARENT, _FLAGS = 0, 1, 6
-_PF_EXITING = 0x4
 
 
 def die_with_parent() -> None:
@@ -62,13 +60,22 @@ def kill_descendants() -> None:
 
 
 def is_exiting(pid: int) -> bool:
-    """True from before its files close, which is some time before it has an exit code."""
-    return bool(int(_stat(pid, _FLAGS)) & _PF_EXITING)
+    """Returns whether the process has begun to exit, although it may have no exit code yet."""
+    import psutil
+
+    # Linux detaches a process's memory before it closes the sockets that its peers watch.
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).memory_info().vms == 0
+    return False
 
 
 def is_stopped(pid: int) -> bool:
-    """Whether a signal or a debugger has stopped the process."""
-    return _stat(pid, _STATE) in (b"T", b"t")
+    """Returns whether a signal or a debugger has stopped the process."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
 
 
 def _work_and_exit(work: Callable[[], int]) -> NoReturn:
@@ -102,17 +109,15 @@ def exit_as(code: int) -> NoReturn:
 
 
 def _children() -> list[int]:
-    processes = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-    return [pid for pid in processes if int(_stat(pid, _PARENT)) == os.getpid()]
+    import psutil
 
-
-def _stat(pid: int, field: int) -> bytes:
-    """Zero if the process is gone."""
-    try:
-        # The name before the last bracket may hold anything.
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[field]
-    except (OSError, IndexError):
-        return b"0"
+    # Process.children raises if any process is unreadable, as other users' are under hidepid.
+    children = []
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            if psutil.Process(pid).ppid() == os.getpid():
+                children.append(pid)
+    return children
 
 
 def _send(pid: int, number: int) -> None:

@@ -1,12 +1,9 @@
 """Parses server addresses, which are `host:port`, followed by `/secret` if that is random."""
 
-import contextlib
 import dataclasses
-import fcntl
 import ipaddress
 import re
 import socket
-from pathlib import Path
 from typing import Self
 
 from pocketpod.errors import error
@@ -16,7 +13,7 @@ _PATTERN = re.compile(
     r"(?:tcp://)?(?:\[(?P<ipv6>[^\]\s]+)\]|(?P<host>[^/\s]*?))(?::(?P<port>[0-9]{1,5}))"
     r"(?:/(?P<secret>\w*))?"
 )
-_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
+_IPV4_COMPATIBLE = ipaddress.IPv6Network("::/96")  # This range includes the loopback address.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,16 +56,17 @@ def reachable_host(bound: str) -> str:
     """Returns `bound`, or for a wildcard, the first address that other machines may reach."""
     if not ipaddress.ip_address(bound).is_unspecified:
         return bound
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                answer = fcntl.ioctl(asker, _GET_INTERFACE_ADDRESS, name.encode().ljust(40, b"\0"))
-                if not (address := ipaddress.IPv4Address(answer[20:24])).is_loopback:
-                    return str(address)
+    import psutil
+
+    by_name = psutil.net_if_addrs()
+    interfaces = [by_name.get(name, []) for _, name in socket.if_nameindex()]
+    for entries in interfaces:
+        primary = next((e.address for e in entries if e.family == socket.AF_INET), LOOPBACK)
+        if not ipaddress.IPv4Address(primary).is_loopback:
+            return primary
     if ":" in bound:
-        for digits, _, _, scope, *_ in map(
-            str.split, Path("/proc/net/if_inet6").read_text().splitlines()
-        ):
-            if int(scope, 16) == 0:
-                return str(ipaddress.IPv6Address(int(digits, 16)))
+        for text in (e.address for each in interfaces for e in each if e.family == socket.AF_INET6):
+            ip = ipaddress.IPv6Address(text)
+            if not (ip.is_link_local or ip.is_site_local or ip in _IPV4_COMPATIBLE):
+                return str(ip)
     return LOOPBACK
