@@ -9,13 +9,24 @@ from tests import jobs, support
 from tests.jobs import lines_of
 
 POD = "v5e:1x1 --slices 2 --quiet"
-# On a busy machine the hosts start so far apart that a short limit would take that for a stall.
-ONCE_STARTED = """
-    from pocketpod.hosts.control_channel import Stage
+# Each host calls `ready` once it has compiled. On a busy machine the hosts get there so far apart
+# that a short limit would take it for a stall, so the launcher looks for stalls only from then on.
+PRELUDE = jobs.PRELUDE + 'ready = lambda: open(f"ready-{host}", "w").close()\n'
+# The limit is 1 s in place of 3 s, and the thresholds for idleness shrink in proportion.
+PRELUDE += "from pocketpod.hosts import watchdog; watchdog._BURST_CPU_SECONDS /= 3\n"
+QUICK_LAUNCHER = """
+    import pathlib, time
     from pocketpod.launch import stalls
-    find = stalls.find
-    has_started = lambda hosts: all(host.stage == Stage.DEVICES for host in hosts)
-    stalls.find = lambda hosts, *limits: find(hosts, *limits) if has_started(hosts) else None
+    stalls._MIN_IDLE_SECONDS /= 3
+    find, found = stalls.find, []
+    def find_once_ready(hosts, now, seconds):
+        ages = [time.time() - file.stat().st_mtime for file in pathlib.Path().glob("ready-*")]
+        stall = find(hosts, now, seconds) if len(ages) == 2 and min(ages) >= seconds else None
+        found.append(stall and stall.missing)
+        if found.count({1}) == 3:
+            pathlib.Path("found-three-times").touch()
+        return stall
+    stalls.find = find_once_ready
 """
 SPINNING = """
     @jax.jit
@@ -24,14 +35,16 @@ SPINNING = """
         own = spins * jax.lax.axis_index("x")
         return jax.lax.psum(jax.lax.while_loop(lambda y: y > 0, jnp.abs, own), "x")
     step(0.0).block_until_ready()
+    ready()
 """
 
 
-def run(folder, code, *flags, launcher=ONCE_STARTED):
-    """Runs the launcher after the code that `launcher` has."""
+def run(folder, code, *flags, launcher=QUICK_LAUNCHER):
+    """Runs `code` on two hosts in `folder`. The launcher's process runs `launcher` first."""
     start = f"if True:{launcher}\nfrom pocketpod import cli; cli.main()"
     command = ("-c", start, "run", "--topology", *POD.split(), "--hosts", 2, *flags)
-    return support.python(*command, jobs.script(folder, code), JAX_PLATFORMS=None)
+    script = jobs.script(folder, code, PRELUDE)
+    return support.python(*command, script, cwd=folder, JAX_PLATFORMS=None)
 
 
 def test_the_timeout_bounds_a_wait_and_shows_where_the_missing_host_is(tmp_path):
@@ -39,11 +52,12 @@ def test_the_timeout_bounds_a_wait_and_shows_where_the_missing_host_is(tmp_path)
         def load_batch():
             time.sleep(600)
         x.sum().block_until_ready()
+        ready()
         if host == 1:
             load_batch()
         print(x.sum())
     """
-    result, line = run(tmp_path, code, "--timeout", "3s"), jobs.PRELUDE_LINES + 6
+    result, line = run(tmp_path, code, "--timeout", "1s"), PRELUDE.count("\n") + 7
     assert result.returncode == 124
     assert re.fullmatch(
         r"pocketpod: host 1 is missing after \d s\.\n"
@@ -51,7 +65,7 @@ def test_the_timeout_bounds_a_wait_and_shows_where_the_missing_host_is(tmp_path)
         r"Host 1 is at \(most recent call last\):\n"
         r"  File .*, in <module>\n    load_batch\(\)\n"
         r"  File .*, in load_batch\n    time.sleep\(600\)\n"
-        r"pocketpod: gave up on host 1, at --timeout 3\n",
+        r"pocketpod: gave up on host 1, at --timeout 1\n",
         result.stderr,
     ), result.stderr
 
@@ -67,13 +81,13 @@ def test_a_host_that_is_stopped_in_the_middle_of_a_program_is_named(tmp_path):
     while not pending.is_ready():
         pass
     """
-    result = run(tmp_path, SPINNING + code, "--timeout", "3")
+    result = run(tmp_path, SPINNING + code, "--timeout", "1")
     assert result.returncode == 124
     assert "host 0 waits for host 1 in jit_step" in result.stderr
     assert "Host 1 has been stopped" in result.stderr
 
 
-def test_so_is_one_that_never_comes_to_a_collective_although_a_loader_is_busy(tmp_path):
+def test_a_host_that_never_reaches_a_collective_is_named_although_a_loader_is_busy(tmp_path):
     code = """
     import threading
     def load():
@@ -82,10 +96,10 @@ def test_so_is_one_that_never_comes_to_a_collective_although_a_loader_is_busy(tm
     threading.Thread(target=load, daemon=True).start()
     step(1.0).block_until_ready()
     """
-    result = run(tmp_path, SPINNING + code, "--timeout", "3")
+    result = run(tmp_path, SPINNING + code, "--timeout", "1")
     assert result.returncode == 124
     assert "host 0 waits for host 1 in jit_step" in result.stderr
-    assert result.stderr.endswith("gave up on host 1, at --timeout 3\n")
+    assert result.stderr.endswith("gave up on host 1, at --timeout 1\n")
 
 
 def test_hosts_that_work_for_longer_than_the_timeout_are_left_alone(tmp_path):
@@ -93,10 +107,11 @@ def test_hosts_that_work_for_longer_than_the_timeout_are_left_alone(tmp_path):
         import threading
         forever = jax.jit(lambda x: jax.lax.while_loop(lambda y: y.sum() > 0, jnp.abs, x))
         forever(-x).block_until_ready()
-        threading.Timer(4.5, os._exit, [7]).start()
+        ready()
+        threading.Timer(2, os._exit, [7]).start()
         forever(x).block_until_ready()
     """
-    assert run(tmp_path, code, "--timeout", "3").returncode == 7
+    assert run(tmp_path, code, "--timeout", "1").returncode == 7
 
 
 def test_without_a_launcher_the_waiting_host_speaks_up_itself(tmp_path):
@@ -106,11 +121,11 @@ def test_without_a_launcher_the_waiting_host_speaks_up_itself(tmp_path):
     )
     code = SPINNING + "    print(file=sys.stderr, flush=True); step(1.0).block_until_ready()"
     script, address = (
-        jobs.script(tmp_path, code, joining + jobs.PRELUDE),
+        jobs.script(tmp_path, code, joining + PRELUDE),
         f"127.0.0.1:{support.free_port()}",
     )
     pod = {"POCKETPOD_TOPOLOGY": "v5e:1x1", "POCKETPOD_SLICES": "2"}
-    hosts = [support.start(script, address, i, **pod) for i in (0, 1)]
+    hosts = [support.start(script, address, i, cwd=tmp_path, **pod) for i in (0, 1)]
     try:
         while hosts[0].stderr.readline().strip():
             pass
@@ -137,15 +152,20 @@ LATE = {
 
 @pytest.mark.parametrize("where", LATE)
 @pytest.mark.parametrize(
-    ("notice", "delay"),
-    # Gloo alone gives up after 30 s.
-    [(2, 3.5), pytest.param(30, 62, marks=pytest.mark.long)],
+    ("notice", "nap"),
+    [
+        (1, "while host and not os.path.exists('found-three-times'): time.sleep(0.01)"),
+        # Gloo alone gives up after 30 s.
+        pytest.param(30, "time.sleep(62 * host)", marks=pytest.mark.long),
+    ],
+    ids=["quick", "long"],
 )
-def test_a_host_that_is_late_is_pointed_out_and_waited_for(tmp_path, where, notice, delay):
-    code = f"def nap():\n    time.sleep({delay} * host)\n{textwrap.dedent(LATE[where])}"
+def test_a_host_that_is_late_is_pointed_out_and_waited_for(tmp_path, where, notice, nap):
+    code = f"def nap():\n    ready()\n    {nap}\n{textwrap.dedent(LATE[where])}"
     sooner = f"\n    from pocketpod.hosts import control_channel as c; c.NOTICE_SECONDS = {notice}"
-    result = run(tmp_path, code, launcher=sooner + ONCE_STARTED if notice < 30 else " pass")
+    result = run(tmp_path, code, launcher=sooner + QUICK_LAUNCHER if notice < 30 else " pass")
     assert result.returncode == 0, result.stderr
     assert lines_of(0, result.stdout) == lines_of(1, result.stdout) == ["2016.0"]
-    assert result.stderr.count(f"pocketpod: host 1 is missing after {str(notice)[0]}") == 1
-    assert f"time.sleep({delay} * host)" in result.stderr
+    (seconds,) = re.findall(r"pocketpod: host 1 is missing after (\d+) s", result.stderr)
+    assert notice <= int(seconds) < notice + 10
+    assert nap in result.stderr

@@ -6,6 +6,17 @@ import pytest
 from tests import jobs, support
 from tests.jobs import lines_of
 
+# With this, host 1 goes on only after host 0's script has ended and its exit has had time to begin.
+AFTER_HOST_0 = """
+        import atexit
+        if host == 0:
+            atexit.register(os.mkdir, __file__ + ".ended")
+        else:
+            while not os.path.exists(__file__ + ".ended"):
+                time.sleep(0.01)
+            time.sleep(0.2)
+"""
+
 
 def test_the_cases_that_every_host_runs():
     cases = [f"tests/on_hosts/{name}.py" for name in ("programs", "copies", "colocated")]
@@ -65,9 +76,7 @@ def test_connecting_prints_nothing_and_loses_nothing_that_the_script_prints(tmp_
 
 
 def test_a_host_that_exits_first_still_delivers_what_it_has_started(tmp_path):
-    code = """
-        if host == 1:
-            time.sleep(1)
+    code = f"""{AFTER_HOST_0}
         total, moved = x.sum(), jax.device_put(spread(np.arange(4), over(0)), over(1))
         if host == 1:
             print(total, moved)
@@ -77,13 +86,13 @@ def test_a_host_that_exits_first_still_delivers_what_it_has_started(tmp_path):
 
 
 def test_a_failed_effect_that_was_caught_does_not_keep_a_host_from_leaving(tmp_path):
-    code = """
+    code = f"""
         try:
             jax.jit(lambda: jax.debug.callback(lambda: 1 / host))()
             jax.effects_barrier()
         except jax.errors.JaxRuntimeError:
             print("caught")
-        time.sleep(host)
+        {AFTER_HOST_0}
     """
     result = jobs.run(jobs.script(tmp_path, code))
     assert (result.returncode, result.stdout) == (0, "[host 0] caught\n")

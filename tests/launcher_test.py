@@ -125,6 +125,15 @@ def test_a_stopped_host_is_missing_whatever_it_said_last_and_however_busy_the_ot
     ]
 
 
+@pytest.mark.parametrize(
+    ("idle", "seconds", "missing"), [(0.2, 3, {1}), (1.9, 1, {1}), (3, 3, {0, 1})]
+)
+def test_a_host_in_a_program_counts_as_waiting_only_once_it_has_been_idle(idle, seconds, missing):
+    waits = waiting_for(1).wait, waiting_for(0, since=100 - idle).wait
+    hosts = [HostState(Stage.DEVICES, program=wait) for wait in waits]
+    assert stalls.find(hosts, now=100, seconds=seconds).missing == missing
+
+
 def test_a_host_that_is_slow_to_start_is_missed_too():
     stall = stalls.find([HostState(Stage.INITIALIZE), HostState()], now=31, seconds=30)
     assert stall.text.endswith("host 0 waits for host 1 in the start of jax.distributed")

@@ -115,8 +115,10 @@ def test_keys_are_not_their_data(server):
 
 
 def test_uuids_that_are_unknown_offered_twice_pulled_expired_or_cancelled(server):
+    server.await_pull(0, X)
+    pull(server, 0, X)  # This opens the connection, so the short timeout need not cover that.
     with refused("no offer with that uuid was found"):
-        pull(server, 1, X, timeout=1)
+        pull(server, 1, X, timeout=0.2)
     server.await_pull(1, X)
     with refused("ALREADY_EXISTS: The uuid 1 is offered twice"):
         server.await_pull(1, -X)
