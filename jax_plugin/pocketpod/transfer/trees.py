@@ -45,7 +45,7 @@ def describe(
     shape, dtype, sharding = arrays.physical(shape, dtype, sharding)
     try:
         element_type = dtypes.name(dtype)
-    except StopIteration:
+    except KeyError:
         raise TypeError(f"its dtype is {name}, which has no fixed form in memory") from None
 
     tile_shape, tiles = shape, {None: 0}
