@@ -52,23 +52,21 @@ def check_removal(verb: str, file: File, folder: int | None = None) -> None:
 
 def note_age(file: File, folder: int | None = None) -> None:
     """Records that a file is old, before an allowed change such as chmod makes it look new."""
-    _library().PocketpodNoteAge(*_dirfd_and_path(file, folder))
+    _library().PocketpodNoteAge(*_locate(file, folder))
 
 
 def note_link(old: File, new: File, old_folder: int, new_folder: int) -> None:
     """Records a hard link that is about to be made, since it may give an old file a new name."""
-    _library().PocketpodNoteLink(
-        *_dirfd_and_path(old, old_folder), *_dirfd_and_path(new, new_folder)
-    )
+    _library().PocketpodNoteLink(*_locate(old, old_folder), *_locate(new, new_folder))
 
 
 def _check(refuses: Callable[..., bool], file: File, folder: int | None, how: int | bytes) -> None:
     refusal = _Refusal()
-    if refuses(*_dirfd_and_path(file, folder), how, ctypes.byref(refusal)):
+    if refuses(*_locate(file, folder), how, ctypes.byref(refusal)):
         raise PermissionError(errno.EPERM, refusal.reason.decode(), os.fsdecode(refusal.file))
 
 
-def _dirfd_and_path(file: File, folder: int | None) -> tuple[int, bytes | None]:
+def _locate(file: File, folder: int | None) -> tuple[int, bytes | None]:
     if isinstance(file, int):
         return file, None
     return _AT_FDCWD if folder is None or folder < 0 else folder, os.fsencode(file)

@@ -66,13 +66,11 @@ def check_agreement(infos: Sequence[HostInfo]) -> None:
 
 def check_same(values: Sequence[str], what: str, advice: str) -> None:
     """Raises a SettingError that lists each host's value, unless all are equal."""
-    hosts_by_value = collections.defaultdict(list)
+    groups = collections.defaultdict(list)
     for host, value in enumerate(values):
-        hosts_by_value[value].append(host)
-    if len(hosts_by_value) > 1:
-        claims = "; ".join(
-            f"{value} on {sharing.format_hosts(hosts_by_value[value])}" for value in hosts_by_value
-        )
+        groups[value].append(host)
+    if len(groups) > 1:
+        claims = "; ".join(f"{v} on {sharing.format_hosts(groups[v])}" for v in groups)
         raise config.SettingError(f"The hosts disagree on the {what}: {claims}. {advice}")
 
 
@@ -102,7 +100,5 @@ def ip_of(host: int, infos: Sequence[HostInfo]) -> str:
     own = infos[host].ip
     if not ipaddress.ip_address(own).is_loopback:
         return own
-    seen_by_remote_hosts = (
-        e.coordinator_ip for e in infos if not ipaddress.ip_address(e.ip).is_loopback
-    )
-    return next(seen_by_remote_hosts, own)
+    external = (e.coordinator_ip for e in infos if not ipaddress.ip_address(e.ip).is_loopback)
+    return next(external, own)

@@ -90,7 +90,5 @@ class Job:
         bootstrap.check_agreement(infos)
         count = self.store.count
         label = f"--hosts {count}" if CONTROL_CHANNEL.worker else f"num_processes={count}"
-        sharing.check_process_count(
-            settings, count, label, may_split=CONTROL_CHANNEL.worker is None
-        )
+        sharing.check_count(settings, count, label, may_split=CONTROL_CHANNEL.worker is None)
         return infos

@@ -17,9 +17,7 @@ def format_hosts(hosts: Iterable[int]) -> str:
     return f"{'host' if len(ordered) == 1 else 'hosts'} {join_words(ordered)}"
 
 
-def check_process_count(
-    settings: config.Settings, processes: int, label: str, *, may_split: bool
-) -> None:
+def check_count(settings: config.Settings, processes: int, label: str, *, may_split: bool) -> None:
     """Raises a SettingError that starts with `label` unless `processes` can share the pod.
 
     With `may_split`, processes may also divide one host's chips, as with TPU_PROCESS_BOUNDS.

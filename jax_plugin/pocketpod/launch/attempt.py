@@ -73,6 +73,7 @@ class Attempt:
     def _start(
         self, program: Sequence[str], environment: Mapping[str, str], index: int, coordinator: str
     ) -> None:
+        failure = self._fail_host
         host = HostProcess(
             program,
             environment,
@@ -80,9 +81,7 @@ class Attempt:
             count=self._options.hosts,
             coordinator=coordinator,
             key=self._key,
-            fatal_launch=self._fail_host.launch
-            if self._fail_host and self._fail_host.host == index
-            else 0,
+            fatal_launch=failure.launch if failure and failure.host == index else 0,
         )
         self._hosts.append(host)
 

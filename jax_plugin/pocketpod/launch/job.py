@@ -25,10 +25,8 @@ def run(
         stop_requests = StopRequests(parent_pipe)
         with tempfile.TemporaryDirectory(prefix="pocketpod-") as parts:
             variables = dataclasses.replace(request, parts=parts).as_variables()
-            host_environment = {**_bypass_proxies(environment), **variables}
-            outcome = _run_with_restarts(
-                program, host_environment, options, stop_requests, Path(parts)
-            )
+            variables = {**_bypass_proxies(environment), **variables}
+            outcome = _run_with_restarts(program, variables, options, stop_requests, Path(parts))
             report, folder = _merge_reports(Path(parts), outcome, options, request, settings)
         # The cause of a failure is printed last, where the user will see it.
         code = ending.conclude(report, folder, request, output.log)
@@ -47,10 +45,8 @@ def _run_with_restarts(
     parts: Path,
 ) -> Outcome:
     outcome = Attempt(options, options.fail_host, stop_requests).run(program, environment)
-    if outcome.code == 0 and options.fail_host:
-        output.log(
-            f"--fail-host {options.fail_host} killed nothing: that host ran fewer such programs."
-        )
+    if outcome.code == 0 and (fail_host := options.fail_host):
+        output.log(f"--fail-host {fail_host} killed nothing: that host ran fewer such programs.")
     for restart in range(1, options.restarts + 1):
         if outcome.code <= 0:
             break

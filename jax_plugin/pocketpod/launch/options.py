@@ -74,7 +74,7 @@ def _parse_hosts(text: str, settings: config.Settings) -> int:
         hosts = int(word)
     else:
         raise _invalid("--hosts", text, "a whole number from 1 on, or all")
-    sharing.check_process_count(settings, hosts, f"--hosts {word}", may_split=False)
+    sharing.check_count(settings, hosts, f"--hosts {word}", may_split=False)
     return hosts
 
 

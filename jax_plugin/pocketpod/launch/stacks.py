@@ -10,8 +10,8 @@ from pocketpod.launch import host
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")
-_PACKAGE_FOLDER = os.path.dirname(pocketpod.__file__) + os.sep
-_LIBRARY_PREFIXES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")), "<")
+_POCKETPOD = os.path.dirname(pocketpod.__file__) + os.sep
+_LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")), "<")
 _MAX_OTHER_THREADS = 3
 
 Frame = tuple[str, int, str]
@@ -20,10 +20,8 @@ Frame = tuple[str, int, str]
 def render(dump: str) -> str:
     """Returns the stacks of the main thread and of a few threads in user code, as in callbacks."""
     *others, main = map(_frames, dump.strip().split("\n\n"))
-    in_user_code = [
-        t for t in dict.fromkeys(others) if any(not f[0].startswith(_LIBRARY_PREFIXES) for f in t)
-    ]
-    shown = ["".join(map(_format, thread)) for thread in (main, *in_user_code[:_MAX_OTHER_THREADS])]
+    user = [t for t in dict.fromkeys(others) if any(not f[0].startswith(_LIBRARIES) for f in t)]
+    shown = ["".join(map(_format, thread)) for thread in (main, *user[:_MAX_OTHER_THREADS])]
     return "and, in another thread:\n".join(shown)
 
 
@@ -34,7 +32,7 @@ def _frames(thread: str) -> tuple[Frame, ...]:
         for path, line, function in reversed(_FRAME.findall(thread))
     ]
     return tuple(
-        f for f in frames if not (host.is_launcher_frame(f[0]) or f[0].startswith(_PACKAGE_FOLDER))
+        f for f in frames if not (host.is_launcher_frame(f[0]) or f[0].startswith(_POCKETPOD))
     )
 
 

@@ -94,15 +94,11 @@ def _wait_of(host: HostState, hosts: Sequence[HostState], now: float) -> Wait | 
 
 
 def _waits_for_blockers(hosts: Sequence[HostState]) -> dict[int, Wait]:
-    blockers = {i: host.blocking for i, host in enumerate(hosts) if host.blocking}
+    waits = {i: host.blocking for i, host in enumerate(hosts) if host.blocking}
     return {
-        waiter: Wait(
-            frozenset(i for i in blockers if waiter in blockers[i].hosts),
-            blocking.what,
-            blocking.since,
-        )
-        for blocking in blockers.values()
-        for waiter in blocking.hosts - blockers.keys()
+        waiter: Wait(frozenset(i for i in waits if waiter in waits[i].hosts), wait.what, wait.since)
+        for wait in waits.values()
+        for waiter in wait.hosts - waits.keys()
     }
 
 

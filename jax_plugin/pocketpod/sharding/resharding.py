@@ -18,7 +18,7 @@ def on_explicit_axes(arrays: Sequence[Any], labels: Labels) -> list[Any]:
     # A concrete mesh is preferred, since outside `jax.set_mesh` nothing else names the devices.
     is_traced = isinstance(arrays[sharded[0]], jax.core.Tracer)
     mesh = shardings[sharded[0]].mesh if is_traced else arrays[sharded[0]].sharding.mesh
-    specs = _unify_specs([sharding.spec for sharding in shardings], labels, {})
+    specs = _unify([sharding.spec for sharding in shardings], labels, {})
     return [
         array
         if spec == sharding.spec and not sharding.mesh.empty
@@ -30,11 +30,8 @@ def on_explicit_axes(arrays: Sequence[Any], labels: Labels) -> list[Any]:
 def eagerly(arrays: Sequence[Any], labels: Labels) -> list[Any] | None:
     """Moves the arrays to the first sharded one's mesh. Returns None if it has no NamedSharding."""
     shardings: list[Any] = [getattr(array, "sharding", None) for array in arrays]
-    multi_device = [sharding for sharding in shardings if sharding and sharding.num_devices > 1]
-    leader = next(
-        (s for s in multi_device if not s.is_fully_replicated),
-        multi_device[0] if multi_device else None,
-    )
+    candidates = [sharding for sharding in shardings if sharding and sharding.num_devices > 1]
+    leader = min(candidates, key=lambda sharding: sharding.is_fully_replicated, default=None)
     if not isinstance(leader, NamedSharding):
         return None
     specs = [
@@ -49,9 +46,7 @@ def eagerly(arrays: Sequence[Any], labels: Labels) -> list[Any] | None:
     kinds = [getattr(sharding, "memory_kind", None) for sharding in shardings]
     return [
         jax.device_put(array, NamedSharding(leader.mesh, spec, memory_kind=kind))
-        for array, spec, kind in zip(
-            arrays, _unify_specs(specs, labels, decided), kinds, strict=True
-        )
+        for array, spec, kind in zip(arrays, _unify(specs, labels, decided), kinds, strict=True)
     ]
 
 
@@ -59,7 +54,7 @@ def _axes_by_label(spec: Any, labels: Sequence[int]) -> dict[int, Any]:
     return dict.fromkeys(labels) | dict(zip(labels, spec.partitions, strict=False))
 
 
-def _unify_specs(specs: Sequence[Any], labels: Labels, decided: dict[int, Any]) -> list[Any]:
+def _unify(specs: Sequence[Any], labels: Labels, decided: dict[int, Any]) -> list[Any]:
     """Returns specs that agree on each label. One not in `decided` follows its first array."""
     agreed = []
     ranks: dict[int, int] = {}

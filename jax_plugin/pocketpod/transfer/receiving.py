@@ -70,9 +70,7 @@ def _plan(structs: Any, signature: trees.TreeSignature) -> _Plan:
     destinations = list(trees.map_keys(structs, signature, _destination))
     leaves = list(enumerate(destinations[index] for index in signature.key_indices))
     return _Plan(
-        trees.to_native(
-            structs, signature, [destination.leaf_type for destination in destinations]
-        ),
+        trees.to_native(structs, signature, [d.leaf_type for d in destinations]),
         redirects=[destination.redirect for destination in destinations],
         uploaded=[(leaf, destination) for leaf, destination in leaves if destination.is_uploaded],
         finishers=[(leaf, d.finish) for leaf, d in leaves if d.finish and not d.is_uploaded],
@@ -134,10 +132,9 @@ def _destination(
 
 def _upload(incoming: _native.Incoming, leaf: int, destination: _Destination) -> Any:
     leaf_type = destination.leaf_type
+    shape, dtype = leaf_type.tile_shape, leaf_type.dtype
     tiles = {
-        slot: np.ndarray(
-            leaf_type.tile_shape, leaf_type.dtype, memoryview(incoming.tile(leaf, slot))
-        )
+        slot: np.ndarray(shape, dtype, memoryview(incoming.tile(leaf, slot)))
         for slot in set(leaf_type.slots)
     }
     with jax.transfer_guard_host_to_device("allow"):

@@ -31,10 +31,9 @@ def offer(tree: Any, publish: Callable[[_native.Outgoing], None]) -> None:
     unready = []
     for leaf, leaf_type in plan.copied:
         if leaf_type.sharding is None:
-            value = (
-                np.empty(leaf_type.shape, leaf_type.dtype) if 0 in leaf_type.shape else values[leaf]
-            )
-            outgoing.copy(leaf, 0, np.asarray(value, leaf_type.dtype))
+            shape, dtype = leaf_type.shape, leaf_type.dtype
+            value = np.empty(shape, dtype) if 0 in shape else values[leaf]
+            outgoing.copy(leaf, 0, np.asarray(value, dtype))
             continue
         shards = {shard.device: shard.data for shard in values[leaf].addressable_shards}
         for slot, device in dict(zip(leaf_type.slots, leaf_type.devices, strict=True)).items():
@@ -53,10 +52,7 @@ def _plan(tree: Any, signature: trees.TreeSignature) -> _Plan:
     leaves = enumerate(leaf_types[index] for index in signature.key_indices)
     return _Plan(
         trees.to_native(tree, signature, leaf_types),
-        has_keys=any(
-            leaf_type.dtype != key[1]
-            for leaf_type, key in zip(leaf_types, signature.keys, strict=True)
-        ),
+        has_keys=any(t.dtype != k[1] for t, k in zip(leaf_types, signature.keys, strict=True)),
         copied=[(leaf, leaf_type) for leaf, leaf_type in leaves if not leaf_type.is_on_pod],
     )
 

@@ -104,12 +104,8 @@ def to_native(tree: Any, signature: TreeSignature, leaf_types: Sequence[LeafType
     names = "".join(path.replace("\0", "\\0") + "\0" for path in paths(tree))
     texts = (names, containers(tree, signature.structure))
     names_bytes, containers_bytes = (text.encode(errors="backslashreplace") for text in texts)
-    return _native.Tree(
-        names_bytes,
-        containers_bytes,
-        [leaf_type.spec for leaf_type in leaf_types],
-        signature.key_indices,
-    )
+    specs = [leaf_type.spec for leaf_type in leaf_types]
+    return _native.Tree(names_bytes, containers_bytes, specs, signature.key_indices)
 
 
 def cache_by_signature(
