@@ -39,8 +39,8 @@ def start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make(OLD)
     os.symlink("step_1", "run/latest")
-    yield lambda **settings: file_guard.follow(config.Settings(mode="dry", **settings))
-    file_guard.follow(config.Settings())
+    yield lambda **settings: file_guard.apply_settings(config.Settings(mode="dry", **settings))
+    file_guard.apply_settings(config.Settings())
 
 
 def through_a_descriptor(change):

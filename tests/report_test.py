@@ -334,6 +334,23 @@ def test_a_host_that_dies_leaves_a_report_that_names_it(tmp_path):
     assert result.stderr.endswith(f"pocketpod: {report['error']}\n")
 
 
+def test_two_threads_that_compile_functions_of_one_name_each_keep_their_line(tmp_path):
+    code = """\
+        import threading
+        from pocketpod.engine import Engine
+        first = threading.Thread(target=lambda: jax.jit(lambda x: x @ x.T)(x))
+        second = threading.Thread(target=lambda: jax.jit(lambda x: x * 2)(x))
+        # The first compile reaches the engine only when the second has had time to announce itself.
+        original, entered = Engine.compile, threading.Event()
+        Engine.compile = lambda *args: (entered.set(), time.sleep(0.3), original(*args))[-1]
+        first.start(), entered.wait(), second.start()
+        first.join(), second.join()
+    """
+    _, report = run(tmp_path, code)
+    programs = sorted(report["programs"], key=lambda each: -each["flops"])
+    assert [int(each["source"].rpartition(":")[2]) - FIRST_LINE for each in programs] == [2, 3]
+
+
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_a_long_compile_shows_progress_only_on_a_terminal(tmp_path, is_terminal):
     code = """

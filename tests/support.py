@@ -134,6 +134,10 @@ def structs_like(tree, sharding_of=lambda _: None):
     return jax.tree.map(struct, tree)
 
 
+def start_server(*arguments, **options):
+    return pocketpod.transfer.start_transfer_server(jax.devices()[0].client, *arguments, **options)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         return placeholder.getsockname()[1]

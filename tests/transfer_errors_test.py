@@ -15,18 +15,14 @@ from jax.sharding import PartitionSpec as P
 
 from pocketpod import _native, transfer
 from pocketpod.compat.testing import forget_failed_effects
-from tests.support import free_port, matrix, mesh_on, structs_like
+from tests.support import free_port, matrix, mesh_on, start_server, structs_like
 
 X = matrix(4, 6)
 
 
-def start(*arguments, **options):
-    return transfer.start_transfer_server(jax.devices()[0].client, *arguments, **options)
-
-
 @pytest.fixture
 def server():
-    with start() as server:
+    with start_server() as server:
         yield server
         server.await_pull(99, X)
         np.testing.assert_array_equal(server.connect(server.address()).pull(99, X, timeout=60), X)
@@ -102,7 +98,10 @@ def test_a_pull_that_is_interrupted_or_fails_on_its_own_side_leaves_the_offer(se
 
 
 def test_a_signal_handler_may_close_the_server_in_the_middle_of_a_pull(server):
-    with start() as other, mock.patch.object(_native, "Peer", wraps=_native.Peer) as make_peer:
+    with (
+        start_server() as other,
+        mock.patch.object(_native, "Peer", wraps=_native.Peer) as make_peer,
+    ):
         make_peer.side_effect = lambda *_: other.close() or mock.DEFAULT
         with refused("is closed"):
             other.connect(server.address()).pull(1, X)
@@ -153,9 +152,9 @@ def test_a_refused_connection_is_tried_again_by_the_next_pull(server):
     connection = server.connect(address, secret="word")
     with refused(f"UNAVAILABLE: .* from {address} failed. .*Connection refused"):
         connection.pull(1, X).block_until_ready()
-    with start(address, secret="word") as other:
+    with start_server(address, secret="word") as other:
         with refused("Cannot listen on localhost:.*already in use"):
-            start(address)
+            start_server(address)
         other.await_pull(1, X)
         np.testing.assert_array_equal(connection.pull(1, X), X)
 
@@ -174,14 +173,14 @@ def test_only_a_peer_with_the_secret_may_pull(server, monkeypatch):
     public, secret = server.address().split("/")
     assert public.startswith("127.0.0.1:")
     assert secret not in repr(server) + repr(server.connect(server.address()))
-    with start() as other:
+    with start_server() as other:
         for address in (public, f"{public}/{secret[::-1]}"):
             with refused("UNAUTHENTICATED: .*secret= or POCKETPOD_TRANSFER_SECRET"):
                 pull(other, 1, X, address=address)
         np.testing.assert_array_equal(pull(other, 1, X, address=public, secret=secret), X)
 
     monkeypatch.setenv("POCKETPOD_TRANSFER_SECRET", "open sésame\n")
-    with start() as first, start(secret="open sésame") as second:
+    with start_server() as first, start_server(secret="open sésame") as second:
         assert "/" not in first.address()
         first.await_pull(1, X)
         np.testing.assert_array_equal(pull(second, 1, X, address=f" tcp://{first.address()}\n"), X)
@@ -192,14 +191,14 @@ def test_ipv6():
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
         pytest.skip("This machine has no IPv6.")
-    with start("[::1]:0", transport="tcp") as server:
+    with start_server("[::1]:0", transport="tcp") as server:
         assert server.address().startswith("[::1]:")
         server.await_pull(1, matrix(256, 256))
         np.testing.assert_array_equal(pull(server, 1, matrix(256, 256)), matrix(256, 256))
 
 
 def test_closing_fails_what_is_under_way_and_what_comes_later(server):
-    with start() as other:
+    with start_server() as other:
         connection = other.connect(server.address())
         pulled = connection.pull(1, X)
     with refused("transfer server was closed"):
@@ -238,8 +237,8 @@ def deleted():
         ),
         (lambda s: s.connect("localhost"), ValueError, "'localhost' is not an address"),
         (lambda s: s.connect("localhost:99999/hidden"), ValueError, "99999/...' is not an"),
-        (lambda _: start(transport="rdma"), ValueError, 'transport is "auto" or "tcp"'),
-        (lambda _: start(secret=" "), ValueError, "The secret is empty"),
+        (lambda _: start_server(transport="rdma"), ValueError, 'transport is "auto" or "tcp"'),
+        (lambda _: start_server(secret=" "), ValueError, "The secret is empty"),
         (lambda _: transfer.start_transfer_server("[::1]:0"), TypeError, "is a client such as"),
     ],
 )

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 import pytest
 
-from pocketpod import transfer
 from tests import transfer_reference as reference
+from tests.support import start_server
 
 BYTES = np.random.default_rng(0).integers(256, size=100_000, dtype=np.uint8)
 FEW = BYTES[:10]
@@ -22,13 +22,9 @@ PERMISSION_DENIED, UNAUTHENTICATED = 7, 16
 NOBODY = 65534
 
 
-def start(*arguments, **options):
-    return transfer.start_transfer_server(jax.devices()[0].client, *arguments, **options)
-
-
 @pytest.fixture
 def server():
-    with start() as server:
+    with start_server() as server:
         yield server
 
 
@@ -55,7 +51,7 @@ def pull_from_reference(server, secret, local_socket=0):
 )
 def test_the_reference_pulls_from_a_server(address, secret):
     with (
-        start(address, secret=secret) as server,
+        start_server(address, secret=secret) as server,
         reference.connect(server.address()) as control,
         reference.connect(server.address()) as stream,
     ):
@@ -84,7 +80,7 @@ def test_each_server_has_a_salt_and_a_random_secret_of_its_own(server):
         with reference.connect(server.address()) as end:
             return end.expect(reference.GREETING)[:16]
 
-    with start() as other:
+    with start_server() as other:
         assert salt_of(server) == salt_of(server) != salt_of(other)
         assert secret_of(server) != secret_of(other)
     assert secret_of(server).startswith("random_")

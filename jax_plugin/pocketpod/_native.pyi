@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from pocketpod.compiler.groups.reader import Groups
+from pocketpod.compiler.groups.reader import ShardingGroups
 from pocketpod.engine import Engine
 from pocketpod.engine.compiled_program import CompiledProgram
 
@@ -47,7 +47,7 @@ class Plugin:
 
     def redirect_uploads(
         self,
-        pieces: Sequence[NDArray[Any]],
+        shards: Sequence[NDArray[Any]],
         element_type: str,
         markers: NDArray[Any],
         put: Callable[[], Any],
@@ -84,7 +84,7 @@ class LaunchSequencer:
 def owners_of_devices(devices: int, processes: int, /) -> list[int]:
     """Returns the process that owns each of a pod's devices, in the topology's order."""
 
-def point_c_stdout_at(descriptor: int, /) -> int:
+def redirect_c_stdout(descriptor: int, /) -> int:
     """Makes the C library's `stdout` write to `descriptor`, and returns the previous one."""
 
 def install(
@@ -104,7 +104,7 @@ def make_immortal(value: object, /) -> None:
 def await_callbacks(timeout_ms: int, /) -> bool:
     """Returns whether this thread's programs with callbacks have ended within that time."""
 
-def upload_as_batch(steady: Sequence[NDArray[Any]], upload: Callable[[], object], /) -> object:
+def upload_as_batch(unchanging: Sequence[NDArray[Any]], upload: Callable[[], object], /) -> object:
     """Returns `upload()`. The caller promises that the given arrays do not change meanwhile."""
 
 def lay_out_on_chip(
@@ -127,14 +127,14 @@ def describe_buffers(
 def program_of_executable(get_memory_stats: Callable[[], object], /) -> CompiledProgram | None:
     """Returns the program of the method's executable, or None if that is another backend's."""
 
-def exit_with_in_place_of_zero(code: int, /) -> None: ...
+def override_zero_exit_code(code: int, /) -> None: ...
 def format_bytes(count: int, /) -> str: ...
 def uncomputed_element(is_large: bool, /) -> HostView:
     """Returns zeros whose upload makes an uncomputed array. See xla_plugin/runtime/uncomputed.h."""
 
 MAX_SMALL_BYTES: int
 
-def lower_groups(groups: Groups, /) -> tuple[list[int], list[int], list[tuple[str, int]]]:
+def lower_groups(groups: ShardingGroups, /) -> tuple[list[int], list[int], list[tuple[str, int]]]:
     """Returns each member's new group, the members that need a copy, and warnings.
 
     Raises ValueError for a group that the compiler would refuse. See

@@ -12,7 +12,7 @@ from pocketpod import config, file_guard, topology, version
 from pocketpod.analysis import findings
 from pocketpod.launch import options, single_process
 from pocketpod.report import document, files
-from pocketpod.report.request import FINDINGS_EXIT_CODE, Request
+from pocketpod.report.request import FINDINGS_EXIT_CODE, RunOptions
 
 # The report's copy of the command is truncated, because it travels in an environment variable.
 _MAX_WORDS, _MAX_WORD_LENGTH = 64, 160
@@ -80,7 +80,7 @@ def _run(arguments: argparse.Namespace) -> None:
         arguments.parser.error("several hosts cannot read one script from standard input")
     command = ["-m" if arguments.is_module else "--", *program]
     request = _request(arguments, command[not arguments.is_module :], settings)
-    file_guard.follow(settings)
+    file_guard.apply_settings(settings)
     environment = single_process.environment_with(given | {"report": settings.report})
     if settings.report:
         _clear_report(settings.report, document.empty(settings, request.command))
@@ -93,7 +93,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
 def _request(
     arguments: argparse.Namespace, command: list[str], settings: config.Settings
-) -> Request:
+) -> RunOptions:
     try:
         fail_on = findings.parse_codes(arguments.fail_on)
     except ValueError as error:
@@ -101,7 +101,7 @@ def _request(
     if arguments.fail_on and not fail_on:
         raise config.SettingError("--fail-on needs the code of a finding, or all.")
     is_terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
-    return Request(
+    return RunOptions(
         [word[:_MAX_WORD_LENGTH] for word in command[:_MAX_WORDS]],
         arguments.quiet,
         sorted(fail_on),

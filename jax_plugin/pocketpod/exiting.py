@@ -59,7 +59,7 @@ class _Shutdown:
             return
         error = getattr(sys, "last_value", None)
         if code := self._recorder.finish(error):
-            _native.exit_with_in_place_of_zero(code)
+            _native.override_zero_exit_code(code)
         if _is_ctrl_c(error):
             self._deadline = time.monotonic() + _GRACE_AFTER_CTRL_C_SECONDS
         try:

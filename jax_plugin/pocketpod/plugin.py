@@ -165,7 +165,7 @@ def _settings_so_far() -> config.Settings:
 def _guard_files(chosen: config.Settings) -> None:
     from pocketpod import file_guard
 
-    file_guard.follow(chosen)
+    file_guard.apply_settings(chosen)
 
 
 def _make_client() -> "Client":

@@ -71,7 +71,7 @@ std::vector<int> OwnersOfDevices(int devices, int processes) {
 
 // Points C's stdout at `descriptor`, and returns the previous one. freopen would replace descriptor
 // 1 itself, which Python writes to as well. `_fileno` is glibc's, which jaxlib's wheels need too.
-int PointStdoutAt(int descriptor) {
+int RedirectCStdout(int descriptor) {
   flockfile(stdout);
   std::fflush(stdout);
   const int before = std::exchange(stdout->_fileno, descriptor);
@@ -98,7 +98,7 @@ void AddJobClasses(py::module_& module) {
       .def(py::init<std::shared_ptr<Job>, int64_t>())
       .def("running", Running);
   module.def("owners_of_devices", OwnersOfDevices);
-  module.def("point_c_stdout_at", PointStdoutAt);
+  module.def("redirect_c_stdout", RedirectCStdout);
 }
 
 }  // namespace pocketpod::python

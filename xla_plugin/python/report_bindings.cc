@@ -14,7 +14,7 @@ namespace pocketpod::python {
 namespace {
 
 // Replaces an exit code of zero with `code`. Python's exit handlers cannot see or change the code.
-void ExitWithInPlaceOfZero(int code) {
+void OverrideZeroExitCode(int code) {
   const auto handler = [](int status, void* argument) {
     const std::unique_ptr<int> replacement(static_cast<int*>(argument));
     if (status % 256 != 0) return;
@@ -33,7 +33,7 @@ void AddReportFunctions(pybind11::module_& module) {
         auto [calls, hbm_bytes, calls_per_sample] = run_stats.Read();
         return std::tuple(std::move(calls), std::move(hbm_bytes), calls_per_sample);
       });
-  module.def("exit_with_in_place_of_zero", ExitWithInPlaceOfZero);
+  module.def("override_zero_exit_code", OverrideZeroExitCode);
 }
 
 }  // namespace pocketpod::python

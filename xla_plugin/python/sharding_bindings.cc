@@ -23,7 +23,7 @@ sharding::Place ToPlace(py::handle op) {
   return {Get<int>(op, "function"), Get<int>(op, "region")};
 }
 
-// Reads a pocketpod.compiler.groups.reader.Groups.
+// Reads a pocketpod.compiler.groups.reader.ShardingGroups.
 sharding::Module ToModule(py::handle groups) {
   sharding::Module module;
   for (const py::handle member : groups.attr("members")) {

@@ -64,7 +64,7 @@ def columns(rows: Sequence[Sequence[str]], numbers: Collection[int] = ()) -> str
     return printable("\n".join(f"  {line.rstrip()}" for line in lines))
 
 
-def table(buffers: Sequence[Mapping[str, Any]]) -> str:
+def buffer_table(buffers: Sequence[Mapping[str, Any]]) -> str:
     """Returns a table of buffers, each of which has the fields of a `usage.Buffer`."""
     rows = [
         (

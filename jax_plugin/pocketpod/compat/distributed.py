@@ -16,7 +16,7 @@ from pocketpod.config import Settings
 _LAUNCHED_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
-class Place(NamedTuple):
+class ProcessInfo(NamedTuple):
     """A process's index, the number of processes in its job, and their coordinator's address."""
 
     coordinator: str
@@ -26,12 +26,12 @@ class Place(NamedTuple):
 
 class Membership(Protocol):
     @property
-    def assigned_place(self) -> Place | None: ...
+    def assigned_process(self) -> ProcessInfo | None: ...
     @property
     def ip(self) -> str: ...
     def cpu_devices(self, settings: Settings) -> int: ...
     def note_initializing(self) -> None: ...
-    def expect_others(self) -> None: ...
+    def install_excepthook(self) -> None: ...
     def leave(self) -> bool: ...
 
 
@@ -41,12 +41,12 @@ def initialize(
     if not registry.is_selected():
         return original(*args, **kwargs)
     call = inspect.signature(original).bind(*args, **kwargs)
-    given, place = call.arguments, context.membership.assigned_place
-    given.update(_as_launched(given, place) if place else _as_found(given))
+    given, process = call.arguments, context.membership.assigned_process
+    given.update(_as_launched(given, process) if process else _as_found(given))
     context.membership.note_initializing()
     original(*call.args, **call.kwargs)
     if distributed.global_state.num_processes > 1:
-        context.membership.expect_others()
+        context.membership.install_excepthook()
     return None
 
 
@@ -77,18 +77,18 @@ def make_gloo(
     return original(*args, **kwargs)
 
 
-def _as_launched(given: dict[str, Any], place: Place) -> dict[str, Any]:
+def _as_launched(given: dict[str, Any], process: ProcessInfo) -> dict[str, Any]:
     """Returns the arguments of `initialize` for a process that `pocketpod run` has started.
 
     An address or an id that the script gives is meant for the pod's network, and is ignored.
     """
-    if given.get("num_processes") not in (None, place.processes):
+    if given.get("num_processes") not in (None, process.processes):
         raise ValueError(
             f"jax.distributed.initialize() was given num_processes={given['num_processes']}, but "
-            f"pocketpod runs it with --hosts {place.processes}. Call it without arguments, as on a "
-            "TPU pod, or make the two agree."
+            f"pocketpod runs it with --hosts {process.processes}. Call it without arguments, as "
+            "on a TPU pod, or make the two agree."
         )
-    return _at(*place) | {"initialization_timeout": _LAUNCHED_TIMEOUT_SECONDS}
+    return _at(*process) | {"initialization_timeout": _LAUNCHED_TIMEOUT_SECONDS}
 
 
 def _as_found(given: dict[str, Any]) -> dict[str, Any]:

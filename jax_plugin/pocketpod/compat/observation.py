@@ -52,7 +52,7 @@ class Observer(Protocol):
     @property
     def is_on(self) -> bool: ...
     def compiling(self, request: Compile) -> contextlib.AbstractContextManager[None]: ...
-    def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> None: ...
+    def record_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> None: ...
 
 
 _lowered = contextvars.ContextVar[Any]("lowered", default=None)
@@ -82,7 +82,7 @@ def note_read(context: HookContext, x: Any) -> None:
     if is_split and is_ours(x.sharding._device_assignment[0].client) and context.recorder.is_on:
         hosts, readers = _hosts_needed(x.sharding, x.shape), {*_jax_callers()}
         if hosts and readers.isdisjoint(CAREFUL_READERS):
-            context.recorder.note_spanning_read(x, hosts, is_constant=CONSTANT_READER in readers)
+            context.recorder.record_spanning_read(x, hosts, is_constant=CONSTANT_READER in readers)
 
 
 def _describe(lowered: Any, program: str) -> Compile:

@@ -40,7 +40,7 @@ class Recorder(Protocol):
         pod: topology.Topology,
         request: Compile | None,
     ) -> int: ...
-    def note_out_of_memory(self, message: str) -> None: ...
+    def record_out_of_memory(self, message: str) -> None: ...
 
 
 class _Built(NamedTuple):
@@ -99,7 +99,7 @@ class Engine:
         return self._noted(out_of_memory.explain_program(info, program.estimate, arguments))
 
     def _noted(self, message: str) -> str:
-        self._recorder.note_out_of_memory(message)
+        self._recorder.record_out_of_memory(message)
         return message
 
     def _parse(self, code: bytes, options: bytes, pod: str, overridden_by: bytes = b"") -> Program:

@@ -11,7 +11,7 @@ from pocketpod import _native, dtypes
 from pocketpod.analysis import sources
 from pocketpod.analysis.estimate import Estimate
 from pocketpod.analysis.memory import usage
-from pocketpod.analysis.text import table
+from pocketpod.analysis.text import buffer_table
 from pocketpod.compat import live_arrays, xla
 
 _LISTED = 8
@@ -68,8 +68,9 @@ def _needed_and_device(info: OutOfMemoryInfo) -> tuple[str, str]:
 
 def _message(head: str, buffers: Iterable[usage.Buffer], ways_out: Iterable[str]) -> str:
     largest = heapq.nlargest(_LISTED, buffers, key=lambda buffer: buffer.bytes)
+    table = buffer_table([*map(vars, largest)])
     return (
-        f"{head} The largest:\n{table([*map(vars, largest)])}\n{', '.join(ways_out)}, or pick a "
+        f"{head} The largest:\n{table}\n{', '.join(ways_out)}, or pick a "
         "larger topology. To run anyway: --hbm off, or POCKETPOD_HBM=off."
     )
 

@@ -26,11 +26,11 @@ def dropped() -> Iterator[None]:
     If other C code prints meanwhile, all of it is passed on at the end, Gloo's part too.
     """
     with tempfile.TemporaryFile() as held:
-        original = _native.point_c_stdout_at(held.fileno())
+        original = _native.redirect_c_stdout(held.fileno())
         try:
             yield
         finally:
-            _native.point_c_stdout_at(original)
+            _native.redirect_c_stdout(original)
             held.seek(0)
             text = held.read()
             if _WORDS.sub(b"", text) or text.count(b"\n") != text.count(_FIRST_WORDS):

@@ -35,7 +35,7 @@ class Job(Protocol):
 
     def hosts_of(self, device_ids: Sequence[int]) -> set[int]: ...
     def engine_devices(self, device_ids: Sequence[int]) -> tuple[xla.Device, ...]: ...
-    def holding_up(self, hosts: set[int], what: str) -> AbstractContextManager[None]: ...
+    def blocking(self, hosts: set[int], what: str) -> AbstractContextManager[None]: ...
 
 
 class OneProcess:
@@ -71,7 +71,7 @@ class AcrossHosts:
         hosts = job.hosts_of(program.options.device_ids)
 
         def call(function: Callable[..., object], *args: object) -> object:
-            with job.holding_up(hosts, what):
+            with job.blocking(hosts, what):
                 return function(*args)
 
         return [

@@ -10,9 +10,9 @@ import time
 
 from pocketpod import config
 from pocketpod.file_guard import audit, libraries, policy
-from pocketpod.file_guard.policy import lifted
+from pocketpod.file_guard.policy import suspended
 
-__all__ = ["follow", "inherit", "lifted"]
+__all__ = ["apply_settings", "inherit", "suspended"]
 
 _VARIABLE = "_POCKETPOD_DRY_RUN"
 """This variable passes a guarded run's start, in nanoseconds, and its id to child processes."""
@@ -21,7 +21,7 @@ _CLOCK_REALTIME_COARSE = 5  # Linux stamps files with this clock, which lags by 
 _is_inherited = False
 
 
-def follow(settings: config.Settings) -> None:
+def apply_settings(settings: config.Settings) -> None:
     """Starts or stops guarding, as `settings` ask, in this process and those that it starts."""
     names_mode = config.names_mode(settings)
     if _is_inherited and not (names_mode or settings.dry_overwrite):

@@ -66,5 +66,5 @@ def _open_in_folder(
     if dir_fd is None or not flags & _WRITING:
         return original(path, flags, mode, dir_fd=dir_fd)
     policy.check_open(path, flags, dir_fd)
-    with policy.lifted():
+    with policy.suspended():
         return original(path, flags, mode, dir_fd=dir_fd)

@@ -31,7 +31,7 @@ def stop() -> None:
 
 
 @contextlib.contextmanager
-def lifted() -> Iterator[None]:
+def suspended() -> Iterator[None]:
     """Lets this thread change any file, as pocketpod does with its own report."""
     before = _library().PocketpodLiftGuard(True)
     try:

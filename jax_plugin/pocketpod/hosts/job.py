@@ -60,9 +60,9 @@ class Job:
         unused = [iter(devices) for devices in self._engine_devices]
         return tuple(next(unused[self._owners[i]]) for i in device_ids)
 
-    def holding_up(self, hosts: set[int], what: str) -> AbstractContextManager[None]:
+    def blocking(self, hosts: set[int], what: str) -> AbstractContextManager[None]:
         """Returns a context during which `hosts` are reported as waiting for this host."""
-        return self._watchdog.holding_up(hosts, what)
+        return self._watchdog.blocking(hosts, what)
 
     def leave(self) -> None:
         """Waits until no host needs this one, and ends the process if the job is broken."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from pocketpod import _native, config, topology
 from pocketpod.compat import coordination
-from pocketpod.compat.distributed import Place
+from pocketpod.compat.distributed import ProcessInfo
 from pocketpod.hosts.control_channel import CONTROL_CHANNEL, ScriptFinished, Stage, StageReached
 
 if TYPE_CHECKING:
@@ -28,10 +28,10 @@ class Membership:
         self._has_left = False
 
     @property
-    def assigned_place(self) -> Place | None:
+    def assigned_process(self) -> ProcessInfo | None:
         """The coordinator, process count and index that `pocketpod run` assigned, if any."""
         worker = CONTROL_CHANNEL.worker
-        return Place(worker.coordinator, worker.count, worker.index) if worker else None
+        return ProcessInfo(worker.coordinator, worker.count, worker.index) if worker else None
 
     @property
     def ip(self) -> str:
@@ -48,7 +48,7 @@ class Membership:
     def note_initializing(self) -> None:
         CONTROL_CHANNEL.send(StageReached(Stage.INITIALIZE))
 
-    def expect_others(self) -> None:
+    def install_excepthook(self) -> None:
         """Starts noting uncaught exceptions. Call it once `jax.distributed` has several hosts."""
         report = sys.excepthook
 

@@ -90,7 +90,7 @@ class Watchdog:
             self._report(Waiting(missing, "its first use of a device", seconds))
 
     @contextlib.contextmanager
-    def holding_up(self, hosts: set[int], what: str) -> Iterator[None]:
+    def blocking(self, hosts: set[int], what: str) -> Iterator[None]:
         thread = threading.get_ident()
         self._blocking[thread] = sorted(hosts - {self._host}), what, time.monotonic()
         try:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from pocketpod.hosts import control_channel
-from pocketpod.launch import host, output, process_tree, stacks
+from pocketpod.launch import host_main, output, process_tree, stacks
 from pocketpod.launch.stalls import HostState, Wait
 
 _STACK_TIMEOUT_SECONDS = 2.0
@@ -40,7 +40,7 @@ class HostProcess:
             index, count, coordinator, key, fatal_launch, *write_ends
         ).to_pipe()
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-m", host.__name__, str(config_pipe), *program],
+            [sys.executable, "-u", "-m", host_main.__name__, str(config_pipe), *program],
             env=environment,
             stdin=None if index == 0 else subprocess.DEVNULL,
             stdout=self.forwarder.pipes[output.STDOUT].write_end,
@@ -85,7 +85,7 @@ class HostProcess:
     def stack(self) -> str:
         """Returns the host's Python stack. A signal handler writes it, without needing the GIL."""
         self._stacks.read()
-        self._process.send_signal(host.STACK_SIGNAL)
+        self._process.send_signal(host_main.STACK_SIGNAL)
         text, timeout = b"", _STACK_TIMEOUT_SECONDS
         while self._stacks.is_open and select.select([self._stacks.descriptor], [], [], timeout)[0]:
             text, timeout = text + self._stacks.read(), 0.05

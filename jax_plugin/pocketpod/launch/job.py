@@ -10,15 +10,15 @@ from pocketpod import config
 from pocketpod.launch import output, process_tree
 from pocketpod.launch.attempt import Attempt, Outcome, StopRequests
 from pocketpod.launch.options import Options
-from pocketpod.report import document, ending, files
-from pocketpod.report.request import Request
+from pocketpod.report import conclusion, document, files
+from pocketpod.report.request import RunOptions
 
 
 def run(
     program: Sequence[str],
     environment: Mapping[str, str],
     options: Options,
-    request: Request,
+    request: RunOptions,
     settings: config.Settings,
 ) -> NoReturn:
     def work(parent_pipe: int) -> int:
@@ -29,7 +29,7 @@ def run(
             outcome = _run_with_restarts(program, variables, options, stop_requests, Path(parts))
             report, folder = _merge_reports(Path(parts), outcome, options, request, settings)
         # The cause of a failure is printed last, where the user will see it.
-        code = ending.conclude(report, folder, request, output.log)
+        code = conclusion.conclude(report, folder, request, output.log)
         if outcome.code > 0:
             output.log(outcome.message)
         return outcome.code or code
@@ -58,7 +58,7 @@ def _run_with_restarts(
 
 
 def _merge_reports(
-    folder: Path, outcome: Outcome, options: Options, request: Request, settings: config.Settings
+    folder: Path, outcome: Outcome, options: Options, request: RunOptions, settings: config.Settings
 ) -> tuple[document.Document, Path | None]:
     """Returns the last attempt's report and its folder, which the script may have chosen."""
     report, chosen = files.merge_parts(folder, document.empty(settings, request.command))

@@ -13,8 +13,8 @@ from typing import NoReturn
 from pocketpod import config
 from pocketpod.analysis.text import printable
 from pocketpod.launch import output, process_tree, supervisor
-from pocketpod.report import document, ending, files
-from pocketpod.report.request import Request
+from pocketpod.report import conclusion, document, files
+from pocketpod.report.request import RunOptions
 
 
 def environment_with(given: Mapping[str, object]) -> dict[str, str]:
@@ -30,7 +30,7 @@ def environment_with(given: Mapping[str, object]) -> dict[str, str]:
 def run(
     program: Sequence[str],
     environment: Mapping[str, str],
-    request: Request,
+    request: RunOptions,
     settings: config.Settings,
 ) -> NoReturn:
     """Runs `python program...`, and exits with its code, or with that of --fail-on if it succeeds.
@@ -53,7 +53,7 @@ def run(
         report |= {"outcome": "failed", "error": report["error"] or f"exited with code {code}"}
     else:
         report |= {"outcome": "finished", "error": None}
-    findings_code = ending.conclude(report, folder or settings.report, request, _log)
+    findings_code = conclusion.conclude(report, folder or settings.report, request, _log)
     process_tree.exit_as(code or findings_code)
 
 

@@ -6,7 +6,7 @@ import re
 import sysconfig
 
 import pocketpod
-from pocketpod.launch import host
+from pocketpod.launch import host_main
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")
@@ -32,7 +32,7 @@ def _frames(thread: str) -> tuple[Frame, ...]:
         for path, line, function in reversed(_FRAME.findall(thread))
     ]
     return tuple(
-        f for f in frames if not (host.is_launcher_frame(f[0]) or f[0].startswith(_POCKETPOD))
+        f for f in frames if not (host_main.is_launcher_frame(f[0]) or f[0].startswith(_POCKETPOD))
     )
 
 

@@ -51,7 +51,7 @@ def merge_parts(folder: Path, empty: Document) -> tuple[Document, Path | None]:
     return document.merge([each["part"] for each in parts] or [empty]), named
 
 
-@file_guard.lifted()
+@file_guard.suspended()
 def remove_parts(folder: Path) -> None:
     for path in folder.glob(_PARTS):
         path.unlink(missing_ok=True)
@@ -86,7 +86,7 @@ def _is_page(path: Path) -> bool:
         return b" - pocketpod</title>" in page.read(_HEAD_BYTES)
 
 
-@file_guard.lifted()
+@file_guard.suspended()
 def _replace(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:

@@ -27,10 +27,10 @@ from pocketpod.analysis.text import printable
 from pocketpod.compat import registry
 from pocketpod.compat.observation import Compile
 from pocketpod.hosts.control_channel import CONTROL_CHANNEL
-from pocketpod.report import document, ending, files, progress, runtime_findings
+from pocketpod.report import conclusion, document, files, progress, runtime_findings
 from pocketpod.report.catalog import Catalog
 from pocketpod.report.document import Document
-from pocketpod.report.request import Request
+from pocketpod.report.request import RunOptions
 
 if TYPE_CHECKING:
     from pocketpod.hosts.job import Job
@@ -58,7 +58,7 @@ class Recorder:
         self._settings, self._run_stats = config.Settings(), run_stats
         self._job: Job | None = None
         self._pid = os.getpid()
-        self._inherited = Request.inherited()
+        self._inherited = RunOptions.inherited()
         is_for_us = self._inherited and (self._inherited.pid == self._pid or CONTROL_CHANNEL.worker)
         self._request = self._inherited if is_for_us else None
         self._lock = threading.RLock()
@@ -119,7 +119,7 @@ class Recorder:
                 if self._compiles.get(request.program) is request:
                     self.take_request(request.program)
         with self._lock:
-            self._publish_new_findings(self._runtime_findings.note_compile(request))
+            self._publish_new_findings(self._runtime_findings.record_compile(request))
 
     def take_request(self, name: str) -> Compile | None:
         """Removes and returns the request that `compiling` holds for that program, if any."""
@@ -158,13 +158,13 @@ class Recorder:
             self._publish_new_findings(self._catalog.findings_of(entry))
         return entry
 
-    def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> None:
+    def record_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> None:
         with self._lock:
             self._publish_new_findings(
-                self._runtime_findings.note_spanning_read(x, hosts, is_constant=is_constant)
+                self._runtime_findings.record_spanning_read(x, hosts, is_constant=is_constant)
             )
 
-    def note_out_of_memory(self, message: str) -> None:
+    def record_out_of_memory(self, message: str) -> None:
         self._out_of_memory = message
         self._changes += 1
 
@@ -204,8 +204,8 @@ class Recorder:
         report["error"] = "".join(traceback.format_exception_only(error)).strip() if error else None
         if self._parts() or self._job:
             return 0 if self._publish(report, with_page=not self._parts()) else 1
-        request = self._request or Request(sys.argv, is_quiet=True)
-        return ending.conclude(report, self._folder(), request, _say)
+        request = self._request or RunOptions(sys.argv, is_quiet=True)
+        return conclusion.conclude(report, self._folder(), request, _say)
 
     def _keep_publishing(self) -> None:
         schedules = [_WriteSchedule(with_page=False, min_pause=0)] if self._parts() else []

@@ -10,7 +10,7 @@ FINDINGS_EXIT_CODE = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class RunOptions:
     command: list[str]
     is_quiet: bool = False
     fail_on: list[str] = dataclasses.field(default_factory=list)

@@ -38,7 +38,7 @@ class RuntimeFindings:
         self._histories: dict[tuple[str, str], _CompileHistory] = {}
         self._reads: dict[str, Finding] = {}
 
-    def note_compile(self, request: Compile) -> list[Finding]:
+    def record_compile(self, request: Compile) -> list[Finding]:
         """Records a compile, and returns a finding if that brings the function to the threshold."""
         key = request.function, request.defined_at
         if history := self._histories.get(key):
@@ -48,7 +48,7 @@ class RuntimeFindings:
             self._histories[key] = _CompileHistory(request)
         return []
 
-    def note_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> list[Finding]:
+    def record_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> list[Finding]:
         """Records a read that spans hosts, and returns a finding unless its line has one."""
         source = sources.innermost([*xla.user_frames()])
         if source in self._reads:

@@ -78,7 +78,7 @@ def _program(data: Document) -> Iterator[str]:
     yield f"{verdict.headline}. {verdict.detail}"
     yield figures.memory_parts(data)
     if buffers := data["memory"]["largest"][:_MAX_BUFFERS]:
-        yield text.table(buffers)
+        yield text.buffer_table(buffers)
     alone = {name: text.format_seconds(seconds) for name, seconds in data["seconds"].items()}
     yield f"A call takes an estimated {figures.time_of(data)}:"
     rows = [

@@ -54,7 +54,7 @@ class Call:
 
 
 @dataclasses.dataclass(frozen=True)
-class Groups:
+class ShardingGroups:
     members: Sequence[Member]
     calls: Sequence[Call]
 
@@ -70,7 +70,7 @@ class Groups:
         return f"{part}{member.pinned_by}"
 
 
-def read(module: ir.Module, devices: int) -> Groups:
+def read(module: ir.Module, devices: int) -> ShardingGroups:
     return _Reader(module, devices).groups()
 
 
@@ -101,14 +101,14 @@ class _Reader:
         is_pinned = len(returned) == 1 and returned[0] in self._pins.by_value
         self._only_result = set(returned if is_pinned else ())
 
-    def groups(self) -> Groups:
+    def groups(self) -> ShardingGroups:
         pins = self._pins.by_value
         # An unpinned value takes the sharding of the first constraint on it.
         for op in self._constrained:
             pins.setdefault(op.operands[0], pins[op.result])
         for value, pin in list(pins.items()):
             pins.setdefault(self._origin(value), pin)
-        return Groups([self._member(*found) for found in self._found], self._calls)
+        return ShardingGroups([self._member(*found) for found in self._found], self._calls)
 
     def _read_regions(self, parent: ir.Operation, function: int, region: int) -> None:
         for body in parent.regions:

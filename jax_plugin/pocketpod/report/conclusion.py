@@ -5,11 +5,11 @@ from pathlib import Path
 
 from pocketpod.report import files, terminal
 from pocketpod.report.document import Document
-from pocketpod.report.request import FINDINGS_EXIT_CODE, Request
+from pocketpod.report.request import FINDINGS_EXIT_CODE, RunOptions
 
 
 def conclude(
-    report: Document, folder: Path | None, request: Request, say: Callable[[str], None]
+    report: Document, folder: Path | None, request: RunOptions, say: Callable[[str], None]
 ) -> int:
     """Writes the report and prints a summary. Returns the exit code to use in place of zero."""
     code = 0
