@@ -16,8 +16,11 @@ from pocketpod.compiler import passes, pipeline
 from pocketpod.compiler.passes.drop_auto_layouts import drop_auto_layouts
 from pocketpod.compiler.passes.drop_memory_kinds import drop_memory_kinds
 from pocketpod.compiler.passes.load_lapack import load_lapack
-from pocketpod.compiler.passes.lower_checks import CheckFailedError, lower_checks
 from pocketpod.compiler.passes.lower_host_moves import lower_host_moves
+from pocketpod.compiler.passes.lower_runtime_asserts import (
+    RuntimeAssertError,
+    lower_runtime_asserts,
+)
 from pocketpod.compiler.passes.lower_sharding_groups import lower_sharding_groups
 from pocketpod.compiler.passes.refuse_tiled_layouts import refuse_tiled_layouts
 from pocketpod.compiler.passes.refuse_unrunnable_kernels import refuse_unrunnable_kernels
@@ -104,7 +107,7 @@ def test_a_move_between_memories_gets_the_partitioners_name(kind, target):
     assert_rewrites(lower_host_moves, before, after)
 
 
-def test_a_check_becomes_a_callback_that_raises_its_message():
+def test_an_assertion_becomes_a_callback_that_raises_its_message():
     messages = json.dumps(json.dumps([["unused", "{a} is above {b}"], ["a", "b", "c"]]))
     check = (
         f'%y = stablehlo.composite "pocketpod.check" %x {{decomposition = @f, '
@@ -113,11 +116,11 @@ def test_a_check_becomes_a_callback_that_raises_its_message():
     )
     identity = f"func.func private @f(%x: {T}) -> {T} {{ return %x : {T} }}"
     program = program_of(parse(main(check, returns="%y", after=identity)))
-    lowered = lower_checks(program)
+    lowered = lower_runtime_asserts(program)
     assert "stablehlo.composite" in program.op_names - lowered.op_names
     assert "xla_ffi_python_cpu_callback" in lowered.op_names
     (callback,) = lowered.callbacks
-    with pytest.raises(CheckFailedError, match=r"^op at train\.py:41: 7 is above 3$"):
+    with pytest.raises(RuntimeAssertError, match=r"^op at train\.py:41: 7 is above 3$"):
         callback(np.array([1, 7, 3, 0]))
 
 

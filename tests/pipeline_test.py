@@ -72,15 +72,15 @@ def test_every_entry_point_makes_the_checks_with_its_own_pod(x, add_pass):
     def refuse(program):
         raise ValueError(f"refused on {program.pod.title}")
 
-    detached = Mesh(topologies.get_topology_desc("v4:2x2x1", num_slices=2).devices, "x")
+    compile_only = Mesh(topologies.get_topology_desc("v4:2x2x1", num_slices=2).devices, "x")
     saved = serialize_executable.serialize(lowered(mesh_on()).compile())
     add_pass("CHECKS", refuse)
     for pod, enter in [
         ("v5e:2x4", lambda: lowered(mesh_on()).compile()),
         ("v5e:2x4", lambda: serialize_executable.deserialize_and_load(*saved)),
         ("v5e:2x4", lambda: pocketpod.analyze(lowered(mesh_on()))),
-        ("2 slices of v4:2x2x1", lambda: lowered(detached).compile()),
-        ("2 slices of v4:2x2x1", lambda: pocketpod.analyze(lowered(detached))),
+        ("2 slices of v4:2x2x1", lambda: lowered(compile_only).compile()),
+        ("2 slices of v4:2x2x1", lambda: pocketpod.analyze(lowered(compile_only))),
     ]:
         with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=f"refused on {pod}"):
             enter()
@@ -95,7 +95,7 @@ def test_a_program_is_partitioned_for_its_estimate_once(x, add_pass):
     assert partitioned == ["jit_square_partitioned"]
 
 
-def test_only_select_decides_by_the_mode():
+def test_only_select_and_the_settings_compare_the_mode():
     root, deciding = Path(pocketpod.__file__).parent, set()
     for file in root.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):

@@ -64,7 +64,7 @@ class Activation:
             (Feature.DRY_RUN, settings.is_dry),
             (Feature.REPORT, self.recorder.is_on),
         ):
-            self.enable(feature) if is_on else hooks.INSTALLER.disable(feature)
+            (self.enable if is_on else hooks.INSTALLER.disable)(feature)
 
     def prepare_backend(self) -> None:
         """Runs before JAX makes a client, by when the script may have set more variables."""

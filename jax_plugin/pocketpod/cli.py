@@ -12,7 +12,7 @@ from pocketpod import config, file_guard, topology, version
 from pocketpod.analysis import findings
 from pocketpod.launch import options, single_process
 from pocketpod.report import document, files
-from pocketpod.report.request import FINDINGS_EXIT_CODE, RunOptions
+from pocketpod.report.run_options import FINDINGS_EXIT_CODE, RunOptions
 
 # The report's copy of the command is truncated, because it travels in an environment variable.
 _MAX_WORDS, _MAX_WORD_LENGTH = 64, 160
@@ -79,19 +79,19 @@ def _run(arguments: argparse.Namespace) -> None:
     if launch and program[0] == "-":
         arguments.parser.error("several hosts cannot read one script from standard input")
     command = ["-m" if arguments.is_module else "--", *program]
-    request = _request(arguments, command[not arguments.is_module :], settings)
+    run_options = _run_options(arguments, command[not arguments.is_module :], settings)
     file_guard.apply_settings(settings)
     environment = single_process.environment_with(given | {"report": settings.report})
     if settings.report:
-        _clear_report(settings.report, document.empty(settings, request.command))
+        _clear_report(settings.report, document.empty(settings, run_options.command))
     if launch is None:
-        single_process.run(command, environment, request, settings)
+        single_process.run(command, environment, run_options, settings)
     from pocketpod.launch import job
 
-    job.run(command, environment, launch, request, settings)
+    job.run(command, environment, launch, run_options, settings)
 
 
-def _request(
+def _run_options(
     arguments: argparse.Namespace, command: list[str], settings: config.Settings
 ) -> RunOptions:
     try:

@@ -155,7 +155,7 @@ def _activate() -> None:
 
 
 def _settings_so_far() -> config.Settings:
-    """Returns the defaults if a variable is bad. Making the client raises unless it is mended."""
+    """Returns the environment's settings, or the defaults if one is bad. The client raises then."""
     try:
         return config.load({})
     except config.SettingError:

@@ -14,9 +14,9 @@ class ChipRates(NamedTuple):
     """A chip's peak rates, in a second. See xla_plugin/topology/chip.h."""
 
     bfloat16_flops: float
-    hbm_bytes: float
-    ici_link_bytes: float
-    dcn_bytes: float
+    hbm_bandwidth: float
+    ici_bandwidth: float
+    dcn_bandwidth: float
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,7 +23,7 @@
 #include "xla_plugin/runtime/client.h"
 #include "xla_plugin/runtime/engine.h"
 #include "xla_plugin/runtime/event.h"
-#include "xla_plugin/runtime/executable.h"
+#include "xla_plugin/runtime/loaded_executable.h"
 #include "xla_plugin/runtime/transfer_manager.h"
 #include "xla_plugin/topology/topology.h"
 
@@ -176,7 +176,7 @@ struct PJRT_LoadedExecutable {
                         std::shared_ptr<const pocketpod::CompiledProgram> program);
 
   PJRT_Client& client;
-  pocketpod::Executable executable;
+  pocketpod::LoadedExecutable executable;
   std::vector<PJRT_Device*> devices;
   std::vector<PJRT_LogicalDeviceIds> logical_ids;
   std::atomic<bool> deleted = false;

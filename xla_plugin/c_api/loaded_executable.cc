@@ -44,7 +44,7 @@ void LoadedExecutableExecute(PJRT_LoadedExecutable_Execute_Args& args) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     arguments[i] = args.argument_lists[i % devices][i / devices]->buffer.get();
   }
-  Executable::Results results = loaded.executable.Execute(
+  LoadedExecutable::Results results = loaded.executable.Execute(
       arguments, {options.non_donatable_input_indices, options.num_non_donatable_input_indices},
       args.execute_device == nullptr ? std::nullopt : std::optional(args.execute_device->index));
 

@@ -67,8 +67,8 @@ struct ProgramInfo {
   // The index under which RunStats counts the program's calls, or negative if it does not.
   int stats_index = -1;
 
-  // A program that spans hosts has a fingerprint that they compare, and an origin such as ",
-  // defined at train.py:41".
+  // A program that spans hosts has a fingerprint that they compare, and an origin for messages,
+  // such as ", traced at train.py:41".
   std::string cross_host_fingerprint;
   std::string origin;
 
@@ -106,7 +106,7 @@ class Completion {
   virtual void Wait() = 0;
 };
 
-// A program that the engine has compiled. An Executable binds it to devices.
+// A program that the engine has compiled. A LoadedExecutable binds it to devices.
 class CompiledProgram {
  public:
   struct Started {

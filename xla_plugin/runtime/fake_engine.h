@@ -15,7 +15,7 @@
 
 #include "xla_plugin/runtime/client.h"
 #include "xla_plugin/runtime/engine.h"
-#include "xla_plugin/runtime/executable.h"
+#include "xla_plugin/runtime/loaded_executable.h"
 #include "xla_plugin/runtime/runtime.h"
 
 namespace pocketpod {
@@ -190,7 +190,7 @@ class FakePod {
     for (const Sharded* argument : arguments) {
       for (const auto& buffer : *argument) buffers.push_back(buffer.get());
     }
-    return Executable(client, program).Execute(buffers, kept).buffers;
+    return LoadedExecutable(client, program).Execute(buffers, kept).buffers;
   }
 
   static std::shared_ptr<FakeProgram> Adder(const FakeProgram::Spec& spec = {}) {

@@ -16,18 +16,20 @@ inline int64_t Volume(const Coords& extent) { return int64_t{extent[0]} * extent
 // A chip's peak rates per second. The chip's devices share them.
 struct ChipRates {
   double bfloat16_flops;
-  double hbm_bytes;
-  // These two are for one direction, over one link to a neighbour and to other slices respectively.
-  double ici_link_bytes;
-  double dcn_bytes;
+  // Bandwidths are in bytes. The last two are one way: over one link, and to other slices.
+  double hbm_bandwidth;
+  double ici_bandwidth;
+  double dcn_bandwidth;
 };
 
-// One generation of TPU.
+// One generation of TPU. All generations have the same tiles, and hosts of the same shape.
 struct Chip {
   std::string_view name;
   // The chip's other names, in lower case and without spaces. Unused entries are empty.
   std::array<std::string_view, 3> aliases;
   std::string_view device_kind;
+  // A slice has 2 or 3 axes, which also picks the rules for shapes and wraparound in
+  // slice_shape.cc.
   int axes;
   int devices_per_chip;
   int cores_per_device;

@@ -96,7 +96,7 @@ def analyze(context: AnalysisContext) -> Summary:
         hbm_traffic_bytes=hbm_traffic,
         seconds={
             "compute": entry.total(work.bfloat16_flops) * devices_per_chip / rates.bfloat16_flops,
-            "memory": hbm_traffic * devices_per_chip / rates.hbm_bytes,
+            "memory": hbm_traffic * devices_per_chip / rates.hbm_bandwidth,
             "network": entry.total(waits.__getitem__),
         },
         collectives=tuple(each.collective for each in found),

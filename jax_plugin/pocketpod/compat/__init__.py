@@ -1,4 +1,4 @@
 """Every private JAX import, every hook into JAX, and every difference between its versions."""
 
-# This may activate pocketpod, which needs the modules here, so none of them must have begun yet.
+# JAX is imported first, since that may activate pocketpod, which imports the modules here.
 import jax  # noqa: F401

@@ -21,7 +21,7 @@ _REFUSAL = "pocketpod.refusal"
 
 def out_of_line(entry: mlir.LoweringRuleEntry) -> mlir.LoweringRuleEntry:
     """Returns a copy of the lowering rule that lowers to a call of a function."""
-    modes = getattr(core, "Inline", None)  # The older JAX has a bool instead.
+    modes = getattr(core, "Inline", None)  # JAX 0.10.2 has a bool instead.
     never: Any = False if isinstance(entry.inline, bool) or modes is None else modes.AUTO
     return dataclasses.replace(entry, inline=never)
 

@@ -1,4 +1,7 @@
-"""Every change that pocketpod makes to JAX's internals. No target is in the table twice."""
+"""Every part of JAX that pocketpod wraps. No target is in the table twice.
+
+The entries that pocketpod adds to JAX's registries are in `registry`, `lowering` and `ties`.
+"""
 
 from pocketpod.compat import (
     colocated,

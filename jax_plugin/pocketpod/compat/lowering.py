@@ -45,8 +45,8 @@ class _Rules(collections.ChainMap[core.Primitive, mlir.LoweringRuleEntry]):
             raise KeyError(primitive)
         usual = mlir._lowerings[primitive]
         entry = dataclasses.replace(usual, rule=functools.partial(override, usual.rule))
-        stands_in = primitive.name in (*pallas.PRIMITIVES, ragged.PRIMITIVE)
-        return emulation.out_of_line(entry) if stands_in else entry
+        is_emulated = primitive.name in (*pallas.PRIMITIVES, ragged.PRIMITIVE)
+        return emulation.out_of_line(entry) if is_emulated else entry
 
 
 def register_platform(context: HookContext) -> None:

@@ -37,7 +37,7 @@ _brief.maxother = _brief.maxstring = 60
 
 
 @dataclasses.dataclass(frozen=True)
-class Compile:
+class CompileEvent:
     program: str
     devices: int
     function: str
@@ -51,7 +51,7 @@ class Compile:
 class Observer(Protocol):
     @property
     def is_on(self) -> bool: ...
-    def compiling(self, request: Compile) -> contextlib.AbstractContextManager[None]: ...
+    def compiling(self, request: CompileEvent) -> contextlib.AbstractContextManager[None]: ...
     def record_spanning_read(self, x: jax.Array, hosts: int, *, is_constant: bool) -> None: ...
 
 
@@ -85,7 +85,7 @@ def note_read(context: HookContext, x: Any) -> None:
             context.recorder.record_spanning_read(x, hosts, is_constant=CONSTANT_READER in readers)
 
 
-def _describe(lowered: Any, program: str) -> Compile:
+def _describe(lowered: Any, program: str) -> CompileEvent:
     facts = lowered.compile_args
     info, shardings = facts["all_args_info"], facts["in_shardings"]
     debug, signature = info.debug_info, {}
@@ -103,7 +103,9 @@ def _describe(lowered: Any, program: str) -> Compile:
     signature.update(_static_arguments())
     path = debug.func_filename or _JAX
     defined_at = "" if path.startswith(_JAX) else f"{path}:{debug.func_lineno}"
-    return Compile(program, len(devices), debug.func_name, defined_at, xla.user_source(), signature)
+    return CompileEvent(
+        program, len(devices), debug.func_name, defined_at, xla.user_source(), signature
+    )
 
 
 def _static_arguments() -> Iterator[tuple[str, str]]:

@@ -18,17 +18,15 @@ from jax._src import source_info_util, traceback_util
 class Feature(enum.Flag):
     """A part of pocketpod that needs hooks. They are installed when the part is first used."""
 
-    PLUGIN = enum.auto()
-    """pocketpod is selected, or has been asked for a topology."""
-    POD = enum.auto()
-    """JAX is making the client of an attached pod."""
-    COMPILE_ONLY = enum.auto()
-    POSING = enum.auto()
+    PLUGIN = enum.auto()  # pocketpod is selected, or is asked for a topology.
+    POD = enum.auto()  # JAX makes the client of an attached pod.
+    COMPILE_ONLY = enum.auto()  # JAX makes compile-only devices.
+    POSING = enum.auto()  # This and the next two follow the settings.
     DRY_RUN = enum.auto()
     REPORT = enum.auto()
-    COLOCATED_PYTHON = enum.auto()
-    TPU_INTERPRETER = enum.auto()
-    SHARD_ALIKE = enum.auto()
+    COLOCATED_PYTHON = enum.auto()  # The script imports it.
+    TPU_INTERPRETER = enum.auto()  # A kernel is lowered for it. Its hooks get no context.
+    SHARD_ALIKE = enum.auto()  # It is called, on any backend. Its hooks get no context.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +36,10 @@ class Hook:
     target: str
     """A function or a property, as "module:name", or an entry, as "module:table[module:key]"."""
     wrapper: Callable[..., Any]
-    """It is called in the target's place, with the original before the target's own arguments.
+    """It is called in the target's place, as `wrapper([context,] original, *args, **kwargs)`.
 
-    If its very first parameter is named `context`, that gets the `HookContext`. The other
-    positional parameters that it names must be the first ones of the target.
+    It gets the `HookContext` if its first parameter is named `context`. The positional parameters
+    that it names after `original` must be the target's first ones.
     """
     reason: str
     is_optional: bool = False
@@ -49,7 +47,7 @@ class Hook:
     before_jax: tuple[int, ...] | None = None
     """The first version of JAX that no longer needs the hook, if there is one."""
     replaces: bool = False
-    """Whether the wrapper is instead called once, with the original, and returns its successor."""
+    """Whether `wrapper(original)` replaces the target for good. Such a hook cannot be off."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -119,6 +117,7 @@ def _prepare(hook: Hook, context: object) -> Callable[[], _Switch]:
     """Checks that the hook fits this JAX, and returns a function that installs it."""
     named, wrapper = _positional_parameters(hook.wrapper), hook.wrapper
     if named[:1] == ["context"]:
+        assert context, f"The hook on {hook.target} is enabled without a context."
         named, wrapper = named[1:], functools.partial(wrapper, context)
     table, _, key = hook.target.rstrip("]").partition("[")
     owner, name = map(pkgutil.resolve_name, (table, key)) if key else _attribute(hook.target)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax._src.interpreters import ad, batching
 
-from pocketpod.compat import checks
+from pocketpod.compat import runtime_asserts
 
 PRIMITIVE = "ragged_all_to_all"
 _UPGRADE = "JAX before 0.12.1 gets that gradient wrong, on a TPU too. Upgrade JAX."
@@ -33,7 +33,7 @@ def require_sound(operand_rows: int, output_rows: int, **slices: jax.Array) -> j
         **_out_of_bounds(sends, operand_rows, output_rows, slices),
         overlap: (size > 0) & (slices["start"] < slices["filled"]),
     }
-    return checks.require(PRIMITIVE, faults, **slices)
+    return runtime_asserts.require(PRIMITIVE, faults, **slices)
 
 
 def _out_of_bounds(
@@ -75,7 +75,7 @@ def batch(
     slices = {name: each.astype(int).ravel() for name, each in plan.items()}
     sends = "element {element} of its batch sends {size} rows"
     faults = _out_of_bounds(sends, operand.shape[1], output.shape[1], slices)
-    is_right = checks.require(PRIMITIVE, faults, **slices)
+    is_right = runtime_asserts.require(PRIMITIVE, faults, **slices)
     return rule(axis, [*values[:3], jnp.where(is_right, values[3], 0), *values[4:]], dims, **params)
 
 
@@ -86,7 +86,7 @@ def transpose(
     axis_name: Hashable,
     axis_index_groups: Sequence[Sequence[int]] | None,
 ) -> list[Any]:
-    """Refuses the two cases in which the older JAX's own rule is wrong."""
+    """Refuses the two cases in which JAX's own rule is wrong before version 0.12.1."""
     if axis_index_groups and [*axis_index_groups[0]] != [*range(lax.axis_size(axis_name))]:
         raise NotImplementedError(f"This ragged_all_to_all has axis_index_groups. {_UPGRADE}")
     results = rule(cotangent, *arguments, axis_name=axis_name, axis_index_groups=axis_index_groups)
@@ -99,5 +99,5 @@ def transpose(
     marks = jnp.zeros(len(cotangent), int).at[starts]
     is_miscounted = (jnp.cumsum(marks.set(1) + ends) != 0) != (jnp.cumsum(marks.add(1) + ends) > 0)
     message = "an empty slice starts where another does, and the output has a gradient. " + _UPGRADE
-    is_right = checks.require(PRIMITIVE, {message: is_miscounted})
+    is_right = runtime_asserts.require(PRIMITIVE, {message: is_miscounted})
     return [results[0], jnp.where(is_right, results[1], 0), *results[2:]]

@@ -24,7 +24,7 @@ class Request(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Executable:
+class CompiledFunction:
     get_memory_stats: Callable[[], object]
     devices: Sequence[xla.Device]
 
@@ -36,7 +36,7 @@ def intercept(module: ir.Module, options: xla.CompileOptions, devices: Any) -> N
         raise Request(xla.serialize_module(module), options.SerializeAsString(), [*devices])
 
 
-def unwrap(stage: object) -> Request | Executable:
+def unwrap(stage: object) -> Request | CompiledFunction:
     """Returns a function's compile request, or its executable if JAX has one. Compiles nothing."""
     if isinstance(stage, jax.stages.Traced):
         stage = stage.lower()
@@ -56,7 +56,7 @@ def unwrap(stage: object) -> Request | Executable:
     executable: Any = stage._executable
     devices = [*executable._unloaded_executable.device_list]
     _require_ours(devices)
-    return Executable(executable.xla_executable.get_compiled_memory_stats, devices)
+    return CompiledFunction(executable.xla_executable.get_compiled_memory_stats, devices)
 
 
 def _require_ours(devices: Sequence[xla.Device]) -> None:

@@ -317,8 +317,8 @@ def starter(
     start: Callable[..., object] = executable.execute_sharded
     if all(device.process_index == device.client.process_index() for device in devices):
         return start
-    # The newer Gloo pairs up messages by this id. jaxlib would derive it from the program's name
-    # and source paths, and hosts on which those differ would wait for each other for ever.
+    # In jaxlib 0.12, Gloo pairs up messages by this id. jaxlib would derive it from the program's
+    # name and source paths, and hosts on which those differ would wait for each other for ever.
     return functools.partial(start, launch_id=1)
 
 
@@ -329,7 +329,7 @@ def result_taker(
 
     Splitting them into shards would double the cost of a call.
     """
-    # Only the older jaxlib has this argument.
+    # jaxlib 0.10.2 has this argument, and 0.12.2 does not.
     unchecked = (True,) if "_skip_checks" in (_jax.array_result_handler.__doc__ or "") else ()
     handlers = [
         _jax.array_result_handler(*_joined_type(dims, dtype, devices), True, *unchecked)

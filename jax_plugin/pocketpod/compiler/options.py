@@ -51,7 +51,7 @@ class Options:
         return repr(sorted(each for each in overrides if "_dump" not in each[0])).encode()
 
     def overridden_by(self, serialized: bytes) -> Self:
-        """Returns those options if they name as many devices as these need, and otherwise these."""
+        """Returns the options in `serialized` if their device count matches, and else `self`."""
         other = self.parse(serialized, None) if serialized else self
         if len(other.device_ids) != self.device_count:
             return self

@@ -30,7 +30,7 @@ def as_stablehlo(hlo_module: bytes) -> ir.Module:
 
 
 def _list_replica_groups(collective: hlo.Message) -> None:
-    """Replaces mesh axes by lists of devices, since the older jaxlib loses a mesh's order."""
+    """Replaces mesh axes by lists of devices, since jaxlib 0.10.2 loses a mesh's order."""
     groups = hlo.mesh_groups(collective.mesh_axes_replica_group_list).tolist()
     collective.ClearField("mesh_axes_replica_group_list")
     for group in groups:

@@ -3,9 +3,9 @@
     JAX's module -> import passes -> checks -+-> view passes -> partitioned view -> estimate
                                              +-> run passes  -> an executor
 
-Compiling, compiling for a detached pod, loading a saved executable and `pocketpod.analyze` all
-start with `import_program`. A pass is a function from a program to a program. It leaves its
-argument as it is, and returns that very object if it has nothing to do.
+Every entry point starts with `import_program`: compile, compile-only, load and `analyze`. A pass is
+a function from a program to a program, and leaves its argument as it is. If it has nothing to do,
+it must return that very object. That is how the partitioned view is known to serve for running too.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,8 +14,8 @@ from pocketpod.compiler import partitioning
 from pocketpod.compiler.passes.drop_auto_layouts import drop_auto_layouts
 from pocketpod.compiler.passes.drop_memory_kinds import drop_memory_kinds
 from pocketpod.compiler.passes.load_lapack import load_lapack
-from pocketpod.compiler.passes.lower_checks import lower_checks
 from pocketpod.compiler.passes.lower_host_moves import lower_host_moves
+from pocketpod.compiler.passes.lower_runtime_asserts import lower_runtime_asserts
 from pocketpod.compiler.passes.lower_sharding_groups import lower_sharding_groups
 from pocketpod.compiler.passes.refuse_tiled_layouts import refuse_tiled_layouts
 from pocketpod.compiler.passes.refuse_unrunnable_kernels import refuse_unrunnable_kernels
@@ -26,8 +26,8 @@ from pocketpod.compiler.program import Program
 
 Pass = Callable[[Program], Program]
 
-IMPORT_PASSES: tuple[Pass, ...] = (lower_sharding_groups, lower_checks)
-"""These change what a program means, for the analysis and for every executor."""
+IMPORT_PASSES: tuple[Pass, ...] = (lower_sharding_groups, lower_runtime_asserts)
+"""These change the program both for the estimate and for every executor."""
 
 CHECKS: tuple[Pass, ...] = (refuse_tiled_layouts,)
 """These raise for a program that is refused, even if it is never going to run."""
@@ -36,7 +36,7 @@ VIEW_PASSES: tuple[Pass, ...] = (restore_tpu_ops,)
 """These make the module what a TPU's compiler would see. Only the analysis gets the result."""
 
 RUN_PASSES: tuple[Pass, ...] = (load_lapack, remove_inspections, drop_memory_kinds)
-"""These make the module fit for XLA:CPU. Every executor gets the result, and no analysis."""
+"""These change only what is computed, under every executor. The estimate does not see them."""
 
 REAL_RUN_PASSES: tuple[Pass, ...] = (refuse_unrunnable_kernels,)
 DRY_RUN_PASSES: tuple[Pass, ...] = (skip_unfoldable_kernels,)

@@ -17,7 +17,7 @@ from pocketpod.topology import Topology
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """A program's module is never changed. A pass edits `copy_module()` and calls `with_module`."""
+    """A pass never changes `module`. It edits `copy_module()`, and returns `with_module(...)`."""
 
     module: ir.Module
     options: Options

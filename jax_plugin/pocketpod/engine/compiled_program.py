@@ -15,7 +15,7 @@ class CompiledProgram:
     options: Options
     estimate: Estimate
     executable: Executable | None
-    """None if this process has none of the devices, as in a pod that is not attached."""
+    """It is None if this process has none of the devices, or if they are compile-only."""
     costs: Mapping[str, float]
     serialize: Callable[[], bytes]
     stats_index: int

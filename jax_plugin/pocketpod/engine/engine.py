@@ -1,4 +1,4 @@
-"""What the C++ plugin calls. See xla_plugin/runtime/engine.h for its side of each method."""
+"""The object that the C++ plugin calls, from xla_plugin/python/python_engine.cc."""
 
 import functools
 import hashlib
@@ -9,12 +9,12 @@ from pocketpod import topology
 from pocketpod.analysis.estimate import Estimate
 from pocketpod.compat import xla
 from pocketpod.compat.callbacks import CallbackTable
-from pocketpod.compat.observation import Compile
+from pocketpod.compat.observation import CompileEvent
 from pocketpod.compat.thread_guard import ThreadGuard
 from pocketpod.compiler import partitioning, pipeline, serialization
 from pocketpod.compiler.estimator import Estimator
 from pocketpod.compiler.options import Options
-from pocketpod.compiler.passes.lower_checks import Check
+from pocketpod.compiler.passes.lower_runtime_asserts import AssertCallback
 from pocketpod.compiler.program import Program
 from pocketpod.compiler.serialization import Compiled
 from pocketpod.config import Settings
@@ -31,14 +31,14 @@ class Recorder(Protocol):
 
     @property
     def is_on(self) -> bool: ...
-    def take_request(self, name: str) -> Compile | None: ...
+    def take_request(self, name: str) -> CompileEvent | None: ...
     def add(
         self,
         key: str,
         estimate: Estimate,
         device_ids: Sequence[int],
         pod: topology.Topology,
-        request: Compile | None,
+        request: CompileEvent | None,
     ) -> int: ...
     def record_out_of_memory(self, message: str) -> None: ...
 
@@ -52,7 +52,7 @@ class _Built(NamedTuple):
 
 
 class Engine:
-    """Takes each program through the pipeline and to an executor. `pod` is always serialized."""
+    """Takes programs through the pipeline to an executor. Each `pod` is a serialized topology."""
 
     def __init__(self, callbacks: CallbackTable, guard: ThreadGuard, recorder: Recorder) -> None:
         self._callbacks, self._thread_guard, self._recorder = callbacks, guard, recorder
@@ -159,8 +159,8 @@ def _finish(program: Program, estimate: Estimate, executable: Executable | None)
 
 
 def _serializer(code: bytes, program: Program, built: _Built) -> Callable[[], bytes]:
-    """The function does not hold `program`, whose parsed module keeps an MLIR context alive."""
-    if not all(isinstance(each, Check) for each in program.callbacks):
+    """Returns a function that saves the program, and does not keep its MLIR context alive."""
+    if not all(isinstance(each, AssertCallback) for each in program.callbacks):
         return functools.partial(serialization.refuse_callbacks, program.name)
     options, pod, executable = program.options, program.pod.title, built.executable
 

@@ -2,7 +2,7 @@
 
 XLA:CPU stops only the device whose callback failed. The others would hang in the next collective.
 So the program is left to run to its end on zeros, without calling anything more, and fails then.
-On one device, the guard serves only to give a failed check its own message.
+On one device, the guard serves only to give a failed assertion its own message.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import jax
 
 from pocketpod.compat.callbacks import HostCallback
-from pocketpod.compiler.passes.lower_checks import CheckFailedError
+from pocketpod.compiler.passes.lower_runtime_asserts import RuntimeAssertError
 from pocketpod.errors import Code, error
 from pocketpod.executors.interface import Runner
 
@@ -61,7 +61,7 @@ class CallbackGuard:
         if self._failure is None:
             try:
                 return callback(*args)
-            except CheckFailedError as cause:
+            except RuntimeAssertError as cause:
                 self._failure = "INVALID_ARGUMENT", str(cause)
             except BaseException:
                 self._failure = "INTERNAL", f"A callback raised: {traceback.format_exc()}"

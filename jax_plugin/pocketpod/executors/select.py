@@ -1,4 +1,4 @@
-"""Chooses the executor for a program. No other module decides anything by the mode.
+"""Chooses the executor for a program. Other modules ask at most whether a run is dry.
 
 The launcher imports this too, so it imports JAX and each executor only when they are needed.
 """

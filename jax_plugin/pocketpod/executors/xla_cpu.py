@@ -9,7 +9,7 @@ import numpy as np
 from pocketpod import _native, dtypes, hlo
 from pocketpod.analysis.device_module import ArraySpec
 from pocketpod.compat import xla
-from pocketpod.compiler.passes.lower_checks import Check
+from pocketpod.compiler.passes.lower_runtime_asserts import AssertCallback
 from pocketpod.executors.callback_guard import CallbackGuard
 from pocketpod.executors.interface import Runner
 
@@ -29,8 +29,8 @@ class CpuExecutable:
     ) -> None:
         """Compiles `code` if it is a module, and loads it if it is saved machine code."""
         self._devices, self._has_callbacks = devices, bool(callbacks)
-        has_checks = any(isinstance(each, Check) for each in callbacks)
-        self._guard = CallbackGuard() if has_checks or (callbacks and len(devices) > 1) else None
+        has_asserts = any(isinstance(each, AssertCallback) for each in callbacks)
+        self._guard = CallbackGuard() if has_asserts or (callbacks and len(devices) > 1) else None
         if isinstance(code, bytes):
             self._executable = xla.load_executable(code, devices, options)
         else:

@@ -11,25 +11,25 @@ from pocketpod.launch import output, process_tree
 from pocketpod.launch.attempt import Attempt, Outcome, StopRequests
 from pocketpod.launch.options import Options
 from pocketpod.report import conclusion, document, files
-from pocketpod.report.request import RunOptions
+from pocketpod.report.run_options import RunOptions
 
 
 def run(
     program: Sequence[str],
     environment: Mapping[str, str],
     options: Options,
-    request: RunOptions,
+    run_options: RunOptions,
     settings: config.Settings,
 ) -> NoReturn:
     def work(parent_pipe: int) -> int:
         stop_requests = StopRequests(parent_pipe)
         with tempfile.TemporaryDirectory(prefix="pocketpod-") as parts:
-            variables = dataclasses.replace(request, parts=parts).as_variables()
+            variables = dataclasses.replace(run_options, parts=parts).as_variables()
             variables = {**_bypass_proxies(environment), **variables}
             outcome = _run_with_restarts(program, variables, options, stop_requests, Path(parts))
-            report, folder = _merge_reports(Path(parts), outcome, options, request, settings)
+            report, folder = _merge_reports(Path(parts), outcome, options, run_options, settings)
         # The cause of a failure is printed last, where the user will see it.
-        code = conclusion.conclude(report, folder, request, output.log)
+        code = conclusion.conclude(report, folder, run_options, output.log)
         if outcome.code > 0:
             output.log(outcome.message)
         return outcome.code or code
@@ -58,10 +58,14 @@ def _run_with_restarts(
 
 
 def _merge_reports(
-    folder: Path, outcome: Outcome, options: Options, request: RunOptions, settings: config.Settings
+    folder: Path,
+    outcome: Outcome,
+    options: Options,
+    run_options: RunOptions,
+    settings: config.Settings,
 ) -> tuple[document.Document, Path | None]:
     """Returns the last attempt's report and its folder, which the script may have chosen."""
-    report, chosen = files.merge_parts(folder, document.empty(settings, request.command))
+    report, chosen = files.merge_parts(folder, document.empty(settings, run_options.command))
     report |= {"processes": options.hosts, "outcome": "finished", "error": None}
     if outcome.code:
         report |= {"outcome": "failed", "error": outcome.message or f"got signal {-outcome.code}"}

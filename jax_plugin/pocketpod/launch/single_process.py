@@ -14,7 +14,7 @@ from pocketpod import config
 from pocketpod.analysis.text import printable
 from pocketpod.launch import output, process_tree, supervisor
 from pocketpod.report import conclusion, document, files
-from pocketpod.report.request import RunOptions
+from pocketpod.report.run_options import RunOptions
 
 
 def environment_with(given: Mapping[str, object]) -> dict[str, str]:
@@ -30,7 +30,7 @@ def environment_with(given: Mapping[str, object]) -> dict[str, str]:
 def run(
     program: Sequence[str],
     environment: Mapping[str, str],
-    request: RunOptions,
+    run_options: RunOptions,
     settings: config.Settings,
 ) -> NoReturn:
     """Runs `python program...`, and exits with its code, or with that of --fail-on if it succeeds.
@@ -39,21 +39,23 @@ def run(
     """
 
     def exec_python(parts: str | None = None) -> NoReturn:
-        variables = dataclasses.replace(request, parts=parts, pid=os.getpid()).as_variables()
+        variables = dataclasses.replace(run_options, parts=parts, pid=os.getpid()).as_variables()
         os.execve(sys.executable, [sys.executable, *program], {**environment, **variables})
 
-    if request.is_quiet and not request.fail_on and not settings.report:
+    if run_options.is_quiet and not run_options.fail_on and not settings.report:
         exec_python()
     with tempfile.TemporaryDirectory(prefix="pocketpod-") as parts:
         code = supervisor.run(lambda: exec_python(parts), program, Path(parts))
-        report, folder = files.merge_parts(Path(parts), document.empty(settings, request.command))
+        report, folder = files.merge_parts(
+            Path(parts), document.empty(settings, run_options.command)
+        )
     if code < 0:
         report["error"] = report["error"] or f"died of signal {-code} ({signal.strsignal(-code)})"
     elif code > 0:
         report |= {"outcome": "failed", "error": report["error"] or f"exited with code {code}"}
     else:
         report |= {"outcome": "finished", "error": None}
-    findings_code = conclusion.conclude(report, folder or settings.report, request, _log)
+    findings_code = conclusion.conclude(report, folder or settings.report, run_options, _log)
     process_tree.exit_as(code or findings_code)
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from pocketpod.report import files, terminal
 from pocketpod.report.document import Document
-from pocketpod.report.request import FINDINGS_EXIT_CODE, RunOptions
+from pocketpod.report.run_options import FINDINGS_EXIT_CODE, RunOptions
 
 
 def conclude(
-    report: Document, folder: Path | None, request: RunOptions, say: Callable[[str], None]
+    report: Document, folder: Path | None, run_options: RunOptions, say: Callable[[str], None]
 ) -> int:
     """Writes the report and prints a summary. Returns the exit code to use in place of zero."""
     code = 0
@@ -19,14 +19,14 @@ def conclude(
         except OSError as error:
             say(f"the report could not be written: {error}")
             code, folder = 1, None
-    if not request.is_quiet and (report["programs"] or report["peak_hbm_bytes"] or folder):
+    if not run_options.is_quiet and (report["programs"] or report["peak_hbm_bytes"] or folder):
         say(terminal.run(report, folder))
-    if request.fail_on and report["left_out"]:
+    if run_options.fail_on and report["left_out"]:
         say(f"--fail-on fails this run, since {', '.join(report['left_out'])} went unchecked.")
         code = 1
-    if fatal := [each for each in report["findings"] if each["code"] in request.fail_on]:
+    if fatal := [each for each in report["findings"] if each["code"] in run_options.fail_on]:
         codes = ", ".join(dict.fromkeys(each["code"] for each in fatal))
-        details = f"\n{terminal.findings(fatal)}" if request.is_quiet else ""
+        details = f"\n{terminal.findings(fatal)}" if run_options.is_quiet else ""
         say(f"--fail-on fails this run, for {codes}.{details}")
         code = FINDINGS_EXIT_CODE
     return code

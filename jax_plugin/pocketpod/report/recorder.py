@@ -25,12 +25,12 @@ from pocketpod.analysis.estimate import Estimate
 from pocketpod.analysis.findings import Finding, hbm
 from pocketpod.analysis.text import printable
 from pocketpod.compat import registry
-from pocketpod.compat.observation import Compile
+from pocketpod.compat.observation import CompileEvent
 from pocketpod.hosts.control_channel import CONTROL_CHANNEL
 from pocketpod.report import conclusion, document, files, progress, runtime_findings
 from pocketpod.report.catalog import Catalog
 from pocketpod.report.document import Document
-from pocketpod.report.request import RunOptions
+from pocketpod.report.run_options import RunOptions
 
 if TYPE_CHECKING:
     from pocketpod.hosts.job import Job
@@ -60,10 +60,10 @@ class Recorder:
         self._pid = os.getpid()
         self._inherited = RunOptions.inherited()
         is_for_us = self._inherited and (self._inherited.pid == self._pid or CONTROL_CHANNEL.worker)
-        self._request = self._inherited if is_for_us else None
+        self._run_options = self._inherited if is_for_us else None
         self._lock = threading.RLock()
         self._catalog, self._runtime_findings = Catalog(), runtime_findings.RuntimeFindings()
-        self._compiles: dict[str, Compile] = {}
+        self._compiles: dict[str, CompileEvent] = {}
         self._request_taken = threading.Condition()
         self._out_of_memory: str | None = None
         self._has_started = False
@@ -77,7 +77,7 @@ class Recorder:
 
     @property
     def is_on(self) -> bool:
-        return bool(self._request or self._folder()) and os.getpid() == self._pid
+        return bool(self._run_options or self._folder()) and os.getpid() == self._pid
 
     def use(self, settings: config.Settings, job: "Job | None") -> None:
         self._settings, self._job = settings, job
@@ -103,13 +103,13 @@ class Recorder:
             ).start()
 
     @contextlib.contextmanager
-    def compiling(self, request: Compile) -> Iterator[None]:
+    def compiling(self, request: CompileEvent) -> Iterator[None]:
         # jaxlib calls the engine on a thread of its own, where only the program's name identifies
         # the request. So a compile of the same name waits until the engine has taken this one.
         with self._request_taken:
             self._request_taken.wait_for(lambda: request.program not in self._compiles)
             self._compiles[request.program] = request
-        is_shown = self._request and self._request.shows_progress and self._host() == 0
+        is_shown = self._run_options and self._run_options.shows_progress and self._host() == 0
         activity = f"compiling {request.program[:30]} for {max(request.devices, 1):,} devices"
         try:
             with progress.shown(activity) if is_shown else contextlib.nullcontext():
@@ -121,7 +121,7 @@ class Recorder:
         with self._lock:
             self._publish_new_findings(self._runtime_findings.record_compile(request))
 
-    def take_request(self, name: str) -> Compile | None:
+    def take_request(self, name: str) -> CompileEvent | None:
         """Removes and returns the request that `compiling` holds for that program, if any."""
         if name not in self._compiles:
             return None
@@ -135,7 +135,7 @@ class Recorder:
         estimate: Estimate,
         device_ids: Sequence[int],
         pod: topology.Topology,
-        request: Compile | None,
+        request: CompileEvent | None,
     ) -> int:
         """Analyses a program once per `key`. Returns its index in RunStats, or -1 on failure."""
         self.start()
@@ -185,7 +185,7 @@ class Recorder:
         Returns:
             The exit code that the process should have in place of zero.
         """
-        if not (self.is_on and (self._has_started or self._request or error)):
+        if not (self.is_on and (self._has_started or self._run_options or error)):
             return 0
         # A watchdog's os._exit must get through while another thread hangs in a write.
         if not self._lock.acquire(timeout=_MAX_WRITE_SECONDS):
@@ -204,8 +204,8 @@ class Recorder:
         report["error"] = "".join(traceback.format_exception_only(error)).strip() if error else None
         if self._parts() or self._job:
             return 0 if self._publish(report, with_page=not self._parts()) else 1
-        request = self._request or RunOptions(sys.argv, is_quiet=True)
-        return conclusion.conclude(report, self._folder(), request, _say)
+        run_options = self._run_options or RunOptions(sys.argv, is_quiet=True)
+        return conclusion.conclude(report, self._folder(), run_options, _say)
 
     def _keep_publishing(self) -> None:
         schedules = [_WriteSchedule(with_page=False, min_pause=0)] if self._parts() else []
@@ -252,10 +252,12 @@ class Recorder:
     def _report(self, more: list[Finding]) -> Document:
         settings, job = self._settings, self._job
         calls, hbm_bytes, calls_per_sample = self._run_stats().read()
-        pod = topology.describe(settings.topology, settings.slices)
+        pod = self._pod()
         with self._lock:
             programs, links = self._catalog.programs(calls), self._catalog.links(calls, pod)
-        return document.empty(settings, self._request.command if self._request else sys.argv) | {
+        return document.empty(
+            settings, self._run_options.command if self._run_options else sys.argv
+        ) | {
             "processes": job.store.count if job else 1,
             "reported_by": [self._host()],
             "out_of_memory": self._out_of_memory,
@@ -295,12 +297,16 @@ class Recorder:
 
     def _folder(self) -> Path | None:
         folder = self._settings.report
-        is_parents = self._inherited and not self._request and str(folder) == self._inherited.report
+        is_parents = (
+            self._inherited and not self._run_options and str(folder) == self._inherited.report
+        )
         return None if is_parents else folder
 
     def _parts(self) -> Path | None:
         """Returns the folder in which a launcher expects this process's part, if one does."""
-        return Path(self._request.parts) if self._request and self._request.parts else None
+        return (
+            Path(self._run_options.parts) if self._run_options and self._run_options.parts else None
+        )
 
     def _host(self) -> int:
         job = self._job

@@ -11,7 +11,7 @@ from pocketpod.analysis import sources
 from pocketpod.analysis.findings import NOTABLE_HBM_FRACTION, Finding, hbm
 from pocketpod.analysis.text import array_type, counted
 from pocketpod.compat import live_arrays, xla
-from pocketpod.compat.observation import Compile
+from pocketpod.compat.observation import CompileEvent
 
 _MANY_COMPILES = 10
 _MAX_CHANGES_NAMED = 3
@@ -19,12 +19,12 @@ _MAX_CHANGES_NAMED = 3
 
 @dataclasses.dataclass
 class _CompileHistory:
-    latest: Compile
+    latest: CompileEvent
     compiles: int = 1
     changes: dict[str, tuple[int, str, str]] = dataclasses.field(default_factory=dict)
     """For each part of the signature: how often it has changed, and its last old and new value."""
 
-    def add(self, request: Compile) -> None:
+    def add(self, request: CompileEvent) -> None:
         before, after = self.latest.signature, request.signature
         for what in before.keys() | after.keys():
             if before.get(what) != after.get(what):
@@ -38,7 +38,7 @@ class RuntimeFindings:
         self._histories: dict[tuple[str, str], _CompileHistory] = {}
         self._reads: dict[str, Finding] = {}
 
-    def record_compile(self, request: Compile) -> list[Finding]:
+    def record_compile(self, request: CompileEvent) -> list[Finding]:
         """Records a compile, and returns a finding if that brings the function to the threshold."""
         key = request.function, request.defined_at
         if history := self._histories.get(key):
@@ -75,7 +75,7 @@ class RuntimeFindings:
         return [*self._reads.values(), *map(_recompiles, repeated)]
 
 
-def is_user_code(request: Compile) -> bool:
+def is_user_code(request: CompileEvent) -> bool:
     """Returns False for JAX's own functions, and for a library's that only libraries call."""
     is_internal = all(map(sources.is_installed, (request.defined_at, request.called_at)))
     return bool(request.defined_at) and not is_internal

@@ -108,10 +108,12 @@ class Network:
 
     def _route(self, hops: float, loads: Sequence[Array], sent: float) -> Route:
         stacked = np.array(loads, np.float32)
-        link_seconds = float(np.max(loads)) / self._rates.ici_link_bytes
+        link_seconds = float(np.max(loads)) / self._rates.ici_bandwidth
         if not link_seconds and not sent:  # The two devices are on one chip.
-            hops, link_seconds = 1, 1 / self._rates.hbm_bytes
-        return Route(float(hops), link_seconds, stacked, sent / self._rates.dcn_bytes, float(sent))
+            hops, link_seconds = 1, 1 / self._rates.hbm_bandwidth
+        return Route(
+            float(hops), link_seconds, stacked, sent / self._rates.dcn_bandwidth, float(sent)
+        )
 
     def _by_slice(self, groups: Array) -> tuple[Array, int]:
         """Splits the groups by slice. Returns the parts, and the most slices that a group spans."""

@@ -1,1 +1,1 @@
-"""Rewrites and checks of a module, one in each file. `pipeline` has their order."""
+"""The steps that a module goes through, one in each file. `pipeline` has their order."""

@@ -80,9 +80,11 @@ class _Plan:
     """The indices of the parameters that have no values."""
     has_work: bool
     now: tuple[int, ...]
+    """The indices of the results to compute at once."""
     later: tuple[int, ...] = ()
-    """The indices of the results to defer. `now` has those of the results to compute at once."""
+    """The indices of the results to defer."""
     needed_later: Sequence[int] = ()
+    """The indices of the parameters that the deferred results need."""
 
 
 class _Specializer:

@@ -2,8 +2,8 @@
 
 
 class Unfoldable(Exception):
-    """The program has an op that needs its devices to run concurrently. The message names it."""
+    """The program cannot run on one device. The message names the op or the other cause."""
 
 
-class NoGlobalView(Exception):
+class NeedsPartitioning(Exception):
     """The program's behaviour depends on its partitioning, so global arrays cannot express it."""

@@ -8,8 +8,8 @@ from jax.extend.mlir.dialects import sdy
 from pocketpod.compat.callbacks import PARTITIONED_TARGET, WaitingCallback, callback_index
 from pocketpod.compiler.locations import source_of
 from pocketpod.compiler.meshes import Meshes
-from pocketpod.compiler.stablehlo import callee_of, name_of, shardings_of
-from pocketpod.executors.fold.errors import NoGlobalView, Unfoldable
+from pocketpod.compiler.stablehlo import callee_of, name_of, shardings_of, signature_attributes
+from pocketpod.executors.fold.errors import NeedsPartitioning, Unfoldable
 
 # These ops return their operand, and only say where or how it is to be stored.
 HINTS = frozenset(
@@ -71,15 +71,10 @@ def refuse_unfoldable(module: ir.Module, callbacks: Sequence[object]) -> None:
 
 
 def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
-    """Returns the shard_maps. Raises NoGlobalView if ops outside them depend on partitioning."""
-    main = ir.SymbolTable(module.operation)["main"].attributes
-    for listed in (main[name] for name in ("arg_attrs", "res_attrs") if name in main):
-        for attrs in map(ir.DictAttr, ir.ArrayAttr(listed)):
-            if (
-                "sdy.sharding" in attrs
-                and sdy.TensorShardingAttr(attrs["sdy.sharding"]).unreduced_axes
-            ):
-                raise NoGlobalView
+    """Returns the shard_maps, or raises NeedsPartitioning if the ops around them depend on it."""
+    shardings = signature_attributes(module, "sdy.sharding")
+    if any(sdy.TensorShardingAttr(each).unreduced_axes for each in shardings):
+        raise NeedsPartitioning
 
     meshes, found = Meshes(module, devices), []
     for *_, op in _reachable_ops(module, into_shard_maps=False):
@@ -89,12 +84,12 @@ def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
         elif name in HINTS:
             continue
         elif name.startswith(_NEED_PARTITIONS) or is_unsupported_collective(op):
-            raise NoGlobalView
+            raise NeedsPartitioning
         elif devices > 1 and op.name == "stablehlo.custom_call" and has_effects(op):
             # Every device runs such a call, unless it is pinned to one device.
             pinned = shardings_of(op, "sdy.sharding") if "sdy.sharding" in op.attributes else ()
             if not (pinned and meshes.mesh(pinned[0].mesh_or_ref).is_one_device):
-                raise NoGlobalView
+                raise NeedsPartitioning
     return found
 
 

@@ -14,7 +14,7 @@ from pocketpod.compiler import partitioning, pipeline
 from pocketpod.compiler.replica_classes import ReplicaClasses, indices
 from pocketpod.executors import xla_cpu
 from pocketpod.executors.fold import foldability, rewrite
-from pocketpod.executors.fold.errors import NoGlobalView, Unfoldable
+from pocketpod.executors.fold.errors import NeedsPartitioning, Unfoldable
 from pocketpod.executors.fold.tiling import Tiling, of_sharding
 from pocketpod.executors.interface import CompileRequest, Runner, layout_id
 
@@ -72,13 +72,13 @@ class FoldedProgram:
         folding = self._device_count, self._batch_limit
         try:
             if any(stacks) or self._is_padded():
-                raise NoGlobalView
+                raise NeedsPartitioning
             module, callbacks = self.copy().module, list(self._callbacks)
             with module.context, ir.Location.unknown():
                 inputs, outputs = prune(module)
                 rewrite.fold_global(module, *folding, callbacks)
             tilings = [self._result_tilings[i] for i in outputs]
-        except NoGlobalView:
+        except NeedsPartitioning:
             module, callbacks = self._partitioned_module(), list(self._callbacks)
             with module.context, ir.Location.unknown():
                 inputs, outputs = prune(module)
@@ -105,7 +105,7 @@ class FoldedProgram:
             return False
         try:
             return not foldability.outermost_shard_maps(module, self._device_count)
-        except NoGlobalView:
+        except NeedsPartitioning:
             return False
 
     def import_array(

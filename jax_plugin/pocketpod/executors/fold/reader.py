@@ -15,7 +15,7 @@ from pocketpod.compiler.meshes import Axis, Mesh, Meshes, dense
 from pocketpod.compiler.replica_classes import ReplicaClasses, indices
 from pocketpod.compiler.stablehlo import callee_of, name_of, shardings_of
 from pocketpod.executors.fold import foldability, ops, tables
-from pocketpod.executors.fold.errors import NoGlobalView, Unfoldable
+from pocketpod.executors.fold.errors import NeedsPartitioning, Unfoldable
 from pocketpod.executors.fold.exchanges import (
     AllGather,
     AllSlice,
@@ -151,7 +151,7 @@ class Reader:
 
         has_effects = foldability.has_effects(op)
         if has_effects and math.prod(axis.size for axis in manual) < self._devices:
-            raise NoGlobalView
+            raise NeedsPartitioning
         # Without this flag, XLA would merge the calls of devices that pass equal values.
         if has_effects and kind == "custom_call":
             op.attributes["has_side_effect"] = ir.BoolAttr.get(True)
@@ -237,7 +237,7 @@ class Reader:
         shards = []
         for var, sharding, argument in zip(operands, ins, body.arguments, strict=True):
             if among_manual(sharding.unreduced_axes):
-                raise NoGlobalView
+                raise NeedsPartitioning
             axes, grid = tile_grid(sharding)
             split = AllSlice(self._meshes.along(mesh, axes).position, grid)
             shards.append(self._exchange(op, split, var, argument.type, nodes) if axes else var)
@@ -248,7 +248,7 @@ class Reader:
         for var, sharding, result in zip(returned, outs, op.results, strict=True):
             if partial := among_manual(sharding.unreduced_axes):
                 if "unreduced={" not in str(sharding):  # The pending reduction is not a sum.
-                    raise NoGlobalView
+                    raise NeedsPartitioning
                 psum = AllReduce(self._meshes.along(mesh, partial), "add")
                 var = self._exchange(op, psum, var, var.type, nodes)
             axes, grid = tile_grid(sharding)
@@ -261,7 +261,7 @@ class Reader:
         for sharding in shardings:
             if (mesh := self._meshes.mesh(sharding.mesh_or_ref)).axes:
                 return mesh
-        raise NoGlobalView  # Without operands or results, only the partitioner knows the mesh.
+        raise NeedsPartitioning  # Without operands or results, only the partitioner knows the mesh.
 
 
 def _is_array_or_token(var: Var) -> bool:

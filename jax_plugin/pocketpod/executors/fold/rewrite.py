@@ -9,7 +9,7 @@ from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.compiler.stablehlo import remove_ops
 from pocketpod.executors.fold import foldability, ops, replication_analysis
 from pocketpod.executors.fold.emitter import Emitter
-from pocketpod.executors.fold.errors import NoGlobalView
+from pocketpod.executors.fold.errors import NeedsPartitioning
 from pocketpod.executors.fold.exchanges import AllSlice, untile
 from pocketpod.executors.fold.graph import Var
 from pocketpod.executors.fold.ops import Value
@@ -32,7 +32,7 @@ def fold_global(module: ir.Module, devices: int, batch_limit: int, callbacks: li
     for block in blocks:
         replication_analysis.infer(block, devices, batch_limit)
     if not all(declared.refines(var.classes) for var, declared in reader.declared_classes):
-        raise NoGlobalView
+        raise NeedsPartitioning
 
     for op, block in zip(shard_maps, blocks, strict=True):
         with ops.before(op):

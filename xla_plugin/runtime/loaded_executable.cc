@@ -1,4 +1,4 @@
-#include "xla_plugin/runtime/executable.h"
+#include "xla_plugin/runtime/loaded_executable.h"
 
 #include <algorithm>
 #include <set>
@@ -12,7 +12,7 @@ namespace pocketpod {
 namespace {
 
 // A donated buffer is gone once the program starts, so the call cannot use it a second time.
-void CheckDonations(const std::string& program, Executable::Arguments buffers,
+void CheckDonations(const std::string& program, LoadedExecutable::Arguments buffers,
                     const std::vector<Argument>& arguments) {
   if (std::ranges::none_of(arguments, &Argument::donated)) return;
   const size_t devices = buffers.size() / arguments.size();
@@ -37,7 +37,7 @@ int64_t BytesInHbm(const ArraySpec& spec) {
 
 }  // namespace
 
-Executable::Executable(Client& client, std::shared_ptr<const CompiledProgram> program)
+LoadedExecutable::LoadedExecutable(Client& client, std::shared_ptr<const CompiledProgram> program)
     : client_(client), program_(std::move(program)) {
   const std::vector<int>& ids = program_->info().device_ids;
   std::set<int> peers;
@@ -53,7 +53,7 @@ Executable::Executable(Client& client, std::shared_ptr<const CompiledProgram> pr
   peers_.assign(peers.begin(), peers.end());
 }
 
-std::optional<SequencedLaunch::Spec> Executable::MakeSequencedSpec() const {
+std::optional<SequencedLaunch::Spec> LoadedExecutable::MakeSequencedSpec() const {
   if (peers_.empty()) return std::nullopt;
   ThrowIfError(client_.sequencer().hosts().failure());
   const ProgramInfo& info = program_->info();
@@ -63,8 +63,8 @@ std::optional<SequencedLaunch::Spec> Executable::MakeSequencedSpec() const {
                                .has_callbacks = info.has_callbacks};
 }
 
-void Executable::CheckRoom(Arguments buffers, const std::vector<Argument>& arguments,
-                           std::span<const int> devices) const {
+void LoadedExecutable::CheckRoom(Arguments buffers, const std::vector<Argument>& arguments,
+                                 std::span<const int> devices) const {
   const ProgramInfo& info = program_->info();
   int64_t wanted = info.device_memory.temporaries;
   for (const ArraySpec& result : info.results) wanted += BytesInHbm(result);
@@ -84,8 +84,8 @@ void Executable::CheckRoom(Arguments buffers, const std::vector<Argument>& argum
   client_.runtime().allocator().machine().Require(info.machine_bytes, info.name);
 }
 
-Argument Executable::Gather(size_t parameter, Arguments buffers, std::span<const int> devices,
-                            bool kept) const {
+Argument LoadedExecutable::Gather(size_t parameter, Arguments buffers, std::span<const int> devices,
+                                  bool kept) const {
   const ArraySpec& spec = program_->info().parameters[parameter];
   Argument argument;
   argument.shards.reserve(buffers.size());
@@ -121,7 +121,8 @@ Argument Executable::Gather(size_t parameter, Arguments buffers, std::span<const
   return argument;
 }
 
-void Executable::RecordCall(std::span<const int> devices, const std::shared_ptr<Event>& end) const {
+void LoadedExecutable::RecordCall(std::span<const int> devices,
+                                  const std::shared_ptr<Event>& end) const {
   const ProgramInfo& info = program_->info();
   const int64_t temporaries = info.device_memory.temporaries;
   if (temporaries > 0) {
@@ -135,8 +136,8 @@ void Executable::RecordCall(std::span<const int> devices, const std::shared_ptr<
   run_stats.RecordCall(info.stats_index);
 }
 
-void Executable::Submit(std::unique_ptr<Launch> launch,
-                        std::optional<SequencedLaunch::Spec>& sequenced) const {
+void LoadedExecutable::Submit(std::unique_ptr<Launch> launch,
+                              std::optional<SequencedLaunch::Spec>& sequenced) const {
   Runtime& runtime = client_.runtime();
   if (sequenced) {
     sequenced->placed = launch->placed();
@@ -147,8 +148,9 @@ void Executable::Submit(std::unique_ptr<Launch> launch,
   runtime.queue().Submit(std::move(launch));
 }
 
-Executable::Results Executable::Execute(Arguments arguments, std::span<const int64_t> kept,
-                                        std::optional<int> device) const {
+LoadedExecutable::Results LoadedExecutable::Execute(Arguments arguments,
+                                                    std::span<const int64_t> kept,
+                                                    std::optional<int> device) const {
   const ProgramInfo& info = program_->info();
   const std::span<const int> devices = device ? std::span(&*device, 1) : this->devices();
   const size_t count = devices.size();

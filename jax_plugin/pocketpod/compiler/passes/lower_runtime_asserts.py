@@ -1,4 +1,4 @@
-"""Turns the checks that `pocketpod.compat.checks` lowered into callbacks that raise."""
+"""Turns the assertions of `pocketpod.compat.runtime_asserts` into callbacks that raise."""
 
 import dataclasses
 import functools
@@ -10,21 +10,21 @@ import jax
 import numpy as np
 from jax.extend.mlir import ir
 
-from pocketpod.compat import callbacks, checks, emulation
+from pocketpod.compat import callbacks, emulation, runtime_asserts
 from pocketpod.compiler import locations, stablehlo
 from pocketpod.compiler.program import Program
 
 
-class CheckFailedError(Exception):
-    """A check has found a mistake in the user's program. The message is whole without a trace."""
+class RuntimeAssertError(Exception):
+    """An assertion has found a mistake in the user's program. The message needs no traceback."""
 
 
-class Check(callbacks.HostCallback):
+class AssertCallback(callbacks.HostCallback):
     """A callback that the engine makes from the module alone, so it needs no saving."""
 
 
-def lower_checks(program: Program) -> Program:
-    if "stablehlo.composite" not in program.op_names or not _checks_in(program.module.operation):
+def lower_runtime_asserts(program: Program) -> Program:
+    if "stablehlo.composite" not in program.op_names or not _asserts_in(program.module.operation):
         return program
     module, made = program.copy_module(), [*program.callbacks]
     with module.context:
@@ -39,39 +39,41 @@ def lower_checks(program: Program) -> Program:
             op.results[0].replace_all_uses_with(call.results[0])
             op.erase()
             fail = functools.partial(_fail, heading, *json.loads(texts))
-            made.append(Check(fail, [result], has_token=False))
+            made.append(AssertCallback(fail, [result], has_token=False))
     return dataclasses.replace(program, module=module, callbacks=made)
 
 
-def _checks_in(parent: ir.Operation) -> list[ir.Operation]:
+def _asserts_in(parent: ir.Operation) -> list[ir.Operation]:
     composites = stablehlo.find(parent, ["stablehlo.composite"])
     return [
-        op for op in composites if ir.StringAttr(op.attributes["name"]).value == checks.COMPOSITE
+        op
+        for op in composites
+        if ir.StringAttr(op.attributes["name"]).value == runtime_asserts.COMPOSITE
     ]
 
 
 def _with_sites(module: ir.Module) -> list[tuple[ir.Operation, ir.Operation]]:
-    """Returns each check with the op that has the user's line.
+    """Returns each assertion with the op that has the user's line.
 
     JAX calls one emulating function from all lines that have the same op, so each call gets a copy.
     """
     symbols = ir.SymbolTable(module.operation)
     sites: dict[ir.Operation, ir.Operation] = {}
-    has_checks = functools.cache(lambda function: bool(_checks_in(function)))
+    has_asserts = functools.cache(lambda function: bool(_asserts_in(function)))
     originals: dict[ir.Operation, None] = {}
     for call in stablehlo.find(module.operation, ["func.call"]):
         callee = stablehlo.callee_of(call, symbols)
-        if callee and emulation.ATTRIBUTE in callee.attributes and has_checks(callee):
+        if callee and emulation.ATTRIBUTE in callee.attributes and has_asserts(callee):
             copy = callee.clone(ir.InsertionPoint(callee)).operation
             call.attributes["callee"] = ir.FlatSymbolRefAttr.get(symbols.insert(copy).value)
-            sites.update(dict.fromkeys(_checks_in(copy), call))
+            sites.update(dict.fromkeys(_asserts_in(copy), call))
             originals[callee] = None
     for callee in originals:
         symbols.erase(callee)
-    return [(op, sites.get(op, op)) for op in _checks_in(module.operation)]
+    return [(op, sites.get(op, op)) for op in _asserts_in(module.operation)]
 
 
 def _fail(heading: str, messages: Sequence[str], names: Sequence[str], numbers: Any) -> NoReturn:
     kind, *facts = np.asarray(numbers).tolist()
     details = messages[kind].format(**dict(zip(names, facts, strict=True)))
-    raise CheckFailedError(f"{heading}: {details}")
+    raise RuntimeAssertError(f"{heading}: {details}")

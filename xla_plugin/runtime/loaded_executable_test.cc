@@ -1,4 +1,4 @@
-#include "xla_plugin/runtime/executable.h"
+#include "xla_plugin/runtime/loaded_executable.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
-#ifndef XLA_PLUGIN_RUNTIME_EXECUTABLE_H_
-#define XLA_PLUGIN_RUNTIME_EXECUTABLE_H_
+#ifndef XLA_PLUGIN_RUNTIME_LOADED_EXECUTABLE_H_
+#define XLA_PLUGIN_RUNTIME_LOADED_EXECUTABLE_H_
 
 #include <cstdint>
 #include <memory>
@@ -15,7 +15,7 @@
 namespace pocketpod {
 
 // A program that is bound to devices of a client.
-class Executable {
+class LoadedExecutable {
  public:
   // A call's buffers, ordered by parameter and then by device.
   using Arguments = std::span<Buffer* const>;
@@ -25,7 +25,7 @@ class Executable {
     std::shared_ptr<Event> done;
   };
 
-  Executable(Client& client, std::shared_ptr<const CompiledProgram> program);
+  LoadedExecutable(Client& client, std::shared_ptr<const CompiledProgram> program);
 
   const std::shared_ptr<const CompiledProgram>& program() const { return program_; }
 
@@ -62,4 +62,4 @@ class Executable {
 
 }  // namespace pocketpod
 
-#endif  // XLA_PLUGIN_RUNTIME_EXECUTABLE_H_
+#endif  // XLA_PLUGIN_RUNTIME_LOADED_EXECUTABLE_H_

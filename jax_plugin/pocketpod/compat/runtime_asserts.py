@@ -1,7 +1,7 @@
-"""Checks that a program makes while it runs, where a TPU would go on with a wrong result.
+"""Assertions that a program makes while it runs, where a TPU would go on with a wrong result.
 
-A check is lowered to a composite op that returns its operand, so the module can still be exported,
-cached and saved. `compiler.passes.lower_checks` turns that op into a callback that raises.
+Each is lowered to a composite op that returns its operand, so the module can still be exported,
+cached and saved. The pass `lower_runtime_asserts` turns that op into a callback that raises.
 """
 
 import json
@@ -23,7 +23,7 @@ def require(subject: str, faults: Mapping[str, jax.Array], **facts: jax.Array) -
         facts: integer vectors of that length. The message gets their elements at the fault.
 
     Returns:
-        A true scalar. The op's result must depend on it, or the check would be dropped.
+        A true scalar. The op's result must depend on it, or the assertion would be dropped.
     """
     found = jnp.stack([*faults.values()])
     attributes = {"subject": subject, "messages": json.dumps([[*faults], [*facts]])}
