@@ -197,6 +197,25 @@ def test_inspect_array_sharding_sees_the_partitioners_choice():
     assert seen_on(mesh_on()) == seen_on(mesh_on("cpu")) == [(2, 4)]
 
 
+@pytest.mark.parametrize("mode", ["fold", "spmd"])
+def test_a_value_that_is_only_inspected_still_decides_shardings_and_is_seen_once(mode):
+    def run(mesh):
+        seen = []
+
+        def program(x, z, differing):
+            y = x * 2
+            jax.debug.inspect_array_sharding(y + z, callback=seen.append)
+            return y, differing + 1
+
+        arguments = shard(matrix(), mesh), shard(matrix(), mesh, "y"), differing_replicas(mesh)
+        results = jax.jit(program)(*arguments)
+        assert len(seen) == 1
+        return results, increment(results[0])
+
+    with in_mode(mode):
+        assert_folds_like_cpu(run)
+
+
 def test_programs_that_gspmd_partitions():
     def program(mesh):
         mapped = jax.shard_map(

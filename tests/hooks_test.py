@@ -21,7 +21,7 @@ EXPECTED = {
         update_thread_guard_global_state""",
     Feature.POD: """
         get_cache_key deserialize_executable devices make_cpu_client make_gloo_tcp_collectives
-        _device_put_sharding_impl batched_device_put
+        _device_put_sharding_impl batched_device_put shard_args
         _single_device_array_to_np_array_did_copy _to_np_array_did_copy
         _copy_single_device_array_to_host_async batched_copy_to_host_async _to_dlpack
         __dlpack_device__ on_device_size_in_bytes block_until_ready""",
@@ -55,6 +55,17 @@ def test_the_list_of_hooks_is_pinned():
     assert listed == {feature: names.split() for feature, names in EXPECTED.items()}
 
 
+def test_every_wrapper_exists():
+    assert all(callable(pkgutil.resolve_name(f"pocketpod.compat.{h.wrapper}")) for h in hooks.TABLE)
+
+
+def test_shard_alike_on_another_backend_loads_no_other_features_wrappers():
+    code = "import sys; pocketpod.shard_alike(*jax.numpy.ones((2, 8))); print(*sys.modules)"
+    loaded = output_of(PRELUDE + code, JAX_PLATFORMS="cpu").split()
+    wrappers = {f"pocketpod.compat.{hook.wrapper.partition(':')[0]}" for hook in hooks.TABLE}
+    assert wrappers.intersection(loaded) == {"pocketpod.compat.lowering_caches"}
+
+
 def test_no_target_is_wrapped_twice():
     def identity(hook):
         path, _, key = hook.target.partition("[")
@@ -67,13 +78,13 @@ def test_no_target_is_wrapped_twice():
 
 def test_hooks_are_installed_as_their_features_are_used():
     code = """
-show()
+pocketpod.configure(); show()
 jax.devices(); show()
 topologies.get_topology_desc("v4-8", "pocketpod"); show()
 import jax.experimental.colocated_python; show()
 pocketpod.shard_alike(jax.numpy.ones(8), jax.numpy.ones(8)); show()
 """
-    lines = output_of(PRELUDE + code, POCKETPOD_POSE_AS_TPU="0").splitlines()
+    lines = output_of(PRELUDE + code, JAX_PLATFORMS=None, POCKETPOD_POSE_AS_TPU="0").splitlines()
     added = [{*now.split()} - {*before.split()} for before, now in itertools.pairwise(["", *lines])]
     assert added == [{"PLUGIN"}, {"POD"}, {"COMPILE_ONLY"}, {"COLOCATED_PYTHON"}, {"SHARD_ALIKE"}]
 
@@ -107,11 +118,19 @@ class Library:
         return 2 * x
 
 
+def add_context(context, original, x):
+    return original(x) + context
+
+
+def take_y(original, y):
+    return 0
+
+
 def test_a_hook_is_installed_only_if_all_of_its_batch_fit_and_can_be_turned_off():
     target = f"{__name__}:Library.double"
-    fitting = Hook(Feature.POD, target, lambda context, original, x: original(x) + context, "")
-    unfit = Hook(Feature.DRY_RUN, target, lambda original, y: 0, "")
-    installer = Installer([fitting, unfit])
+    fitting = Hook(Feature.POD, target, "hooks_test:add_context", "")
+    unfit = Hook(Feature.DRY_RUN, target, "hooks_test:take_y", "")
+    installer = Installer([fitting, unfit], "tests")
     with pytest.raises(AttributeError, match=r"double takes \(x\), not \(y\)"):
         installer.enable(Feature.POD | Feature.DRY_RUN, 100)
     assert Library.double(3) == 6

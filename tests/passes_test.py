@@ -11,7 +11,7 @@ import pytest
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from pocketpod.compat import xla
+from pocketpod.compat import callbacks, xla
 from pocketpod.compiler import passes, pipeline
 from pocketpod.compiler.passes.drop_auto_layouts import drop_auto_layouts
 from pocketpod.compiler.passes.drop_memory_kinds import drop_memory_kinds
@@ -22,9 +22,9 @@ from pocketpod.compiler.passes.lower_runtime_asserts import (
     lower_runtime_asserts,
 )
 from pocketpod.compiler.passes.lower_sharding_groups import lower_sharding_groups
+from pocketpod.compiler.passes.mute_inspections import mute_inspections
 from pocketpod.compiler.passes.refuse_tiled_layouts import refuse_tiled_layouts
 from pocketpod.compiler.passes.refuse_unrunnable_kernels import refuse_unrunnable_kernels
-from pocketpod.compiler.passes.remove_inspections import remove_inspections
 from pocketpod.compiler.passes.restore_tpu_ops import restore_tpu_ops
 from pocketpod.compiler.passes.skip_unfoldable_kernels import skip_unfoldable_kernels
 from tests.support import program_of
@@ -154,9 +154,13 @@ def test_a_kernel_that_cannot_run_is_refused_with_the_reason(text, reason):
         refuse_unrunnable_kernels(program_of(parse(text)))
 
 
-def test_inspections_are_removed():
-    inspection = f"stablehlo.custom_call @InspectSharding(%x) : ({T}) -> ()"
-    assert_rewrites(remove_inspections, main(inspection), main())
+def test_an_inspection_stays_and_loses_its_callback():
+    def inspection(config):
+        escaped = "".join(f"\\{byte:02X}" for byte in config)
+        call = f'stablehlo.custom_call @InspectSharding(%x) {{backend_config = "{escaped}"}}'
+        return main(f"{call} : ({T}) -> ()")
+
+    assert_rewrites(mute_inspections, inspection(b"users"), inspection(callbacks.mute_inspection()))
 
 
 def test_an_emulated_op_is_restored():

@@ -88,6 +88,30 @@ def test_a_process_that_only_looks_for_jax_neither_imports_it_nor_misses_it_late
     assert output_of(code).splitlines() == ["True False", "tpu"]
 
 
+@pytest.mark.parametrize(("before", "after", "shown"), [("0", "1", "tpu"), ("1", "0", "pocketpod")])
+def test_posing_follows_a_variable_that_is_set_after_the_import_of_jax(before, after, shown):
+    code = f"""
+        import os, jax
+        os.environ["POCKETPOD_POSE_AS_TPU"] = "{after}"
+        jax.config.update("jax_platforms", "pocketpod,tpu")
+        print(jax.config.jax_platforms.endswith("tpu"))
+        jax.config.update("jax_platforms", "pocketpod")
+        print(jax.default_backend())
+    """
+    assert output_of(code, POCKETPOD_POSE_AS_TPU=before).split() == [str(after == "0"), shown]
+
+
+def test_compile_only_use_reads_the_variables_once():
+    code = """
+        import os, jax
+        from jax.experimental import topologies
+        for name in ("v4-8", "v5e-16"):
+            os.environ["POCKETPOD_TOPOLOGY"] = name
+            print(len(topologies.get_topology_desc("", "pocketpod").devices))
+    """
+    assert output_of(code, JAX_PLATFORMS="cpu").split() == ["4", "4"]
+
+
 def test_a_bad_variable_is_named_with_a_good_value():
     message = failure_of("import jax; jax.devices()", POCKETPOD_TOPOLOGY="v5e:3x3")
     assert "POCKETPOD_TOPOLOGY: 'v5e:3x3'" in message

@@ -28,7 +28,7 @@ class Activation:
         registry.check_version()
         self.overrides: Mapping[str, object] = {}
         """The arguments of `pocketpod.configure`, which win over the environment."""
-        self.settings = Settings()
+        self.settings, self._has_read_settings = Settings(), False
         self.callbacks, self.thread_guard = CallbackTable(), ThreadGuard()
         self.membership = Membership()
         self.recorder = Recorder(lambda: self.plugin.run_stats())
@@ -46,13 +46,14 @@ class Activation:
     def configure(self, overrides: Mapping[str, object]) -> None:
         """Takes the settings from `overrides` and the environment, or raises SettingError."""
         settings = config.load(overrides)
-        self.overrides = overrides
+        self.overrides, self._has_read_settings = overrides, True
         self.use(settings)
 
-    def refresh(self) -> None:
-        """Reads the environment again, unless a client has been made with the settings."""
-        if not (registry.has_backends() and registry.is_selected()):
+    def read_settings(self) -> Settings:
+        """Returns the settings for a use that may come before any client or `configure`."""
+        if not self._has_read_settings:
             self.configure(self.overrides)
+        return self.settings
 
     def use(self, settings: Settings) -> None:
         """Passes the settings on, and turns the hooks that depend on them on or off."""

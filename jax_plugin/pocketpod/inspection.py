@@ -37,7 +37,6 @@ def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Tra
     from pocketpod.report.display import Analysis
 
     activation = plugin.active()
-    activation.refresh()
     program = stages.unwrap(function)
     serialized_pod = program.devices[0].serialized_pod
     if isinstance(program, stages.Request):
@@ -47,6 +46,6 @@ def analyze(function: "jax.stages.Lowered | jax.stages.Compiled | jax.stages.Tra
     else:
         raise RuntimeError("This jaxlib reads memory figures in a new way. Upgrade pocketpod.")
     pod, ids = topology.deserialize(serialized_pod), [device.id for device in program.devices]
-    limit = activation.settings.limit_on(pod)
+    limit = activation.read_settings().limit_on(pod)
     context = AnalysisContext(estimate, ids, pod, limit, xla.user_source())
     return Analysis(**vars(summary.analyze(context)))

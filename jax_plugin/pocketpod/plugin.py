@@ -92,16 +92,20 @@ def configure(
         "pose_as_tpu": pose_as_tpu,
         "report": report,
     }
-    activation = active()
-    overrides = {**activation.overrides, **{k: v for k, v in given.items() if v is not None}}
+    before = _state.active
+    overrides = {
+        **(before.overrides if before else {}),
+        **{k: v for k, v in given.items() if v is not None},
+    }
     wanted = config.load(overrides)
-    if registry.has_backends() and not (registry.is_selected() and wanted == activation.settings):
+    is_unchanged = registry.is_selected() and before and wanted == before.settings
+    if registry.has_backends() and not is_unchanged:
         raise RuntimeError(
             "pocketpod.configure() came too late: JAX has already set up its devices. Call it "
             "before the first array, jax.devices() or any import that makes one."
         )
-    activation.recorder.check_folder(wanted)
-    activation.configure(overrides)
+    active().recorder.check_folder(wanted)
+    active().configure(overrides)
     _guard_files(wanted)
     registry.select()
 
@@ -109,6 +113,7 @@ def configure(
 def activate_after_import() -> None:
     """Runs right after the import of JAX, in a process that was started with pocketpod selected."""
     from pocketpod.compat import registry
+    from pocketpod.compat.patching import Feature
 
     # Scripts for a pod often set JAX_PLATFORMS=tpu themselves. Any error is reported later.
     with contextlib.suppress(config.SettingError, ImportError):
@@ -118,7 +123,9 @@ def activate_after_import() -> None:
         if registry.is_selected():
             _guard_files(chosen)
     if registry.is_selected():
-        _activate()
+        # The script may yet turn posing on by its variable, so those hooks have to be in place.
+        with contextlib.suppress(RuntimeError):
+            active().enable(Feature.POSING)
 
 
 def active() -> "Activation":
@@ -192,9 +199,7 @@ def _make_client() -> "Client":
 def _make_topology(name: str = "", **keywords: Any) -> object:
     from pocketpod.compat import topologies
 
-    activation = active()
-    activation.refresh()
-    chosen = activation.settings
+    chosen = active().read_settings()
     if not name:  # As on a TPU, no name means the pod that this process is set up for.
         name, keywords = chosen.topology, {"num_slices": chosen.slices, **keywords}
     return topologies.make_topology(name, keywords)

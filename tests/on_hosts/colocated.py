@@ -72,7 +72,18 @@ def test_neither_way_copies_unless_it_is_asked_to():
         assert not set(addresses(copied)) & set(addresses(source))
 
 
-def test_refilling_a_loaders_buffer_does_not_change_the_batch_on_the_pod():
+@pytest.fixture(params=[False, True], ids=["python", "cpp"])
+def either_way_to_upload(request):
+    if not hasattr(jax.config, "jax_use_cpp_shard_args"):
+        yield
+        return
+    before = jax.config.jax_use_cpp_shard_args
+    jax.config.update("jax_use_cpp_shard_args", request.param)
+    yield
+    jax.config.update("jax_use_cpp_shard_args", before)
+
+
+def test_refilling_a_loaders_buffer_does_not_change_the_batch_on_the_pod(either_way_to_upload):
     room = np.zeros(VALUES.size + 16, np.float32)
     buffer = room[-room.ctypes.data % 64 // 4 :][: VALUES.size].reshape(VALUES.shape)
     buffer[...] = VALUES

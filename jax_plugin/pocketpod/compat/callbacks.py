@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jax._src import config
 from jax._src.interpreters import mlir
+from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 
 from pocketpod.compat import xla
@@ -74,6 +75,15 @@ def emit_call(index: int, vectors: Sequence[Any] = ()) -> ir.Operation:
     }
     types = [each.type for each in vectors]
     return ir.Operation.create("stablehlo.custom_call", types, vectors, attributes)
+
+
+def mute_inspection() -> bytes:
+    """Returns the `backend_config` of an InspectSharding op whose callback does nothing."""
+    return bytes(xla_client.encode_inspect_sharding_callback(_ignore_sharding))
+
+
+def _ignore_sharding(_sharding: object) -> None:
+    """The op holds only this function's address, so it has to live as long as the process."""
 
 
 class CallbackTable:

@@ -35,8 +35,8 @@ class Hook:
     """The hook is on while any of these is."""
     target: str
     """A function or a property, as "module:name", or an entry, as "module:table[module:key]"."""
-    wrapper: Callable[..., Any]
-    """It is called in the target's place, as `wrapper([context,] original, *args, **kwargs)`.
+    wrapper: str
+    """A "module:function" that is called as `wrapper([context,] original, *args, **kwargs)`.
 
     It gets the `HookContext` if its first parameter is named `context`. The positional parameters
     that it names after `original` must be the target's first ones.
@@ -62,8 +62,9 @@ class Installer:
     wrapped it in the meantime.
     """
 
-    def __init__(self, table: Sequence[Hook]) -> None:
-        self._table = table
+    def __init__(self, table: Sequence[Hook], package: str) -> None:
+        """`package` holds the modules of the wrappers."""
+        self._table, self._package = table, package
         self._lock = threading.RLock()
         self._enabled = Feature(0)
         self._switches: dict[Hook, _Switch] = {}
@@ -78,7 +79,7 @@ class Installer:
         with self._lock:
             wanted = (each for each in self._table if each.features & features)
             new = [each for each in wanted if each not in self._switches and _is_needed(each)]
-            for hook, install in [(each, _prepare(each, context)) for each in new]:
+            for hook, install in [(each, _prepare(each, self._package, context)) for each in new]:
                 self._switches[hook] = install()
             if not self._enabled:
                 _hide_our_frames()
@@ -113,9 +114,10 @@ def _is_needed(hook: Hook) -> bool:
     return not hook.is_optional or hasattr(*_attribute(hook.target))
 
 
-def _prepare(hook: Hook, context: object) -> Callable[[], _Switch]:
+def _prepare(hook: Hook, package: str, context: object) -> Callable[[], _Switch]:
     """Checks that the hook fits this JAX, and returns a function that installs it."""
-    named, wrapper = _positional_parameters(hook.wrapper), hook.wrapper
+    wrapper = pkgutil.resolve_name(f"{package}.{hook.wrapper}")
+    named = _positional_parameters(wrapper)
     if named[:1] == ["context"]:
         assert context, f"The hook on {hook.target} is enabled without a context."
         named, wrapper = named[1:], functools.partial(wrapper, context)

@@ -26,13 +26,17 @@ def default_backend(context: HookContext, original: Callable[[], str]) -> str:
     return "tpu" if platform == PLATFORM and context.settings.pose_as_tpu else platform
 
 
-def canonicalize_platform(original: Callable[[str], str], platform: str) -> str:
-    is_ours = platform == "tpu" and registry.is_selected() and not _is_exporting.get()
+def canonicalize_platform(
+    context: HookContext, original: Callable[[str], str], platform: str
+) -> str:
+    is_ours = platform == "tpu" and _replaces_tpu(context) and not _is_exporting.get()
     return PLATFORM if is_ours else original(platform)
 
 
-def make_tpu_topology(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-    make = xla_bridge._topology_factories[PLATFORM] if registry.is_selected() else original
+def make_tpu_topology(
+    context: HookContext, original: Callable[..., object], *args: Any, **kwargs: Any
+) -> object:
+    make = xla_bridge._topology_factories[PLATFORM] if _replaces_tpu(context) else original
     return make(*args, **kwargs)
 
 
@@ -45,7 +49,13 @@ def lower(original: Callable[..., object], self: stages.Traced, **kwargs: Any) -
         _is_exporting.reset(outer)
 
 
-def update_config(original: Callable[[str, Any], None], name: str, val: Any) -> None:
-    if name == "jax_platforms" and val and registry.is_selected():
+def update_config(
+    context: HookContext, original: Callable[[str, Any], None], name: str, val: Any
+) -> None:
+    if name == "jax_platforms" and val and _replaces_tpu(context):
         val = registry.in_place_of_tpu(val)
     original(name, val)
+
+
+def _replaces_tpu(context: HookContext) -> bool:
+    return registry.is_selected() and context.read_settings().pose_as_tpu

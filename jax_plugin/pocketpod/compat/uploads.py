@@ -1,7 +1,7 @@
-"""Tells the plugin which uploads belong to one array, and notes those of the cpu backend."""
+"""Tells the plugin which uploads belong to one call, and notes those of the cpu backend."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,34 @@ _MIN_BATCH_BYTES = 1 << 14
 _borrowed_by_cpu = weakref.WeakValueDictionary[int, np.ndarray[Any, Any]]()
 
 
-def batched_device_put(original: Callable[..., object], *args: Any, **kwargs: object) -> object:
-    _aval, _sharding, shards, devices, *_ = args
-    if not shards or not isinstance(shards[0], np.ndarray):
+def batched_device_put(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    call = dict(zip(("aval", "sharding", "xs", "devices"), args, strict=False)) | kwargs
+    if not call["xs"] or not isinstance(call["xs"][0], np.ndarray):
         return original(*args, **kwargs)
-    arrays = [each for each in shards if isinstance(each, np.ndarray)]
-    if not is_ours(devices[0].client):
-        _borrowed_by_cpu.update((id(owner), owner) for owner in map(_owner, arrays))
-    elif arrays[0].nbytes >= _MIN_BATCH_BYTES:  # The shards of one array all have one size.
-        return _native.upload_as_batch(arrays, lambda: original(*args, **kwargs))
-    return original(*args, **kwargs)
+    is_to_pod = is_ours(call["devices"][0].client)
+    uploads = ((shard, is_to_pod) for shard in call["xs"])
+    return _upload(uploads, lambda: original(*args, **kwargs))
+
+
+def shard_args(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    call = (
+        dict(zip(("shardings", "layouts", "copy_semantics", "args"), args, strict=False)) | kwargs
+    )
+    are_to_pod = (is_ours(each._device_assignment[0].client) for each in call["shardings"])
+    return _upload(zip(call["args"], are_to_pod, strict=True), lambda: original(*args, **kwargs))
+
+
+def _upload(sources: Iterable[tuple[object, bool]], upload: Callable[[], object]) -> object:
+    """Returns `upload()`. Each source comes with whether it goes to the pod."""
+    unchanging = []
+    for source, is_to_pod in sources:
+        if not isinstance(source, np.ndarray):
+            continue
+        if not is_to_pod:
+            _borrowed_by_cpu[id(_owner(source))] = _owner(source)
+        elif source.nbytes >= _MIN_BATCH_BYTES:
+            unchanging.append(source)
+    return _native.upload_as_batch(unchanging, upload) if unchanging else upload()
 
 
 def may_alias_numpy(values: np.ndarray[Any, Any]) -> bool:

@@ -17,9 +17,9 @@ from pocketpod.compiler.passes.load_lapack import load_lapack
 from pocketpod.compiler.passes.lower_host_moves import lower_host_moves
 from pocketpod.compiler.passes.lower_runtime_asserts import lower_runtime_asserts
 from pocketpod.compiler.passes.lower_sharding_groups import lower_sharding_groups
+from pocketpod.compiler.passes.mute_inspections import mute_inspections
 from pocketpod.compiler.passes.refuse_tiled_layouts import refuse_tiled_layouts
 from pocketpod.compiler.passes.refuse_unrunnable_kernels import refuse_unrunnable_kernels
-from pocketpod.compiler.passes.remove_inspections import remove_inspections
 from pocketpod.compiler.passes.restore_tpu_ops import restore_tpu_ops
 from pocketpod.compiler.passes.skip_unfoldable_kernels import skip_unfoldable_kernels
 from pocketpod.compiler.program import Program
@@ -35,7 +35,7 @@ CHECKS: tuple[Pass, ...] = (refuse_tiled_layouts,)
 VIEW_PASSES: tuple[Pass, ...] = (restore_tpu_ops,)
 """These make the module what a TPU's compiler would see. Only the analysis gets the result."""
 
-RUN_PASSES: tuple[Pass, ...] = (load_lapack, remove_inspections, drop_memory_kinds)
+RUN_PASSES: tuple[Pass, ...] = (load_lapack, mute_inspections, drop_memory_kinds)
 """These change only what is computed, under every executor. The estimate does not see them."""
 
 REAL_RUN_PASSES: tuple[Pass, ...] = (refuse_unrunnable_kernels,)

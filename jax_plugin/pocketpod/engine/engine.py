@@ -115,12 +115,14 @@ class Engine:
         estimator = Estimator(program, saved.view)
         attached = self._attach(code, program, estimator, saved) if is_attached else None
         built = attached or _finish(program, estimator.estimate(), None)
-        fingerprint, stats_index = program.fingerprint(), -1
+        stats_index = -1
         if self._recorder.is_on:
-            key, ids = self._report_key(code, program, fingerprint), program.options.device_ids
+            key, ids = _report_key(code, program), program.options.device_ids
             stats_index = self._recorder.add(key, built.estimate, ids, program.pod, request)
         serialize = _serializer(code, program, built)
-        return CompiledProgram(fingerprint, program.options, *built, serialize, stats_index)
+        return CompiledProgram(
+            program.fingerprint(), program.options, *built, serialize, stats_index
+        )
 
     def _attach(
         self, code: bytes, imported: Program, estimator: Estimator, saved: Compiled
@@ -143,11 +145,12 @@ class Engine:
 
         return self._cache.get(code, program, build)
 
-    def _report_key(self, code: bytes, program: Program, fingerprint: str) -> str:
-        """The report lists a program once, for all single devices and all hosts that have it."""
-        if program.options.device_count == 1:
-            return hashlib.sha256(code).hexdigest()
-        return placement.cross_host_fingerprint(program) if self._job else fingerprint
+
+def _report_key(code: bytes, program: Program) -> str:
+    """The report lists a program once, for all single devices and all hosts that have it."""
+    if program.options.device_count == 1:
+        return hashlib.sha256(code).hexdigest()
+    return placement.cross_host_fingerprint(program)
 
 
 def _finish(program: Program, estimate: Estimate, executable: Executable | None) -> _Built:

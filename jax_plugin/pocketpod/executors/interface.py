@@ -75,6 +75,7 @@ class Executable:
     """What an executor makes of a program."""
 
     executor: str
+    """The name under which its machine code is saved. It is empty if there never is any."""
     parameters: Sequence[ArraySpec]
     runner: Runner
     import_array: Callable[[int, Sequence[_native.HostView], Sequence[int]], object]

@@ -35,7 +35,7 @@ def compile_program(request: CompileRequest) -> Executable:
         raise _refusal(request.program.name, cause) from None
     limit = request.settings.dry_limit
     return Executable(
-        "dry",
+        "",
         [dataclasses.replace(spec, skipped=_bytes(spec) > limit) for spec in program.parameters],
         _no_op_runner(program.results),
         program.import_array,
