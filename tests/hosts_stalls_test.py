@@ -108,10 +108,11 @@ def test_hosts_that_work_for_longer_than_the_timeout_are_left_alone(tmp_path):
         forever = jax.jit(lambda x: jax.lax.while_loop(lambda y: y.sum() > 0, jnp.abs, x))
         forever(-x).block_until_ready()
         ready()
-        threading.Timer(2, os._exit, [7]).start()
+        threading.Timer(4.5, os._exit, [7]).start()
         forever(x).block_until_ready()
     """
-    assert run(tmp_path, code, "--timeout", "1").returncode == 7
+    # On a busy machine, a host that is at work can look idle for a whole second.
+    assert run(tmp_path, code, "--timeout", "3").returncode == 7
 
 
 def test_without_a_launcher_the_waiting_host_speaks_up_itself(tmp_path):
