@@ -27,23 +27,23 @@ from pocketpod.compiler.program import Program
 Pass = Callable[[Program], Program]
 
 IMPORT_PASSES: tuple[Pass, ...] = (lower_sharding_groups, lower_runtime_asserts)
-"""These change the program both for the estimate and for every executor."""
+"""Import passes change the program both for the estimate and for every executor."""
 
 CHECKS: tuple[Pass, ...] = (refuse_tiled_layouts,)
-"""These raise for a program that is refused, even if it is never going to run."""
+"""Checks raise for a program that is refused, even if it is never going to run."""
 
 VIEW_PASSES: tuple[Pass, ...] = (restore_tpu_ops,)
-"""These make the module what a TPU's compiler would see. Only the analysis gets the result."""
+"""View passes make the module what a TPU's compiler would see, for the analysis alone."""
 
 RUN_PASSES: tuple[Pass, ...] = (load_lapack, mute_inspections, drop_memory_kinds)
-"""These change only what is computed, under every executor. The estimate does not see them."""
+"""Run passes change what every executor computes. The estimate does not see them."""
 
 REAL_RUN_PASSES: tuple[Pass, ...] = (refuse_unrunnable_kernels,)
 DRY_RUN_PASSES: tuple[Pass, ...] = (skip_unfoldable_kernels,)
 """One of these two lists follows the run passes."""
 
 PARTITIONER_PASSES: tuple[Pass, ...] = (lower_host_moves, drop_auto_layouts)
-"""These prepare a module for XLA's partitioner, where that runs without the rest of XLA:CPU."""
+"""Partitioner passes prepare a module for partitioning without the rest of XLA:CPU."""
 
 
 def import_program(program: Program) -> Program:

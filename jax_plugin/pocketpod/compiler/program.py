@@ -39,6 +39,11 @@ class Program:
     def has_emulated_ops(self) -> bool:
         return emulation.is_used_in(self.module)
 
+    @functools.cached_property
+    def text(self) -> bytes:
+        """The module's text without source locations, which every fingerprint hashes."""
+        return xla.module_text(self.module)
+
     def copy_module(self) -> ir.Module:
         return xla.copy_module(self.module)
 
@@ -47,7 +52,7 @@ class Program:
 
     def fingerprint(self) -> str:
         """Returns a hash of what the program computes, and on which devices."""
-        return self.fingerprint_of(xla.module_text(self.module))
+        return self.fingerprint_of(self.text)
 
     def fingerprint_of(self, module_text: bytes) -> str:
         parts = (module_text, self.options.device_assignment, self.options.overrides)

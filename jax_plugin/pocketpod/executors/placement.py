@@ -91,7 +91,7 @@ def place(program: Program, job: Job | None) -> OneProcess | AcrossHosts | None:
 
 def cross_host_fingerprint(program: Program) -> str:
     """Returns a hash that is equal on all hosts that have this program for these devices."""
-    return program.fingerprint_of(_PER_PROCESS.sub(rb"\1", xla.module_text(program.module)))
+    return program.fingerprint_of(_PER_PROCESS.sub(rb"\1", program.text))
 
 
 def call_site() -> str:
