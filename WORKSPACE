@@ -28,6 +28,16 @@ wheel_files(
     strip_prefix = "tensorflow/",
 )
 
+# A jaxlib takes FFI handlers of its own version or an earlier one, so these are the oldest's.
+wheel_files(
+    name = "xla_ffi",
+    build_file = "//bazel/external:xla_ffi.BUILD",
+    patterns = ["xla/ffi/api/*.h"],
+    requirement = "jaxlib==0.10.2",
+    sha256 = "fe88ec443714c4379968b6c109f9fa617c7ad19b802828e4d7bf861cd66da4b7",
+    strip_prefix = "jaxlib/include/",
+)
+
 wheel_files(
     name = "pybind11",
     build_file = "//bazel/external:pybind11.BUILD",

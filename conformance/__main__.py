@@ -15,13 +15,14 @@ FILES = """pjit shard_map linalg api pmap shard_alike array aot memories layout 
 mesh_utils custom_partitioning colocated_python python_callback debugging_primitives jaxpr_effects
 compilation_cache export ffi array_interoperability transfer_guard""".split()  # noqa: SIM905
 TPU_FILES = ["lax", "lax_numpy", "linalg", "ann", "layout", "memories", "pjit", "shard_map"]
+_NOT_FOR_TENSOR_CORES = ("interpret", "sparsecore")
 
 
 def main() -> None:
     version = importlib.metadata.version("jax")
     parser = argparse.ArgumentParser("conformance", description=__doc__)
     parser.add_argument("tests", type=Path, help=f"tests/ in a checkout of jax-v{version}")
-    parser.add_argument("files", nargs="*", help="such as pjit, or pjit_test.py")
+    parser.add_argument("files", nargs="*", help="such as pjit, pjit_test.py or pallas/tpu_ops. pallas alone means its files for TPUs")
     parser.add_argument(
         "--variant",
         choices=[name for name in running.VARIANTS if name != "cpu"],
@@ -33,6 +34,8 @@ def main() -> None:
     flags = parser.parse_intermixed_args()
     as_tpu = flags.variant == "tpu"
     files = flags.files or (TPU_FILES if as_tpu else FILES)
+    if "pallas" in files:
+        files = [*(name for name in files if name != "pallas"), *_pallas_files(flags.tests)]
     stems = [*dict.fromkeys(name.removesuffix(".py").removesuffix("_test") for name in files)]
     paths = {stem: flags.tests.expanduser().absolute() / f"{stem}_test.py" for stem in stems}
     if missing := [str(path) for path in paths.values() if not path.is_file()]:
@@ -63,6 +66,12 @@ def main() -> None:
         for fault in each.faults:
             print(f"FAULT {stem} {' '.join(fault.split())}")
     sys.exit(any(each.faults for each in verdicts.values()))
+
+
+def _pallas_files(tests: Path) -> list[str]:
+    names = sorted(path.name for path in tests.expanduser().glob("pallas/tpu_*_test.py"))
+    kept = (name for name in names if not any(word in name for word in _NOT_FOR_TENSOR_CORES))
+    return [f"pallas/{name}" for name in kept] or ["pallas/tpu_pallas"]
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def append(log: Path, name: str, outcome: str, why: str = "") -> None:
         lines.write(json.dumps([name, outcome, why]) + "\n")
 
 
-def pytest_configure() -> None:
+def pytest_configure(config: pytest.Config) -> None:
     from absl import flags
 
     from pocketpod.compat import testing
@@ -31,6 +31,8 @@ def pytest_configure() -> None:
     flags.FLAGS.mark_as_parsed()  # Tests that ask absltest for a folder need this.
     variant = os.environ[VARIANT]
     testing.skip_and_tolerate_as("tpu" if variant == "tpu" else "cpu")
+    if config.rootpath.name == "pallas":
+        testing.import_test_helpers_from(config.rootpath.parents[1])
     if variant == "fold":  # The mode fold would refuse what cannot be folded.
         from pocketpod.executors import select
 
@@ -45,6 +47,12 @@ def pytest_collectreport(report: pytest.CollectReport) -> None:
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     done = read(_log())  # An earlier attempt may have crashed part of the way through.
     items[:] = [item for item in items if _name(item.nodeid) not in done]
+    for item in filter(_asks_for_an_interpreter, items):
+        item.add_marker(pytest.mark.skip("It tests one of JAX's interpreters for Pallas."))
+
+
+def _asks_for_an_interpreter(item: pytest.Item) -> bool:
+    return bool(getattr(getattr(item, "cls", None), "INTERPRET", False))
 
 
 class _Outcomes:

@@ -11,7 +11,6 @@ from pocketpod.compat.patching import Feature
 from pocketpod.compat.thread_guard import ThreadGuard
 from pocketpod.compiler import pipeline, serialization
 from pocketpod.compiler.options import Options
-from pocketpod.compiler.passes.round_like_tpu import round_kernel
 from pocketpod.compiler.program import Program
 from pocketpod.config import Settings
 from pocketpod.engine import Engine
@@ -104,11 +103,6 @@ class Activation:
             hooks.INSTALLER.enable(features, self)
         except (ImportError, AttributeError) as cause:
             raise registry.unsupported_jax(cause) from cause
-
-    def round_kernel(self, module: xla.Module) -> None:
-        """Gives a TPU's rounding to a kernel that runs as a program of its own, on cpu devices."""
-        if self.settings.pose_as_tpu:
-            round_kernel(module)
 
     def rewrite_body(self, code: bytes) -> xla.Module:
         """Returns one device's body of a custom_partitioning, in a form that XLA:CPU runs."""

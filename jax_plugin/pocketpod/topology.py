@@ -28,6 +28,10 @@ class Chip:
     cores_per_device: int
     hbm_bytes: int
     """A device's memory, before the runtime takes its small share."""
+    vmem_bytes: int
+    """A core's vector memory."""
+    default_vmem_limit_bytes: int
+    """How much of that a Pallas kernel may use unless it asks for more."""
     largest_slice: str
     rates: ChipRates
 

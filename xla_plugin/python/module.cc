@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "xla_plugin/c_api/api.h"
+#include "xla_plugin/kernels/handlers.h"
 #include "xla_plugin/python/aliases.h"
 #include "xla_plugin/python/conversions.h"
 #include "xla_plugin/python/interpreter.h"
@@ -155,6 +156,10 @@ PYBIND11_MODULE(_native, module) {
   module.def("deserialize_topology",
              [](const std::string& line) { return ToPython(Topology(DeserializeTopology(line))); });
   module.def("describe_chips", DescribeChips);
+  module.def("kernel_handlers", [] {
+    return std::pair(py::capsule(reinterpret_cast<void*>(kernels::BeginHandler)),
+                     py::capsule(reinterpret_cast<void*>(kernels::OperationHandler)));
+  });
   AddJobClasses(module);
   AddMemoryFunctions(module);
   AddReportFunctions(module);

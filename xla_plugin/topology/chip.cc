@@ -7,9 +7,11 @@
 namespace pocketpod {
 namespace {
 
+constexpr int64_t kMiB = 1 << 20;
+
 // Kinds, cores and memory are those of libtpu 0.0.53's compile-only devices. The largest slices
 // are from "How to Scale Your Model", and for tpu7x from Cloud TPU's documentation (9,216 chips).
-// docs/cost.md has the sources of the rates.
+// docs/cost.md has the sources of the rates, and docs/kernels.md those of VMEM.
 constexpr std::array kChips = {
     Chip{.name = "v4",
          .aliases = {},
@@ -20,6 +22,8 @@ constexpr std::array kChips = {
          .units_per_chip = 2,
          .largest_slice = {16, 16, 16},
          .hbm_bytes = 33'014'415'360,
+         .vmem_bytes = 16 * kMiB,
+         .default_vmem_limit_bytes = 16 * kMiB,
          .configs = {"megacore"},
          .rates = {.bfloat16_flops = 275e12,
                    .hbm_bandwidth = 1200e9,
@@ -34,6 +38,8 @@ constexpr std::array kChips = {
          .units_per_chip = 1,
          .largest_slice = {16, 16, 1},
          .hbm_bytes = 16'909'336'576,
+         .vmem_bytes = 128 * kMiB,
+         .default_vmem_limit_bytes = 16 * kMiB,
          .configs = {"default"},
          .rates = {.bfloat16_flops = 197e12,
                    .hbm_bandwidth = 810e9,
@@ -48,6 +54,8 @@ constexpr std::array kChips = {
          .units_per_chip = 2,
          .largest_slice = {16, 20, 28},
          .hbm_bytes = 102'786'662'400,
+         .vmem_bytes = 64 * kMiB,
+         .default_vmem_limit_bytes = 16 * kMiB,
          .configs = {"megacore", "default"},
          .rates = {.bfloat16_flops = 459e12,
                    .hbm_bandwidth = 2765e9,
@@ -62,6 +70,8 @@ constexpr std::array kChips = {
          .units_per_chip = 1,
          .largest_slice = {16, 16, 1},
          .hbm_bytes = 33'546'043'392,
+         .vmem_bytes = 128 * kMiB,
+         .default_vmem_limit_bytes = 32 * kMiB,
          .configs = {"default"},
          .rates = {.bfloat16_flops = 918e12,
                    .hbm_bandwidth = 1638e9,
@@ -76,6 +86,8 @@ constexpr std::array kChips = {
          .units_per_chip = 2,
          .largest_slice = {16, 24, 24},
          .hbm_bytes = 101'724'454'912,
+         .vmem_bytes = 64 * kMiB,
+         .default_vmem_limit_bytes = 32 * kMiB,
          .configs = {"default"},
          .rates = {.bfloat16_flops = 2307e12,
                    .hbm_bandwidth = 7380e9,

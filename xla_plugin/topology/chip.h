@@ -38,6 +38,9 @@ struct Chip {
   Coords largest_slice;
   // A device's memory before the runtime takes its share, which grows with the slice.
   int64_t hbm_bytes;
+  // A core's vector memory, and how much of it a Pallas kernel may use unless it asks for more.
+  int64_t vmem_bytes;
+  int64_t default_vmem_limit_bytes;
   // libtpu's chip_config_name values that give these devices. Unused entries are empty.
   std::array<std::string_view, 2> configs;
   ChipRates rates;

@@ -44,7 +44,7 @@ class HostCallback:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WaitingCallback:
-    """A callback of an interpreted Pallas kernel, which may wait for other devices' callbacks."""
+    """A callback of JAX's TPU interpreter, which may wait for other devices' callbacks."""
 
     function: Callable[..., object]
     kernel: str
@@ -63,13 +63,17 @@ def callback_index(custom_call: ir.Operation) -> int | None:
     return int(ir.IntegerAttr(ir.DictAttr(attributes[key])["index"]).value)
 
 
-def emit_call(index: int, vectors: Sequence[Any] = ()) -> ir.Operation:
-    """Adds a call of a host callback that takes `vectors`, and returns others of their types."""
+def emit_call(
+    index: int, vectors: Sequence[Any] = (), *, has_side_effect: bool = True
+) -> ir.Operation:
+    """Adds a call of a host callback that takes `vectors`, and returns others of their types.
+
+    A partly manual shard_map allows only a call without a side effect.
+    """
     number: ir.Attribute = ir.IntegerAttr.get(ir.IntegerType.get_unsigned(64), index)
     attributes = {
         "call_target_name": ir.StringAttr.get(_TARGET),
-        # A call with results is kept for their sake, and a partly manual shard_map allows no other.
-        "has_side_effect": ir.BoolAttr.get(not vectors),
+        "has_side_effect": ir.BoolAttr.get(has_side_effect),
         "api_version": mlir.i32_attr(4),
         "backend_config": ir.DictAttr.get({"index": number}),
     }

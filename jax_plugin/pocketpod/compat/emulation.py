@@ -6,7 +6,7 @@ partitioned view has the op in its place.
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax._src import core
 from jax._src.interpreters import mlir
@@ -17,6 +17,18 @@ MOSAIC_KERNEL = "tpu_custom_call"
 """The custom call that a Pallas kernel becomes when it is lowered for a real TPU."""
 SKIPPED_WHEN_DRY = "pocketpod.skipped_when_dry"
 _REFUSAL = "pocketpod.refusal"
+DEMAND = "pocketpod.kernel_memory"
+
+
+class Notes(NamedTuple):
+    """What the passes need to know of a kernel. A dry run skips one that waits or is refused."""
+
+    waits: bool = False
+    """Whether it needs all of its devices to run at once."""
+    refusal: str = ""
+    """Why it must not run at all. It can still be analysed."""
+    demand: str = ""
+    """Its `pocketpod.tpu.kernels.capacity.Demand`, as JSON."""
 
 
 def out_of_line(entry: mlir.LoweringRuleEntry) -> mlir.LoweringRuleEntry:
@@ -27,19 +39,13 @@ def out_of_line(entry: mlir.LoweringRuleEntry) -> mlir.LoweringRuleEntry:
 
 
 def mark(
-    ctx: mlir.LoweringRuleContext,
-    call: Mapping[str, ir.Attribute],
-    *,
-    waits: bool = False,
-    refusal: str = "",
+    ctx: mlir.LoweringRuleContext, call: Mapping[str, ir.Attribute], notes: Notes | None = None
 ) -> None:
     """Marks the function that an `out_of_line` rule is lowering as the emulation of a TPU's op.
 
     `call` has the attributes of that op, which is a custom call.
-
-    A function that `waits` needs all of its devices to run at once. One with a `refusal` must not
-    run at all, but can still be analysed. A dry run skips both.
     """
+    waits, refusal, demand = notes or Notes()
     # JAX gives a primitive no function of its own if the module is for several platforms.
     if len(ctx.module_context.platforms) > 1:
         if refusal:
@@ -51,6 +57,8 @@ def mark(
         attributes[SKIPPED_WHEN_DRY] = ir.UnitAttr.get()
     if refusal:
         attributes[_REFUSAL] = ir.StringAttr.get(refusal)
+    if demand:
+        attributes[DEMAND] = ir.StringAttr.get(demand)
 
 
 def placeholders(ctx: mlir.LoweringRuleContext) -> list[Any]:

@@ -16,8 +16,9 @@ from jax._src.interpreters import mlir
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from pocketpod.compat import emulation, lower_as, pallas, ragged, ragged_dot, xla
+from pocketpod.compat import emulation, lower_as, ragged, ragged_dot, xla
 from pocketpod.compat.context import HookContext
+from pocketpod.compat.pallas import lowering as pallas
 from pocketpod.config import PLATFORM
 
 Context = mlir.LoweringRuleContext
@@ -86,17 +87,15 @@ def register_platform(context: HookContext) -> None:
         if PLATFORM in exported.platforms:
             taken = PLATFORM
         elif {"cpu", "tpu"} <= {*exported.platforms} and _has_mosaic_kernels(exported):
-            taken = "cpu"  # No interpreter runs Mosaic's code.
+            taken = "cpu"  # Nothing here runs Mosaic's code.
         platforms = tuple(PLATFORM if name == taken else name for name in exported.platforms)
         return rule(
             ctx, *args, exported=dataclasses.replace(exported, platforms=platforms), **params
         )
 
-    def interpreted(rule: Rule, ctx: Context, *args: Any, **params: Any) -> Any:
-        as_cpu = functools.partial(lower_as.cpu, rule)
-        return pallas.interpret(context, as_cpu, ctx, *args, **params)
-
-    overrides: dict[str, Rule] = dict.fromkeys(pallas.PRIMITIVES, interpreted)
+    overrides: dict[str, Rule] = dict.fromkeys(
+        pallas.PRIMITIVES, functools.partial(pallas.lower, context)
+    )
     overrides |= dict.fromkeys(ASK_FOR_THE_PLATFORM, functools.partial(lower_as.imitated, context))
     overrides.update(
         call_exported=call_exported,

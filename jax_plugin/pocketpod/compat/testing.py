@@ -1,6 +1,7 @@
 """The internals of JAX that our tests need, and that running JAX's own tests needs."""
 
 import importlib
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,6 +14,12 @@ def skip_and_tolerate_as(platform: str) -> None:
     test_util: Any = importlib.import_module("jax._src.test_util")  # It defines the flag.
     test_util.running_in_cloud_tpu_vm = platform == "tpu"
     jax.config.update("jax_test_dut", platform)
+
+
+def import_test_helpers_from(checkout: Path) -> None:
+    """Lets JAX's tests import the helpers that its wheel lacks. The wheel's own modules win."""
+    for package in ("jax._src", "jax._src.pallas"):
+        importlib.import_module(package).__path__.append(str(checkout.joinpath(*package.split("."))))
 
 
 def forget_failed_effects() -> None:

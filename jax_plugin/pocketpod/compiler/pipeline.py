@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 
 from pocketpod.compiler import partitioning
 from pocketpod.compiler.passes.broadcast_group_sizes import broadcast_group_sizes
+from pocketpod.compiler.passes.check_kernel_memory import check_kernel_memory
 from pocketpod.compiler.passes.drop_auto_layouts import drop_auto_layouts
 from pocketpod.compiler.passes.drop_memory_kinds import drop_memory_kinds
 from pocketpod.compiler.passes.drop_unfit_donors import drop_unfit_donors
@@ -20,6 +21,7 @@ from pocketpod.compiler.passes.expand_ragged_dots import expand_ragged_dots
 from pocketpod.compiler.passes.fill_empty_arrays import fill_empty_arrays
 from pocketpod.compiler.passes.hide_layouts import hide_layouts
 from pocketpod.compiler.passes.hide_ragged_dots_from_gspmd import hide_ragged_dots_from_gspmd
+from pocketpod.compiler.passes.load_kernel_machine import load_kernel_machine
 from pocketpod.compiler.passes.load_lapack import load_lapack
 from pocketpod.compiler.passes.lower_async_updates import lower_async_updates
 from pocketpod.compiler.passes.lower_host_moves import lower_host_moves
@@ -50,7 +52,7 @@ IMPORT_PASSES: tuple[Pass, ...] = (
 )
 """Import passes change the program both for the estimate and for every executor."""
 
-CHECKS: tuple[Pass, ...] = (refuse_tiled_layouts, refuse_unsupported_ops)
+CHECKS: tuple[Pass, ...] = (refuse_tiled_layouts, refuse_unsupported_ops, check_kernel_memory)
 """Checks raise for a program that is refused, even if it is never going to run."""
 
 VIEW_PASSES: tuple[Pass, ...] = (
@@ -66,6 +68,7 @@ RUN_PASSES: tuple[Pass, ...] = (
     lower_lu,
     unify_eigh,
     load_lapack,
+    load_kernel_machine,
     mute_inspections,
     drop_memory_kinds,
     round_like_tpu,
@@ -87,6 +90,7 @@ BODY_PASSES: tuple[Pass, ...] = (
     lower_lu,
     unify_eigh,
     load_lapack,
+    load_kernel_machine,
     round_like_tpu,
 )
 """JAX lowers one device's body of a custom_partitioning while XLA compiles the program around it.

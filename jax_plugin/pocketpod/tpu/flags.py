@@ -49,7 +49,6 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "xla_tpu_scoped_vmem_limit_kib": _parse_limit,
     "xla_tpu_spmd_rng_bit_generator_unsafe": _parse_switch,
 }
-_APPLIED = ("xla_tpu_spmd_rng_bit_generator_unsafe",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +91,7 @@ class TpuFlags:
 
 def without(options: Iterable[tuple[str, T]], *, are_read: bool) -> list[tuple[str, T]]:
     """Returns the options that XLA:CPU may get. `are_read` says whether `TpuFlags` sees them."""
-    options, applied = [*options], _APPLIED if are_read else ()
+    options, applied = [*options], _PARSERS if are_read else ()
     _note(sorted(name for name, _ in options if _NAME.match(name) and name not in applied))
     return [each for each in options if not _NAME.match(each[0])]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 CODES = (
     "memory-tight",
+    "vmem-tight",
     "multi-host-read",
     "tpu-unsupported",
     "replicated-array",

@@ -1,4 +1,4 @@
-"""Refuses to run a Pallas kernel that JAX's interpreters cannot. It can still be analysed."""
+"""Refuses to run a Pallas kernel that has no emulation. It can still be analysed."""
 
 from pocketpod.compat import emulation
 from pocketpod.compiler.program import Program

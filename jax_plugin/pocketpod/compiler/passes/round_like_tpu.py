@@ -30,25 +30,20 @@ _Plan = list[tuple[ir.Operation, Arithmetic]]
 def round_like_tpu(program: Program) -> Program:
     if not program.poses_as_tpu or CONTRACTIONS.isdisjoint(program.op_names):
         return program
-    if not _plan(program.module, is_kernel=False):
+    if not _plan(program.module):
         return program
     module = program.copy_module()
     uses_shardy = program.options.partitions > 1 and "sdy.mesh" in program.op_names
-    _round(module, _plan(module, is_kernel=False), CopyGroups(module) if uses_shardy else None)
+    _round(module, _plan(module), CopyGroups(module) if uses_shardy else None)
     return program.with_module(module)
 
 
-def round_kernel(module: ir.Module) -> None:
-    """Rewrites, in place, a module that runs nothing but a Pallas kernel."""
-    _round(module, _plan(module, is_kernel=True), None)
-
-
-def _plan(module: ir.Module, *, is_kernel: bool) -> _Plan:
+def _plan(module: ir.Module) -> _Plan:
     """Returns the ops that XLA:CPU would compute otherwise than a TPU, or not at all."""
     in_kernels, paths, planned = _functions_of_kernels(module), DevicePaths(module), []
     for function in (view.operation for view in module.body.operations):
         for op in stablehlo.find(function, CONTRACTIONS):
-            arithmetic = _arithmetic(op, is_in_kernel=is_kernel or function in in_kernels)
+            arithmetic = _arithmetic(op, is_in_kernel=function in in_kernels)
             if "algorithm" not in op.attributes and not paths.to(op):
                 arithmetic = Arithmetic()  # The host's CPU keeps all digits.
             if arithmetic.lhs or arithmetic.rhs or _needs_other_types(op):

@@ -1,7 +1,8 @@
 """Makes a dry run skip the Pallas kernels that it could not run folded.
 
-Those are the kernels whose devices wait for each other, and those that no interpreter can run. Each
-becomes the opaque op that a TPU has, whose results a dry run leaves uncomputed.
+Those are the kernels that ask for JAX's TPU interpreter, in which devices wait for each other, and
+those that have no emulation. Each becomes the opaque op that a TPU has, whose results a dry run
+leaves uncomputed.
 """
 
 from pocketpod.compat import emulation

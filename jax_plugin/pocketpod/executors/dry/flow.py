@@ -119,7 +119,7 @@ class Dataflow:
     def _is_kernel(self, call: ir.Operation) -> bool:
         """Returns whether the callee is an emulated op, which must run whole or not at all.
 
-        The steps of an interpreted Pallas kernel share state.
+        The steps of a Pallas kernel share state.
         """
         callee = callee_of(call, self._symbols)
         return callee is not None and emulation.ATTRIBUTE in callee.attributes

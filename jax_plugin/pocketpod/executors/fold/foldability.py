@@ -10,6 +10,7 @@ from pocketpod.compiler.locations import source_of
 from pocketpod.compiler.meshes import Meshes
 from pocketpod.compiler.stablehlo import callee_of, name_of, shardings_of, signature_attributes
 from pocketpod.executors.fold.errors import NeedsPartitioning, Unfoldable
+from pocketpod.tpu.kernels import machine
 
 # These ops return their operand, and only say where or how it is to be stored.
 HINTS = frozenset(
@@ -44,6 +45,8 @@ def has_effects(op: ir.Operation) -> bool:
     """Returns whether running the op twice differs from running it once, ignoring nested ops."""
     if op.name != "stablehlo.custom_call":
         return bool(op.name == "stablehlo.rng")
+    if name_of(op) in machine.TARGETS:
+        return False  # The flag only keeps XLA from mixing up two runs of a kernel.
     flagged = "has_side_effect" in op.attributes and bool(op.attributes["has_side_effect"])
     return flagged or callback_index(op) is not None
 

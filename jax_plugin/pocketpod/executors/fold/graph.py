@@ -54,7 +54,7 @@ class Block:
 class Node:
     op: ir.Operation
     kind: str
-    """The op's name without "stablehlo.", or "exchange" or "table"."""
+    """The op's name without "stablehlo.", or "exchange", "table" or "kernel"."""
     operands: Sequence[Var]
     results: Sequence[Var]
     captured: Mapping[Value, Sequence[Var]] = dataclasses.field(default_factory=dict)

@@ -28,6 +28,7 @@ from pocketpod.executors.fold.exchanges import (
 )
 from pocketpod.executors.fold.graph import Block, Node, Var
 from pocketpod.executors.fold.reductions import REDUCERS, AllReduce
+from pocketpod.tpu.kernels import machine
 
 _COLLECTIVES = frozenset(
     ("all_gather", "all_reduce", "all_to_all", "collective_permute", "reduce_scatter")
@@ -159,9 +160,11 @@ class Reader:
         inner, shard_maps = _Scope(scope), self._shard_maps
         blocks = [self._block(region.blocks[0], inner, manual) for region in op.regions]
         nested = [node for block in blocks for node in block.nodes]
+        # The steps of a kernel share its machine, so they must run together for each device.
+        is_kernel = any(name_of(node.op) == machine.BEGIN_TARGET for node in nested)
         return Node(
             op,
-            kind,
+            "kernel" if is_kernel else kind,
             operands,
             results,
             inner.captured,

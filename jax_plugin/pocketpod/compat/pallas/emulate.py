@@ -1,0 +1,61 @@
+"""Lowers a kernel to the code that runs it here, after holding it to what Mosaic accepts."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax._src import config
+from jax._src.export import _export
+from jax._src.interpreters import mlir
+from jax._src.lib.mlir import ir
+
+from pocketpod.compat import emulation, runtime_asserts
+from pocketpod.compat.pallas import demand, mosaic, reader, references
+from pocketpod.compat.pallas.calls import Call
+from pocketpod.tpu.kernels import launch, machine
+
+_export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(machine.TARGETS)
+
+
+def lower(
+    rule: Callable[..., Any],
+    ctx: mlir.LoweringRuleContext,
+    args: Sequence[Any],
+    params: Mapping[str, Any],
+    axes: Mapping[Hashable, int],
+    *,
+    poses_as_tpu: bool,
+) -> tuple[Any, emulation.Notes]:
+    """Returns the kernel's results, and what the passes need to know of it."""
+    call, needs = Call.read(ctx.avals_in, params), ""
+    with mosaic.for_chip_of(ctx):
+        if poses_as_tpu and not call.is_for_sparse_cores:
+            mosaic.lower(rule, ctx, args, params)
+            needs = demand.of(call).to_json()
+        stored = ctx.replace(
+            avals_in=[*map(references.stored_type, ctx.avals_in)],
+            avals_out=[*map(references.stored_type, ctx.avals_out)],
+        )
+        run = functools.partial(_run, call, axes, poses_as_tpu)
+        emitted = len(ir.InsertionPoint.current.block.operations)
+        try:
+            with config._check_vma(False), jax.numpy_dtype_promotion("standard"):
+                return mlir.lower_fun(run)(stored, *args), emulation.Notes(demand=needs)
+        except Exception as error:
+            if len(ir.InsertionPoint.current.block.operations) > emitted:
+                raise  # The error came after tracing, and has left the module unfinished.
+            cause = error if isinstance(error, NotImplementedError) else repr(error)
+            refusal = f"pocketpod cannot run the Pallas kernel {call.name!r}. {cause}"
+            return emulation.placeholders(stored), emulation.Notes(demand=needs, refusal=refusal)
+
+
+def _run(
+    call: Call, axes: Mapping[Hashable, int], poses_as_tpu: bool, *operands: jax.Array
+) -> list[jax.Array]:
+    kernel = reader.read(call, axes, poses_as_tpu=poses_as_tpu)
+    results, fault = launch.launch(kernel, operands)
+    # The fault of a kernel that addresses devices names them itself.
+    named = () if kernel.addresses_devices else tuple(axes)
+    runtime_asserts.fail_with(f"The Pallas kernel {call.name!r}", fault, named)
+    return results

@@ -1,0 +1,58 @@
+"""Has Mosaic's lowering judge a kernel. That is Python, so it needs no TPU."""
+
+import contextlib
+import dataclasses
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax._src.interpreters import mlir
+from jax._src.lib.mlir import ir
+
+# Mosaic asks the backend for libtpu's version. It takes one that is not libtpu's to be the newest.
+_BACKEND = types.SimpleNamespace(platform="tpu", platform_version="")
+
+
+class _TpuModule(mlir.ModuleContext):
+    def get_backend(self, optional: bool = False) -> Any:
+        return _BACKEND
+
+
+def lower(
+    rule: Callable[..., Any],
+    ctx: mlir.LoweringRuleContext,
+    args: Sequence[Any],
+    params: Mapping[str, Any],
+) -> None:
+    """Applies the primitive's `rule` for a TPU, into a module that is thrown away."""
+    ours = ctx.module_context
+    module = _TpuModule(
+        platforms=("tpu",),
+        backend=None,
+        axis_context=ours.axis_context,
+        keepalives=[],
+        channel_iterator=iter(range(1, 1 << 16)),
+        host_callbacks=[],
+        lowering_parameters=ours.lowering_parameters,
+        context=ours.context,
+        traceback_caches=ours.traceback_caches,
+        shape_poly_state=ours.shape_poly_state,
+    )
+    with module.ip:
+        holder = ir.Operation.create("func.func", regions=1)
+    block = holder.regions[0].blocks.append(*(each.type for each in args))
+    throwaway = dataclasses.replace(ctx, module_context=module, platforms=None, tokens_out=None)
+    with ir.InsertionPoint(block):
+        rule(throwaway, *block.arguments, **params)
+
+
+@contextlib.contextmanager
+def for_chip_of(ctx: mlir.LoweringRuleContext) -> Iterator[None]:
+    """Tells Pallas which chip a module is for. Without a mesh, it would ask the default device."""
+    mesh, backend = jax.sharding.get_abstract_mesh(), ctx.module_context.backend
+    if mesh.abstract_device is None and backend is not None:
+        chip = jax.sharding.Mesh(backend.devices()[:1], "chip").abstract_mesh.abstract_device
+        mesh = mesh.update(abstract_device=chip)
+    with jax.sharding.use_abstract_mesh(mesh):
+        yield

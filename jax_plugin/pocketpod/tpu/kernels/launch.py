@@ -1,0 +1,74 @@
+"""Runs a call of a kernel on one device, or on all that talk to each other."""
+
+import functools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pocketpod.tpu.kernels import grid, scheduling
+from pocketpod.tpu.kernels.kernel import Kernel, Step
+from pocketpod.tpu.kernels.machine import FAULT, Machine, opaque_zero
+from pocketpod.tpu.kernels.views import Index
+
+
+def launch(kernel: Kernel, operands: Sequence[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
+    """Returns a device's results, and the text of a fault, which is all zeros if there is none.
+
+    A kernel that addresses other devices runs for the whole mesh, on everyone's operands, and each
+    device keeps its own results. Fold sees that all devices compute the same, and does that once.
+    """
+    joined = kernel.axes if kernel.addresses_devices else {}
+    names = tuple(joined)
+    rows = [lax.all_gather(each, names) if names else each[None] for each in operands]
+    device = {name: lax.axis_index(name) for name in kernel.axes}
+
+    def skip() -> list[jax.Array]:
+        devices = math.prod(joined.values())
+        results = (jnp.zeros((devices, *each.shape), each.dtype) for each in kernel.results)
+        return [*results, jnp.zeros(FAULT.shape, FAULT.dtype)]
+
+    # The branch keeps the run in one op, which fold must not take apart, even after XLA's passes.
+    run = functools.partial(_run, kernel, joined, device, rows)
+    *results, fault = lax.switch(opaque_zero(), [run, skip])
+    own = lax.axis_index(names) if names else 0
+    return [lax.dynamic_index_in_dim(each, own, keepdims=False) for each in results], fault
+
+
+def _run(
+    kernel: Kernel,
+    joined: Mapping[Hashable, int],
+    device: Mapping[Hashable, jax.Array],
+    rows: Sequence[jax.Array],
+) -> list[jax.Array]:
+    has_peers = bool(joined) or kernel.cores > 1
+    communicates = has_peers and (kernel.addresses_devices or kernel.addresses_cores)
+    machine = Machine(joined, kernel.cores, kernel.checks, communicates=communicates)
+    for buffer in kernel.buffers:
+        machine.declare(buffer)
+    for buffer, each in zip(kernel.operands, rows, strict=True):
+        machine.fill(buffer, each)
+
+    def run_core() -> None:
+        number, core = machine.locate() if has_peers else (0, 0)
+        current = _coordinates(number, joined) if joined else device
+
+        def is_own() -> bool | jax.Array:
+            return jnp.stack([current[n] == device[n] for n in joined]).all() if joined else True
+
+        sizes = kernel.load_grid(machine)
+        grid.run(kernel, Step(machine, current, core, kernel.cores, (), sizes, is_own))
+
+    if has_peers:
+        scheduling.interleave(machine, run_core)
+    else:
+        run_core()
+    machine.line = ""
+    machine.finish()
+    return [*map(machine.take, kernel.results), machine.end()]
+
+
+def _coordinates(number: Index, axes: Mapping[Hashable, int]) -> dict[Hashable, Index]:
+    return dict(zip(axes, jnp.unravel_index(number, tuple(axes.values())), strict=True))
