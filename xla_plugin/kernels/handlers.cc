@@ -1,6 +1,5 @@
 #include "xla_plugin/kernels/handlers.h"
 
-#include <algorithm>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -84,12 +83,11 @@ ffi::Error Operate(Handle handle, ffi::RemainingArgs operands, ffi::Result<Handl
     for (size_t i = 0; i < results.size(); ++i) {
       call.results.push_back(BytesOf(*results.get<ffi::AnyBuffer>(i).value()));
     }
-    const bool ends = operation == "end";
-    if (Run* run = Runs::Get().Find(id); run && !ends && run->Apply(call)) return;
-    for (const std::span<uint8_t> result : call.results) std::ranges::fill(result, 0);
-    if (const auto run = ends ? Runs::Get().Take(id) : nullptr) {
-      const std::span<uint8_t> out = call.results.at(0);
-      std::copy_n(run->fault().begin(), std::min(run->fault().size(), out.size()), out.begin());
+    const std::unique_ptr<Run> ending = operation == "end" ? Runs::Get().Take(id) : nullptr;
+    if (Run* run = ending ? ending.get() : Runs::Get().Find(id)) {
+      run->Apply(call);
+    } else {
+      ClearResults(call);
     }
   }));
 }

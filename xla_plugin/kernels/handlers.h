@@ -13,8 +13,7 @@ namespace pocketpod::kernels {
 // Starts a run, and returns its handle.
 XLA_FFI_Error* BeginHandler(XLA_FFI_CallFrame* frame);
 
-// Applies an operation. Its results are zeros after a fault, or if no run has the handle. The
-// operation "end" frees the run, and returns the text of its fault, padded with zeros.
+// Applies an operation, or returns zeros if no run has the handle. "end" also frees the run.
 XLA_FFI_Error* OperationHandler(XLA_FFI_CallFrame* frame);
 
 }  // namespace pocketpod::kernels

@@ -41,9 +41,15 @@ void Declare(Context& c) {
 }
 
 void Import(Context& c) { c.machine.buffers().Import(c.words.Number(), c.call.data); }
-void Export(Context& c) { c.machine.buffers().Export(c.words.Number(), c.result()); }
 void Release(Context& c) { c.machine.Release(c.words.Number()); }
 void Finish(Context& c) { c.machine.Finish(); }
+
+// Sets each result to the buffer that its word names.
+void End(Context& c) {
+  for (const std::span<uint8_t> result : c.call.results) {
+    c.machine.buffers().Export(c.words.Number(), result);
+  }
+}
 
 void Load(Context& c) {
   const View view = c.words.Reference();
@@ -156,8 +162,8 @@ constexpr auto kOperations = std::to_array<std::pair<std::string_view, void (*)(
     {"release", Release},
     {"declare", Declare},
     {"import", Import},
-    {"export", Export},
     {"finish", Finish},
+    {"end", End},
 });
 
 Machine MakeMachine(std::string_view axis_names, Words words) {
@@ -172,14 +178,27 @@ Machine MakeMachine(std::string_view axis_names, Words words) {
 
 }  // namespace
 
+void ClearResults(const Call& call) {
+  for (const std::span<uint8_t> result : call.results) std::ranges::fill(result, 0);
+}
+
 Run::Run(std::string_view axis_names, std::span<const int64_t> words)
     : machine_(MakeMachine(axis_names, Words(words))),
       pipelines_(machine_.mesh().cores(), Pipeline(machine_)),
       generators_(machine_.mesh().cores()) {}
 
-bool Run::Apply(const Call& call) {
-  if (!fault_.empty()) return false;
-  const Status status = Catch([&] {
+void Run::Apply(const Call& call) {
+  if (fault_.empty()) fault_ = Attempt(call).message;
+  const bool reports = call.operation == "finish";
+  if (!fault_.empty() || reports) ClearResults(call);
+  if (reports) {
+    const std::span<uint8_t> out = call.results.at(0);
+    std::copy_n(fault_.begin(), std::min(fault_.size(), out.size()), out.begin());
+  }
+}
+
+Status Run::Attempt(const Call& call) {
+  return Catch([&] {
     const auto* found = std::ranges::find(kOperations, call.operation,
                                           [](const auto& entry) { return entry.first; });
     if (found == kOperations.end()) {
@@ -191,8 +210,6 @@ bool Run::Apply(const Call& call) {
                     call, Words(call.words)};
     found->second(context);
   });
-  fault_ = status.message;
-  return status.ok();
 }
 
 }  // namespace pocketpod::kernels

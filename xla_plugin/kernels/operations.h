@@ -25,20 +25,21 @@ struct Call {
   std::vector<std::span<uint8_t>> results;
 };
 
+void ClearResults(const Call& call);
+
 // One run of a kernel, from its first call to its last.
 class Run {
  public:
   // `axis_names` has a line for each axis of the mesh.
   Run(std::string_view axis_names, std::span<const int64_t> words);
 
-  // Carries out the call, or returns false and leaves its results alone. After the first fault all
-  // calls return false, so that the compiled code comes to its end.
-  bool Apply(const Call& call);
-
-  // Returns the message of the first fault, or nothing.
-  const std::string& fault() const { return fault_; }
+  // After the first fault, calls do nothing and return zeros, so that the compiled code comes to
+  // its end. The operation "finish" returns the text of that fault, padded with zeros.
+  void Apply(const Call& call);
 
  private:
+  Status Attempt(const Call& call);
+
   Machine machine_;
   // These have an entry for each core.
   std::vector<Pipeline> pipelines_;

@@ -19,6 +19,8 @@ _TARGET = "xla_ffi_python_cpu_callback"
 PARTITIONED_TARGET = "xla_ffi_partitioned_python_cpu_callback"
 """This call runs on every device with its shard, although its sharding names only the first."""
 _TARGETS = (_TARGET, PARTITIONED_TARGET, "xla_buffer_python_cpu_callback")
+# Frontend attributes are the only ones that stay on an op through XLA's partitioner.
+_FRONTEND_ATTRIBUTES, _ASSERTION = "mhlo.frontend_attributes", "pocketpod_assertion"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)  # JAX keys its compile cache on callbacks.
@@ -63,22 +65,32 @@ def callback_index(custom_call: ir.Operation) -> int | None:
     return int(ir.IntegerAttr(ir.DictAttr(attributes[key])["index"]).value)
 
 
-def emit_call(
-    index: int, vectors: Sequence[Any] = (), *, has_side_effect: bool = True
-) -> ir.Operation:
-    """Adds a call of a host callback that takes `vectors`, and returns others of their types.
-
-    A partly manual shard_map allows only a call without a side effect.
-    """
+def emit_call(index: int, vectors: Sequence[Any] = ()) -> ir.Operation:
+    """Adds a call of a host callback that takes `vectors`, and returns others of their types."""
     number: ir.Attribute = ir.IntegerAttr.get(ir.IntegerType.get_unsigned(64), index)
     attributes = {
         "call_target_name": ir.StringAttr.get(_TARGET),
-        "has_side_effect": ir.BoolAttr.get(has_side_effect),
+        # A call with results is kept for their sake, and a partly manual shard_map allows no other.
+        "has_side_effect": ir.BoolAttr.get(not vectors),
         "api_version": mlir.i32_attr(4),
         "backend_config": ir.DictAttr.get({"index": number}),
     }
     types = [each.type for each in vectors]
     return ir.Operation.create("stablehlo.custom_call", types, vectors, attributes)
+
+
+def emit_assertion(index: int, vectors: Sequence[Any]) -> ir.Operation:
+    """Adds a call as `emit_call` does, of a callback whose only effect is that it raises."""
+    call = emit_call(index, vectors)
+    call.attributes[_FRONTEND_ATTRIBUTES] = ir.DictAttr.get({_ASSERTION: ir.StringAttr.get("true")})
+    return call
+
+
+def is_assertion(custom_call: ir.Operation) -> bool:
+    attributes = custom_call.attributes
+    if _FRONTEND_ATTRIBUTES not in attributes:
+        return False
+    return _ASSERTION in ir.DictAttr(attributes[_FRONTEND_ATTRIBUTES])
 
 
 def mute_inspection() -> bytes:

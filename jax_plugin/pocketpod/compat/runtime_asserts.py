@@ -5,7 +5,7 @@ cached and saved. The pass `lower_runtime_asserts` turns that op into a callback
 """
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -38,23 +38,16 @@ def require(subject: str, faults: Mapping[str, jax.Array], **facts: jax.Array) -
     return jnp.asarray(lax.cond(is_wrong, fail, lambda: ~is_wrong))
 
 
-def fail_with(subject: str, text: jax.Array, axes: tuple[Hashable, ...]) -> None:
-    """Makes the program fail with a message that it has made itself, unless that is empty.
+def require_empty(subject: str, text: jax.Array) -> jax.Array:
+    """Makes the program fail with a message that it has written itself, unless that is empty.
 
     Args:
         subject: the name of the op that is checked.
-        text: the message in UTF-8, padded with zeros.
-        axes: the axes of a shard_map, along which the message is to name the failing device.
+        text: the message as bytes of UTF-8, padded with zeros.
+
+    Returns:
+        A zero. The op's result must depend on it, or the assertion would be dropped.
     """
-    names = [f"index{i}" for i in range(len(axes))]
-    labels = (str(axis).replace("{", "{{").replace("}", "}}") for axis in axes)
-    device = ", ".join(f"{label}={{{name}}}" for label, name in zip(labels, names, strict=True))
-    message = f"On device ({device}): {{text}}" if axes else "{text}"
-    attributes = {"subject": subject, "messages": json.dumps([[message], names])}
-    indices = [lax.axis_index(axis) for axis in axes]
-
-    def fail() -> None:
-        report = lax.composite(lambda numbers, text, **_: (numbers, text), name=COMPOSITE)
-        report(jnp.stack([jnp.int32(0), *indices]), text, **attributes)
-
-    lax.cond(text[0] != 0, fail, lambda: None)
+    report = lax.composite(lambda text, **_: text, name=COMPOSITE)
+    first = text[0]
+    return jnp.asarray(lax.cond(first != 0, lambda: report(text, subject=subject)[0], lambda: first))

@@ -48,5 +48,6 @@ def costs(view: DeviceModule, *, has_kernels: bool) -> dict[str, float]:
     for instruction in (each for block in module.computations for each in block.instructions):
         if instruction.custom_call_target == hlo.KERNEL:
             for name in ("flops", "bytes accessed"):
-                counted[name] += 1 + hlo.cost_estimate(instruction, name.replace(" ", "_"))
+                estimate = hlo.cost_estimate(instruction, name.replace(" ", "_"))
+                counted[name] = counted.get(name, -1) + 1 + estimate
     return {name: value for name, value in counted.items() if value >= 0}

@@ -13,6 +13,7 @@ from pocketpod.compat import emulation, xla
 from pocketpod.compiler import ragged_dots, stablehlo
 from pocketpod.compiler.options import Options
 from pocketpod.topology import Topology
+from pocketpod.tpu.kernels import machine
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,6 +41,14 @@ class Program:
     @functools.cached_property
     def has_emulated_ops(self) -> bool:
         return emulation.is_used_in(self.module)
+
+    @functools.cached_property
+    def has_mesh_kernels(self) -> bool:
+        """Whether a Pallas kernel addresses other devices, and so runs for its whole mesh."""
+        if machine.BEGIN_TARGET not in self.op_names:
+            return False
+        starts = stablehlo.find(self.module.operation, [machine.BEGIN_TARGET])
+        return any(map(machine.is_for_a_mesh, starts))
 
     @functools.cached_property
     def has_ragged_dots(self) -> bool:

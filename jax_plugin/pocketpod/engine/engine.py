@@ -152,7 +152,9 @@ class Engine:
         if where is None:
             return None
         devices = program.options.device_count
-        executor = select.choose(settings, devices, spans_hosts=where.spans_hosts)
+        executor = select.choose(
+            settings, devices, spans_hosts=where.spans_hosts, has_mesh_kernels=program.has_mesh_kernels
+        )
 
         def build() -> _Built:
             if (limit := self._compile_limit(program)) and estimator.exceeds(limit):

@@ -20,13 +20,18 @@ MAX_SPMD_DEVICES = 256
 """Beyond this, XLA:CPU runs out of threads for a collective's participants and deadlocks."""
 
 
-def choose(settings: Settings, devices: int, *, spans_hosts: bool) -> "Executor":
-    """Returns the executor for a program on that many devices."""
+def choose(
+    settings: Settings, devices: int, *, spans_hosts: bool, has_mesh_kernels: bool = False
+) -> "Executor":
+    """Returns the executor for a program on that many devices.
+
+    Under spmd, each device would run a kernel with remote DMA for the whole mesh.
+    """
     if settings.mode == "dry":
         from pocketpod.executors import dry
 
         return dry.compile_program
-    most_unfolded = 1 if settings.mode == "fold" else FOLD_ABOVE_DEVICES
+    most_unfolded = 1 if settings.mode == "fold" or has_mesh_kernels else FOLD_ABOVE_DEVICES
     if settings.mode == "spmd" or spans_hosts or devices <= most_unfolded:
         return _spmd
     return functools.partial(_fold, may_fall_back=settings.mode == "auto")

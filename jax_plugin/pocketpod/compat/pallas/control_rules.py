@@ -90,11 +90,11 @@ def _typed_like_results(site: Site, values: Sequence[Any]) -> list[jax.Array]:
 
 
 def _program_id(site: Site, *, axis: int) -> jax.Array:
-    return jnp.asarray(site.interpreter.grid_axis(axis)[0], np.int32)
+    return jnp.asarray(site.interpreter.program_axis(axis)[0], np.int32)
 
 
 def _num_programs(site: Site, *, axis: int) -> jax.Array:
-    return jnp.asarray(site.interpreter.grid_axis(axis)[1], np.int32)
+    return jnp.asarray(site.interpreter.program_axis(axis)[1], np.int32)
 
 
 def _axis_index(site: Site, *, axis_name: Hashable) -> jax.Array:

@@ -4,11 +4,13 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax._src import core
 from jax._src.pallas import primitives, utils
 
 from pocketpod.compat.pallas import references
 from pocketpod.compat.pallas.interpreter import Rule, Site
+from pocketpod.tpu.kernels.kernel import Unsupported
 from pocketpod.tpu.kernels.machine import Target
 from pocketpod.tpu.kernels.views import View
 
@@ -34,7 +36,7 @@ def _target(site: Site, device: Any, id_type: Any, core_index: Any = None) -> Ta
     sizes = tuple(axes.values())
     mesh = utils.MeshInfo(sizes, tuple(axes), utils.strides_from_shape(sizes))  # type: ignore[arg-type]
     number, on_cores = primitives.device_id_to_logical(
-        mesh, device, id_type, site.interpreter.step.device.__getitem__
+        mesh, jax.tree.map(jnp.asarray, device), id_type, site.interpreter.step.device.__getitem__
     )
     names_device, _ = addressees(site.equation, axes)
     return Target(number if names_device else None, next(iter(on_cores.values()), core_index))
@@ -44,7 +46,7 @@ def _dma_start(
     site: Site, *operands: Any, tree: Any, device_id_type: Any, add: bool, **_: Any
 ) -> None:
     if add:
-        raise NotImplementedError("It has a DMA that adds, which only a SparseCore can do.")
+        raise Unsupported("has a DMA that adds, which only a SparseCore can do.")
     source, destination, received, sent, device = tree.unflatten(operands)
     target = _target(site, device, device_id_type)
 

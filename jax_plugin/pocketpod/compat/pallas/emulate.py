@@ -1,6 +1,7 @@
 """Lowers a kernel to the code that runs it here, after holding it to what Mosaic accepts."""
 
 import functools
+import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from pocketpod.compat import emulation, runtime_asserts
 from pocketpod.compat.pallas import demand, mosaic, reader, references
 from pocketpod.compat.pallas.calls import Call
 from pocketpod.tpu.kernels import launch, machine
+from pocketpod.tpu.kernels.kernel import Unsupported
 
 _export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(machine.TARGETS)
 
@@ -45,17 +47,20 @@ def lower(
         except Exception as error:
             if len(ir.InsertionPoint.current.block.operations) > emitted:
                 raise  # The error came after tracing, and has left the module unfinished.
-            cause = error if isinstance(error, NotImplementedError) else repr(error)
-            refusal = f"pocketpod cannot run the Pallas kernel {call.name!r}. {cause}"
+            refusal = f"The Pallas kernel {call.name!r} {_reason(error)}"
             return emulation.placeholders(stored), emulation.Notes(demand=needs, refusal=refusal)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Unsupported):
+        return str(error)
+    frames = "".join(traceback.format_exception(error, limit=-3))
+    return f"has met a gap in pocketpod's emulation, which is not the kernel's fault.\n{frames}"
 
 
 def _run(
     call: Call, axes: Mapping[Hashable, int], poses_as_tpu: bool, *operands: jax.Array
 ) -> list[jax.Array]:
     kernel = reader.read(call, axes, poses_as_tpu=poses_as_tpu)
-    results, fault = launch.launch(kernel, operands)
-    # The fault of a kernel that addresses devices names them itself.
-    named = () if kernel.addresses_devices else tuple(axes)
-    runtime_asserts.fail_with(f"The Pallas kernel {call.name!r}", fault, named)
-    return results
+    report = functools.partial(runtime_asserts.require_empty, f"The Pallas kernel {call.name!r}")
+    return launch.launch(kernel, operands, report)

@@ -4,6 +4,7 @@ Only equations that need a rule are taken apart. All others are bound as they ar
 held as its data, since the machine stores plain arrays.
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from jax._src.state.types import AbstractRef
 
 from pocketpod.compat.pallas import references
 from pocketpod.tpu.kernels import jaxprs
-from pocketpod.tpu.kernels.kernel import Step
+from pocketpod.tpu.kernels.kernel import Step, Unsupported
 from pocketpod.tpu.kernels.mxu import MatrixUnits
 from pocketpod.tpu.kernels.views import Buffer, Index, View
 
@@ -41,6 +42,7 @@ class Interpreter:
     def __init__(self, context: Context, step: Step) -> None:
         self.context, self.step, self.machine = context, step, step.machine
         self.matrix_units = MatrixUnits(step.machine)
+        self._inner_grid: Sequence[tuple[Index, Index]] = ()
         self._needs_rule = jaxprs.finder(
             lambda equation: _is_special(equation, context.rules) or _has_references(equation)
         )
@@ -52,6 +54,16 @@ class Interpreter:
             return step.core, step.cores
         kept = [i for i in range(len(step.grid)) if i not in self.context.vmapped_axes]
         return step.indices[kept[axis]], step.grid[kept[axis]]
+
+    def program_axis(self, axis: int) -> tuple[Index, Index]:
+        """Returns `grid_axis` as `program_id` sees it, for which an inner pipeline comes first."""
+        inner = self._inner_grid
+        return inner[axis] if axis < len(inner) else self.grid_axis(axis)
+
+    def within_pipeline(self, grid: Sequence[tuple[Index, Index]]) -> "Interpreter":
+        inner = copy.copy(self)
+        inner._inner_grid = grid
+        return inner
 
     def evaluate(self, jaxpr: Any, *arguments: Any) -> list[Any]:
         """Evaluates a jaxpr, closed or not. `arguments` may begin with values for its constants."""
@@ -100,7 +112,7 @@ class Site:
         equation, primitive = self.equation, self.equation.primitive
         tables = mlir._lowerings, mlir._platform_specific_lowerings["cpu"]
         if not (_has_references(equation) or any(primitive in table for table in tables)):
-            raise NotImplementedError(f"It uses the primitive {primitive.name}.")
+            raise Unsupported(f"uses the primitive {primitive.name}.")
         typed = map(wrap_key, operands, (atom.aval for atom in equation.invars))
         return [*map(_unwrap_key, jaxprs.bind(equation, [*typed]))]
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from jax._src.pallas import core as pallas_core
 from jax._src.pallas.mosaic import tpu_info
+from jax._src.pallas.mosaic.core import SideEffectType
 from jax._src.state.types import AbstractRef
 
 from pocketpod.compat.pallas import (
@@ -17,25 +18,33 @@ from pocketpod.compat.pallas import (
     debug_rules,
     dma_rules,
     memory_rules,
+    pipeline_rules,
     random_rules,
     references,
 )
 from pocketpod.compat.pallas.calls import Call, Parameter
 from pocketpod.compat.pallas.interpreter import Context, Interpreter
 from pocketpod.tpu.kernels import jaxprs
-from pocketpod.tpu.kernels.kernel import BlockDimension, Kernel, Pipelined, Step
+from pocketpod.tpu.kernels.kernel import BlockDimension, Kernel, Pipelined, Step, Unsupported
 from pocketpod.tpu.kernels.machine import BlockRole, Checks
 from pocketpod.tpu.kernels.views import Buffer, Index, View
 
-_MODULES = compute_rules, control_rules, debug_rules, dma_rules, memory_rules, random_rules
-_RULES = {name: rule for module in _MODULES for name, rule in module.RULES.items()}
+_RULES = {
+    **compute_rules.RULES,
+    **control_rules.RULES,
+    **debug_rules.RULES,
+    **dma_rules.RULES,
+    **memory_rules.RULES,
+    **pipeline_rules.RULES,
+    **random_rules.RULES,
+}
 
 
 def read(call: Call, axes: Mapping[Hashable, int], *, poses_as_tpu: bool) -> Kernel:
     if call.is_for_sparse_cores:
-        raise NotImplementedError("It is for SparseCores, which pocketpod does not simulate.")
+        raise Unsupported("is for SparseCores, which pocketpod does not simulate.")
     if len(call.meshes) > 1:
-        raise NotImplementedError("It has several meshes of cores.")
+        raise Unsupported("has several meshes of cores.")
     mesh = call.meshes[0].shape if call.meshes else {}
     barrier = Buffer("of the barrier", (), np.dtype(np.int32), holds_semaphores=True)
     context = Context(
@@ -84,6 +93,7 @@ def read(call: Call, axes: Mapping[Hashable, int], *, poses_as_tpu: bool) -> Ker
         core_axis=core_axis,
         addresses_devices=any(device for device, _ in addressed),
         addresses_cores=addresses_cores,
+        has_side_effects=options.has_side_effects in (True, SideEffectType.SIDE_EFFECTING),
     )
 
 
@@ -146,7 +156,7 @@ def _dimension(dimension: Any) -> BlockDimension:
         return BlockDimension(dimension.block_size, 1, dimension.padding)
     if isinstance(dimension, pallas_core.Blocked):
         return BlockDimension(dimension.block_size, dimension.block_size)
-    raise NotImplementedError(f"It has a block with the dimension {dimension}.")
+    raise Unsupported(f"has a block with the dimension {dimension}.")
 
 
 def _role(call: Call, parameter: Parameter) -> BlockRole:

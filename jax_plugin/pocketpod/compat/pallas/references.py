@@ -11,6 +11,7 @@ from jax._src import core
 from jax._src.pallas import core as pallas_core
 from jax._src.state import indexing, types
 
+from pocketpod.tpu.kernels.kernel import Unsupported
 from pocketpod.tpu.kernels.views import Buffer, Index, Slice, View
 
 _CHANGE_NO_ELEMENT = ("AccessAssumptionTransform", "MemorySpaceCastTransform")
@@ -82,7 +83,7 @@ def resolve(reference: Any, transforms: Sequence[Any] = (), *, is_store: bool = 
         elif kind == "ExtractAliasedRef":
             view = view[transform.idx]
         elif kind not in _CHANGE_NO_ELEMENT:
-            raise NotImplementedError(f"It has a reference with a {kind}.")
+            raise Unsupported(f"has a reference with a {kind}.")
     assert isinstance(view, View)
     return view
 

@@ -30,24 +30,21 @@ def lower_runtime_asserts(program: Program) -> Program:
     with module.context:
         for op, site in _with_sites(module):
             attributes = ir.DictAttr(op.attributes["composite_attributes"])
-            subject, texts = (ir.StringAttr(attributes[k]).value for k in ("subject", "messages"))
-            heading = subject + locations.source_of([site])
-            results = [_struct_of(each.type) for each in op.results]
-            # An assertion whose results are used is kept for their sake, and only for that.
-            is_used = any(True for each in op.results for _ in each.uses)
+            heading = ir.StringAttr(attributes["subject"]).value + locations.source_of([site])
+            numbers: Any = op.results[0].type
+            if "messages" in attributes:
+                texts = json.loads(ir.StringAttr(attributes["messages"]).value)
+                fail = functools.partial(_fail, heading, *texts)
+                dtype = f"int{numbers.element_type.width}"
+            else:
+                fail, dtype = functools.partial(_fail_with_text, heading), "uint8"
+            result = jax.ShapeDtypeStruct(numbers.shape, dtype)
             with ir.InsertionPoint(op), op.location:
-                call = callbacks.emit_call(len(made), [*op.operands], has_side_effect=not is_used)
-            for old, new in zip(op.results, call.results, strict=True):
-                old.replace_all_uses_with(new)
+                call = callbacks.emit_assertion(len(made), [*op.operands])
+            op.results[0].replace_all_uses_with(call.results[0])
             op.erase()
-            fail = functools.partial(_fail, heading, *json.loads(texts))
-            made.append(AssertCallback(fail, results, has_token=False))
+            made.append(AssertCallback(fail, [result], has_token=False))
     return dataclasses.replace(program, module=module, callbacks=made)
-
-
-def _struct_of(integers: Any) -> jax.ShapeDtypeStruct:
-    element = integers.element_type
-    return jax.ShapeDtypeStruct(integers.shape, f"{'u' * element.is_unsigned}int{element.width}")
 
 
 def _asserts_in(parent: ir.Operation) -> list[ir.Operation]:
@@ -80,10 +77,12 @@ def _with_sites(module: ir.Module) -> list[tuple[ir.Operation, ir.Operation]]:
     return [(op, sites.get(op, op)) for op in _asserts_in(module.operation)]
 
 
-def _fail(
-    heading: str, messages: Sequence[str], names: Sequence[str], numbers: Any, text: Any = ()
-) -> NoReturn:
+def _fail(heading: str, messages: Sequence[str], names: Sequence[str], numbers: Any) -> NoReturn:
     kind, *facts = np.asarray(numbers).tolist()
-    decoded = np.asarray(text).tobytes().rstrip(b"\0").decode(errors="replace")
-    details = messages[kind].format(**dict(zip(names, facts, strict=True)), text=decoded)
+    details = messages[kind].format(**dict(zip(names, facts, strict=True)))
+    raise RuntimeAssertError(f"{heading}: {details}")
+
+
+def _fail_with_text(heading: str, text: Any) -> NoReturn:
+    details = np.asarray(text).tobytes().rstrip(b"\0").decode(errors="replace")
     raise RuntimeAssertError(f"{heading}: {details}")

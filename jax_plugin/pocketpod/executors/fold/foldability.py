@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from pocketpod.compat.callbacks import PARTITIONED_TARGET, WaitingCallback, callback_index
+from pocketpod.compat.callbacks import PARTITIONED_TARGET, WaitingCallback, callback_index, is_assertion
 from pocketpod.compiler.locations import source_of
 from pocketpod.compiler.meshes import Meshes
 from pocketpod.compiler.stablehlo import callee_of, name_of, shardings_of, signature_attributes
@@ -45,8 +45,8 @@ def has_effects(op: ir.Operation) -> bool:
     """Returns whether running the op twice differs from running it once, ignoring nested ops."""
     if op.name != "stablehlo.custom_call":
         return bool(op.name == "stablehlo.rng")
-    if name_of(op) in machine.TARGETS:
-        return False  # The flag only keeps XLA from mixing up two runs of a kernel.
+    if name_of(op) in machine.TARGETS or is_assertion(op):
+        return False  # Devices with the same operands would all fail in the same way, or none.
     flagged = "has_side_effect" in op.attributes and bool(op.attributes["has_side_effect"])
     return flagged or callback_index(op) is not None
 

@@ -10,6 +10,10 @@ from pocketpod.tpu.kernels.machine import BlockRole, Checks, Machine
 from pocketpod.tpu.kernels.views import Buffer, Index, View
 
 
+class Unsupported(NotImplementedError):
+    """A kernel cannot run here. The message goes on from the words "The Pallas kernel 'name'"."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Step:
     """Where a core is, as a kernel's body and its index maps see that."""
@@ -63,6 +67,7 @@ class Kernel:
     """The axis of the grid that they share out, if any."""
     addresses_devices: bool = False
     addresses_cores: bool = False
+    has_side_effects: bool = False
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,16 @@ from jax import lax
 
 from pocketpod.tpu.kernels import grid, scheduling
 from pocketpod.tpu.kernels.kernel import Kernel, Step
-from pocketpod.tpu.kernels.machine import FAULT, Machine, opaque_zero
+from pocketpod.tpu.kernels.machine import Machine, opaque_zero
 from pocketpod.tpu.kernels.views import Index
 
 
-def launch(kernel: Kernel, operands: Sequence[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
-    """Returns a device's results, and the text of a fault, which is all zeros if there is none.
+Report = Callable[[jax.Array], jax.Array]
+"""This fails the program if it gets the text of a fault, and otherwise returns a zero."""
+
+
+def launch(kernel: Kernel, operands: Sequence[jax.Array], report: Report) -> list[jax.Array]:
+    """Returns a device's results.
 
     A kernel that addresses other devices runs for the whole mesh, on everyone's operands, and each
     device keeps its own results. Fold sees that all devices compute the same, and does that once.
@@ -27,14 +31,14 @@ def launch(kernel: Kernel, operands: Sequence[jax.Array]) -> tuple[list[jax.Arra
 
     def skip() -> list[jax.Array]:
         devices = math.prod(joined.values())
-        results = (jnp.zeros((devices, *each.shape), each.dtype) for each in kernel.results)
-        return [*results, jnp.zeros(FAULT.shape, FAULT.dtype)]
+        return [jnp.zeros((devices, *each.shape), each.dtype) for each in kernel.results]
 
-    # The branch keeps the run in one op, which fold must not take apart, even after XLA's passes.
-    run = functools.partial(_run, kernel, joined, device, rows)
-    *results, fault = lax.switch(opaque_zero(), [run, skip])
+    # The branch keeps the run in one op, through all of XLA's passes. So XLA cannot merge the
+    # starts of two runs, and fold can tell what belongs together.
+    run = functools.partial(_run, kernel, joined, device, rows, report)
+    results = lax.switch(opaque_zero(), [run, skip])
     own = lax.axis_index(names) if names else 0
-    return [lax.dynamic_index_in_dim(each, own, keepdims=False) for each in results], fault
+    return [lax.dynamic_index_in_dim(each, own, keepdims=False) for each in results]
 
 
 def _run(
@@ -42,6 +46,7 @@ def _run(
     joined: Mapping[Hashable, int],
     device: Mapping[Hashable, jax.Array],
     rows: Sequence[jax.Array],
+    report: Report,
 ) -> list[jax.Array]:
     has_peers = bool(joined) or kernel.cores > 1
     communicates = has_peers and (kernel.addresses_devices or kernel.addresses_cores)
@@ -65,9 +70,8 @@ def _run(
         scheduling.interleave(machine, run_core)
     else:
         run_core()
-    machine.line = ""
-    machine.finish()
-    return [*map(machine.take, kernel.results), machine.end()]
+    machine.depend_on(report(machine.finish()))
+    return machine.end(kernel.results, has_side_effects=kernel.has_side_effects)
 
 
 def _coordinates(number: Index, axes: Mapping[Hashable, int]) -> dict[Hashable, Index]:

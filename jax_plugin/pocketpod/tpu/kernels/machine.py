@@ -19,6 +19,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 
 from pocketpod import _native
 from pocketpod.tpu.kernels.views import Buffer, DType, Index, View, bits_of
@@ -26,14 +27,12 @@ from pocketpod.tpu.kernels.views import Buffer, DType, Index, View, bits_of
 BEGIN_TARGET, OPERATION_TARGET = TARGETS = ("pocketpod_kernel_begin", "pocketpod_kernel")
 """The custom calls that start a run, and that do all else."""
 
-FAULT = jax.ShapeDtypeStruct((4096,), np.uint8)
-"""The text of a run's fault, padded with zeros."""
-
 YIELD = Primitive("yield_to_other_cores")
 """This marks where `scheduling` cuts a core's program. It is never lowered."""
 YIELD.def_abstract_eval(lambda: jax.core.ShapedArray((), np.uint32))
 
 _HANDLE = jax.ShapeDtypeStruct((), np.uint32)
+_FAULT = jax.ShapeDtypeStruct((4096,), np.uint8)
 _NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
 Word = Index | Buffer | View | Sequence[Index]
@@ -70,6 +69,12 @@ def register_handlers() -> None:
         jax.ffi.register_ffi_target(target, handler, platform="cpu")
 
 
+def is_for_a_mesh(begin: ir.Operation) -> bool:
+    """Returns whether the run that this custom call starts has the axes of a mesh."""
+    config = ir.DictAttr(begin.attributes["mhlo.backend_config"])
+    return bool(ir.StringAttr(config["text"]).value)
+
+
 def opaque_zero() -> jax.Array:
     """Returns a zero that XLA cannot see through, by asking a run that does not exist."""
     return _operate(jnp.uint32(0), "is_running", "", [], (), [_NUMBER])[1]
@@ -90,13 +95,26 @@ class Machine:
         """The kernel's source line, for the messages of the calls that follow."""
         self._communicates, self._devices = communicates, math.prod(axes.values())
         self._ids = collections.defaultdict[Buffer, int](itertools.count().__next__)
-        begin = jax.ffi.ffi_call(BEGIN_TARGET, _HANDLE, has_side_effect=True)
+        self._calls_back = False
+        begin = jax.ffi.ffi_call(BEGIN_TARGET, _HANDLE)
         words = np.array([len(axes), *axes.values(), cores, *checks], np.int64)
         self._handle = jax.new_ref(begin(text="\n".join(map(str, axes)), words=words))
 
-    def end(self) -> jax.Array:
-        """Frees the machine, and returns its `FAULT`."""
-        return self._call("end", results=[FAULT])[0]
+    def finish(self) -> jax.Array:
+        """Makes the last checks, and returns the text of the run's fault, padded with zeros."""
+        self.line = ""
+        return self._call("finish", results=[_FAULT])[0]
+
+    def end(self, results: Sequence[Buffer], *, has_side_effects: bool) -> list[jax.Array]:
+        """Frees the machine, and returns the results with a row for each device.
+
+        XLA drops the whole run if no result is used, unless it `has_side_effects`.
+        """
+        likes = [_in_bytes((self._devices, *each.shape), each.dtype) for each in results]
+        words = [self._ids[each] for each in results]
+        is_kept = has_side_effects or self._calls_back
+        _, *arrays = _operate(self._handle[...], "end", "", words, (), likes, is_kept=is_kept)
+        return [_from_bytes(array, each.dtype) for array, each in zip(arrays, results, strict=True)]
 
     def declare(self, buffer: Buffer) -> View:
         """This must run before a buffer's first use. It may run again."""
@@ -111,13 +129,6 @@ class Machine:
     def fill(self, buffer: Buffer, rows: jax.Array) -> None:
         """Sets an operand, from an array with a row for each device."""
         self._call("import", buffer, data=_to_bytes(rows))
-
-    def take(self, buffer: Buffer) -> jax.Array:
-        """Returns a result, with a row for each device."""
-        return self._read((self._devices, *buffer.shape), buffer.dtype, "export", buffer)
-
-    def finish(self) -> None:
-        self._call("finish")
 
     def load(self, view: View, *, is_masked: bool = False) -> jax.Array:
         words = view, bits_of(view.dtype), is_masked
@@ -194,20 +205,20 @@ class Machine:
                 function(*values)
             return np.uint32(0)
 
-        self._depend_on(io_callback(call, _HANDLE, self.is_running(), *values))
+        self._calls_back = True
+        self.depend_on(io_callback(call, _HANDLE, self.is_running(), *values))
+
+    def depend_on(self, value: jax.Array) -> None:
+        """Makes the calls that follow wait for a value, which must be zero."""
+        self._handle[...] += value.astype(np.uint32)
 
     def _yield(self) -> None:
         if self._communicates:
-            self._depend_on(YIELD.bind())
-
-    def _depend_on(self, zero: jax.Array) -> None:
-        self._handle[...] += zero
+            self.depend_on(YIELD.bind())
 
     def _read(self, shape: Sequence[int], dtype: DType, operation: str, *words: Word) -> jax.Array:
-        bits = bits_of(dtype)
-        like = jax.ShapeDtypeStruct(shape, np.uint8 if bits < 8 else dtype)
-        (read,) = self._call(operation, *words, results=[like])
-        return lax.bitcast_convert_type(read.astype(f"uint{bits}"), dtype) if bits < 8 else read
+        (read,) = self._call(operation, *words, results=[_in_bytes(shape, dtype)])
+        return _from_bytes(read, dtype)
 
     def _call(
         self,
@@ -245,10 +256,12 @@ def _operate(
     words: Sequence[Index],
     arrays: Sequence[jax.Array],
     results: Sequence[jax.ShapeDtypeStruct],
+    *,
+    is_kept: bool = False,
 ) -> Sequence[jax.Array]:
     holes = {i: word for i, word in enumerate(words) if isinstance(word, jax.Array)}
     call = jax.ffi.ffi_call(
-        OPERATION_TARGET, [_HANDLE, *results], has_side_effect=True, input_output_aliases={0: 0}
+        OPERATION_TARGET, [_HANDLE, *results], has_side_effect=is_kept, input_output_aliases={0: 0}
     )
     return call(
         handle,
@@ -266,7 +279,16 @@ def _optional(*words: Word | None) -> Iterator[Word]:
         yield from (False,) if word is None else (True, word)
 
 
+def _in_bytes(shape: Sequence[int], dtype: DType) -> jax.ShapeDtypeStruct:
+    """Returns an array's type for the machine, where an element of under 8 bits has a byte."""
+    return jax.ShapeDtypeStruct(shape, np.uint8 if bits_of(dtype) < 8 else dtype)
+
+
+def _from_bytes(array: jax.Array, dtype: DType) -> jax.Array:
+    bits = bits_of(dtype)
+    return lax.bitcast_convert_type(array.astype(f"uint{bits}"), dtype) if bits < 8 else array
+
+
 def _to_bytes(array: jax.Array) -> jax.Array:
-    """Gives each element of under 8 bits a byte of its own, as the machine expects."""
     bits = bits_of(array.dtype)
     return lax.bitcast_convert_type(array, f"uint{bits}").astype(np.uint8) if bits < 8 else array
