@@ -149,7 +149,7 @@ class Shape:
 
 
 def cost_estimate(kernel: Message, name: str) -> int:
-    """Returns a kernel's "flops" or "bytes_accessed", or 0 if it came without an estimate."""
+    """Returns a field of a kernel's `CostEstimate`, such as "flops", or 0 if it has none."""
     return int(kernel.frontend_attributes.map.get(name, 0))
 
 

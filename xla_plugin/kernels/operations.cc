@@ -188,7 +188,11 @@ Run::Run(std::string_view axis_names, std::span<const int64_t> words)
       generators_(machine_.mesh().cores()) {}
 
 void Run::Apply(const Call& call) {
-  if (fault_.empty()) fault_ = Attempt(call).message;
+  if (fault_.empty()) {
+    const Status status = Attempt(call);
+    if (call.operation == "end") ThrowIfError(status);  // It is too late to report this one.
+    fault_ = status.message;
+  }
   const bool reports = call.operation == "finish";
   if (!fault_.empty() || reports) ClearResults(call);
   if (reports) {

@@ -4,10 +4,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from jax._src import core, source_info_util
+from jax._src import core
 from jax._src.interpreters import mlir
 
 from pocketpod.compat import lowering, xla
+from pocketpod.compat.sources import line_of
 from pocketpod.config import PLATFORM
 
 _DEPEND_ON_THE_PLATFORM = (*lowering.ASK_FOR_THE_PLATFORM, "call_exported", "platform_index")
@@ -25,7 +26,7 @@ def explain(original: Callable[..., object], *args: Any, **kwargs: Any) -> objec
             raise
         words = str(refusal).replace(f"platform {PLATFORM}", "platform tpu")
         words = words.replace(repr(PLATFORM), "'tpu'")
-        source = next(filter(None, map(_line_of, equations)), xla.user_source())
+        source = next(filter(None, map(line_of, equations)), xla.user_source())
         raise type(refusal)(
             f"{words}\nThat is how JAX refuses {equations[0].primitive.name} for a TPU"
             f"{source and f', at {source}'}. To run it on the host, put its operands on "
@@ -45,8 +46,3 @@ def _differs_on_cpu(equation: core.JaxprEqn) -> bool:
     if primitive.name in _DEPEND_ON_THE_PLATFORM or equation.params.get("partitioned"):
         return True
     return rules["cpu"].get(primitive) != rules["tpu"].get(primitive)
-
-
-def _line_of(equation: core.JaxprEqn) -> str:
-    frame = source_info_util.user_frame(equation.source_info.traceback)
-    return f"{frame.file_name}:{frame.start_line}" if frame else ""

@@ -50,4 +50,6 @@ def costs(view: DeviceModule, *, has_kernels: bool) -> dict[str, float]:
             for name in ("flops", "bytes accessed"):
                 estimate = hlo.cost_estimate(instruction, name.replace(" ", "_"))
                 counted[name] = counted.get(name, -1) + 1 + estimate
+            if estimate := hlo.cost_estimate(instruction, "transcendentals"):
+                counted["transcendentals"] = counted.get("transcendentals", 0) + estimate
     return {name: value for name, value in counted.items() if value >= 0}

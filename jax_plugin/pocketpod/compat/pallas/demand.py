@@ -1,11 +1,12 @@
 """Lists what a kernel allocates in VMEM and SMEM."""
 
-import math
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jax._src import core
+from jax._src.interpreters import partial_eval
 from jax._src.pallas import core as pallas_core
 from jax._src.state.types import AbstractRef
 
@@ -49,9 +50,9 @@ def _of_parameter(call: Call, parameter: Parameter) -> Iterator[Allocation]:
 
 def _copies(call: Call, block: Any) -> int:
     """Returns how many buffers the pipeline needs for a block. One that never moves needs one."""
-    sizes = call.grid.grid
-    has_one_step = all(isinstance(size, int) for size in sizes) and math.prod(sizes) == 1
-    if has_one_step or block.has_trivial_window():
+    index_map = block.index_map_jaxpr.jaxpr
+    _, is_used = partial_eval.dce_jaxpr(index_map, [True] * len(index_map.outvars))
+    if all(size == 1 for size in itertools.compress(call.grid.grid, is_used)):
         return 1
     count = getattr(block.pipeline_mode, "buffer_count", 2)
     return int(min(count) if isinstance(count, tuple) else count)

@@ -34,6 +34,7 @@ def lower(
     with mosaic.for_chip_of(ctx):
         if poses_as_tpu and not call.is_for_sparse_cores:
             mosaic.lower(rule, ctx, args, params)
+            mosaic.refuse_unsupported(call.name, call.body)
             needs = demand.of(call).to_json()
         stored = ctx.replace(
             avals_in=[*map(references.stored_type, ctx.avals_in)],

@@ -16,6 +16,7 @@ from jax._src.interpreters import mlir
 from jax._src.state.types import AbstractRef
 
 from pocketpod.compat.pallas import references
+from pocketpod.compat.sources import line_of
 from pocketpod.tpu.kernels import jaxprs
 from pocketpod.tpu.kernels.kernel import Step, Unsupported
 from pocketpod.tpu.kernels.mxu import MatrixUnits
@@ -80,7 +81,7 @@ class Interpreter:
             site = Site(self, equation, is_used=any(var in used for var in equation.outvars))
             operands = [*map(read, equation.invars)]
             if self._needs_rule(equation):
-                self.machine.line = _line_of(equation) or outer_line
+                self.machine.line = line_of(equation) or outer_line
                 results = self._apply(site, operands)
             else:
                 results = site.bind(*operands)
@@ -157,8 +158,3 @@ def _has_references(equation: core.JaxprEqn) -> bool:
     atoms = *equation.invars, *equation.outvars
     is_scope = equation.primitive.name == "run_scoped"
     return is_scope or any(isinstance(atom.aval, AbstractRef) for atom in atoms)
-
-
-def _line_of(equation: core.JaxprEqn) -> str:
-    frame = source_info_util.user_frame(equation.source_info.traceback)
-    return f"{frame.file_name}:{frame.start_line}" if frame else ""

@@ -74,7 +74,8 @@ def _custom_call(
     """Returns the attributes of the one custom call that the kernel is on a TPU."""
     facts = {"name": name}
     if estimate := params.get("cost_estimate"):
-        facts |= {cost: str(int(getattr(estimate, cost))) for cost in ("flops", "bytes_accessed")}
+        costs = "flops", "transcendentals", "bytes_accessed"
+        facts |= {cost: str(int(getattr(estimate, cost))) for cost in costs}
     tokens, grid = len(ctx.tokens_in), params.get("grid_mapping")
     operands = args[grid.num_dynamic_grid_bounds if grid else 0 :]
     aliases = [

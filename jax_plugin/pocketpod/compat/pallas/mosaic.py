@@ -7,8 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax._src import core
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
+from jax._src.pallas.mosaic import error_handling
+
+from pocketpod.compat.sources import line_of
+from pocketpod.tpu.kernels import jaxprs, unsupported
 
 # Mosaic asks the backend for libtpu's version. It takes one that is not libtpu's to be the newest.
 _BACKEND = types.SimpleNamespace(platform="tpu", platform_version="")
@@ -45,6 +50,16 @@ def lower(
     throwaway = dataclasses.replace(ctx, module_context=module, platforms=None, tokens_out=None)
     with ir.InsertionPoint(block):
         rule(throwaway, *block.arguments, **params)
+
+
+def refuse_unsupported(name: str, body: core.Jaxpr) -> None:
+    """Raises as JAX does for an error of Mosaic's compiler, if that is known to have one."""
+    for equation in jaxprs.equations(body):
+        if problem := unsupported.problem_of(equation):
+            place = f" at {line}" if (line := line_of(equation)) else ""
+            raise error_handling.MosaicError(
+                f"A TPU cannot compile the Pallas kernel {name!r}{place}. Not implemented: {problem}"
+            )
 
 
 @contextlib.contextmanager

@@ -37,14 +37,14 @@ class Buffer:
 
     @property
     def poison(self) -> int:
-        """The 64 bits that memory holds before it is written: NaN, or the least integer."""
+        """The 64 bits that memory holds before it is written: NaN, true, or the highest bit."""
         bits = bits_of(self.dtype)
-        if jax.dtypes.issubdtype(self.dtype, np.inexact) and not self.starts_at_zero:
+        if self.starts_at_zero:
+            return 0
+        if jax.dtypes.issubdtype(self.dtype, np.inexact):
             element = int.from_bytes(np.array(np.nan, self.dtype).tobytes()[:8], "little")
-        elif jax.dtypes.issubdtype(self.dtype, np.signedinteger) and not self.starts_at_zero:
-            element = 1 << (bits - 1)
         else:
-            element = 0
+            element = 1 if self.dtype == bool else 1 << (bits - 1)
         pattern = sum(element << shift for shift in range(0, 64, bits))
         return int(np.uint64(pattern).view(np.int64))
 
