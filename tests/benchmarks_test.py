@@ -17,6 +17,7 @@ from tests import support
         ("benchmarks.copies --rounds=1 --arrays=2 --megabytes=1", 5),
         ("benchmarks.hosts --rounds=1 --shrink=1000 --faults exits", 5),
         ("benchmarks.ragged_dot --rounds=1 --rows=64 --width=8", 2),
+        ("benchmarks.kernels --rounds=1 --length=128 --devices=8", 5),
         ("benchmarks.report --rounds=1 --programs=2 --calls=2 --pod=v5e-4", 4),
         ("benchmarks.sharding_groups --rounds=1 --members=100", 2),
         ("benchmarks.stress --scale=0 --cases transfers", 3),

@@ -132,3 +132,13 @@ def test_listing_meshes():
     assert lines[0] == "64 devices on 16 hosts"
     refused = [line.partition(":")[0] for line in lines if "refused" in line]
     assert refused == ["(32, 2)", "(8, 8)", "(2, 32)"]
+
+
+def test_three_mistakes_in_a_kernel_are_caught_which_the_interpreter_forgives():
+    printed = stdout_of(EXAMPLES / "kernel_mistakes.py", POCKETPOD_TOPOLOGY="v5e-4")
+    too_large, revisited, early, right = printed.split("\n\n")
+    assert printed.count("With interpret=True it is right: True") == 4
+    assert "needs at least 18.5 MiB of VMEM" in too_large
+    assert "revisits block (0, 0) of out_ref" in revisited
+    assert "reads y_ref" in early
+    assert right.endswith("Here it is right: True\n")

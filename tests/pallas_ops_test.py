@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu import flash_attention, megablox
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -85,3 +87,31 @@ def test_splash_attention_over_a_long_sequence_is_charged_no_scores():
     )
     assert splashed.memory.temp_bytes < one_heads_scores / 2 < plain.memory.temp_bytes
     assert not splashed.unknown_loops
+
+
+def attend_to_pages(q, keys, values, pages, length):
+    """Attends from the last tokens of one sequence. The keys are [page, token, head, feature]."""
+    k, v = (np.repeat(np.concatenate(each[pages])[:length], 2, axis=1) for each in (keys, values))
+    scores = np.einsum("qhd,khd->hqk", q, k)
+    weights = np.exp(scores) * np.tri(len(q), length, length - len(q))
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+
+
+@pytest.mark.parametrize("queries", [[1, 1, 1], [5, 1, 10]], ids=["paged", "ragged paged"])
+def test_paged_attention_is_that_of_numpy(queries):
+    random, starts = np.random.default_rng(0), np.cumsum([0, *queries], dtype=np.int32)
+    q = random.standard_normal((starts[-1], 4, 128), np.float32) / 4
+    keys, values = random.standard_normal((2, 12, 16, 2, 128), np.float32) / 4
+    # The kernel for single tokens rounds them in any case.
+    keys, values = (np.float32(each.astype(jnp.bfloat16)) for each in (keys, values))
+    pages, lengths = random.permutation(12).reshape(3, 4).astype(np.int32), np.int32([64, 3, 41])
+    if starts[-1] == 3:
+        by_head = (each.transpose(2, 0, 1, 3) for each in (keys, values))
+        result = paged_attention(q, *by_head, lengths, pages, pages_per_compute_block=2)
+    else:
+        both = np.stack([keys, values], axis=3).reshape(12, 16, 4, 128)
+        blocks = {"num_kv_pages_per_block": 2, "num_queries_per_block": 8}
+        result = ragged_paged_attention(q, both, lengths, pages, starts, np.int32([3]), **blocks)
+    parts = zip(np.split(q, starts[1:-1]), pages, lengths, strict=True)
+    expected = [attend_to_pages(part, keys, values, *rest) for part, *rest in parts]
+    np.testing.assert_allclose(result, np.concatenate(expected), atol=2e-5)

@@ -1,4 +1,4 @@
-"""Pallas kernels for a TPU, which run through JAX's interpreters."""
+"""Pallas kernels for a TPU, as one op of a program: run, analysed, saved and exported."""
 
 import functools
 
@@ -12,9 +12,10 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import pocketpod
+from pocketpod.tpu.kernels import grid
+from tests import support
+from tests.kernels import cores, like
 from tests.support import attached, each_device, matrix, mesh_on, shard
-
-like = jax.ShapeDtypeStruct.like
 
 
 def scale_and_add(x, y, **options):
@@ -82,9 +83,9 @@ def test_a_kernel_pipelines_by_hand():
     np.testing.assert_array_equal(result, 2 * x)
 
 
-@pytest.mark.parametrize("cores", [1, 2])
-def test_each_core_of_a_chip_does_its_part(cores):
-    x, rows = matrix(16, 128), 16 // cores
+@pytest.mark.parametrize("count", [1, 2])
+def test_each_core_of_a_chip_does_its_part(count):
+    x, rows = matrix(16, 128), 16 // count
 
     def body(x_ref, out_ref):
         def part(scratch):
@@ -95,16 +96,14 @@ def test_each_core_of_a_chip_does_its_part(cores):
 
         pl.run_scoped(part, pltpu.VMEM((rows, 128), x.dtype))
 
-    make_mesh = getattr(pltpu, "create_tensorcore_mesh", None) or pltpu.TensorCoreMesh
-    mesh = make_mesh(axis_name="core", num_cores=cores)
-    result = jax.jit(pl.kernel(body, like(x), mesh=mesh))(x)
+    result = jax.jit(pl.kernel(body, like(x), mesh=cores(count)))(x)
     np.testing.assert_array_equal(result, x + np.float32(np.arange(16) // rows)[:, None])
 
 
-@pytest.mark.parametrize("cores", [1, 2])
-def test_a_kernel_keeps_the_interpreter_that_it_asks_for(cores):
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_kernel_keeps_the_interpreter_that_it_asks_for(count):
     x = matrix(16, 128)
-    result = scale_and_add(x, x, interpret=pltpu.InterpretParams(num_cores_or_threads=cores))
+    result = scale_and_add(x, x, interpret=pltpu.InterpretParams(num_cores_or_threads=count))
     np.testing.assert_allclose(result, 3 * x, rtol=1e-6)
 
 
@@ -116,38 +115,41 @@ def test_a_kernel_outside_of_a_shard_map_is_refused_as_on_a_tpu():
     np.testing.assert_allclose(interpreted(x, x), 3 * x, rtol=1e-6)
 
 
-def test_hardware_random_numbers_are_refused_and_not_taken_for_zeros():
-    def dropout(out_ref):
-        pltpu.prng_seed(7)
-        out_ref[...] = pltpu.prng_random_bits(out_ref.shape)
-
-    program = jax.jit(pl.pallas_call(dropout, jax.ShapeDtypeStruct((8, 128), np.int32)))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="'dropout' uses a TPU's hardware random"):
-        program()
-    assert pocketpod.analyze(program.lower()).memory.output_bytes == 4096
-    with attached("v5e-8", mode="dry", dry_reads="error"):
-        skipped = program()
-        with pytest.raises(jax.errors.JaxRuntimeError, match="FAILED_PRECONDITION"):
-            np.asarray(skipped)
-
-
-def test_a_kernel_for_sparse_cores_says_so():
+def test_a_kernel_for_sparse_cores_is_refused_only_where_its_values_are_needed():
     def gather(x_ref, out_ref):
         pltpu.sync_copy(x_ref, out_ref)
 
     with attached("v5p:2x2x1"):
         x, mesh = matrix(8, 128), tpu_sc.ScalarSubcoreMesh(axis_name="core", num_cores=1)
+        program = jax.jit(pl.kernel(gather, like(x), mesh=mesh))
         with pytest.raises(jax.errors.JaxRuntimeError, match="'gather' is for SparseCores"):
-            jax.jit(pl.kernel(gather, like(x), mesh=mesh))(x)
+            program(x)
+        assert pocketpod.analyze(program.lower(x)).memory.output_bytes == x.nbytes
+    with attached("v5p:2x2x1", mode="dry", dry_reads="error"):
+        skipped = program(x)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="FAILED_PRECONDITION"):
+            np.asarray(skipped)
+
+
+def test_a_gap_in_the_emulation_stops_a_run_and_no_analysis(monkeypatch):
+    monkeypatch.setattr(grid, "run", lambda *_: 1 / 0)
+    x = matrix(48, 128)
+    lowered = jax.jit(scale_and_add).lower(x, x)
+    assert pocketpod.analyze(lowered).hbm_traffic_bytes == 3 * x.nbytes
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)has met a gap.*ZeroDivisionError"):
+        lowered.compile()
+    with pytest.raises(NotImplementedError, match="has met a gap"):
+        jax.export.export(jax.jit(scale_and_add))(x, x)
 
 
 @pytest.mark.parametrize("interpret", [False, True, pltpu.InterpretParams()])
 def test_analyze_counts_a_kernel_by_its_cost_estimate(interpret):
-    estimate = pl.CostEstimate(flops=10**12, transcendentals=0, bytes_accessed=10**9)
+    estimate = pl.CostEstimate(flops=10**12, transcendentals=5, bytes_accessed=10**9)
     kernel = functools.partial(scale_and_add, cost_estimate=estimate, interpret=interpret)
     mapped = each_device(lambda x: kernel(kernel(x, x), x), mesh_on())
     lowered = mapped.lower(jax.ShapeDtypeStruct((8 * 1024, 128), np.float32))
-    assert lowered.compile().cost_analysis()["flops"] == pytest.approx(2 * 10**12)
+    costs = lowered.compile().cost_analysis()
+    assert (costs["flops"], costs["transcendentals"]) == pytest.approx((2 * 10**12, 10))
     analysis = pocketpod.analyze(lowered)
     assert (analysis.flops, analysis.hbm_traffic_bytes) == (2 * 10**12, 2 * 10**9)
     assert analysis.memory.temp_bytes == 1024 * 128 * 4
@@ -194,3 +196,33 @@ def test_an_export_for_a_tpu_keeps_the_real_kernel_which_cannot_run():
     assert "tpu_custom_call" in exported.mlir_module()
     with pytest.raises(jax.errors.JaxRuntimeError, match="was exported for a TPU"):
         exported.call(x, x)
+
+
+@pytest.mark.parametrize("batch", ["32", "8 * b"])
+def test_an_export_for_pocketpod_runs_in_another_process(tmp_path, batch):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{batch}, 128"), np.float32)
+    (tmp_path / "kernel").write_bytes(jax.export.export(jax.jit(scale_and_add))(x, x).serialize())
+    code = f"""
+        import jax, numpy as np, pathlib
+        exported = jax.export.deserialize(pathlib.Path("{tmp_path}/kernel").read_bytes())
+        print(exported.call(*np.ones((2, 32, 128), np.float32)).sum())
+    """
+    assert float(support.output_of(code)) == 3 * 32 * 128
+
+
+@pytest.mark.parametrize("mode", ["spmd", "fold"])
+def test_equal_kernels_in_a_loop_and_in_a_branch_that_devices_take_apart_keep_their_own_memory(mode):
+    def body(x, y):
+        def layer(_, total):
+            return total + scale_and_add(y, y) + scale_and_add(x, y)
+
+        total = jax.lax.fori_loop(0, 3, layer, x * 0)
+        is_even = jax.lax.axis_index("y") % 2 == 0
+        return jax.lax.cond(is_even, lambda: total + scale_and_add(x, x), lambda: total)
+
+    x, y = np.float32(np.random.default_rng(0).integers(0, 9, (2, 16, 128)))
+    specs = {"in_specs": (P("x"), P()), "out_specs": P("x", "y"), "check_vma": False}
+    with support.in_mode(mode):
+        result = jax.jit(jax.shard_map(body, mesh=mesh_on(), **specs))(x, y[:8])
+    total = 3 * (4 * np.tile(y[:8], (2, 1)) + 2 * x)
+    np.testing.assert_array_equal(result, np.hstack([total + 3 * x, total] * 2))

@@ -16,7 +16,8 @@ Machine::Machine(Mesh mesh, Checks checks)
       checks_(checks),
       buffers_(mesh_),
       scheduler_(mesh_),
-      places_(mesh_.cores()) {
+      places_(mesh_.cores()),
+      early_reads_(mesh_.cores()) {
   for (int64_t core = 0; core < mesh_.cores(); ++core) places_[core].core = core;
 }
 
@@ -61,7 +62,10 @@ void Machine::Start(const Dma& dma) {
     Fault("It starts ", name, Where(), " with a source of ", BytesFor(bits),
           " bytes and a destination of ", BytesFor(room), ".");
   }
-  if (receiver != sender) buffers_.MarkShared(dma.destination.buffer);
+  if (receiver != sender) {
+    buffers_.MarkShared(dma.destination.buffer);
+    RequireNoEarlyRead(sender);
+  }
 
   Instance& source = ForReading(dma.source, sender);
   Instance& destination = ForWriting(dma.destination, receiver);
@@ -72,7 +76,10 @@ void Machine::Start(const Dma& dma) {
     if (!checks_.hazards || bits == 0) return;
     auto end = std::make_shared<DmaEnd>(Footprint(view), name, place());
     semaphore.Guard(end);
-    ends.Add(std::move(end));
+    ends.Add(end);
+    if (receiver != sender && &ends == &destination.destinations) {
+      early_reads_[receiver].NoteArrival(view.buffer, end);
+    }
   };
   polls_since_signal_ = 0;
   if (dma.source_semaphore) {
@@ -91,7 +98,9 @@ void Machine::Start(const Dma& dma) {
 }
 
 void Machine::Signal(const View& semaphore, int64_t amount, const Target& target) {
-  Semaphore& found = FindSemaphore(semaphore, Resolve(target));
+  const int64_t receiver = Resolve(target);
+  if (receiver != place().core) RequireNoEarlyRead(place().core);
+  Semaphore& found = FindSemaphore(semaphore, receiver);
   found.Signal(amount, place());
   scheduler_.Notify(found);
   polls_since_signal_ = 0;
@@ -121,13 +130,15 @@ void Machine::Release(int64_t buffer) {
   buffers_.Free(buffer, place().core);
 }
 
-void Machine::Finish() const {
+void Machine::Finish() {
+  for (int64_t core = 0; core < mesh_.cores(); ++core) RequireNoEarlyRead(core);
   if (checks_.leftover_signals) buffers_.RequireAllZero();
 }
 
 Instance& Machine::ForReading(const View& view, int64_t core) {
   Instance& instance = buffers_.Find(view.buffer, core);
   RequireNoDma(instance.destinations, view, "reads");
+  if (mesh_.cores() > 1) early_reads_[core].NoteRead(view, place());
   return instance;
 }
 
@@ -161,11 +172,20 @@ void Machine::RequireInBounds(const View& view, std::string_view access) {
 }
 
 void Machine::RequireNoDma(DmaEnds& ends, const View& view, std::string_view access) {
-  if (const DmaEnd* end = ends.FindInFlight(view)) {
-    Fault("It ", access, " ", buffers_.spec(view.buffer).name, Where(), " before the wait for ",
-          end->dma, ", which started", mesh_.Describe(end->started),
-          " and may still be in flight.");
+  if (const DmaEnd* end = ends.FindInFlight(view)) ReportRace(access, view.buffer, place(), *end);
+}
+
+void Machine::RequireNoEarlyRead(int64_t core) {
+  if (const auto race = early_reads_[core].Settle()) {
+    ReportRace("reads", race->buffer, race->read, *race->end);
   }
+}
+
+void Machine::ReportRace(std::string_view access, int64_t buffer, const Place& place,
+                         const DmaEnd& end) const {
+  Fault("It ", access, " ", buffers_.spec(buffer).name, mesh_.Describe(place),
+        " before the wait for ", end.dma, ", which starts", mesh_.Describe(end.started),
+        " and may be in flight.");
 }
 
 int64_t Machine::IndexOf(const View& semaphore) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "xla_plugin/kernels/buffers.h"
+#include "xla_plugin/kernels/early_reads.h"
 #include "xla_plugin/kernels/place.h"
 #include "xla_plugin/kernels/scheduler.h"
 #include "xla_plugin/kernels/view.h"
@@ -70,7 +71,7 @@ class Machine {
   void Release(int64_t buffer);
 
   // Makes the checks that are due when all cores have ended.
-  void Finish() const;
+  void Finish();
 
   // These return a core's instance of the view's buffer, and fault if a DMA is in the way.
   Instance& ForReading(const View& view, int64_t core);
@@ -80,6 +81,9 @@ class Machine {
   int64_t Resolve(const Target& target);
   void RequireInBounds(const View& view, std::string_view access);
   void RequireNoDma(DmaEnds& ends, const View& view, std::string_view access);
+  void RequireNoEarlyRead(int64_t core);
+  [[noreturn]] void ReportRace(std::string_view access, int64_t buffer, const Place& place,
+ const DmaEnd& end) const;
   int64_t IndexOf(const View& semaphore);
   Semaphore& FindSemaphore(const View& semaphore, int64_t core);
 
@@ -87,7 +91,9 @@ class Machine {
   Checks checks_;
   Buffers buffers_;
   Scheduler scheduler_;
+  // These have an entry for each core.
   std::vector<Place> places_;
+  std::vector<EarlyReads> early_reads_;
   int64_t polls_since_signal_ = 0;
 };
 

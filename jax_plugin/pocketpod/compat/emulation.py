@@ -46,10 +46,12 @@ def mark(
     `call` has the attributes of that op, which is a custom call.
     """
     waits, refusal, demand = notes or Notes()
-    # JAX gives a primitive no function of its own if the module is for several platforms.
-    if len(ctx.module_context.platforms) > 1:
-        if refusal:
-            raise NotImplementedError(refusal)
+    # JAX gives a primitive no function of its own if the module is for several platforms. An
+    # export may lose the function later. Either would then run on the placeholders.
+    is_inline = len(ctx.module_context.platforms) > 1
+    if refusal and (is_inline or ctx.module_context.lowering_parameters.for_export):
+        raise NotImplementedError(refusal)
+    if is_inline:
         return
     attributes = ir.InsertionPoint.current.block.owner.attributes
     attributes[ATTRIBUTE] = ir.DictAttr.get(dict(call))

@@ -8,6 +8,7 @@ from jax._src import core
 from jax._src.interpreters import mlir
 
 from pocketpod.compat import lowering, xla
+from pocketpod.compat.pallas import lowering as pallas
 from pocketpod.compat.sources import line_of
 from pocketpod.config import PLATFORM
 
@@ -22,7 +23,8 @@ def explain(original: Callable[..., object], *args: Any, **kwargs: Any) -> objec
         equations = _equations_in_progress(refusal)
         is_plain = type(refusal) in (NotImplementedError, ValueError)
         is_ours = tuple(kwargs["platforms"]) == (PLATFORM,)
-        if not (is_plain and is_ours and equations and _differs_on_cpu(equations[0])):
+        is_mosaics = any(each.primitive.name in pallas.PRIMITIVES for each in equations)
+        if is_mosaics or not (is_plain and is_ours and equations and _differs_on_cpu(equations[0])):
             raise
         words = str(refusal).replace(f"platform {PLATFORM}", "platform tpu")
         words = words.replace(repr(PLATFORM), "'tpu'")

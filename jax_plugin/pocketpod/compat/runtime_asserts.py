@@ -1,6 +1,6 @@
 """Assertions that a program makes while it runs, where a TPU would go on with a wrong result.
 
-Each is lowered to a composite op that returns its operand, so the module can still be exported,
+Each is lowered to an op that returns its operand, so the module can still be exported,
 cached and saved. The pass `lower_runtime_asserts` turns that op into a callback that raises.
 """
 
@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 COMPOSITE = "pocketpod.check"
+TEXT_TARGET = "pocketpod_check_text"
+"""This is a custom call, because JAX cannot export a composite along with symbolic sizes."""
 
 
 def require(subject: str, faults: Mapping[str, jax.Array], **facts: jax.Array) -> jax.Array:
@@ -48,6 +50,6 @@ def require_empty(subject: str, text: jax.Array) -> jax.Array:
     Returns:
         A zero. The op's result must depend on it, or the assertion would be dropped.
     """
-    report = lax.composite(lambda text, **_: text, name=COMPOSITE)
+    report = jax.ffi.ffi_call(TEXT_TARGET, text)
     first = text[0]
     return jnp.asarray(lax.cond(first != 0, lambda: report(text, subject=subject)[0], lambda: first))

@@ -28,6 +28,8 @@ class Program:
     findings: Sequence[Finding] = ()
     poses_as_tpu: bool = True
     """Whether the program is refused and rounded as on a TPU. If not, it is XLA:CPU's to judge."""
+    is_loaded: bool = False
+    """Whether it comes from a saved executable, which does not keep the TPU's flags."""
 
     @functools.cached_property
     def name(self) -> str:
@@ -80,4 +82,5 @@ class Program:
         """
         bytecode = xla.to_bytecode(self.module)
         others = self.options, self.pod, self.callbacks, self.findings, self.poses_as_tpu
-        return lambda: Program(xla.from_bytecode(bytecode), *others)
+        is_loaded = self.is_loaded
+        return lambda: Program(xla.from_bytecode(bytecode), *others, is_loaded)

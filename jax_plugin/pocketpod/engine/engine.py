@@ -80,7 +80,7 @@ class Engine:
     def deserialize(self, serialized: bytes, options: bytes, pod: str) -> CompiledProgram:
         saved = serialization.load(serialized, topology.deserialize(pod).title)
         program = self._parse(saved.code, saved.options, pod, overridden_by=options)
-        program = dataclasses.replace(program, poses_as_tpu=saved.poses_as_tpu)
+        program = dataclasses.replace(program, poses_as_tpu=saved.poses_as_tpu, is_loaded=True)
         return self._compile(saved.code, program, saved.compiled, is_attached=True)
 
     def estimate(self, code: bytes, options: bytes, pod: str) -> Estimate:

@@ -13,6 +13,8 @@ from jax.extend.mlir.dialects import stablehlo
 
 from pocketpod.errors import Code
 
+from pocketpod.tpu.kernels import machine
+
 _ON_THE_HOST = 'put its operands on jax.devices("cpu")[0]'
 
 
@@ -72,7 +74,8 @@ def _is_batched_ragged_dot(composite: Any) -> bool:
 def _is_users_ffi_call(call: Any) -> bool:
     """JAX's own are callbacks, or are the cpu version of a function that was exported for both."""
     has_ffi_form = "mhlo.backend_config" in call.attributes and call.operand_layouts is not None
-    return has_ffi_form and not _target(call).startswith(("cpu_", "lapack_", "xla_"))
+    is_jaxs = _target(call).startswith(("cpu_", "lapack_", "xla_"))
+    return has_ffi_form and not is_jaxs and _target(call) not in machine.TARGETS
 
 
 COMPLEX128 = Unsupported(

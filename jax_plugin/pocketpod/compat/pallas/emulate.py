@@ -17,7 +17,7 @@ from pocketpod.compat.pallas.calls import Call
 from pocketpod.tpu.kernels import launch, machine
 from pocketpod.tpu.kernels.kernel import Unsupported
 
-_export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(machine.TARGETS)
+_export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(machine.TARGETS, [runtime_asserts.TEXT_TARGET])
 
 
 def lower(

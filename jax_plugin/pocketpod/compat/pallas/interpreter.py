@@ -23,7 +23,7 @@ from pocketpod.tpu.kernels.mxu import MatrixUnits
 from pocketpod.tpu.kernels.views import Buffer, Index, View
 
 Rule = Callable[..., Any]
-"""A rule takes a `Site`, the equation's operands and its parameters, and returns the results."""
+"""A rule takes a `Site`, the operands and the parameters. It returns a result, a list or None."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Interpreter:
             return site.bind_on_copies(*operands)
         with source_info_util.user_context(equation.source_info.traceback):
             results = rule(site, *operands, **equation.params)
-        return [*(results or ())] if equation.primitive.multiple_results else [results]
+        return [] if results is None else results if isinstance(results, list) else [results]
 
 
 @dataclasses.dataclass(frozen=True)

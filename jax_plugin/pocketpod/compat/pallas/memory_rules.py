@@ -13,21 +13,21 @@ from pocketpod.tpu.kernels.views import View
 def _get(site: Site, reference: Any, *indices: Any, tree: Any) -> Any:
     transforms = tree.unflatten(indices)
     if references.has_array_indices(transforms):
-        return site.bind_on_copies(reference, *indices)[0]
+        return site.bind_on_copies(reference, *indices)
     return site.interpreter.machine.load(references.resolve(reference, transforms))
 
 
 def _swap(site: Site, reference: Any, value: Any, *indices: Any, tree: Any) -> Any:
     transforms = tree.unflatten(indices)
     if references.has_array_indices(transforms):
-        return site.bind_on_copies(reference, value, *indices)[0]
+        return site.bind_on_copies(reference, value, *indices)
     return _store(site, references.resolve(reference, transforms, is_store=True), value, None)
 
 
 def _masked_load(site: Site, *operands: Any, args_tree: Any, **_: Any) -> Any:
     reference, transforms, mask, other = args_tree.unflatten(operands)
     if references.has_array_indices(transforms):
-        return site.bind_on_copies(*operands)[0]
+        return site.bind_on_copies(*operands)
     view = references.resolve(reference, transforms)
     loaded = site.interpreter.machine.load(view, is_masked=mask is not None)
     if mask is None or other is None:
@@ -38,7 +38,7 @@ def _masked_load(site: Site, *operands: Any, args_tree: Any, **_: Any) -> Any:
 def _masked_swap(site: Site, *operands: Any, args_tree: Any, **_: Any) -> Any:
     reference, transforms, value, mask = args_tree.unflatten(operands)
     if references.has_array_indices(transforms):
-        return site.bind_on_copies(*operands)[0]
+        return site.bind_on_copies(*operands)
     return _store(site, references.resolve(reference, transforms, is_store=True), value, mask)
 
 
@@ -60,8 +60,8 @@ def _run_scoped(site: Site, *constants: Any, jaxpr: Any, **_: Any) -> list[Any]:
     return results
 
 
-def _empty_ref(site: Site, **_: Any) -> View | Sequence[View]:
-    return _allocate(site, site.equation.outvars[0].aval, "an empty_ref")
+def _empty_ref(site: Site, **_: Any) -> list[View | Sequence[View]]:
+    return [_allocate(site, site.equation.outvars[0].aval, "an empty_ref")]
 
 
 def _new_ref(site: Site, value: Any, **_: Any) -> View:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -62,12 +62,7 @@ def refuse_unsupported(name: str, body: core.Jaxpr) -> None:
             )
 
 
-@contextlib.contextmanager
-def for_chip_of(ctx: mlir.LoweringRuleContext) -> Iterator[None]:
-    """Tells Pallas which chip a module is for. Without a mesh, it would ask the default device."""
-    mesh, backend = jax.sharding.get_abstract_mesh(), ctx.module_context.backend
-    if mesh.abstract_device is None and backend is not None:
-        chip = jax.sharding.Mesh(backend.devices()[:1], "chip").abstract_mesh.abstract_device
-        mesh = mesh.update(abstract_device=chip)
-    with jax.sharding.use_abstract_mesh(mesh):
-        yield
+def for_chip_of(ctx: mlir.LoweringRuleContext) -> contextlib.AbstractContextManager[object]:
+    """Tells Pallas which chip a module is for. Without a mesh, it asks the default device."""
+    backend = ctx.module_context.backend
+    return jax.default_device(backend.devices()[0]) if backend else contextlib.nullcontext()

@@ -21,14 +21,14 @@ def _prng_random_bits(site: Site, *, shape: tuple[int, ...]) -> jax.Array:
 
 def _random_seed(site: Site, seed: Any, *, impl: Any) -> Any:
     if impl != pallas_random.tpu_internal_stateful_impl:
-        return site.bind(seed)[0]
+        return site.bind(seed)
     return jnp.uint32(0)  # Such a key has no data. It stands for the generator as it is.
 
 
 def _random_bits(site: Site, key: Any, *, shape: tuple[int, ...], **_: Any) -> Any:
     impl = _impl_of(site)
     if not pallas_random.is_pallas_impl(impl):
-        return site.bind(key)[0]
+        return site.bind(key)
     if impl == pallas_random.tpu_key_impl:
         _prng_seed(site, key)
     dtype = references.stored_type(site.equation.outvars[0].aval).dtype
@@ -38,9 +38,9 @@ def _random_bits(site: Site, key: Any, *, shape: tuple[int, ...], **_: Any) -> A
 def _random_fold_in(site: Site, key: Any, data: Any) -> Any:
     impl = _impl_of(site)
     if not pallas_random.is_pallas_impl(impl):
-        return site.bind(key, data)[0]
+        return site.bind(key, data)
     folding = jax.make_jaxpr(impl.fold_in)(wrap_key(key, site.equation.invars[0].aval), data)
-    return site.interpreter.evaluate(folding, key, data)[0]
+    return site.interpreter.evaluate(folding, key, data)
 
 
 def _impl_of(site: Site) -> Any:

@@ -12,7 +12,7 @@ from jax._src.pallas import core as pallas_core
 from jax._src.state import indexing, types
 
 from pocketpod.tpu.kernels.kernel import Unsupported
-from pocketpod.tpu.kernels.views import Buffer, Index, Slice, View
+from pocketpod.tpu.kernels.views import Buffer, Index, Slice, View, is_constant
 
 _CHANGE_NO_ELEMENT = ("AccessAssumptionTransform", "MemorySpaceCastTransform")
 
@@ -118,4 +118,4 @@ def _index(index: Any) -> Index | Slice:
 
 def number(value: Any) -> Index:
     """Returns a traced scalar as it is, and any kind of literal as an int."""
-    return value if isinstance(value, jax.Array) else int(value)
+    return int(value) if is_constant(value) else value

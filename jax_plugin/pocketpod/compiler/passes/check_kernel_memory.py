@@ -29,6 +29,8 @@ def check_kernel_memory(program: Program) -> Program:
     for demand, source in _kernels(program.module):
         kernel = f"The Pallas kernel {demand.kernel!r}"
         budgets = capacity.budgets(demand, program.pod.chip, program.options.tpu_flags)
+        if program.is_loaded:  # A flag may have raised the limit when it was compiled.
+            budgets = [each for each in budgets if each.bytes <= each.limit]
         if full := next((each for each in budgets if each.bytes > each.limit), None):
             message = f"{kernel}{source and f' at {source}'} {_use_of(full)}.\n{_table(full)}"
             heading = f"Ran out of memory in memory space {full.memory.lower()}."

@@ -14,6 +14,8 @@ from pocketpod.compat import callbacks, emulation, runtime_asserts
 from pocketpod.compiler import locations, stablehlo
 from pocketpod.compiler.program import Program
 
+_OPS = ("stablehlo.composite", runtime_asserts.TEXT_TARGET)
+
 
 class RuntimeAssertError(Exception):
     """An assertion has found a mistake in the user's program. The message needs no traceback."""
@@ -24,20 +26,22 @@ class AssertCallback(callbacks.HostCallback):
 
 
 def lower_runtime_asserts(program: Program) -> Program:
-    if "stablehlo.composite" not in program.op_names or not _asserts_in(program.module.operation):
+    if program.op_names.isdisjoint(_OPS) or not _asserts_in(program.module.operation):
         return program
     module, made = program.copy_module(), [*program.callbacks]
     with module.context:
         for op, site in _with_sites(module):
-            attributes = ir.DictAttr(op.attributes["composite_attributes"])
+            is_text = stablehlo.name_of(op) == runtime_asserts.TEXT_TARGET
+            key = "mhlo.backend_config" if is_text else "composite_attributes"
+            attributes = ir.DictAttr(op.attributes[key])
             heading = ir.StringAttr(attributes["subject"]).value + locations.source_of([site])
             numbers: Any = op.results[0].type
-            if "messages" in attributes:
+            if is_text:
+                fail, dtype = functools.partial(_fail_with_text, heading), "uint8"
+            else:
                 texts = json.loads(ir.StringAttr(attributes["messages"]).value)
                 fail = functools.partial(_fail, heading, *texts)
                 dtype = f"int{numbers.element_type.width}"
-            else:
-                fail, dtype = functools.partial(_fail_with_text, heading), "uint8"
             result = jax.ShapeDtypeStruct(numbers.shape, dtype)
             with ir.InsertionPoint(op), op.location:
                 call = callbacks.emit_assertion(len(made), [*op.operands])
@@ -48,11 +52,11 @@ def lower_runtime_asserts(program: Program) -> Program:
 
 
 def _asserts_in(parent: ir.Operation) -> list[ir.Operation]:
-    composites = stablehlo.find(parent, ["stablehlo.composite"])
     return [
         op
-        for op in composites
-        if ir.StringAttr(op.attributes["name"]).value == runtime_asserts.COMPOSITE
+        for op in stablehlo.find(parent, _OPS)
+        if op.name != "stablehlo.composite"
+        or ir.StringAttr(op.attributes["name"]).value == runtime_asserts.COMPOSITE
     ]
 
 

@@ -83,8 +83,10 @@ def _arithmetic(op: ir.Operation, *, is_in_kernel: bool) -> Arithmetic:
     view: Any = op.opview
     listed = [ops.PrecisionAttr(each).value for each in view.precision_config or ()]
     lhs, rhs = listed or ["DEFAULT"] * 2
-    # A kernel is not simplified by XLA, and JAX lowers its float32 dots to matmuls at any shape.
-    has_vector = not is_in_kernel and op.name != _CONVOLUTION and _has_vector_operand(op)
+    if is_in_kernel:  # Mosaic has a matmul for any two matrices, even of one row or one column.
+        has_vector = view.operands[1].type.rank == 1
+    else:
+        has_vector = op.name != _CONVOLUTION and _has_vector_operand(op)
     return precision.at_precision(_types(op), (lhs, rhs), has_vector_operand=has_vector)
 
 

@@ -22,7 +22,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 
 from pocketpod import _native
-from pocketpod.tpu.kernels.views import Buffer, DType, Index, View, bits_of
+from pocketpod.tpu.kernels.views import Buffer, DType, Index, View, bits_of, is_constant
 
 BEGIN_TARGET, OPERATION_TARGET = TARGETS = ("pocketpod_kernel_begin", "pocketpod_kernel")
 """The custom calls that start a run, and that do all else."""
@@ -259,7 +259,7 @@ def _operate(
     *,
     is_kept: bool = False,
 ) -> Sequence[jax.Array]:
-    holes = {i: word for i, word in enumerate(words) if isinstance(word, jax.Array)}
+    holes = {i: jnp.asarray(word) for i, word in enumerate(words) if not is_constant(word)}
     call = jax.ffi.ffi_call(
         OPERATION_TARGET, [_HANDLE, *results], has_side_effect=is_kept, input_output_aliases={0: 0}
     )

@@ -19,6 +19,11 @@ def bits_of(dtype: DType) -> int:
     return int(jax.dtypes.itemsize_bits(dtype))
 
 
+def is_constant(index: Index) -> bool:
+    """Returns whether a number is neither traced nor a symbolic size of `jax.export`'s."""
+    return not isinstance(index, jax.Array) and not jax.export.is_symbolic_dim(index)
+
+
 def tile_of(rank: int, dtype: DType) -> tuple[int, ...]:
     """Returns the largest tile to which an array may be padded, with a size for each dimension."""
     rows = SUBLANES * max(32 // bits_of(dtype), 1)
@@ -128,7 +133,7 @@ class View:
 
     @property
     def static_shape(self) -> tuple[int, ...]:
-        sizes = tuple(size for size in self.shape if isinstance(size, int))
+        sizes = tuple(size for size in self.shape if not isinstance(size, jax.Array))
         if len(sizes) != len(self.shape):
             raise NotImplementedError(f"Only a DMA takes {self.buffer.name} with a dynamic size.")
         return sizes
