@@ -30,7 +30,7 @@ def round_of(function: Callable[..., Any], *arguments: jax.Array) -> measuring.R
 def attention_step(block: int, dtype: str, device: Any) -> measuring.Round:
     length, block = _LENGTH.value, min(block, _LENGTH.value)
     mask = splash.MultiHeadMask([splash.CausalMask((length, length))] * _HEADS)
-    sizes = splash.BlockSizes(*[block] * 8)
+    sizes = splash.BlockSizes(block, block, block, block, block, block, block, block)
     with jax.default_device(device):
         attend = splash.make_splash_mha_single_device(
             mask, block_sizes=sizes, interpret=device.platform == "cpu"
@@ -46,17 +46,17 @@ def ring_all_gather(devices: Sequence[Any], interpret: Any = False) -> Callable[
 
     def gather(x_ref: Any, out_ref: Any, copied: Any, sent: Any, received: Any) -> None:
         own, step = lax.axis_index("ring"), pl.program_id(0)
-        left, right = ({"ring": (own + offset) % count} for offset in (-1, 1))
+        left, right = (own - 1) % count, (own + 1) % count
 
         @pl.when(step == 0)
         def start() -> None:
             pltpu.async_copy(x_ref, out_ref.at[own], copied).wait()
             barrier = pltpu.get_barrier_semaphore()
-            pl.semaphore_signal(barrier, device_id=left)
+            pl.semaphore_signal(barrier, device_id=(left,))
             pl.semaphore_wait(barrier)
 
         part = out_ref.at[(own - step) % count]
-        pltpu.async_remote_copy(part, part, sent, received.at[step], right).wait()
+        pltpu.async_remote_copy(part, part, sent, received.at[step], (right,)).wait()
 
     def on_each_device(x: jax.Array) -> Any:
         in_hbm, semaphore = pl.BlockSpec(memory_space=pl.ANY), pltpu.SemaphoreType.DMA
@@ -72,7 +72,9 @@ def ring_all_gather(devices: Sequence[Any], interpret: Any = False) -> Callable[
         )(x)
 
     mesh, rows = jax.sharding.Mesh(np.array(devices), "ring"), jax.P("ring")
-    mapped = jax.shard_map(on_each_device, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    mapped = jax.shard_map(
+        on_each_device, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False
+    )
     return jax.jit(mapped)
 
 

@@ -22,7 +22,11 @@ def main() -> None:
     version = importlib.metadata.version("jax")
     parser = argparse.ArgumentParser("conformance", description=__doc__)
     parser.add_argument("tests", type=Path, help=f"tests/ in a checkout of jax-v{version}")
-    parser.add_argument("files", nargs="*", help="such as pjit, pjit_test.py or pallas/tpu_ops. pallas alone means its files for TPUs")
+    parser.add_argument(
+        "files",
+        nargs="*",
+        help="such as pjit, pjit_test.py or pallas/tpu_ops. pallas alone means its files for TPUs",
+    )
     parser.add_argument(
         "--variant",
         choices=[name for name in running.VARIANTS if name != "cpu"],

@@ -50,7 +50,9 @@ def matmul(
 
 def main() -> None:
     random = np.random.default_rng(0)
-    x, y = (random.integers(-4, 5, shape).astype(np.float32) for shape in ((4096, 256), (256, 1024)))
+    x, y = (
+        random.integers(-4, 5, shape).astype(np.float32) for shape in ((4096, 256), (256, 1024))
+    )
     versions: dict[str, dict[str, Any]] = {
         "Blocks that are too large": {"rows": 2048},
         "A sum along the grid's first axis": {"sums_last": False},

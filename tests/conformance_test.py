@@ -103,3 +103,25 @@ def test_the_known_failures_go_by_file_and_variant(tmp_path):
     assert verdict.known_failures("api", "auto", listing) == {"A.test_a"}
     assert verdict.known_failures("api", "fold", listing) == {"A.test_a", "A.test_c"}
     assert verdict.known_failures("array", "auto")
+
+
+def test_pallas_means_its_files_for_tensor_cores_without_tests_of_an_interpreter(tmp_path):
+    code = """
+        from jax._src.pallas import helper_of_the_checkout
+
+        class TestOnTheChip:
+            def test_it(self):
+                assert not getattr(self, "INTERPRET", False)
+
+        class TestInterpreted(TestOnTheChip):
+            INTERPRET = True
+    """
+    files = {f"tests/pallas/{name}_test.py": "1 / 0" for name in ("gpu", "tpu_sparsecore")}
+    files |= {"tests/pallas/tpu_a_test.py": code, "jax/_src/pallas/helper_of_the_checkout.py": ""}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(textwrap.dedent(text))
+    arguments = tmp_path / "tests", "pallas", "--variant=tpu", "--results", tmp_path
+    result = support.python("-m", "conformance", *arguments, JAX_PLATFORMS=None)
+    assert result.returncode == 0, result.stdout
+    assert "| pallas/tpu_a | 1 | 1 |" in result.stdout

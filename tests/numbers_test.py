@@ -269,10 +269,16 @@ def test_a_kernel_rounds_every_product(interpret, rows, precision, oracle):
     assert_close(call(a, b), oracle(np.matmul, a, b))
 
 
+def test_a_kernel_keeps_the_digits_of_a_product_with_a_vector():
+    a, b = normal(8, 128), normal(128)
+    call = pl.pallas_call(multiply, jax.ShapeDtypeStruct((8,), a.dtype))
+    assert_close(call(a, b), in_full(np.matmul, a, b))
+
+
 @pytest.mark.parametrize(
     ("cores", "poses", "oracle"), [(1, True, one_pass), (2, True, one_pass), (1, False, in_full)]
 )
-def test_a_kernel_that_needs_the_tpu_interpreter_rounds_while_posing(cores, poses, oracle):
+def test_a_kernel_on_a_mesh_of_cores_rounds_while_posing(cores, poses, oracle):
     a, b = normal(8, 8), normal(8, 128)
 
     def body(a_ref, b_ref, out_ref):

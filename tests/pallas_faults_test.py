@@ -35,7 +35,9 @@ def test_an_output_block_that_is_left_and_visited_again():
     message = fault_of(sum_along_first_axis, X)
     assert f"'accumulate' at {line_with('pl.pallas_call', sum_along_first_axis)}" in message
     place = f"at {line_with('out = rows', sum_along_first_axis)} in grid step (1, 0)"
-    assert f"revisits block (0, 0) of refs[0] {place}, which it visited in grid step (0, 0)" in message
+    assert (
+        f"revisits block (0, 0) of refs[0] {place}, which it visited in grid step (0, 0)" in message
+    )
 
 
 def test_an_aliased_output_block_is_not_read_back_either():
@@ -51,9 +53,25 @@ def test_a_revisit_is_right_if_the_pipeline_or_the_input_reads_the_block_back():
 
     block = rows(lambda r, i: (i, 0))
     twice = pl.pallas_call(
-        increment, like(X), grid=(2, 4), in_specs=[block], out_specs=block, input_output_aliases={0: 0}
+        increment,
+        like(X),
+        grid=(2, 4),
+        in_specs=[block],
+        out_specs=block,
+        input_output_aliases={0: 0},
     )
     np.testing.assert_array_equal(twice(X), X + 1 + 1)
+
+
+def test_a_new_output_block_has_the_aliased_inputs_values_only_without_posing():
+    def increment(x_ref, out_ref):
+        out_ref[...] += 1
+
+    blocks = {"in_specs": [rows(lambda i: (i, 0))], "out_specs": rows(lambda i: (i, 0))}
+    call = pl.pallas_call(increment, like(X), grid=(4,), input_output_aliases={0: 0}, **blocks)
+    assert np.isnan(call(X)).all()
+    with support.attached("v5e-8", pose_as_tpu=False):
+        np.testing.assert_array_equal(call(X), X + 1)
 
 
 def test_without_posing_only_a_deadlock_is_a_fault():
@@ -64,7 +82,10 @@ def test_without_posing_only_a_deadlock_is_a_fault():
 
 
 def gather_blocks(order, x, **options):
-    specs = {"in_specs": [rows(lambda i, order: (order[i], 0))], "out_specs": rows(lambda i, _: (i, 0))}
+    specs = {
+        "in_specs": [rows(lambda i, order: (order[i], 0))],
+        "out_specs": rows(lambda i, _: (i, 0)),
+    }
     return pl.pallas_call(
         lambda _, x_ref, out_ref: copy(x_ref, out_ref),
         like(x),

@@ -58,7 +58,9 @@ def test_element_blocks_overlap_and_reach_into_their_padding():
         out_ref[...] = x_ref[:8] + x_ref[8:]
 
     window = pl.BlockSpec((pl.Element(16, (8, 0)), pl.Element(128)), lambda i: (8 * i, 0))
-    call = pl.pallas_call(add_halves, like(X), grid=(4,), in_specs=[window], out_specs=rows(lambda i: (i, 0)))
+    call = pl.pallas_call(
+        add_halves, like(X), grid=(4,), in_specs=[window], out_specs=rows(lambda i: (i, 0))
+    )
     np.testing.assert_array_equal(call(X), X + np.concatenate([X[:8] * np.nan, X[:-8]]))
 
 
@@ -95,7 +97,15 @@ def test_a_pipeline_with_blocks_whose_sizes_are_known_only_at_run_time(is_primit
     x = matrix(64, 128).reshape(8, 8, 128)
     jax.config.update("jax_use_emit_pipeline_primitive", is_primitive)
     try:
-        call = pl.pallas_call(kernel, like(x), in_specs=[IN_SMEM, IN_HBM, ], out_specs=IN_HBM)
+        call = pl.pallas_call(
+            kernel,
+            like(x),
+            in_specs=[
+                IN_SMEM,
+                IN_HBM,
+            ],
+            out_specs=IN_HBM,
+        )
         result = call(np.int32([0, 1, 5, 5, 8]), x)
     finally:
         jax.config.update("jax_use_emit_pipeline_primitive", False)
@@ -124,7 +134,9 @@ def test_a_dma_and_its_semaphore_pass_from_one_kernel_to_the_next():
             for _ in range(waits):
                 pltpu.make_async_copy(x, y, done).wait()
 
-        y, done = pl.pallas_call(start, (like(x), DMA(())), in_specs=[IN_HBM], out_specs=(IN_HBM, semaphore))(x)
+        y, done = pl.pallas_call(
+            start, (like(x), DMA(())), in_specs=[IN_HBM], out_specs=(IN_HBM, semaphore)
+        )(x)
         specs = {"in_specs": [IN_HBM, IN_HBM, semaphore], "out_specs": IN_HBM}
         return pl.pallas_call(finish, like(x), **specs, input_output_aliases={1: 0})(x, y, done)
 
@@ -250,7 +262,9 @@ def test_the_hardwares_random_bits_are_repeatable_and_well_spread():
             out_ref[pl.ds(64 * half, 64)] = pltpu.prng_random_bits((64, 128))
 
     result = jax.ShapeDtypeStruct((512, 128), np.int32)
-    draw = pl.pallas_call(kernel, result, grid=(4,), in_specs=[IN_SMEM], out_specs=rows(lambda i: (i, 0), 128))
+    draw = pl.pallas_call(
+        kernel, result, grid=(4,), in_specs=[IN_SMEM], out_specs=rows(lambda i: (i, 0), 128)
+    )
     first, again, other = (np.asarray(draw(np.int32([seed]))) for seed in (1, 1, 2))
     np.testing.assert_array_equal(first, again)
     assert len(np.unique([first, other])) > 2 * first.size - 20
@@ -265,7 +279,10 @@ def test_keys_of_the_hardware_and_of_threefry_work_in_a_kernel():
         out_ref[...] = jax.random.uniform(key, out_ref.shape)
 
     def draw(key, space):
-        specs = {"in_specs": [pl.BlockSpec(memory_space=space)], "out_specs": rows(lambda i: (i, 0), 16)}
+        specs = {
+            "in_specs": [pl.BlockSpec(memory_space=space)],
+            "out_specs": rows(lambda i: (i, 0), 16),
+        }
         return np.asarray(pl.pallas_call(kernel, like(X), grid=(2,), **specs)(key))
 
     key = jax.random.key(3)
@@ -276,7 +293,9 @@ def test_keys_of_the_hardware_and_of_threefry_work_in_a_kernel():
     def plain(key_ref, out_ref):
         out_ref[...] = jax.random.uniform(key_ref[0], out_ref.shape)
 
-    np.testing.assert_array_equal(pl.pallas_call(plain, like(X))(key[None]), jax.random.uniform(key, X.shape))
+    np.testing.assert_array_equal(
+        pl.pallas_call(plain, like(X))(key[None]), jax.random.uniform(key, X.shape)
+    )
 
 
 def test_packing_and_unpacking():
@@ -330,7 +349,9 @@ def test_a_matrix_unit_that_is_driven_by_hand_accumulates():
 
 def test_memory_spaces_in_types():
     def program(x):
-        kernel = functools.partial(pl.pallas_call, pltpu.sync_copy, in_specs=[IN_HBM], out_specs=IN_HBM)
+        kernel = functools.partial(
+            pl.pallas_call, pltpu.sync_copy, in_specs=[IN_HBM], out_specs=IN_HBM
+        )
         x = pltpu.with_memory_space_constraint(x, pltpu.HBM)
         return kernel(pltpu.HBM(X.shape, X.dtype))(kernel(pltpu.VMEM(X.shape, X.dtype))(x)) + 1
 
@@ -343,5 +364,7 @@ def test_prints_come_in_the_kernels_order(capfd):
         pl.when(pl.program_id(0) == 1)(lambda: pl.debug_print("value", x_ref[2]))
         pl.debug_print("done")
 
-    pl.pallas_call(kernel, like(X), grid=(2,), in_specs=[IN_SMEM])(np.int32([5, 6, 7])).block_until_ready()
+    pl.pallas_call(kernel, like(X), grid=(2,), in_specs=[IN_SMEM])(
+        np.int32([5, 6, 7])
+    ).block_until_ready()
     assert capfd.readouterr().out.splitlines() == ["step 0", "done", "step 1", "value 7", "done"]

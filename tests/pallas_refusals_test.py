@@ -98,7 +98,10 @@ def test_mosaic_is_asked_about_the_chip_that_is_compiled_for():
 @pytest.mark.parametrize(
     ("compute", "words"),
     [
-        (lambda x, s: x + (s[0].astype(np.int16) * np.int16(3)).astype(np.float32), "i32 arith.muli"),
+        (
+            lambda x, s: x + (s[0].astype(np.int16) * np.int16(3)).astype(np.float32),
+            "i32 arith.muli",
+        ),
         (lambda x, s: (x.astype(np.int8) + np.int8(1)).astype(np.float32), "vector<i16>"),
         (lambda x, s: jnp.tile(pltpu.roll(x[:, :64], s[0], 1), 2), "unaligned shape"),
     ],
@@ -137,7 +140,13 @@ def fits(kernel, *arguments, **options):
 
 @pytest.mark.parametrize(
     ("pod", "default", "capacity"),
-    [("v4-8", 16, 16), ("v5e-4", 16, 128), ("v5p-8", 16, 64), ("v6e-4", 32, 128), ("tpu7x-8", 32, 64)],
+    [
+        ("v4-8", 16, 16),
+        ("v5e-4", 16, 128),
+        ("v5p-8", 16, 64),
+        ("v6e-4", 32, 128),
+        ("tpu7x-8", 32, 64),
+    ],
 )
 def test_each_chip_has_its_default_limit_and_its_capacity(pod, default, capacity):
     with attached(pod):
@@ -219,7 +228,9 @@ def test_the_flag_raises_the_limit_and_the_kernels_own_wins(monkeypatch):
 
 
 def test_an_executable_that_needed_the_flag_loads_without_it():
-    compiled = jax.jit(with_scratch(20 * MIB)).lower(X).compile({"xla_tpu_scoped_vmem_limit_kib": 32768})
+    compiled = (
+        jax.jit(with_scratch(20 * MIB)).lower(X).compile({"xla_tpu_scoped_vmem_limit_kib": 32768})
+    )
     saved = serialize_executable.serialize(compiled)
     loaded = serialize_executable.deserialize_and_load(*saved, execution_devices=jax.devices()[:1])
     np.testing.assert_array_equal(loaded(X), X)

@@ -86,7 +86,7 @@ def test_a_kernel_that_fails_on_one_device_says_where_and_leaves_the_next_one_wo
     x = matrix(8 * ROWS, 128)
     with support.in_mode(mode):
         beyond = each_device(lambda x: shift(x, start=8 * (lax.axis_index("y") == 2)), mesh_on())
-        assert "on device (x=0, y=2) is out of bounds" in fault_of(beyond, x)
+        assert "on device (y=2) is out of bounds" in fault_of(beyond, x)
         np.testing.assert_array_equal(each_device(shift, mesh_on())(x), rolled(x))
 
 
@@ -108,7 +108,7 @@ def test_only_jaxs_own_tpu_interpreter_cannot_be_folded():
 
 
 def on_a_ring(body, devices=4):
-    """The body gets its device's index, tiles for input, output and scratch, and three semaphores."""
+    """The body gets its device's index, an input, an output, scratch and three semaphores."""
 
     def kernel(x, out, inbox, sent, received, ready):
         body(lax.axis_index("ring"), x, out, inbox, sent, received, ready)
@@ -187,7 +187,9 @@ def test_values_outlive_waits_in_loops_and_branches_and_each_device_prints_once(
                 pltpu.async_remote_copy(out, inbox, sent, received, {"ring": (own + 1) % 4}).wait()
                 return inbox[...] + weight * x[...]
 
-            pl.when(step != 1)(lambda: pl.semaphore_signal(ready, device_id={"ring": (own + 3) % 4}))
+            pl.when(step != 1)(
+                lambda: pl.semaphore_signal(ready, device_id={"ring": (own + 3) % 4})
+            )
             return lax.cond(step != 1, send, lambda: -total), weight * 2
 
         scale = own.astype(np.float32)
@@ -204,12 +206,28 @@ def test_values_outlive_waits_in_loops_and_branches_and_each_device_prints_once(
     assert sorted(capfd.readouterr().out.splitlines()) == [f"device {i}" for i in range(4)]
 
 
-def test_a_kernel_that_only_some_devices_reach_is_an_error():
-    def body(x):
-        return lax.cond(lax.axis_index("y") == 0, shift, lambda x: x, x)
+def test_all_devices_along_the_axes_that_a_kernel_sends_along_must_reach_it():
+    def only_on_first(axis):
+        body = lambda x: lax.cond(lax.axis_index(axis) == 0, shift, lambda x: x, x)  # noqa: E731
+        return np.asarray(each_device(body, mesh_on())(x))
 
+    x = matrix(8 * ROWS, 128)
+    np.testing.assert_array_equal(only_on_first("x"), np.vstack([rolled(x)[:32], x[32:]]))
     with pytest.raises(jax.errors.JaxRuntimeError, match="Only some devices"):
-        each_device(body, mesh_on())(matrix(8 * ROWS, 128)).block_until_ready()
+        only_on_first("y")
+
+
+def test_a_device_may_be_named_by_all_of_its_coordinates():
+    def transpose(x_ref, out_ref, sent, received):
+        there = lax.axis_index("y"), lax.axis_index("x")
+        pltpu.async_remote_copy(x_ref, out_ref, sent, received, there).wait()
+
+    def body(x):
+        return pl.pallas_call(transpose, like(x), scratch_shapes=[DMA, DMA])(x)
+
+    x, mesh = matrix(4 * ROWS, 128), Mesh(np.reshape(jax.devices()[3::-1], (2, 2)), ("x", "y"))
+    expected = x.reshape(2, 2, -1).swapaxes(0, 1).reshape(x.shape)
+    np.testing.assert_array_equal(each_device(body, mesh)(x), expected)
 
 
 def test_analyze_sees_one_op_and_none_of_the_emulations_exchanges():

@@ -211,7 +211,9 @@ def test_an_export_for_pocketpod_runs_in_another_process(tmp_path, batch):
 
 
 @pytest.mark.parametrize("mode", ["spmd", "fold"])
-def test_equal_kernels_in_a_loop_and_in_a_branch_that_devices_take_apart_keep_their_own_memory(mode):
+def test_equal_kernels_in_a_loop_and_in_a_branch_that_devices_take_apart_keep_their_own_memory(
+    mode,
+):
     def body(x, y):
         def layer(_, total):
             return total + scale_and_add(y, y) + scale_and_add(x, y)

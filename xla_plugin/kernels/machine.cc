@@ -52,8 +52,8 @@ void Machine::Start(const Dma& dma) {
   const int64_t bits = SizeInBits(dma.source);
   // Even without bounds checks, a size that is garbage must not fill this machine's memory.
   constexpr int64_t kMostPaddingBits = 8 << 20;
-  if (checks_.bounds || bits > from.elements * from.element_bits + to.elements * to.element_bits +
-                                   kMostPaddingBits) {
+  if (checks_.bounds ||
+      bits > from.elements * from.element_bits + to.elements * to.element_bits + kMostPaddingBits) {
     RequireInBounds(dma.source, "A DMA from");
     RequireInBounds(dma.destination, "A DMA to");
   }

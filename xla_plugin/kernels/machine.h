@@ -83,7 +83,7 @@ class Machine {
   void RequireNoDma(DmaEnds& ends, const View& view, std::string_view access);
   void RequireNoEarlyRead(int64_t core);
   [[noreturn]] void ReportRace(std::string_view access, int64_t buffer, const Place& place,
- const DmaEnd& end) const;
+                               const DmaEnd& end) const;
   int64_t IndexOf(const View& semaphore);
   Semaphore& FindSemaphore(const View& semaphore, int64_t core);
 

@@ -35,9 +35,9 @@ struct Context {
 void Declare(Context& c) {
   Words& words = c.words;
   const int64_t buffer = words.Number();
-  c.machine.buffers().Declare(
-      buffer, {std::string(c.call.text), words.Number(), words.Number(),
-               static_cast<uint64_t>(words.Number()), words.Flag(), words.Flag()});
+  c.machine.buffers().Declare(buffer,
+                              {std::string(c.call.text), words.Number(), words.Number(),
+                               static_cast<uint64_t>(words.Number()), words.Flag(), words.Flag()});
 }
 
 void Import(Context& c) { c.machine.buffers().Import(c.words.Number(), c.call.data); }
@@ -210,8 +210,8 @@ Status Run::Attempt(const Call& call) {
     }
     Place& place = machine_.place();
     place.line = call.text;
-    Context context{machine_, pipelines_[place.core], generators_[place.core],
-                    call, Words(call.words)};
+    Context context{machine_, pipelines_[place.core], generators_[place.core], call,
+                    Words(call.words)};
     found->second(context);
   });
 }

@@ -37,7 +37,7 @@ void Pipeline::Select(Block block) {
 
   const Place& place = machine_.place();
   const auto [visit, is_new] = visits.try_emplace(current.index, place.step);
-  if (!is_new && (current.role == BlockRole::kRevisitedOutput || !machine_.checks().hazards)) {
+  if (!machine_.checks().hazards || (!is_new && current.role == BlockRole::kRevisitedOutput)) {
     Fetch(current);
     return;
   }

@@ -52,4 +52,6 @@ def require_empty(subject: str, text: jax.Array) -> jax.Array:
     """
     report = jax.ffi.ffi_call(TEXT_TARGET, text)
     first = text[0]
-    return jnp.asarray(lax.cond(first != 0, lambda: report(text, subject=subject)[0], lambda: first))
+    return jnp.asarray(
+        lax.cond(first != 0, lambda: report(text, subject=subject)[0], lambda: first)
+    )

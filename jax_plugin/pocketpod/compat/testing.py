@@ -19,7 +19,9 @@ def skip_and_tolerate_as(platform: str) -> None:
 def import_test_helpers_from(checkout: Path) -> None:
     """Lets JAX's tests import the helpers that its wheel lacks. The wheel's own modules win."""
     for package in ("jax._src", "jax._src.pallas"):
-        importlib.import_module(package).__path__.append(str(checkout.joinpath(*package.split("."))))
+        importlib.import_module(package).__path__.append(
+            str(checkout.joinpath(*package.split(".")))
+        )
 
 
 def forget_failed_effects() -> None:

@@ -153,7 +153,10 @@ class Engine:
             return None
         devices = program.options.device_count
         executor = select.choose(
-            settings, devices, spans_hosts=where.spans_hosts, has_mesh_kernels=program.has_mesh_kernels
+            settings,
+            devices,
+            spans_hosts=where.spans_hosts,
+            has_mesh_kernels=program.has_mesh_kernels,
         )
 
         def build() -> _Built:

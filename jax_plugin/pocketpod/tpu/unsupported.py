@@ -12,7 +12,6 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from pocketpod.errors import Code
-
 from pocketpod.tpu.kernels import machine
 
 _ON_THE_HOST = 'put its operands on jax.devices("cpu")[0]'

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax._src.pallas import core as pallas_core
 
@@ -30,7 +31,9 @@ def _check(site: Site, *operands: Any, err_tree: Any, debug: bool) -> None:
     for effect, has_failed in error._pred.items():
         (tree,) = error._metadata.values()
         text = jax.tree.unflatten(tree, error._payload[effect]).fmt_string
-        site.interpreter.machine.check(jax.numpy.logical_not(has_failed), f"Its check {text!r} failed")
+        site.interpreter.machine.check(
+            jnp.logical_not(has_failed), f"Its check {text!r} failed"
+        )
 
 
 def _ignore(_site: Site, *_operands: Any, **_params: Any) -> None:
@@ -41,5 +44,8 @@ RULES: dict[str, Rule] = {
     "debug_print": _debug_print,
     "debug_callback": _debug_callback,
     "check": _check,
-    **dict.fromkeys(("add_dependency", "delay", "request_p_state", "trace_value"), _ignore),
+    "add_dependency": _ignore,
+    "delay": _ignore,
+    "request_p_state": _ignore,
+    "trace_value": _ignore,
 }

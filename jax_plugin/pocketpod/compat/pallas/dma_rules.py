@@ -1,6 +1,6 @@
 """The rules for DMAs and semaphores."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import jax
@@ -15,31 +15,30 @@ from pocketpod.tpu.kernels.machine import Target
 from pocketpod.tpu.kernels.views import View
 
 
-def addressees(equation: core.JaxprEqn, axes: Mapping[Hashable, int]) -> tuple[bool, bool]:
-    """Returns whether an equation names a device of the mesh, and whether it names a core."""
+def addressees(equation: core.JaxprEqn, axes: Collection[Hashable]) -> tuple[set[Hashable], bool]:
+    """Returns the axes along which an equation names a device, and whether it names a core."""
     if equation.primitive.name == "dma_start":
         device, core_index = equation.params["tree"].unflatten(equation.invars)[4], None
     elif equation.primitive.name == "semaphore_signal":
         device, core_index = equation.params["args_tree"].unflatten(equation.invars)[3:]
     else:
-        return False, False
+        return set(), False
     if not isinstance(device, dict):
-        return device is not None, core_index is not None
+        return set() if device is None else {*axes}, core_index is not None
     names = {*jax.tree.leaves([*device])}
-    return bool(names & {*axes}), core_index is not None or bool(names - {*axes})
+    return names & {*axes}, core_index is not None or bool(names - {*axes})
 
 
 def _target(site: Site, device: Any, id_type: Any, core_index: Any = None) -> Target:
     if device is None:
         return Target(None, core_index)
-    axes = site.interpreter.context.axes
+    axes: Any = site.interpreter.context.addressed_axes
     sizes = tuple(axes.values())
-    mesh = utils.MeshInfo(sizes, tuple(axes), utils.strides_from_shape(sizes))  # type: ignore[arg-type]
+    mesh = utils.MeshInfo(sizes, tuple(axes), utils.strides_from_shape(sizes))
     number, on_cores = primitives.device_id_to_logical(
         mesh, jax.tree.map(jnp.asarray, device), id_type, site.interpreter.step.device.__getitem__
     )
-    names_device, _ = addressees(site.equation, axes)
-    return Target(number if names_device else None, next(iter(on_cores.values()), core_index))
+    return Target(number, next(iter(on_cores.values()), core_index))
 
 
 def _dma_start(

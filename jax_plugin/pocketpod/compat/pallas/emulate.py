@@ -10,6 +10,7 @@ from jax._src import config
 from jax._src.export import _export
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
+from jax._src.state.types import AbstractLinVal
 
 from pocketpod.compat import emulation, runtime_asserts
 from pocketpod.compat.pallas import demand, mosaic, reader, references
@@ -17,7 +18,9 @@ from pocketpod.compat.pallas.calls import Call
 from pocketpod.tpu.kernels import launch, machine
 from pocketpod.tpu.kernels.kernel import Unsupported
 
-_export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(machine.TARGETS, [runtime_asserts.TEXT_TARGET])
+_export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(
+    machine.TARGETS, [runtime_asserts.TEXT_TARGET]
+)
 
 
 def lower(
@@ -30,6 +33,8 @@ def lower(
     poses_as_tpu: bool,
 ) -> tuple[Any, emulation.Notes]:
     """Returns the kernel's results, and what the passes need to know of it."""
+    if any(isinstance(aval, AbstractLinVal) for aval in ctx.avals_in):
+        raise NotImplementedError("pocketpod has no pinned buffers, since XLA:CPU lacks them.")
     call, needs = Call.read(ctx.avals_in, params), ""
     with mosaic.for_chip_of(ctx):
         if poses_as_tpu and not call.is_for_sparse_cores:

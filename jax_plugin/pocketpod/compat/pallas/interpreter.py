@@ -33,6 +33,8 @@ class Context:
     rules: Mapping[str, Rule]
     poses_as_tpu: bool
     axes: Mapping[Hashable, int]
+    addressed_axes: Mapping[Hashable, int]
+    """These two are the `Kernel`'s."""
     grid_names: Sequence[Hashable]
     vmapped_axes: Sequence[int]
     """The axes of the grid that `jax.vmap` has added, which the kernel does not count."""
@@ -149,7 +151,7 @@ def _as_array(value: Any, aval: Any) -> Any:
 
 
 def _is_special(equation: core.JaxprEqn, rules: Mapping[str, Rule]) -> bool:
-    # Other control flow needs its rule only if something within it does. A loop must end at a fault.
+    # A loop must end at a fault. Other control flow needs its rule only if something in it does.
     name = equation.primitive.name
     return name == "while" or (name in rules and next(jaxprs.inner(equation), None) is None)
 

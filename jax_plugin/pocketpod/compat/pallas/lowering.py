@@ -41,7 +41,11 @@ def lower(
 
 
 def _interpret(
-    rule: Callable[..., Any], ctx: Context, args: Sequence[Any], name: str, params: Mapping[str, Any]
+    rule: Callable[..., Any],
+    ctx: Context,
+    args: Sequence[Any],
+    name: str,
+    params: Mapping[str, Any],
 ) -> tuple[Any, emulation.Notes]:
     """Lowers a kernel with the one of JAX's interpreters that it asks for."""
     hooks.INSTALLER.enable(Feature.TPU_INTERPRETER)

@@ -58,7 +58,8 @@ def refuse_unsupported(name: str, body: core.Jaxpr) -> None:
         if problem := unsupported.problem_of(equation):
             place = f" at {line}" if (line := line_of(equation)) else ""
             raise error_handling.MosaicError(
-                f"A TPU cannot compile the Pallas kernel {name!r}{place}. Not implemented: {problem}"
+                f"A TPU cannot compile the Pallas kernel {name!r}{place}. "
+                f"Not implemented: {problem}"
             )
 
 

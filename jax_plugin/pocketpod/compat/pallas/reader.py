@@ -46,11 +46,15 @@ def read(call: Call, axes: Mapping[Hashable, int], *, poses_as_tpu: bool) -> Ker
     if len(call.meshes) > 1:
         raise Unsupported("has several meshes of cores.")
     mesh = call.meshes[0].shape if call.meshes else {}
+    addressed = [dma_rules.addressees(each, axes) for each in jaxprs.equations(call.body)]
+    addressed_axes = {a: axes[a] for a in axes if any(a in names for names, _ in addressed)}
+    addresses_cores = any(core for _, core in addressed)
     barrier = Buffer("of the barrier", (), np.dtype(np.int32), holds_semaphores=True)
     context = Context(
         _RULES,
         poses_as_tpu,
         axes,
+        addressed_axes,
         grid_names=_grid_names(call) if call.grid else [*mesh],
         vmapped_axes=call.grid.vmapped_dims if call.grid else (),
         barrier=barrier,
@@ -71,8 +75,6 @@ def read(call: Call, axes: Mapping[Hashable, int], *, poses_as_tpu: bool) -> Ker
             buffer = pipelined[-1].buffer
         seen.append(buffer)
 
-    addressed = [dma_rules.addressees(each, axes) for each in jaxprs.equations(call.body)]
-    addresses_cores = any(core for _, core in addressed)
     core_axis = _core_axis(call) if addresses_cores else None
     dynamic_sizes, options = iter(operands), call.options
     grid = call.grid.grid if call.grid else ()
@@ -89,9 +91,9 @@ def read(call: Call, axes: Mapping[Hashable, int], *, poses_as_tpu: bool) -> Ker
             leftover_signals=poses_as_tpu and not options.disable_semaphore_checks,
         ),
         axes,
+        addressed_axes,
         cores=math.prod(mesh.values()) if core_axis is None else tpu_info.get_tpu_info().num_cores,
         core_axis=core_axis,
-        addresses_devices=any(device for device, _ in addressed),
         addresses_cores=addresses_cores,
         has_side_effects=options.has_side_effects in (True, SideEffectType.SIDE_EFFECTING),
     )

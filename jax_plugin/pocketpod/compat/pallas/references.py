@@ -18,7 +18,7 @@ _CHANGE_NO_ELEMENT = ("AccessAssumptionTransform", "MemorySpaceCastTransform")
 
 
 def stored_type(aval: Any) -> Any:
-    """Returns the type of the plain array that holds a reference's, a key's or a semaphore's data."""
+    """Returns the type of the plain array that is behind a reference, a key or a semaphore."""
     array = core.physical_aval(getattr(aval, "inner_aval", aval))
     return core.ShapedArray(array.shape, array.dtype)
 

@@ -5,7 +5,12 @@ from collections.abc import Iterator, Sequence
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from pocketpod.compat.callbacks import PARTITIONED_TARGET, WaitingCallback, callback_index, is_assertion
+from pocketpod.compat.callbacks import (
+    PARTITIONED_TARGET,
+    WaitingCallback,
+    callback_index,
+    is_assertion,
+)
 from pocketpod.compiler.locations import source_of
 from pocketpod.compiler.meshes import Meshes
 from pocketpod.compiler.stablehlo import callee_of, name_of, shardings_of, signature_attributes

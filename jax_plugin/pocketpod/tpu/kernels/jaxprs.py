@@ -10,8 +10,10 @@ def inner(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
     """Yields the jaxprs among the equation's parameters."""
     for value in equation.params.values():
         for each in value if isinstance(value, tuple) else (value,):
-            if isinstance(each, core.ClosedJaxpr | core.Jaxpr):
-                yield getattr(each, "jaxpr", each)
+            if isinstance(each, core.Jaxpr):
+                yield each
+            elif isinstance(each, core.ClosedJaxpr):
+                yield each.jaxpr
 
 
 def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:

@@ -61,11 +61,12 @@ class Kernel:
     checks: Checks
     axes: Mapping[Hashable, int]
     """The axes of the shard_map around the call."""
+    addressed_axes: Mapping[Hashable, int]
+    """Those of them along which the kernel sends to other devices."""
     cores: int = 1
     """The number of each device's cores that run the kernel."""
     core_axis: int | None = None
     """The axis of the grid that they share out, if any."""
-    addresses_devices: bool = False
     addresses_cores: bool = False
     has_side_effects: bool = False
 

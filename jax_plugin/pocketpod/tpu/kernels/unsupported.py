@@ -1,7 +1,7 @@
 """What Mosaic's compiler refuses although its lowering in Python does not.
 
-That compiler is in libtpu, so this has only what JAX's tests/pallas/tpu_pallas_test.py expects it to
-refuse on every chip. Each message starts with the words that those tests look for.
+That compiler is in libtpu, so this has only what JAX's tests/pallas/tpu_pallas_test.py expects it
+to refuse on every chip. Each message starts with the words that those tests look for.
 """
 
 from typing import Any
