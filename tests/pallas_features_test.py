@@ -368,3 +368,65 @@ def test_prints_come_in_the_kernels_order(capfd):
         np.int32([5, 6, 7])
     ).block_until_ready()
     assert capfd.readouterr().out.splitlines() == ["step 0", "done", "step 1", "value 7", "done"]
+
+
+@pytest.mark.parametrize("choice", [0, 1])
+def test_a_dma_reads_the_reference_that_is_selected_at_run_time(choice):
+    def kernel(index, first, second, out_ref):
+        pltpu.sync_copy(pl.select_ref(index[0], first, second).at[8:16], out_ref)
+
+    call = pl.pallas_call(kernel, like(X[:8]), in_specs=[IN_SMEM, IN_HBM, IN_HBM])
+    np.testing.assert_array_equal(call(np.int32([choice]), X, -X), [X, -X][choice][8:16])
+
+
+def test_a_kernel_on_a_mesh_of_cores_closes_over_a_scalar():
+    def program(x, tile):
+        def body(x_hbm, out_hbm):
+            pltpu.sync_copy(x_hbm.at[pl.ds(8 * tile, 8)], out_hbm)
+
+        return pl.kernel(body, like(X[:8]), mesh=cores(1))(x)
+
+    np.testing.assert_array_equal(jax.jit(program)(X, 2), X[16:24])
+
+
+@pytest.mark.skipif(not hasattr(pltpu, "matmul_lhs_fifo"), reason="This JAX lacks the primitive.")
+def test_a_matrix_units_results_leave_its_fifo_in_order():
+    x, y = np.random.default_rng(0).integers(-4, 5, (2, 128, 128)).astype(jnp.bfloat16)
+
+    def multiply(x_ref, y_ref, out_ref):
+        pltpu.matmul_push_rhs(y_ref[...], 0, 0)
+        pltpu.matmul_lhs_fifo(x_ref[:64], 0, load_staged_rhs=0)
+        pltpu.matmul_lhs_fifo(x_ref[64:], 0)
+        out_ref[:32] = pltpu.matmul_pop_fifo((32, 128), np.float32, 0)
+        out_ref[32:] = pltpu.matmul_pop_fifo((96, 128), np.float32, 0)
+
+    expected = np.float32(x) @ np.float32(y)
+    np.testing.assert_array_equal(pl.pallas_call(multiply, like(expected))(x, y), expected)
+
+
+@pytest.mark.skipif(not hasattr(pltpu, "conv"), reason="This JAX lacks the primitive.")
+def test_a_reversed_convolution_is_added_to_its_accumulator():
+    random = np.random.default_rng(0)
+    x, weights = (np.float32(random.integers(-4, 5, s)) for s in ((1, 16, 128), (3, 128, 128)))
+    options = {"dimension_numbers": ("NHC", "HIO", "NHC"), "padding": "SAME"}
+    result = apply(
+        lambda x, w: pltpu.conv(x, w, x, window_reversal=(True,), **options), x, x, weights
+    )
+    padded = np.pad(x, [(0, 0), (1, 1), (0, 0)])
+    np.testing.assert_array_equal(
+        result, x + sum(padded[:, i : i + 16] @ weights[2 - i] for i in range(3))
+    )
+
+
+@pytest.mark.skipif(not hasattr(pl, "RefUnion"), reason="This JAX lacks unions.")
+def test_the_members_of_a_union_take_turns_in_vmem():
+    def kernel(x_ref, out_ref):
+        def use(union):
+            for i, member in enumerate(union):
+                member[:16] = x_ref[pl.ds(16 * i, 16)]
+                out_ref[pl.ds(16 * i, 16)] = member[:16]
+
+        ten_mebibytes = pltpu.VMEM((20480, 128), np.float32)
+        pl.run_scoped(use, pl.RefUnion(ten_mebibytes, ten_mebibytes))
+
+    np.testing.assert_array_equal(pl.pallas_call(kernel, like(X))(X), X)

@@ -31,9 +31,7 @@ def _check(site: Site, *operands: Any, err_tree: Any, debug: bool) -> None:
     for effect, has_failed in error._pred.items():
         (tree,) = error._metadata.values()
         text = jax.tree.unflatten(tree, error._payload[effect]).fmt_string
-        site.interpreter.machine.check(
-            jnp.logical_not(has_failed), f"Its check {text!r} failed"
-        )
+        site.interpreter.machine.check(jnp.logical_not(has_failed), f"Its check {text!r} failed")
 
 
 def _ignore(_site: Site, *_operands: Any, **_params: Any) -> None:

@@ -260,9 +260,7 @@ def _operate(
     is_kept: bool = False,
 ) -> Sequence[jax.Array]:
     holes = {i: jnp.asarray(word) for i, word in enumerate(words) if not is_constant(word)}
-    call = jax.ffi.ffi_call(
-        OPERATION_TARGET, [_HANDLE, *results], has_side_effect=is_kept, input_output_aliases={0: 0}
-    )
+    call = jax.ffi.ffi_call(OPERATION_TARGET, [_HANDLE, *results], has_side_effect=is_kept)
     return call(
         handle,
         *(word if word.dtype == np.int32 else word.astype(np.int32) for word in holes.values()),

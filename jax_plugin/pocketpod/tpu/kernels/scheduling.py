@@ -23,6 +23,8 @@ from pocketpod.tpu.kernels.views import Buffer, Index, View
 _END, _START = 0, 1
 """These labels are those of xla_plugin/kernels/scheduler.h."""
 
+_MOST_BRANCHES = 16
+
 
 @dataclasses.dataclass(eq=False)
 class _Cell:
@@ -44,16 +46,20 @@ def interleave(machine: Machine, program: Callable[[], None]) -> None:
     blocks = cutter.cut(jax.make_jaxpr(program)())
     for slot in cutter.slots:
         machine.declare(slot)
-    branches = [functools.partial(_run_block, blocks[label]) for label in sorted(blocks)]
+    dispatch = functools.partial(_dispatch, [blocks[label] for label in sorted(blocks)])
     lax.while_loop(
-        lambda label: label != _END,
-        lambda label: lax.switch(label - _START, branches),
-        jnp.int32(_START),
+        lambda label: label != _END, lambda label: dispatch(label - _START), jnp.int32(_START)
     )
 
 
-def _run_block(block: core.ClosedJaxpr) -> Any:
-    return core.jaxpr_as_fun(block)()[0]
+def _dispatch(blocks: Sequence[core.ClosedJaxpr], index: jax.Array) -> Any:
+    """Runs one of the blocks through a tree of branches. XLA compiles one wide branch slowly."""
+    if len(blocks) == 1:
+        return core.jaxpr_as_fun(blocks[0])()[0]
+    size = -(-len(blocks) // _MOST_BRANCHES)
+    groups = (blocks[i : i + size] for i in range(0, len(blocks), size))
+    branches = [functools.partial(_dispatch, group) for group in groups]
+    return lax.switch(lax.div(index, jnp.int32(size)), branches, lax.rem(index, jnp.int32(size)))
 
 
 class _Cutter:
