@@ -163,6 +163,39 @@ def test_a_read_before_the_wait_is_caught_whichever_device_is_ahead(sender, rece
     assert f"It reads inbox at {place} before the wait for the DMA from x to inbox" in message
 
 
+def test_a_reply_may_overwrite_what_it_replies_to():
+    def body(own, x, out, inbox, sent, received, ready):
+        there = pltpu.make_async_remote_copy(out, inbox, sent, received, {"ring": 1})
+        back = pltpu.make_async_remote_copy(inbox, out, sent, received, {"ring": 0})
+        out[...] = x[...]
+
+        @pl.when(own == 0)
+        def _():
+            there.start()
+            back.wait_recv()
+            there.wait_send()
+
+        @pl.when(own == 1)
+        def _():
+            there.wait_recv()
+            inbox[...] += x[...]
+            back.start()
+            back.wait_send()
+
+    x = matrix(2 * ROWS, 128)
+    np.testing.assert_array_equal(on_a_ring(body, 2)(x), np.vstack([x[:8] + x[8:], x[8:]]))
+
+
+def test_a_source_is_not_free_when_only_the_own_inbox_has_been_awaited():
+    def body(own, x, out, inbox, sent, received, ready):
+        dma = pltpu.async_remote_copy(out, inbox, sent, received, {"ring": (own + 1) % 4})
+        dma.wait_recv()
+        out[...] = inbox[...]
+        dma.wait_send()
+
+    assert "It overwrites out" in fault_of(on_a_ring(body), matrix(4 * ROWS, 128))
+
+
 def test_a_dma_that_its_receiver_never_awaits_and_a_device_that_does_not_exist():
     def unawaited(own, x, out, inbox, sent, received, ready):
         pltpu.async_remote_copy(x, inbox, sent, received, {"ring": (own + 1) % 4}).wait_send()

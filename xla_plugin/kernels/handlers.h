@@ -5,9 +5,10 @@
 
 // The FFI handlers through which XLA:CPU's code for a Pallas kernel reaches its Run.
 //
-// Every call takes the run's handle and returns it, which keeps the calls in order. Its `words` are
-// an attribute, in which the int32 scalars among its operands fill the places that `holes` lists.
-// A fault is never an error of the call, since XLA would then leave other devices in a collective.
+// Every call takes the run's handle and returns it anew, which keeps the calls in order. Its
+// `words` are an attribute, in which the int32 scalars among its operands fill the places that
+// `holes` lists. A fault is never an error of the call, since XLA would then leave other devices in
+// a collective.
 namespace pocketpod::kernels {
 
 // Starts a run, and returns its handle.

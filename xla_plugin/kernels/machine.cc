@@ -62,39 +62,35 @@ void Machine::Start(const Dma& dma) {
     Fault("It starts ", name, Where(), " with a source of ", BytesFor(bits),
           " bytes and a destination of ", BytesFor(room), ".");
   }
-  if (receiver != sender) {
-    buffers_.MarkShared(dma.destination.buffer);
-    RequireNoEarlyRead(sender);
-  }
 
   Instance& source = ForReading(dma.source, sender);
   Instance& destination = ForWriting(dma.destination, receiver);
   destination.memory.Write(dma.destination, source.memory.Read(dma.source));
   destination.is_stale = false;
+  if (receiver != sender) {
+    buffers_.MarkShared(dma.destination.buffer);
+    RequireNoEarlyRead(sender);
+  }
 
-  const auto guard = [&](Semaphore& semaphore, const View& view, DmaEnds& ends) {
-    if (!checks_.hazards || bits == 0) return;
-    auto end = std::make_shared<DmaEnd>(Footprint(view), name, place());
-    semaphore.Guard(end);
-    ends.Add(end);
-    if (receiver != sender && &ends == &destination.destinations) {
-      early_reads_[receiver].NoteArrival(view.buffer, end);
-    }
+  const auto written = std::make_shared<DmaEnd>(Footprint(dma.destination), name, place());
+  const auto read = std::make_shared<DmaEnd>(Footprint(dma.source), name, place(), false, written);
+  const auto signal = [&](const View& view, int64_t core, const auto&... ends) {
+    Semaphore& semaphore = FindSemaphore(view, core);
+    semaphore.Signal(BytesFor(bits), place());
+    (semaphore.Guard(ends), ...);
+    scheduler_.Notify(semaphore);
   };
-  polls_since_signal_ = 0;
   if (dma.source_semaphore) {
-    Semaphore& sent = FindSemaphore(*dma.source_semaphore, sender);
-    sent.Signal(BytesFor(bits), place());
-    guard(sent, dma.source, source.sources);
-    scheduler_.Notify(sent);
+    signal(*dma.source_semaphore, sender, read);
+    signal(dma.destination_semaphore, receiver, written);
+  } else {
+    signal(dma.destination_semaphore, receiver, read, written);
   }
-  if (dma.destination_semaphore) {
-    Semaphore& received = FindSemaphore(*dma.destination_semaphore, receiver);
-    received.Signal(BytesFor(bits), place());
-    guard(received, dma.destination, destination.destinations);
-    if (!dma.source_semaphore) guard(received, dma.source, source.sources);
-    scheduler_.Notify(received);
-  }
+  polls_since_signal_ = 0;
+  if (!checks_.hazards || bits == 0) return;
+  source.sources.Add(read);
+  destination.destinations.Add(written);
+  if (receiver != sender) early_reads_[receiver].NoteArrival(dma.destination.buffer, written);
 }
 
 void Machine::Signal(const View& semaphore, int64_t amount, const Target& target) {
@@ -145,7 +141,7 @@ Instance& Machine::ForReading(const View& view, int64_t core) {
 // Two DMAs to one place are no fault, since kernels send rows that do not matter to a spare one.
 Instance& Machine::ForWriting(const View& view, int64_t core) {
   Instance& instance = buffers_.Find(view.buffer, core);
-  RequireNoDma(instance.sources, view, "overwrites");
+  RequireNoDma(instance.sources, view, "overwrites", core != place().core);
   return instance;
 }
 
@@ -171,8 +167,11 @@ void Machine::RequireInBounds(const View& view, std::string_view access) {
   }
 }
 
-void Machine::RequireNoDma(DmaEnds& ends, const View& view, std::string_view access) {
-  if (const DmaEnd* end = ends.FindInFlight(view)) ReportRace(access, view.buffer, place(), *end);
+void Machine::RequireNoDma(DmaEnds& ends, const View& view, std::string_view access,
+                           bool is_remote) {
+  if (const DmaEnd* end = ends.FindInFlight(view, is_remote)) {
+    ReportRace(access, view.buffer, place(), *end);
+  }
 }
 
 void Machine::RequireNoEarlyRead(int64_t core) {

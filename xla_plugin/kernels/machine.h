@@ -33,8 +33,9 @@ struct Target {
 struct Dma {
   View source;
   View destination;
+  // Without this, the destination's semaphore stands for both ends.
   std::optional<View> source_semaphore;
-  std::optional<View> destination_semaphore;
+  View destination_semaphore;
   Target target;
 };
 
@@ -80,7 +81,8 @@ class Machine {
  private:
   int64_t Resolve(const Target& target);
   void RequireInBounds(const View& view, std::string_view access);
-  void RequireNoDma(DmaEnds& ends, const View& view, std::string_view access);
+  void RequireNoDma(DmaEnds& ends, const View& view, std::string_view access,
+                    bool is_remote = false);
   void RequireNoEarlyRead(int64_t core);
   [[noreturn]] void ReportRace(std::string_view access, int64_t buffer, const Place& place,
                                const DmaEnd& end) const;

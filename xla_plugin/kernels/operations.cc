@@ -78,7 +78,7 @@ void Store(Context& c) {
 void StartDma(Context& c) {
   Words& words = c.words;
   c.machine.Start({words.Reference(), words.Reference(), words.Maybe(&Words::Reference),
-                   words.Maybe(&Words::Reference), c.ReadTarget()});
+                   words.Reference(), c.ReadTarget()});
 }
 
 void AwaitDma(Context& c) {

@@ -9,12 +9,14 @@ void DmaEnds::Add(std::shared_ptr<const DmaEnd> end) {
   ends_.push_back(std::move(end));
 }
 
-const DmaEnd* DmaEnds::FindInFlight(const View& view) {
+const DmaEnd* DmaEnds::FindInFlight(const View& view, bool is_remote) {
   std::erase_if(ends_, [](const auto& end) { return end->is_awaited; });
   if (ends_.empty()) return nullptr;
   const Footprint footprint(view);
-  const auto found = std::ranges::find_if(
-      ends_, [&](const auto& end) { return end->footprint.Overlaps(footprint); });
+  const auto found = std::ranges::find_if(ends_, [&](const auto& end) {
+    const bool has_arrived = end->destination && end->destination->is_awaited;
+    return !(is_remote && has_arrived) && end->footprint.Overlaps(footprint);
+  });
   return found == ends_.end() ? nullptr : found->get();
 }
 

@@ -20,6 +20,8 @@ struct DmaEnd {
   std::string dma;
   Place started;
   bool is_awaited = false;
+  // For a source, this is the DMA's other end.
+  std::shared_ptr<const DmaEnd> destination;
 };
 
 // The ends of DMAs that lie in one buffer.
@@ -27,8 +29,9 @@ class DmaEnds {
  public:
   void Add(std::shared_ptr<const DmaEnd> end);
 
-  // Returns one that overlaps the view and has not been awaited, or null.
-  const DmaEnd* FindInFlight(const View& view);
+  // Returns one that overlaps the view and has not been awaited, or null. Another core cannot see
+  // the sender's wait, so for a `remote` access a source is also free once its data has arrived.
+  const DmaEnd* FindInFlight(const View& view, bool is_remote);
 
  private:
   std::deque<std::shared_ptr<const DmaEnd>> ends_;

@@ -44,12 +44,12 @@ def _target(site: Site, device: Any, id_type: Any, core_index: Any = None) -> Ta
 def _dma_start(
     site: Site, *operands: Any, tree: Any, device_id_type: Any, add: bool, **_: Any
 ) -> None:
-    if add:
-        raise Unsupported("has a DMA that adds, which only a SparseCore can do.")
     source, destination, received, sent, device = tree.unflatten(operands)
+    if add or received is None:
+        raise Unsupported("has a DMA that adds or signals nothing, which is for SparseCores.")
     target = _target(site, device, device_id_type)
 
-    def start(source: View, destination: View, sent: View | None, received: View | None) -> None:
+    def start(source: View, destination: View, sent: View | None, received: View) -> None:
         site.interpreter.machine.start_dma(source, destination, sent, received, target)
 
     references.with_views(start, [source, destination, sent, received])

@@ -139,12 +139,12 @@ class Machine:
         self._call("store", view, bits_of(view.dtype), is_masked, data=_to_bytes(data))
 
     def start_dma(
-        self, source: View, destination: View, sent: View | None, received: View | None, to: Target
+        self, source: View, destination: View, sent: View | None, received: View, to: Target
     ) -> None:
         if to.device is not None or to.core is not None:
             self._yield()
-        optional = _optional(sent, received, to.device, to.core)
-        self._call("start_dma", source, destination, *optional)
+        semaphores = *_optional(sent), received
+        self._call("start_dma", source, destination, *semaphores, *_optional(to.device, to.core))
 
     def await_dma(self, semaphore: View, copied: View) -> None:
         """Waits for as many bytes as `copied` has, wherever they went."""
