@@ -52,3 +52,9 @@ def test_a_user_can_still_turn_the_library_off():
     x = normal(256, 256)
     assert has_library_call()
     assert not has_library_call(xla_cpu_experimental_ynn_fusion_type="")
+
+
+def test_a_dot_from_bfloat16_to_float32_may_be_transposed():
+    x = np.random.default_rng(0).integers(-8, 9, (256, 128)).astype(jnp.bfloat16)
+    product = jax.jit(lambda x: jax.lax.dot(x, x[:128], preferred_element_type=np.float32).T)(x)
+    np.testing.assert_array_equal(product, (np.float32(x) @ np.float32(x[:128])).T)

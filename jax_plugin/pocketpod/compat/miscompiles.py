@@ -16,6 +16,9 @@ _FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
 _SINGLE_OPS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 _FIRST_RIGHT_JAXLIB = (0, 12, 2)
 
+FAILS_ON_WIDENING_DOTS = lib.version < _FIRST_RIGHT_JAXLIB
+"""Whether a dot from bfloat16 to float32 may fail, as it does if its result is transposed."""
+
 
 def with_workarounds(overrides: Sequence[tuple[str, object]]) -> list[tuple[str, object]]:
     """Returns a program's compiler options, changed as the installed jaxlib needs."""

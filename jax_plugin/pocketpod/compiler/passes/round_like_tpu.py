@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo as ops
 
-from pocketpod.compat import emulation
+from pocketpod.compat import emulation, miscompiles
 from pocketpod.compiler import intermediates, stablehlo
 from pocketpod.compiler.device_paths import DevicePaths
 from pocketpod.compiler.groups.copies import CopyGroups
@@ -55,6 +55,8 @@ def _needs_other_types(op: Any) -> bool:
     """XLA:CPU fails on most algorithms, and on some operands that it has to convert itself."""
     lhs, rhs, result = (value.type.element_type for value in (*op.operands, op.result))
     is_widened_from_packed = lhs != result and getattr(lhs, "width", 8) < 8
+    if miscompiles.FAILS_ON_WIDENING_DOTS and (str(lhs), str(result)) == ("bf16", "f32"):
+        return True
     return lhs != rhs or is_widened_from_packed or "algorithm" in op.attributes
 
 
