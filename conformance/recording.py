@@ -33,10 +33,19 @@ def pytest_configure(config: pytest.Config) -> None:
     testing.skip_and_tolerate_as("tpu" if variant == "tpu" else "cpu")
     if config.rootpath.name == "pallas":
         testing.import_test_helpers_from(config.rootpath.parents[1])
+        _keep_hypothesis_from_shrinking()
     if variant == "fold":  # The mode fold would refuse what cannot be folded.
         from pocketpod.executors import select
 
         select.FOLD_ABOVE_DEVICES = 1
+
+
+def _keep_hypothesis_from_shrinking() -> None:
+    """Each attempt would compile a kernel, so a failure would run into the limit on time."""
+    import hypothesis
+
+    hypothesis.settings.register_profile("conformance", phases=[hypothesis.Phase.generate])
+    hypothesis.settings.load_profile("conformance")
 
 
 def pytest_collectreport(report: pytest.CollectReport) -> None:
