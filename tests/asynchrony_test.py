@@ -184,14 +184,14 @@ import sys, time, traceback
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-def body(out, semaphore):
+def body(x, out, semaphore):
     pl.semaphore_wait(semaphore)
 
 make_mesh = getattr(pltpu, "create_tensorcore_mesh", None) or pltpu.TensorCoreMesh
 mesh, scratch = make_mesh(axis_name="core", num_cores=2), [pltpu.SemaphoreType.REGULAR]
-kernel = pl.kernel(body, jax.ShapeDtypeStruct((8, 128), "f"), mesh=mesh, scratch_types=scratch)
-compiled = jax.jit(kernel).lower().compile()
-pending = compiled()
+options = {"mesh": mesh, "scratch_types": scratch, "interpret": pltpu.InterpretParams()}
+kernel = pl.kernel(body, jax.ShapeDtypeStruct((8, 128), "f"), **options)
+pending = jax.jit(kernel)(np.ones((8, 128), "f"))
 # The interpreter has a thread for each core, which Python must not wait for at exit.
 stacks = lambda: str([*map(traceback.format_stack, sys._current_frames().values())])
 while "in semaphore_" + "wait" not in stacks():

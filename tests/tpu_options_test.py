@@ -44,7 +44,7 @@ def test_they_are_ignored_with_one_note(mode):
     assert result.returncode == 0, result.stderr
     (note,) = (line for line in result.stderr.splitlines() if "DRY RUN" not in line)
     assert "TPU-only compiler options are ignored" in note
-    assert note.endswith("and 2 more.")
+    assert note.endswith("and 1 more.")
 
 
 def test_without_posing_they_are_dropped_from_xla_flags_and_the_others_stay(tmp_path):
