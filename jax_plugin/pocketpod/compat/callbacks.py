@@ -12,15 +12,14 @@ from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
 from jax._src.lib.mlir import ir
 
-from pocketpod.compat import xla
+from pocketpod.compat import marks, xla
 
 _KEY = "pocketpod.callbacks"
 _TARGET = "xla_ffi_python_cpu_callback"
 PARTITIONED_TARGET = "xla_ffi_partitioned_python_cpu_callback"
 """This call runs on every device with its shard, although its sharding names only the first."""
 _TARGETS = (_TARGET, PARTITIONED_TARGET, "xla_buffer_python_cpu_callback")
-# Frontend attributes are the only ones that stay on an op through XLA's partitioner.
-_FRONTEND_ATTRIBUTES, _ASSERTION = "mhlo.frontend_attributes", "pocketpod_assertion"
+_ASSERTION = "pocketpod_assertion"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)  # JAX keys its compile cache on callbacks.
@@ -82,15 +81,12 @@ def emit_call(index: int, vectors: Sequence[Any] = ()) -> ir.Operation:
 def emit_assertion(index: int, vectors: Sequence[Any]) -> ir.Operation:
     """Adds a call as `emit_call` does, of a callback whose only effect is that it raises."""
     call = emit_call(index, vectors)
-    call.attributes[_FRONTEND_ATTRIBUTES] = ir.DictAttr.get({_ASSERTION: ir.StringAttr.get("true")})
+    marks.put(call, _ASSERTION)
     return call
 
 
 def is_assertion(custom_call: ir.Operation) -> bool:
-    attributes = custom_call.attributes
-    if _FRONTEND_ATTRIBUTES not in attributes:
-        return False
-    return _ASSERTION in ir.DictAttr(attributes[_FRONTEND_ATTRIBUTES])
+    return marks.has(custom_call, _ASSERTION)
 
 
 def mute_inspection() -> bytes:

@@ -10,25 +10,21 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from pocketpod.compat import marks
+
 Value = Any
 """An ir.Value, whose type the bindings narrow only at run time."""
 
-# Frontend attributes are the only ones that stay on an op through XLA's partitioner.
-_FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
 _MARK = "pocketpod_intermediate"
 
 
 def is_intermediate(op: ir.Operation) -> bool:
-    attributes = op.attributes
-    if _FRONTEND_ATTRIBUTES not in attributes:
-        return False
-    return _MARK in ir.DictAttr(attributes[_FRONTEND_ATTRIBUTES])
+    return marks.has(op, _MARK)
 
 
 def marked(value: Value) -> Value:
     """Marks the new op that defines `value` as an intermediate, and returns `value`."""
-    marks = ir.DictAttr.get({_MARK: ir.StringAttr.get("true")})
-    value.owner.attributes[_FRONTEND_ATTRIBUTES] = marks
+    marks.put(value.owner, _MARK)
     return value
 
 
