@@ -29,9 +29,9 @@ class Chip:
     hbm_bytes: int
     """A device's memory, before the runtime takes its small share."""
     vmem_bytes: int
-    """A core's vector memory."""
+    """The size of one core's vector memory, VMEM."""
     default_vmem_limit_bytes: int
-    """How much of that a Pallas kernel may use unless it asks for more."""
+    """How much VMEM a Pallas kernel may use unless it asks for more."""
     largest_slice: str
     rates: ChipRates
 

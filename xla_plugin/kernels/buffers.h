@@ -48,7 +48,8 @@ class Buffers {
   const BufferSpec& spec(int64_t buffer) const { return buffers_.at(buffer).spec; }
   Instance& Find(int64_t buffer, int64_t core);
 
-  // These take an array with a row for each device. An element of under 8 bits has its own byte.
+  // Import and Export copy a buffer from and to an array that has a row for each device. In that
+  // array, an element of under 8 bits has its own byte.
   void Import(int64_t buffer, std::span<const uint8_t> rows);
   void Export(int64_t buffer, std::span<uint8_t> rows);
 
@@ -59,7 +60,8 @@ class Buffers {
 
   void Free(int64_t buffer, int64_t core) { buffers_.at(buffer).instances.at(core).reset(); }
 
-  // These fault for a semaphore that is not zero, of one instance or of any but an operand's.
+  // RequireZero faults if one core's instance of the buffer has a semaphore that is not zero.
+  // RequireAllZero does so for all cores, and for all buffers that are not operands or results.
   void RequireZero(int64_t buffer, int64_t core) const;
   void RequireAllZero() const;
 

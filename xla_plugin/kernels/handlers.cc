@@ -19,7 +19,7 @@ using Numbers = ffi::Span<const int64_t>;
 // The runs that are in progress. No run has the handle 0.
 class Runs {
  public:
-  // It is never destroyed, since XLA's threads may outlive the process's static objects.
+  // The table is never destroyed, since XLA's threads may outlive the process's static objects.
   static Runs& Get() {
     static auto& runs = *new Runs;
     return runs;

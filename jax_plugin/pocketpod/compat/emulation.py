@@ -24,11 +24,11 @@ class Notes(NamedTuple):
     """What the passes need to know of a kernel. A dry run skips one that waits or is refused."""
 
     waits: bool = False
-    """Whether it needs all of its devices to run at once."""
+    """Whether the kernel needs all of its devices to run at once."""
     refusal: str = ""
-    """Why it must not run at all. It can still be analysed."""
+    """Why the kernel must not run at all. It can still be analysed."""
     demand: str = ""
-    """Its `pocketpod.tpu.kernels.capacity.Demand`, as JSON."""
+    """The kernel's `pocketpod.tpu.kernels.capacity.Demand`, as JSON."""
 
 
 def out_of_line(entry: mlir.LoweringRuleEntry) -> mlir.LoweringRuleEntry:

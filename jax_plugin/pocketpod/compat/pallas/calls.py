@@ -20,7 +20,7 @@ class Parameter:
     result: int | None = None
     """Scratch has neither an operand nor a result."""
     block: Any = None
-    """Its `BlockMapping`, if the call has a grid."""
+    """The reference's `BlockMapping`, or None for scratch, prefetched scalars or no grid."""
 
     @property
     def is_pipelined(self) -> bool:
@@ -36,9 +36,9 @@ class Call:
     parameters: Sequence[Parameter]
     operands: Sequence[Any]
     results: Sequence[Any]
-    """These are the abstract values of the call's own arrays."""
+    """The operands and the results are the abstract values of whole arrays, and not of blocks."""
     aliases: Mapping[int, int]
-    """For a result that is an operand's buffer, that operand."""
+    """Maps the index of each aliased result to the index of the operand whose buffer it takes."""
     options: Any
     """The `CompilerParams`."""
     grid: Any

@@ -62,9 +62,8 @@ def _allocation(aval: Any, name: str, role: str, **details: Any) -> Iterator[All
     if memory := _MEMORIES.get(references.memory_of(aval)):
         stored = references.stored_type(aval)
         element = dtypes.name(np.dtype(stored.dtype))
-        bits = (
-            32 if element == "pred" else dtypes.bits(element)
-        )  # Mosaic stores a bool as an int32.
+        # Mosaic stores a bool as an int32.
+        bits = 32 if element == "pred" else dtypes.bits(element)
         yield Allocation(
             name, memory, element, bits, role=role, **{"shape": stored.shape} | details
         )

@@ -33,8 +33,9 @@ class Context:
     rules: Mapping[str, Rule]
     poses_as_tpu: bool
     axes: Mapping[Hashable, int]
+    """The sizes of the axes of the shard_map around the call."""
     addressed_axes: Mapping[Hashable, int]
-    """These two are the `Kernel`'s."""
+    """The sizes of the shard_map's axes along which the kernel sends to other devices."""
     grid_names: Sequence[Hashable]
     vmapped_axes: Sequence[int]
     """The axes of the grid that `jax.vmap` has added, which the kernel does not count."""

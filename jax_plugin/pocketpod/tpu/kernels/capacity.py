@@ -45,7 +45,7 @@ class Demand:
 
     kernel: str
     allocations: Sequence[Allocation]
-    """Those that are alive when each memory is at its fullest."""
+    """The allocations that are alive when VMEM is at its fullest, and likewise for SMEM."""
     vmem_limit_bytes: int | None
 
     def to_json(self) -> str:

@@ -26,7 +26,7 @@ class Step:
     indices: Sequence[Index]
     grid: Sequence[Index]
     is_own: Callable[[], bool | jax.Array]
-    """Returns whether the core is this device's own. A device may run all, but prints for those."""
+    """Returns whether the core belongs to the device that simulates it, which alone prints."""
 
 
 class BlockDimension(NamedTuple):
@@ -62,11 +62,11 @@ class Kernel:
     axes: Mapping[Hashable, int]
     """The axes of the shard_map around the call."""
     addressed_axes: Mapping[Hashable, int]
-    """Those of them along which the kernel sends to other devices."""
+    """The shard_map's axes along which the kernel sends to other devices."""
     cores: int = 1
     """The number of each device's cores that run the kernel."""
     core_axis: int | None = None
-    """The axis of the grid that they share out, if any."""
+    """The axis of the grid whose steps the cores share out, if any."""
     addresses_cores: bool = False
     has_side_effects: bool = False
 

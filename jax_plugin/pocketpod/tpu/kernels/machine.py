@@ -88,7 +88,7 @@ class Machine:
     ) -> None:
         """Starts a run on `cores` cores of each device of a mesh.
 
-        If it `communicates`, a core yields around each wait and before each DMA to another. The
+        If it `communicates`, a core yields after each wait and before each DMA to another. The
         cores then stay in step, as they nearly do on a pod.
         """
         self.line = ""

@@ -21,7 +21,7 @@ from pocketpod.tpu.kernels.machine import YIELD, Machine
 from pocketpod.tpu.kernels.views import Buffer, Index, View
 
 _END, _START = 0, 1
-"""These labels are those of xla_plugin/kernels/scheduler.h."""
+"""A core's program starts and ends at these labels, as in xla_plugin/kernels/scheduler.h."""
 
 _MOST_BRANCHES = 16
 

@@ -37,7 +37,7 @@ class Buffer:
     dtype: DType
     holds_semaphores: bool = False
     is_operand: bool = False
-    """A device's cores share the call's operands and results. Each has its own other buffers."""
+    """Whether the buffer is an operand or a result. Cores share those, and no other buffers."""
     starts_at_zero: bool = False
 
     @property
