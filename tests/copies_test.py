@@ -1,15 +1,18 @@
 """Batches of uploads and copies."""
 
+import contextlib
 import threading
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src import dispatch
 from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
-from tests.support import in_mode, matrix, mesh_on, resident_bytes, shard
+from pocketpod import plugin
+from tests.support import attached, in_mode, matrix, mesh_on, resident_bytes, shard
 
 increment = jax.jit(lambda x: x + 1)
 increment_in_place = jax.jit(lambda x: x + 1, donate_argnums=0)
@@ -137,3 +140,84 @@ def test_may_alias_and_donate_act_as_on_the_cpu_backend(options, elsewhere):
         return was_consumed, aliases
 
     assert outcome("pocketpod") == outcome("cpu")
+
+
+class TestFromOneDeviceToMany:
+    @pytest.fixture(autouse=True)
+    def _pod(self):
+        with attached("v5e-64", hbm="4MiB"):
+            yield
+
+    @staticmethod
+    def over(*spec, shape=(8, 8)):
+        devices = np.array(jax.devices()[::-1][: np.prod(shape)]).reshape(shape)
+        return NamedSharding(Mesh(devices, ("x", "y")), P(*spec))
+
+    @pytest.mark.parametrize(
+        ("dtype", "spec", "mesh"),
+        [
+            (np.float32, [("x", "y")], (8, 8)),
+            (jnp.bfloat16, ["y", None, "x"], (8, 8)),
+            (jnp.int4, [None, "y"], (2, 24)),
+            (np.bool_, [None, ("y", "x")], (3, 8)),
+            (np.complex64, ["x", "y"], (16, 3)),
+        ],
+    )
+    def test_each_device_gets_its_shard(self, dtype, spec, mesh):
+        values = np.random.default_rng(0).integers(-4, 4, (64, 24, 8)).astype(dtype)
+        x, target = jax.device_put(values, jax.devices()[5]), self.over(*spec, shape=mesh)
+        with jax.transfer_guard("disallow"):
+            y = jax.device_put(x, target)
+        x.delete()
+        assert y.sharding == target
+        for piece in y.addressable_shards:
+            np.testing.assert_array_equal(piece.data, values[piece.index], strict=True)
+
+    def test_the_compiled_program_has_fewer_slices_than_the_array_has_shards(self, monkeypatch):
+        engine, sizes = type(plugin.active().engine), []
+        original = engine.compile
+
+        def compile_and_count(self, code, *args):
+            sizes.append(len(code))
+            return original(self, code, *args)
+
+        monkeypatch.setattr(engine, "compile", compile_and_count)
+        for shape in ((4, 4), (8, 8)):
+            jax.device_put(jax.device_put(matrix(64)), self.over(("x", "y"), shape=shape))
+        assert len(sizes) == 2
+        assert sizes[1] < 1.2 * sizes[0]
+
+    @pytest.mark.parametrize("fails", [False, True])
+    def test_it_waits_for_nothing_and_passes_an_error_on(self, fails):
+        release = threading.Event()
+
+        def held(x):
+            assert release.wait(60)
+            assert not fails, "broken source"
+            return x
+
+        source = jax.jit(lambda x: jax.pure_callback(held, x, x))(matrix(64))
+        copy = jax.device_put(source, self.over("x", "y"))
+        assert not copy.is_ready()
+        increment_in_place(source)
+        release.set()
+        with pytest.raises(Exception, match="broken source") if fails else contextlib.nullcontext():
+            np.testing.assert_array_equal(np.asarray(copy), matrix(64))
+        dispatch.runtime_tokens.clear()  # They would raise the callback's error again.
+
+    def test_the_source_device_needs_room_for_the_slices_and_keeps_none(self):
+        rows, first = self.over(("x", "y")), jax.devices()[0]
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"RESOURCE_EXHAUSTED.* 3.0 MiB more"):
+            jax.device_put(jax.device_put(matrix(6144, 128)), rows)
+        x = jax.device_put(matrix(512, 128))
+        before = first.memory_stats()["bytes_in_use"]
+        y = jax.device_put(x, rows).block_until_ready()
+        assert first.memory_stats()["bytes_in_use"] - before == y.nbytes // 64
+
+    def test_a_dry_run_moves_what_it_has_computed_and_what_it_has_not(self):
+        with attached("v5e-64", mode="dry", dry_limit="128KiB"):
+            rows = self.over(("x", "y"))
+            small, large = (jax.device_put(jnp.asarray(matrix(n, 64)), rows) for n in (64, 1024))
+            np.testing.assert_array_equal(small, matrix(64, 64))
+            with pytest.raises(jax.errors.JaxRuntimeError, match="was not computed"):
+                np.asarray(large.addressable_data(3))

@@ -73,6 +73,8 @@ TABLE = (
     Hook(Feature.POD, f"{_JAXLIB}.shard_args", "uploads:shard_args",
          "With jax_use_cpp_shard_args, uploads take this way in place of the one above.",
          is_optional=True),
+    Hook(Feature.POD, f"{_ARRAY}._multi_slice", "slicing:multi_slice",
+         "XLA:CPU would compile a kernel for each shard of an array that leaves one device."),
     Hook(Feature.POD, f"{_ARRAY}._single_device_array_to_np_array_did_copy", "downloads:read",
          "This read releases the GIL, so it can be asynchronous, and Ctrl-C can end it."),
     Hook(Feature.POD, f"{_ARRAY}._to_np_array_did_copy", "downloads:read",
