@@ -31,7 +31,13 @@ EXPECTED = {
         lower lower_jaxpr_to_module build_mlir_module_helper""",
     Feature.DRY_RUN: """
         _value _constant_handlers shard_sharded_device_array_slow_path batched_device_put
-        _check_special __iter__ __reversed__ copy_to_host_async""",
+        _check_special __iter__ __reversed__ copy_to_host_async assert_equal _device_put_impl
+        shard_args _get_fastpath_data array array make_array_from_callback
+        make_array_from_callback""",
+    Feature.ORBAX: "_deserialize_arrays _read_array_index_and_device_put _read_shard",
+    Feature.ORBAX_SAFETENSORS: "_load _plan_sharded_tensor",
+    Feature.ARRAY_SERIALIZATION: "_create_async_array_from_callback",
+    Feature.SAFETENSORS: "__init__ get_tensor get_tensors get_slice",
     Feature.REPORT: "_value compile",
     Feature.FORKED: "__call__ block_until_ready batched_block_until_ready",
     Feature.COLOCATED_PYTHON: "_colocated_cpu_devices_cached_fallback_to_cpu_backend",

@@ -76,6 +76,10 @@ class Activation:
             (Feature.REPORT, self.recorder.is_on),
         ):
             (self.enable if is_on else hooks.INSTALLER.disable)(feature)
+        if settings.is_dry:
+            from pocketpod.compat import dry_restores
+
+            dry_restores.watch_imports(self)
 
     def prepare_backend(self) -> None:
         """Runs before JAX makes a client, by when the script may have set more variables."""

@@ -1,8 +1,9 @@
 """Keeps JAX from filling this machine with zeros in dry mode, or from taking them for values."""
 
+import collections
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax._src import array, core
 from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo
+from jax.experimental import multihost_utils
 
 from pocketpod import _native
 from pocketpod.compat.context import HookContext
@@ -18,6 +20,30 @@ from pocketpod.compat.registry import is_ours
 
 UNCOMPUTED_CONSTANT = "pocketpod.uncomputed"
 """The target of the custom call that replaces an uncomputed array in a function's closure."""
+
+_MIN_LOAD_BYTES = 256 << 20
+_LIMITS_PER_LOAD = 4
+
+
+def load_limit(sizes: Iterable[int], dry_limit: int) -> int:
+    """Returns the size of the largest array to read from a checkpoint with arrays of these sizes.
+
+    A model may have hundreds of weights that are within the dry limit each, and many GB together.
+    So the smallest are read, as far as a budget goes. Arrays of one size are all read or all left
+    out, and those that would read as zeros without an error are always read.
+    """
+    budget = max(_MIN_LOAD_BYTES, _LIMITS_PER_LOAD * dry_limit)
+    for size, count in sorted(collections.Counter(sizes).items()):
+        budget -= size * count
+        if budget < 0:
+            return min(dry_limit, max(size - 1, _native.MAX_SMALL_BYTES))
+    return dry_limit
+
+
+def left_out(shape: Sequence[int], dtype: Any, whole_size: int) -> Any:
+    """Returns what to upload for an uncomputed shard of an array of `whole_size` elements."""
+    is_large = whole_size * np.dtype(dtype).itemsize > _native.MAX_SMALL_BYTES
+    return _uncomputed(tuple(shape), dtype, is_large)
 
 
 def value(context: HookContext, original: Callable[[Any], object], x: Any) -> object:
@@ -60,6 +86,24 @@ def reshard_by_host(
     is_to_pod = devices and is_ours(devices[0].client)
     with context.moving_uncomputed() if is_to_pod else contextlib.nullcontext():
         return original(x, devices, *rest)
+
+
+def assert_equal(
+    context: HookContext,
+    original: Callable[..., None],
+    in_tree: object,
+    *rest: object,
+    **kwargs: object,
+) -> None:
+    elements = (memoryview(_native.uncomputed_element(is_large)) for is_large in (False, True))
+    if not (
+        isinstance(in_tree, np.ndarray) and any(np.may_share_memory(in_tree, e) for e in elements)
+    ):
+        return original(in_tree, *rest, **kwargs)
+    # There is nothing to compare, but each device must still have room for all hosts' copies.
+    with context.moving_uncomputed():
+        multihost_utils.process_allgather(in_tree, tiled=True)
+    return None
 
 
 def skip_prefetch(_original: Callable[..., object], *_args: object, **_kwargs: object) -> None:

@@ -1,7 +1,8 @@
-"""Every part of JAX that pocketpod wraps. No target is in the table twice.
+"""Every part of JAX and of its checkpoint libraries that pocketpod wraps.
 
-A wrapper is named and not imported, so that a feature loads none of the other features' code. The
-entries that pocketpod adds to JAX's registries are in `registry`, `lowering` and `ties`.
+No target is in the table twice. A wrapper is named and not imported, so that a feature loads none
+of the other features' code. The entries that pocketpod adds to JAX's registries are in `registry`,
+`lowering` and `ties`.
 """
 
 from pocketpod.compat.patching import Feature, Hook, Installer
@@ -9,6 +10,8 @@ from pocketpod.compat.patching import Feature, Hook, Installer
 _ARRAY = "jax._src.array:ArrayImpl"
 _JAXLIB = "jax._src.lib:_jax"
 _MLIR = "jax._src.interpreters.mlir"
+_ORBAX = "orbax.checkpoint._src.serialization"
+_ORBAX_SAFETENSORS = "orbax.checkpoint.experimental.v1._src.layout.safetensors_layout"
 _PXLA = "jax._src.interpreters.pxla"
 _RAGGED = "jax._src.lax.parallel:ragged_all_to_all_p"
 _THREAD_MAP = "jax._src.pallas.mosaic.interpret.thread_map"
@@ -136,6 +139,49 @@ TABLE = (
          "JAX reads it to iterate backwards too.", is_optional=True),
     Hook(Feature.DRY_RUN, f"{_ARRAY}.copy_to_host_async", "dry:skip_prefetch",
          "A prefetch would fill this machine with zeros."),
+    Hook(Feature.DRY_RUN, "jax.experimental.multihost_utils:assert_equal", "dry:assert_equal",
+         "device_put has the hosts compare a NumPy array, even one that is left out."),
+    Hook(Feature.DRY_RUN, "jax._src.dispatch:_device_put_impl", "dry_uploads:device_put",
+         "JAX would read a large NumPy array to convert it, or to give it a layout."),
+    Hook(Feature.DRY_RUN, f"{_PXLA}:shard_args", "dry_uploads:shard_args",
+         "The same holds for a program's argument."),
+    Hook(Feature.DRY_RUN, "jax._src.pjit:_get_fastpath_data", "dry_uploads:fast_path",
+         "Later calls of the program would convert it in C++."),
+    Hook(Feature.DRY_RUN, "jax._src.numpy.array_constructors:array", "dry_uploads:array",
+         "jnp.asarray converts with NumPy."),
+    Hook(Feature.DRY_RUN, "jax.numpy:array", "dry_uploads:array",
+         "This is the public name of the function above."),
+    Hook(Feature.DRY_RUN, "jax._src.array:make_array_from_callback", "dry_uploads:from_callback",
+         "JAX would convert each shard that the callback returns."),
+    Hook(Feature.DRY_RUN, "jax:make_array_from_callback", "dry_uploads:from_callback",
+         "This is the public name of the function above."),
+
+    Hook(Feature.ORBAX, f"{_ORBAX}.jax_array_handlers:_deserialize_arrays",
+         "dry_restores:restore_arrays",
+         "Which arrays are read depends on the sizes of all of them."),
+    Hook(Feature.ORBAX, f"{_ORBAX}.serialization:_read_array_index_and_device_put",
+         "dry_restores:restore_shard",
+         "Only here are a shard's devices and its array's size known."),
+    Hook(Feature.ORBAX, f"{_ORBAX}.serialization:_read_shard", "dry_restores:read_shard",
+         "Orbax would read a shard of an array that is left out."),
+    Hook(Feature.ORBAX_SAFETENSORS, f"{_ORBAX_SAFETENSORS}:SafetensorsLayout._load",
+         "dry_restores:load_tensors",
+         "Which tensors are read depends on the sizes of all of them."),
+    Hook(Feature.ORBAX_SAFETENSORS, f"{_ORBAX_SAFETENSORS}:_plan_sharded_tensor",
+         "dry_restores:plan_tensor",
+         "Orbax would read a tensor that is left out."),
+    Hook(Feature.ARRAY_SERIALIZATION,
+         "jax.experimental.array_serialization.tensorstore_impl:_create_async_array_from_callback",
+         "dry_restores:restore_with_jax",
+         "JAX would read an array that is left out."),
+    Hook(Feature.SAFETENSORS, "safetensors:safe_open.__init__", "dry_safetensors:note_file",
+         "A reader does not tell which file it has opened."),
+    Hook(Feature.SAFETENSORS, "safetensors:safe_open.get_tensor", "dry_safetensors:get_tensor",
+         "safetensors copies each tensor out of its mapping."),
+    Hook(Feature.SAFETENSORS, "safetensors:safe_open.get_tensors", "dry_safetensors:get_tensors",
+         "This copies all tensors.", is_optional=True),
+    Hook(Feature.SAFETENSORS, "safetensors:safe_open.get_slice", "dry_safetensors:get_slice",
+         "The result of this copies parts of a tensor."),
 
     Hook(Feature.REPORT, f"{_PXLA}:MeshComputation.compile", "observation:compile_lowered",
          "Only here is it known for which function and which arguments JAX compiles."),

@@ -26,6 +26,10 @@ class Feature(enum.Flag):
     REPORT = enum.auto()
     FORKED = enum.auto()  # The process is forked from one that has a posing pod.
     COLOCATED_PYTHON = enum.auto()  # The script imports it.
+    ORBAX = enum.auto()  # A dry run imports the library of this or of one of the next three.
+    ORBAX_SAFETENSORS = enum.auto()
+    ARRAY_SERIALIZATION = enum.auto()
+    SAFETENSORS = enum.auto()
     TPU_INTERPRETER = enum.auto()  # A kernel is lowered for it. Its hooks get no context.
     SHARD_ALIKE = enum.auto()  # It is called, on any backend. Its hooks get no context.
 

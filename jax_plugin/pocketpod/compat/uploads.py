@@ -42,7 +42,7 @@ def _upload(sources: Iterable[tuple[object, bool]], upload: Callable[[], object]
         if not isinstance(source, np.ndarray):
             continue
         if not is_to_pod:
-            _borrowed_by_cpu[id(_owner(source))] = _owner(source)
+            _borrowed_by_cpu[id(owner(source))] = owner(source)
         elif source.nbytes >= _MIN_BATCH_BYTES:
             unchanging.append(source)
     return _native.upload_as_batch(unchanging, upload) if unchanging else upload()
@@ -51,10 +51,11 @@ def _upload(sources: Iterable[tuple[object, bool]], upload: Callable[[], object]
 def may_alias_numpy(values: np.ndarray[Any, Any]) -> bool:
     """Returns whether `values` may lie in a NumPy array that the cpu backend reads in place."""
     alive = (reference() for reference in _borrowed_by_cpu.valuerefs())
-    return any(owner is not None and np.may_share_memory(values, owner) for owner in alive)
+    return any(each is not None and np.may_share_memory(values, each) for each in alive)
 
 
-def _owner(view: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def owner(view: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Returns the array of which `view` is a view, or else `view`."""
     while isinstance(view.base, np.ndarray):
         view = view.base
     return view

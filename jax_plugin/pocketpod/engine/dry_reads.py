@@ -38,7 +38,8 @@ class DryReads:
             return
         cause = (
             "This is a dry run, and this array was not computed: it is larger than "
-            f"{settings.dry_limit:,} bytes, or depends on one that is."
+            f"{settings.dry_limit:,} bytes, is one of too many in a checkpoint, or depends on "
+            "such an array."
         )
         if refusal := _refusal(settings.dry_reads, is_large=is_large, is_transfer=is_transfer):
             raise error("FAILED_PRECONDITION", f"{cause} {refusal}")
