@@ -11,6 +11,7 @@ import psutil
 import pytest
 import safetensors.flax
 import safetensors.numpy
+from jax.experimental import multihost_utils
 from jax.experimental.array_serialization import serialization
 from jax.experimental.layout import Format, Layout
 from jax.sharding import PartitionSpec as P
@@ -362,6 +363,14 @@ def test_a_large_array_keeps_its_values_on_its_way_to_the_cpu_backend():
 def test_a_large_array_that_jax_refuses_is_still_refused(values):
     with dry_pod(), pytest.raises((TypeError, ValueError)):
         jax.device_put(values)
+
+
+def test_hosts_do_not_compare_an_array_that_is_left_out():
+    with dry_pod():
+        multihost_utils.assert_equal(jnp.asarray(LARGE))
+        multihost_utils.assert_equal(dry.left_out((2**50,), np.float32, 2**50))
+        with pytest.raises(AssertionError):
+            multihost_utils.assert_equal(np.array([np.nan]))
 
 
 @pytest.fixture

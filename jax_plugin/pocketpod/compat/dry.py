@@ -95,10 +95,7 @@ def assert_equal(
     *rest: object,
     **kwargs: object,
 ) -> None:
-    elements = (memoryview(_native.uncomputed_element(is_large)) for is_large in (False, True))
-    if not (
-        isinstance(in_tree, np.ndarray) and any(np.may_share_memory(in_tree, e) for e in elements)
-    ):
+    if not _has_no_values(in_tree):
         return original(in_tree, *rest, **kwargs)
     # There is nothing to compare, but each device must still have room for all hosts' copies.
     with context.moving_uncomputed():
@@ -153,6 +150,14 @@ def _uncomputed_shards(x: Any) -> list[bool | None]:
 
 def _is_uncomputed(x: Any) -> bool:
     return bool(shards := _uncomputed_shards(x)) and None not in shards
+
+
+def _has_no_values(x: object) -> bool:
+    """Returns whether `x` is an uncomputed array, or the NumPy array that stands for one."""
+    if isinstance(x, np.ndarray):
+        elements = (memoryview(_native.uncomputed_element(large)) for large in (False, True))
+        return any(np.may_share_memory(x, element) for element in elements)
+    return isinstance(x, array.ArrayImpl) and _is_uncomputed(x)
 
 
 def _uncomputed(shape: tuple[int, ...], dtype: Any, is_large: bool) -> Any:

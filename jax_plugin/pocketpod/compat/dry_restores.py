@@ -119,7 +119,7 @@ async def _check_chunks(store: Any) -> None:
         return part.storage_statistics(query_not_stored=True, query_fully_stored=True)
 
     while not (found := await statistics(store)).fully_stored:
-        if found.not_stored:
+        if found.not_stored or store.size == 1:
             await store[store.origin].read()  # The store's settings may allow a missing chunk.
             return
         axis = int(np.argmax(store.shape))

@@ -17,7 +17,7 @@ from jax._src.interpreters import pxla
 from jax._src.mesh import get_concrete_mesh
 from jax.experimental.layout import Format
 
-from pocketpod.compat import dry, uploads
+from pocketpod.compat import arrays, dry, uploads
 from pocketpod.compat.context import HookContext
 from pocketpod.compat.file_mappings import FileMapping
 from pocketpod.compat.registry import is_ours
@@ -129,12 +129,12 @@ def _memory_of(x: np.ndarray[Any, Any]) -> object:
 
 def _is_on_pod(destination: Any) -> bool:
     """Returns whether a device, a sharding, a format or JAX's default for None is of the pod."""
-    if isinstance(destination, Format):
-        destination = destination.sharding
-    if isinstance(destination, jax.sharding.Sharding) and destination._is_concrete:
-        return is_ours(destination._device_assignment[0].client)
-    if isinstance(destination, Device):
-        return is_ours(destination.client)
+    place: Any = destination.sharding if isinstance(destination, Format) else destination
+    if type(place) is Device:
+        place = arrays.only(place)
+    if isinstance(place, jax.sharding.Sharding) and place._is_concrete:
+        first: Any = place._device_assignment[0]
+        return is_ours(first.client)
     # Some functions default to the current mesh, and others to the default device.
     mesh = get_concrete_mesh()
     defaults = [pxla.get_default_device(), *([] if mesh.empty else mesh.devices.flat[:1])]

@@ -140,7 +140,7 @@ TABLE = (
     Hook(Feature.DRY_RUN, f"{_ARRAY}.copy_to_host_async", "dry:skip_prefetch",
          "A prefetch would fill this machine with zeros."),
     Hook(Feature.DRY_RUN, "jax.experimental.multihost_utils:assert_equal", "dry:assert_equal",
-         "device_put has the hosts compare a NumPy array, even one that is left out."),
+         "device_put has the hosts compare their copies of an array, even of one left out."),
     Hook(Feature.DRY_RUN, "jax._src.dispatch:_device_put_impl", "dry_uploads:device_put",
          "JAX would read a large NumPy array to convert it, or to give it a layout."),
     Hook(Feature.DRY_RUN, f"{_PXLA}:shard_args", "dry_uploads:shard_args",
