@@ -1,5 +1,6 @@
 """Batches of uploads and copies, beside the cpu backend with as many devices."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,13 +17,14 @@ from benchmarks.results import Row, print_table
 _ROUNDS = flags.DEFINE_integer("rounds", 15, "How often each case is timed.", lower_bound=1)
 _ARRAYS = flags.DEFINE_integer("arrays", 1000, "How many are in a batch.", lower_bound=1)
 _MEGABYTES = flags.DEFINE_integer("megabytes", 100, "The replicated array's size.", lower_bound=1)
+_SHARDS = flags.DEFINE_integer("shards", 256, "How many devices one device's array goes to.")
 
 _DEVICES = 32
 
 
-def select_backends() -> None:
-    pocketpod.configure(f"v5e-{_DEVICES}")
-    jax.config.update("jax_num_cpu_devices", _DEVICES)
+def select_backends(devices: int = _DEVICES) -> None:
+    pocketpod.configure(f"v5e-{devices}")
+    jax.config.update("jax_num_cpu_devices", devices)
 
 
 def on(devices: Sequence[Any], *spec: str) -> NamedSharding:
@@ -56,6 +58,20 @@ def added_by_replicas(platform: str, megabytes: int) -> float:
     return measuring.megabytes(peak=True) - before
 
 
+def from_one_device(platform: str, shards: int, rounds: int) -> tuple[float, float]:
+    """Returns the CPU seconds of the first put, which compiles, and the median of later ones."""
+    select_backends(shards)
+    devices = jax.devices(platform)
+    x = jax.device_put(np.ones((4 * shards, 1024), np.float32), devices[0])
+
+    def once() -> float:
+        start = time.process_time()
+        jax.device_put(x, on(devices, "x")).block_until_ready()
+        return time.process_time() - start
+
+    return once(), measuring.medians([once], rounds)[0]
+
+
 def measure() -> Iterator[Row]:
     cases: dict[str, Callable[..., measuring.Round]] = {
         "from NumPy": from_numpy,
@@ -70,6 +86,13 @@ def measure() -> Iterator[Row]:
     ours, cpu = (measuring.in_new_process(added_by_replicas, p, size) for p in ("pocketpod", "cpu"))
     case = f"{size} MB replicated on {_DEVICES} and used (cpu backend: {cpu:.0f} MB)"
     yield Row(case, "MB", ours, None, 1.5 * size)
+    (first, later), (cpu_first, cpu_later) = (
+        measuring.in_new_process(from_one_device, platform, _SHARDS.value, _ROUNDS.value)
+        for platform in ("pocketpod", "cpu")
+    )
+    case = f"From one device to {_SHARDS.value}"
+    yield Row(f"{case}, the first time", "CPU ms", first * 1e3, cpu_first * 1e3, 0.1)
+    yield Row(f"{case}, once compiled", "CPU ms", later * 1e3, cpu_later * 1e3)
 
 
 def main(_: Sequence[str]) -> None:
