@@ -26,6 +26,8 @@ Message = Any
 
 KERNEL = "pocketpod.kernel"
 """The target of the custom call that a Pallas kernel is in the partitioned view."""
+OUTLINED = "pocketpod_outlined"
+"""The frontend attribute of a call between whose callee and the rest only keys and scalars pass."""
 
 _Field = descriptor_pb2.FieldDescriptorProto
 
@@ -155,6 +157,19 @@ def cost_estimate(kernel: Message, name: str) -> int:
 
 def entry(module: Message) -> Message:
     return next(each for each in module.computations if each.id == module.entry_computation_id)
+
+
+def local_id(instruction_id: int) -> int:
+    """Returns an instruction's id in its computation, whose own id may be in the upper bits."""
+    return instruction_id & 0xFFFFFFFF
+
+
+def unique_id(computation_id: int, instruction_id: int) -> int:
+    return computation_id << 32 | local_id(instruction_id)
+
+
+def tuple_shape(elements: Iterable[Message]) -> Message:
+    return message("ShapeProto")(element_type=_TUPLE, tuple_shapes=elements)
 
 
 def is_tuple(shape: Message) -> bool:

@@ -20,7 +20,7 @@ _SLICES = frozenset(("dynamic-slice", "slice"))
 _MOVES = _SLICES | {"concatenate", "pad", "reverse", "transpose"}
 _LAST_IN_A_FUSION = _FUSED_DOTS | {"dynamic-update-slice", "reduce", "reduce-window", "to-host"}
 _UNFUSED = frozenset(
-    """add-dependency after-all all-gather all-reduce all-to-all cholesky
+    """add-dependency after-all all-gather all-reduce all-to-all call cholesky
     collective-broadcast collective-permute conditional custom-call fft gather kernel
     opt-barrier ragged-all-to-all ragged-dot reduce-scatter rng rng-bit-generator scan
     scatter select-and-scatter sort to-device topk triangular-solve while""".split()  # noqa: SIM905

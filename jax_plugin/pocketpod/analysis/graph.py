@@ -1,6 +1,10 @@
-"""Reads one device's HLO as a graph of arrays, without tuples, calls or dead code."""
+"""Reads one device's HLO as a graph of arrays, without tuples or dead code.
+
+Calls are inlined, except for those of an outlined function, which all share one block.
+"""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,6 +12,8 @@ from typing import Any
 from pocketpod import hlo
 
 _INLINED = frozenset(("call", "fusion"))
+# A smaller function is inlined even if it is outlined, as it may compute a loop's bound.
+_MIN_SHARED_OPS = 32
 _CUSTOM_KINDS = {"MoveToHost": "to-host", "MoveToDevice": "to-device", hlo.KERNEL: "kernel"}
 
 
@@ -27,7 +33,7 @@ class Op:
     operands: list[Value]
     results: list[Value] = dataclasses.field(default_factory=list)
     blocks: Sequence["Block"] = ()
-    """A loop's body and its condition, or the branches of a conditional."""
+    """A loop's body and its condition, the branches of a conditional, or a call's callee."""
 
     @property
     def has_effects(self) -> bool:
@@ -61,6 +67,7 @@ class _Reader:
     def __init__(self, module: hlo.Message) -> None:
         self._computations = {computation.id: computation for computation in module.computations}
         self._convolution_axes = _convolution_axes(module)
+        self._shared_block = functools.cache(self._read_shared_block)
 
     def block(self, computation_id: int) -> Block:
         computation = self._computations[computation_id]
@@ -75,7 +82,7 @@ class _Reader:
         trees: dict[int, _Tree] = {}
         for instruction in computation.instructions:
             opcode = instruction.opcode
-            operands = [trees[_local_id(i)] for i in instruction.operand_ids]
+            operands = [trees[hlo.local_id(i)] for i in instruction.operand_ids]
             if opcode == "parameter":
                 tree = arguments[instruction.parameter_number]
             elif opcode == "copy":  # A sharding constraint leaves a copy behind.
@@ -84,6 +91,11 @@ class _Reader:
                 tree = tuple(operands)
             elif opcode == "get-tuple-element":
                 tree = operands[0][instruction.tuple_index]
+            elif opcode == "call" and (shared := self._callee(instruction)):
+                op = Op(opcode, instruction, [*_leaves(tuple(operands))], blocks=[shared])
+                op.results = [Value(each.shape, each.instruction, op) for each in shared.results]
+                tree = tuple(op.results) if hlo.is_tuple(instruction.shape) else op.results[0]
+                ops.append(op)
             elif opcode in _INLINED:
                 called = self._computations[instruction.called_computation_ids[0]]
                 tree = self._inline(called, operands, ops)
@@ -92,8 +104,19 @@ class _Reader:
                 op = Op(kind, instruction, [*_leaves(tuple(operands))])
                 tree = self._complete(op, instruction)
                 ops.append(op)
-            trees[_local_id(instruction.id)] = tree
-        return trees[_local_id(computation.root_id)]
+            trees[hlo.local_id(instruction.id)] = tree
+        return trees[hlo.local_id(computation.root_id)]
+
+    def _callee(self, call: hlo.Message) -> Block | None:
+        """Returns the block that a call shares with others, or None if it is to be inlined."""
+        is_outlined = hlo.OUTLINED in call.frontend_attributes.map
+        return self._shared_block(call.called_computation_ids[0]) if is_outlined else None
+
+    def _read_shared_block(self, computation_id: int) -> Block | None:
+        block = self.block(computation_id)
+        # A loop's trip count may differ from call to call.
+        is_shared = len(block.ops) >= _MIN_SHARED_OPS and not any(op.blocks for op in block.ops)
+        return block if is_shared else None
 
     def _complete(self, op: Op, instruction: hlo.Message) -> _Tree:
         tree = _values(instruction.shape, instruction, op)
@@ -195,11 +218,5 @@ def _drop_unused(entry: Block) -> None:
 
 def _blocks(block: Block) -> Iterator[Block]:
     yield block
-    for op in block.ops:
-        for inner in op.blocks:
-            yield from _blocks(inner)
-
-
-def _local_id(instruction_id: int) -> int:
-    """Returns an instruction's id in its computation, whose own id may be in the upper bits."""
-    return instruction_id & 0xFFFFFFFF
+    for inner in dict.fromkeys(inner for op in block.ops for inner in op.blocks):
+        yield from _blocks(inner)

@@ -51,10 +51,16 @@ def build(entry: Block, scalars: ScalarEvaluator) -> Scope:
 
 
 def _filled(scope: Scope, scalars: ScalarEvaluator) -> Scope:
+    calls = collections.defaultdict(list)
     for op in scope.block.ops:
-        if op.blocks:
+        if op.kind == "call":
+            calls[op.blocks[0]].append(op)
+        elif op.blocks:
             enter = _enter_loop if op.kind == "while" else _enter_branches
             scope.inner[op] = [_filled(each, scalars) for each in enter(scope, op, scalars)]
+    # The first call of a block stands for all. Such a block has no others within it.
+    for block, ops in calls.items():
+        scope.inner[ops[0]] = [Scope(block, scope.count * len(ops), scope.is_count_known)]
     return scope
 
 

@@ -206,6 +206,10 @@ def _hlo_sharding(op_sharding: bytes) -> xla_client.HloSharding:
     return xla_client.HloSharding.from_proto(proto)
 
 
+def is_replicated(op_sharding: bytes) -> bool:
+    return bool(_hlo_sharding(op_sharding).is_replicated())
+
+
 def tile_assignment(op_sharding: bytes) -> npt.NDArray[Any] | None:
     """Returns the devices on a grid with an axis for each dimension, and more for replicas."""
     sharding = _hlo_sharding(op_sharding)

@@ -1,19 +1,20 @@
 """The user's source lines, as JAX leaves them on ops."""
 
+import functools
 import re
 from collections.abc import Sequence
 
 from jax.extend.mlir import ir
 
 
+def frames_of(location: ir.Location) -> list[tuple[str, int]]:
+    """Returns the file and the line of each of a location's frames, the innermost first."""
+    found = re.findall(r'"([^"]+)":(\d+):\d+', str(location))
+    return [(_unescaped(name), int(line)) for name, line in found]
+
+
 def line_of(location: ir.Location) -> tuple[str, int] | None:
-    """Returns the file and the line of a location's innermost frame."""
-    found = re.search(r'"([^"]+)":(\d+):\d+', str(location))
-    if found is None:
-        return None
-    # MLIR prints a byte that is not plain ASCII as a backslash and two hex digits.
-    name = re.sub(rb"\\([0-9A-F]{2})", lambda byte: bytes([int(byte[1], 16)]), found[1].encode())
-    return name.decode(errors="replace"), int(found[2])
+    return next(iter(frames_of(location)), None)
 
 
 def line_in(ops: Sequence[ir.Operation]) -> str:
@@ -26,3 +27,10 @@ def source_of(ops: Sequence[ir.Operation]) -> str:
     """Returns `line_in` as a clause, such as " at train.py:41"."""
     line = line_in(ops)
     return line and f" at {line}"
+
+
+@functools.lru_cache(maxsize=256)
+def _unescaped(path: str) -> str:
+    """MLIR prints a byte that is not plain ASCII as a backslash and two hex digits."""
+    raw = re.sub(rb"\\([0-9A-F]{2})", lambda byte: bytes([int(byte[1], 16)]), path.encode())
+    return raw.decode(errors="replace")

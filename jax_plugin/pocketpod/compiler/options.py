@@ -58,12 +58,31 @@ class Options:
         kept = sorted(each for each in overrides if "_dump" not in each[0])
         return repr((kept, self.tpu_flags)).encode()
 
+    @property
+    def uses_shardy(self) -> bool:
+        build = xla.CompileOptions.ParseFromString(self.serialized).executable_build_options
+        return bool(build.use_shardy_partitioner)
+
     def overridden_by(self, serialized: bytes, given: flags.TpuFlags | None) -> Self:
         """Returns the options in `serialized` if their device count matches, and else `self`."""
         other = self.parse(serialized, None, given) if serialized else self
         if len(other.device_ids) != self.device_count:
             return self
         return dataclasses.replace(other, replicas=self.replicas, partitions=self.partitions)
+
+    def for_results(self, positions: Sequence[int | None]) -> Self:
+        """Returns the options for a part of the program, which has these of its results.
+
+        The compiler may choose shardings for the part's parameters, and where a position is None.
+        """
+        options = xla.CompileOptions.ParseFromString(self.serialized)
+        build = options.executable_build_options
+        is_open = build.allow_spmd_sharding_propagation_to_output or [False]
+        build.allow_spmd_sharding_propagation_to_parameters = [True]
+        build.allow_spmd_sharding_propagation_to_output = [
+            at is None or is_open[at if len(is_open) > 1 else 0] for at in positions
+        ]
+        return dataclasses.replace(self, serialized=options.SerializeAsString())
 
     def for_engine_devices(self, ids: Sequence[int]) -> xla.CompileOptions:
         """Returns the options for XLA:CPU, with the engine's devices in place of the pod's."""

@@ -11,6 +11,7 @@ it must return that very object. That is how the partitioned view is known to se
 from collections.abc import Callable, Iterable
 
 from pocketpod.compiler import partitioning
+from pocketpod.compiler.outlining import linking
 from pocketpod.compiler.passes.broadcast_group_sizes import broadcast_group_sizes
 from pocketpod.compiler.passes.check_kernel_memory import check_kernel_memory
 from pocketpod.compiler.passes.drop_auto_layouts import drop_auto_layouts
@@ -118,6 +119,15 @@ def for_body(body: Program) -> Program:
 
 def partition(program: Program) -> bytes:
     """Returns the serialized HloModuleProto that each device of the program would run."""
+    # GSPMD first merges the equal ops of different draws, and so ties their shardings together.
+    if (outline := program.outline) and program.options.uses_shardy:
+        parts = [_partition_whole(program.part(function)) for function in outline.functions]
+        if linked := linking.link(outline, parts):
+            return linked
+    return _partition_whole(program)
+
+
+def _partition_whole(program: Program) -> bytes:
     return partitioning.partition(_apply(PARTITIONER_PASSES, program))
 
 

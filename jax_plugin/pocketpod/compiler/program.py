@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 
 from pocketpod.analysis.findings import Finding
 from pocketpod.compat import emulation, xla
-from pocketpod.compiler import ragged_dots, stablehlo
+from pocketpod.compiler import outlining, ragged_dots, stablehlo
 from pocketpod.compiler.options import Options
 from pocketpod.topology import Topology
 from pocketpod.tpu.kernels import machine
@@ -57,6 +57,11 @@ class Program:
         return ragged_dots.COMPOSITE in self.op_names and bool(ragged_dots.find(self.module))
 
     @functools.cached_property
+    def outline(self) -> outlining.Outline | None:
+        """The program as many calls of a few functions, if it is an initializer that repeats."""
+        return None if self.callbacks else outlining.outline(self.module, self.op_names)
+
+    @functools.cached_property
     def text(self) -> bytes:
         """The module's text without source locations, which every fingerprint hashes."""
         return xla.module_text(self.module)
@@ -66,6 +71,12 @@ class Program:
 
     def with_module(self, module: ir.Module) -> Self:
         return dataclasses.replace(self, module=module)
+
+    def part(self, function: outlining.Function) -> Self:
+        """Returns one function of the outline as a program."""
+        module = ir.Module.parse(function.bytecode, self.module.context)
+        options = self.options.for_results(function.positions)
+        return dataclasses.replace(self, module=module, options=options)
 
     def fingerprint(self) -> str:
         """Returns a hash of what the program computes, and on which devices."""

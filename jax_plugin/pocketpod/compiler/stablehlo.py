@@ -52,6 +52,34 @@ def callee_of(op: ir.Operation, symbols: ir.SymbolTable) -> ir.Operation | None:
     return symbols[ir.FlatSymbolRefAttr(op.attributes[key]).value].operation if key else None
 
 
+def inline(call: ir.Operation, symbols: ir.SymbolTable) -> list[ir.Operation]:
+    """Inlines a call and returns the new ops. jaxlib's `inline` pass leaves calls alone."""
+    callee: Any = callee_of(call, symbols)
+    copy = callee.clone(ir.InsertionPoint(call)).operation
+    body = copy.regions[0].blocks[0]
+    for argument, operand in zip(body.arguments, call.operands, strict=True):
+        argument.replace_all_uses_with(operand)
+    *ops, terminator = [view.operation for view in body.operations]
+    for op in ops:
+        op.move_before(call)
+    for result, returned in zip(call.results, terminator.operands, strict=True):
+        result.replace_all_uses_with(returned)
+    copy.erase()
+    call.erase()
+    return ops
+
+
+def inputs_of(op: ir.Operation) -> list[Any]:
+    """Returns the op's operands, and the values that its regions use from outside."""
+    inputs = list(op.operands)
+    for block in (block for region in op.regions for block in region):
+        own: set[Any] = set(block.arguments)
+        for view in block.operations:
+            inputs.extend(value for value in inputs_of(view.operation) if value not in own)
+            own.update(view.operation.results)
+    return inputs
+
+
 def shardings_of(op: ir.Operation, name: str) -> list[Any]:
     listed = sdy.TensorShardingPerValueAttr(op.attributes[name]).shardings
     return [sdy.TensorShardingAttr(sharding) for sharding in listed]

@@ -5,6 +5,7 @@ counts for as long as that parameter is still in use.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 
@@ -48,7 +49,8 @@ def _measure(
     has_fixed_layouts: bool = False,
 ) -> Usage:
     steps = fusion.steps(block)
-    nested = {step.op: _measure_within(step.op) for step in steps if step.op.blocks}
+    measure_within = functools.cache(_measure_within)  # Calls share their blocks.
+    nested = {op: measure_within(op.kind, *op.blocks) for op in block.ops if op.blocks}
     results = {
         value: block.parameters[aliases[i]] if i in aliases else None
         for i, value in enumerate(block.results)
@@ -60,10 +62,10 @@ def _measure(
     return min(runs, key=lambda run: run.bytes)
 
 
-def _measure_within(op: Op) -> Usage:
-    if op.kind == "conditional":
-        return max((_measure(block, {}) for block in op.blocks), key=lambda run: run.bytes)
-    body, condition = op.blocks
+def _measure_within(kind: str, *blocks: Block) -> Usage:
+    if kind != "while":
+        return max((_measure(block, {}) for block in blocks), key=lambda run: run.bytes)
+    body, condition = blocks
     changing = {i: i for i in range(len(body.results)) if not body.is_invariant(i)}
     inner, test = _measure(body, changing), _measure(condition, {})
     if test.bytes > inner.bytes:

@@ -16,6 +16,7 @@ from pocketpod.analysis.device_module import ArraySpec
 from pocketpod.compat import xla
 from pocketpod.errors import error
 from pocketpod.executors.dry import pruning
+from pocketpod.executors.dry.calls import OutlinedProgram
 from pocketpod.executors.dry.flow import Dataflow
 from pocketpod.executors.fold.errors import Unfoldable
 from pocketpod.executors.fold.program import FoldedProgram, Stack, Variant, stacks_among
@@ -33,13 +34,17 @@ def compile_program(request: CompileRequest) -> Executable:
         program = FoldedProgram(request)
     except Unfoldable as cause:
         raise _refusal(request.program.name, cause) from None
-    limit = request.settings.dry_limit
+    limit, outline = request.settings.dry_limit, request.program.outline
+    outlined = outline and OutlinedProgram(outline, request)
+    specializer = _Specializer(program, limit).specialize
+    if outlined and outlined.is_plain(program):
+        specializer = functools.partial(_specialize_outlined, outlined, program, specializer)
     return Executable(
         "",
         [dataclasses.replace(spec, skipped=_bytes(spec) > limit) for spec in program.parameters],
         _no_op_runner(program.results),
         program.import_array,
-        specialize=_Specializer(program, limit).specialize,
+        specialize=specializer,
         is_dry=True,
     )
 
@@ -98,7 +103,7 @@ class _Specializer:
         plan = self._plan(tuple(map(_state, arguments, self._program.parameters)))
         specs, results = list(self._program.results), self._deferred(plan, arguments)
         if not plan.has_work:
-            return dataclasses.replace(_no_op_runner(specs), take_results=lambda _: results), []
+            return _no_op_runner(specs, results), []
 
         part = self._part(plan.uncomputed, plan.now, stacks_among(arguments), True)
         inner = part.runner
@@ -158,16 +163,34 @@ class _Specializer:
     ) -> Variant:
         def prune(module: ir.Module) -> tuple[list[int], list[int]]:
             flow = self._flow(module, uncomputed=uncomputed)
-            kept = sorted({*results} & {*flow.computable()})
-            needed = flow.needed(kept, with_effects=with_effects)
-            parameters = flow.parameters_in(needed)
-            pruning.prune(flow.main, needed, kept)
-            return parameters, kept
+            return pruning.prune(flow, results, with_effects=with_effects)
 
         try:
             return self._program.build(stacks, prune)
         except Unfoldable as cause:
             raise _refusal(self._program.name, cause) from None
+
+
+def _specialize_outlined(
+    outlined: OutlinedProgram,
+    program: FoldedProgram,
+    otherwise: Callable[[Sequence[Any]], tuple[Runner, list[jax.Array]]],
+    arguments: Sequence[Any],
+) -> tuple[Runner, list[jax.Array]]:
+    """Computes an initializer's tiny results, and defers the rest. Its arguments are all tiny."""
+    if any(stacks_among(arguments)):
+        return otherwise(arguments)
+    arrays, specs = [*map(_array, arguments)], program.results
+    computable = outlined.computable(arrays)
+    now = [i for i in computable if _bytes(specs[i]) <= _TINY_BYTES]
+    results: dict[int, Any] = dict(zip(now, outlined.compute(now, arrays), strict=True))
+
+    def compute(result: int) -> jax.Array:
+        return outlined.compute([result], arrays)[0]
+
+    for i in {*computable} - {*now}:
+        results[i] = _Deferred(functools.partial(compute, i), depth=1)
+    return _no_op_runner(specs, [*map(results.get, range(len(specs)))]), []
 
 
 def _state(argument: Any, spec: ArraySpec) -> _ArgumentState:
@@ -189,8 +212,8 @@ def _read(array: Any, shard: int) -> tuple[npt.NDArray[Any], bool]:
     return xla.read(_array(array), shard)
 
 
-def _no_op_runner(results: Sequence[ArraySpec]) -> Runner:
-    """Returns a runner that runs nothing."""
+def _no_op_runner(results: Sequence[ArraySpec], arrays: Any = None) -> Runner:
+    """Returns a runner that runs nothing, and whose results are `arrays`."""
 
     def nothing(*_: object) -> Any:
         return None
@@ -198,7 +221,7 @@ def _no_op_runner(results: Sequence[ArraySpec]) -> Runner:
     return Runner(
         start=nothing,
         take_token=nothing,
-        take_results=nothing,
+        take_results=lambda _: arrays,
         is_ready=lambda _: True,
         wait=nothing,
         read=_read,

@@ -11,7 +11,7 @@ from pocketpod import hlo
 from pocketpod.compat import emulation
 from pocketpod.compat.dry import UNCOMPUTED_CONSTANT
 from pocketpod.compiler import intermediates
-from pocketpod.compiler.stablehlo import callee_of, name_of
+from pocketpod.compiler.stablehlo import callee_of, inline, inputs_of, name_of
 from pocketpod.executors.fold import foldability
 
 Node = Any
@@ -75,7 +75,7 @@ class Dataflow:
         while len(pending) > 1:
             op = pending.pop()
             if op.name == "func.call" and not self._is_kernel(op):
-                pending.extend(reversed(self._inline(op)))
+                pending.extend(reversed(inline(op, self._symbols)))
             elif op.name == WHILE:
                 self._read_loop(op, context)
             elif op.name in BRANCHES:
@@ -124,22 +124,6 @@ class Dataflow:
         callee = callee_of(call, self._symbols)
         return callee is not None and emulation.ATTRIBUTE in callee.attributes
 
-    def _inline(self, call: ir.Operation) -> list[ir.Operation]:
-        """Inlines a call and returns the new ops. jaxlib's `inline` pass leaves calls alone."""
-        callee: Any = callee_of(call, self._symbols)
-        copy = callee.clone(ir.InsertionPoint(call)).operation
-        body = copy.regions[0].blocks[0]
-        for argument, operand in zip(body.arguments, call.operands, strict=True):
-            argument.replace_all_uses_with(operand)
-        *ops, terminator = [view.operation for view in body.operations]
-        for op in ops:
-            op.move_before(call)
-        for result, returned in zip(call.results, terminator.operands, strict=True):
-            result.replace_all_uses_with(returned)
-        copy.erase()
-        call.erase()
-        return ops
-
     def _propagate_uncomputed(self) -> None:
         users = collections.defaultdict(list)
         for node, needs in self._needs.items():
@@ -157,17 +141,6 @@ class Dataflow:
 def is_token(value: Node) -> bool:
     type_ = value.type
     return not isinstance(type_, ir.RankedTensorType) and str(type_) == "!stablehlo.token"
-
-
-def inputs_of(op: ir.Operation) -> list[Node]:
-    """Returns the op's operands, and the values that its regions use from outside."""
-    inputs = list(op.operands)
-    for block in (block for region in op.regions for block in region):
-        own: set[Node] = set(block.arguments)
-        for view in block.operations:
-            inputs.extend(value for value in inputs_of(view.operation) if value not in own)
-            own.update(view.operation.results)
-    return inputs
 
 
 def _is_intermediate(value: Node) -> bool:

@@ -3,19 +3,26 @@
 Blocks are visited backwards, so that no value is erased while it still has uses.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from pocketpod.compiler.stablehlo import shardings_of
+from pocketpod.compiler.stablehlo import inputs_of, shardings_of
 from pocketpod.executors.dry import flow
-from pocketpod.executors.dry.flow import Node
+from pocketpod.executors.dry.flow import Dataflow, Node
 
 
-def prune(main: ir.Operation, needed: set[Node], results: Sequence[int]) -> None:
-    """Cuts `main` down to the ops and parameters that are `needed`, and to the given results."""
+def prune(
+    dataflow: Dataflow, wanted: Iterable[int], *, with_effects: bool
+) -> tuple[list[int], list[int]]:
+    """Cuts main down to the `wanted` results that are computable, and to what those need.
+
+    Returns the indices of the parameters and of the results that are left.
+    """
+    results = sorted({*wanted} & {*dataflow.computable()})
+    main, needed = dataflow.main, dataflow.needed(results, with_effects=with_effects)
     body = main.regions[0].blocks[0]
     parameters = _needed_indices(body.arguments, needed)
     _prune_block(body, needed, parameters, results)
@@ -26,6 +33,7 @@ def prune(main: ir.Operation, needed: set[Node], results: Sequence[int]) -> None
         if name in main.attributes:
             listed = ir.ArrayAttr(main.attributes[name])
             main.attributes[name] = ir.ArrayAttr.get([listed[i] for i in kept])
+    return parameters, results
 
 
 def _prune_block(
@@ -44,7 +52,7 @@ def _prune_block(
 
 def _erase(op: ir.Operation) -> None:
     for token in filter(flow.is_token, op.results):
-        earlier = list(filter(flow.is_token, flow.inputs_of(op)))
+        earlier = list(filter(flow.is_token, inputs_of(op)))
         later = ir.Operation.create(
             "stablehlo.after_all", [token.type], earlier, ip=ir.InsertionPoint(op)
         )
