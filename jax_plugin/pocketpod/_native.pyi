@@ -1,5 +1,6 @@
 """The C++ plugin, as a Python module. See xla_plugin/python/."""
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,10 @@ class Tiling:
     """Which tile of a folded program's array each device has."""
 
     def __init__(self, grid: Sequence[int], tiles: Sequence[int], /) -> None: ...
+    @property
+    def grid(self) -> list[int]: ...
+    @property
+    def tiles(self) -> list[int]: ...
 
 class RunStats:
     """A run's call counts and its HBM use over time. See xla_plugin/runtime/run_stats.h."""
@@ -45,6 +50,12 @@ class Plugin:
     def join(self, sequencer: LaunchSequencer | None, /) -> None:
         """Makes clients created from now on share their pod with the sequencer's other hosts."""
 
+    def dry_hosts(self, hosts: Hosts, limit_bytes: int, /) -> Hosts:
+        """Wraps the hosts of a dry run, so that uncomputed arrays can be copied between them."""
+
+    def absent_hosts(self, host: int, count: int, /) -> Hosts:
+        """Returns stand-ins for all of `count` hosts but this one."""
+
     def view_buffers(self, is_ready: Callable[[], object], /) -> dict[int, HostView]:
         """Returns an array's row-major shards by device id, given its `is_ready` method."""
 
@@ -58,7 +69,20 @@ class Plugin:
     ) -> Any:
         """Returns `put()`, during which an upload from the i-th marker aliases the i-th array."""
 
-class Job:
+class FailurePolicy(enum.Enum):
+    """What the hosts of a launch do about a run that fails. See xla_plugin/runtime/hosts.h."""
+
+    ABORT_JOB = ...
+    COMPARE = ...
+    AGREED = ...
+
+LAUNCH_TOPIC: int
+"""A wait for a message on this topic ends when the job fails."""
+
+class Hosts:
+    """The other hosts, as the plugin sees them."""
+
+class Job(Hosts):
     """This process's connections to the other hosts of its job. See xla_plugin/hosts/job.h.
 
     An address is an IP address, a control port and a transfer port.
@@ -68,6 +92,10 @@ class Job:
     @property
     def address(self) -> tuple[str, int, int]: ...
     def connect(self, addresses: Sequence[tuple[str, int, int]], /) -> None: ...
+    def post(self, host: int, topic: int, message: bytes, /) -> None: ...
+    def take(self, host: int | None, topic: int, timeout_ms: int, /) -> tuple[int, bytes] | None:
+        """Returns a message with its sender, or None in time. Raises if none can come any more."""
+
     def failure(self) -> str | None: ...
     def current_wait(self) -> tuple[list[int], str, float] | None:
         """Returns which hosts this one is waiting for, in what, and for how many seconds so far."""
@@ -80,7 +108,7 @@ class Job:
 class LaunchSequencer:
     """Orders the launches that span hosts. See xla_plugin/runtime/launch_sequencer.h."""
 
-    def __init__(self, job: Job, fatal_launch: int, /) -> None: ...
+    def __init__(self, hosts: Hosts, fatal_launch: int, /) -> None: ...
     def running(self) -> tuple[int, list[int], str] | None:
         """Returns the number, the other hosts and the description of the oldest running launch."""
 

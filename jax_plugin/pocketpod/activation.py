@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
-from pocketpod import _native, config, exiting, import_hooks, topology
+from pocketpod import _native, config, exiting, forking, import_hooks, topology
 from pocketpod.compat import coordination, forks, hooks, lowering, registry, xla
 from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.compat.patching import Feature
@@ -44,7 +44,7 @@ class Activation:
         hooks.INSTALLER.enable(Feature.PLUGIN, self)
         lowering.register_platform(self)
         registry.load_library(_native.__file__)
-        os.register_at_fork(after_in_child=self._after_fork)
+        forking.after_fork(self._after_fork)
         exiting.prepare(self.plugin, self.recorder, self.membership)
         import_hooks.after_import(
             "jax.experimental.colocated_python.api", lambda _: self.enable(Feature.COLOCATED_PYTHON)
@@ -68,8 +68,10 @@ class Activation:
         self.plugin.pose_as_tpu(settings.pose_as_tpu)
         if not settings.pose_as_tpu:
             flags.drop_from_xla_flags()
-        self.engine.use(settings, self.membership.job, self._flags_in_use())
-        self.recorder.use(settings, self.membership.job)
+        job = self.membership.job
+        shared = job.shared_compiles if job else None
+        self.engine.use(settings, self._flags_in_use(), self.membership.host, shared)
+        self.recorder.use(settings, job)
         for feature, is_on in (
             (Feature.POSING, settings.pose_as_tpu),
             (Feature.DRY_RUN, settings.is_dry),
@@ -83,6 +85,7 @@ class Activation:
 
     def prepare_backend(self) -> None:
         """Runs before JAX makes a client, by when the script may have set more variables."""
+        forking.refuse_in_template()
         self.enable(Feature.POD)
         self.configure(self.overrides)
         if self.settings.pose_as_tpu:

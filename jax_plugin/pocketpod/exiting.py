@@ -1,14 +1,13 @@
 """Finishes the report and shuts the plugin down, in whichever way the process ends."""
 
 import atexit
-import os
 import signal
 import sys
 import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from pocketpod import _native, os_hooks
+from pocketpod import _native, forking, os_hooks
 from pocketpod.compat import coordination, effects
 from pocketpod.hosts.membership import Membership
 from pocketpod.report.recorder import Recorder
@@ -21,7 +20,7 @@ def prepare(plugin: _native.Plugin, recorder: Recorder, membership: Membership) 
     """Registers what is to happen at an ordinary exit, at `os._exit` and at an exec."""
     # Other exit handlers may still use JAX, and most run after ours. Python drops the handlers'
     # arguments only when all have run, so `_Shutdown.__del__` comes last.
-    atexit.register(_Shutdown.begin, _Shutdown(plugin, recorder))
+    atexit.register(_Shutdown.begin, _Shutdown(plugin, recorder, membership))
 
     def exit_now(original: Callable[[int], NoReturn], status: int) -> NoReturn:
         try:
@@ -48,14 +47,14 @@ class _Shutdown:
     After Ctrl-C it waits only briefly, and then ends the process as Python would.
     """
 
-    def __init__(self, plugin: _native.Plugin, recorder: Recorder) -> None:
-        self._plugin, self._recorder = plugin, recorder
-        self._pid = os.getpid()
+    def __init__(self, plugin: _native.Plugin, recorder: Recorder, membership: Membership) -> None:
+        self._plugin, self._recorder, self._membership = plugin, recorder, membership
+        self._pid = forking.process_id()
         self._deadline: float | None = None
 
     def begin(self) -> None:
         """Runs before JAX's exit handlers, which would wait without end for a stuck callback."""
-        if os.getpid() != self._pid:
+        if forking.process_id() != self._pid:
             return
         error = getattr(sys, "last_value", None)
         if code := self._recorder.finish(error):
@@ -72,7 +71,7 @@ class _Shutdown:
             effects.abandon()
 
     def __del__(self) -> None:
-        if os.getpid() != self._pid:
+        if forking.process_id() != self._pid:
             return  # A forked child has the launches but not the threads that would end them.
         try:
             # JAX's exit handler does not get this far if a program with effects has failed.
@@ -80,6 +79,7 @@ class _Shutdown:
             while not self._plugin.shutdown(_POLL_MILLISECONDS, self._deadline is not None):
                 if self._is_overdue():
                     _die_of_sigint()
+            self._membership.close()
         except KeyboardInterrupt:
             _die_of_sigint()
 

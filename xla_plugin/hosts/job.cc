@@ -4,8 +4,6 @@
 #include <chrono>
 #include <utility>
 
-#include "xla_plugin/hosts/messages.h"
-
 namespace pocketpod::hosts {
 namespace {
 
@@ -15,6 +13,8 @@ using transfer::Encode;
 
 // Once two hosts disagree, the others get this long to arrive and be named in the error too.
 constexpr std::chrono::seconds kStragglerTimeout(1);
+constexpr std::chrono::milliseconds kAnnounceAfter(500);
+constexpr size_t kMaxPartBytes = size_t{1} << 20;
 
 Status HostExitedError(int gone, int waiting, std::string_view what) {
   return {Code::kAborted,
@@ -28,6 +28,7 @@ Job::Job(int self, int count, const std::string& ip, const transfer::Key& key)
     : self_(self),
       members_(count),
       rendezvous_table_(self, count),
+      mailbox_(count),
       transfer_manager_(self, count, ip, key),
       connections_(ip, key),
       address_{ip, connections_.port(), transfer_manager_.port()} {}
@@ -48,36 +49,60 @@ void Job::Connect(std::span<const Address> addresses) {
 std::shared_ptr<Event> Job::Rendezvous(std::span<const int> peers, LaunchSignature signature) {
   Lock lock(mutex_);
   if (Status refusal = Refusal(); !refusal.ok()) return Event::Finished(std::move(refusal));
-  const std::string frame =
-      Encode(Arrived{signature.fingerprint, signature.description,
-                     static_cast<uint8_t>(signature.status.code), signature.status.message});
-  for (const int peer : peers) connections_.Send(peer, frame);
   rendezvous_table_.Open(peers, std::move(signature));
   auto rendezvous = rendezvous_ = std::make_shared<Event>();
   rendezvous_since_ = Clock::now();
+  if (leader() != self_) SendArrival(leader());
+  workers_.Post([this, rendezvous] { AnnounceIfSlow(rendezvous); });
   Advance(std::move(lock));
   return rendezvous;
+}
+
+void Job::SendArrival(int host) const {
+  const auto& [fingerprint, description, status] = rendezvous_table_.own();
+  connections_.Send(host, Encode(Arrived{rendezvous_table_.number(host), fingerprint, description,
+                                         static_cast<uint8_t>(status.code), status.message}));
+}
+
+void Job::AnnounceIfSlow(const std::shared_ptr<Event>& rendezvous) {
+  rendezvous->WaitFor(kAnnounceAfter);
+  const Lock lock(mutex_);
+  if (rendezvous_ != rendezvous || is_closed_) return;
+  for (const int host : rendezvous_table_.members().subspan(1)) {
+    if (host != self_) SendArrival(host);
+  }
 }
 
 void Job::Advance(Lock lock) {
   changed_.notify_all();
   if (!rendezvous_ || abort_pending_) return;
   const std::vector<int> missing = rendezvous_table_.Missing();
-  const auto gone = std::ranges::find_if(
-      missing, [this](int host) { return members_[host].transfer_count.has_value(); });
+  const auto gone = std::ranges::find_if(missing, [this](int host) {
+    const std::optional<Leaving>& leaving = members_[host].leaving;
+    return leaving && leaving->rendezvous_count <= rendezvous_table_.number(host);
+  });
   // A worker aborts the job, since that sets other events, which Rendezvous promises not to do.
-  abort_pending_ = rendezvous_table_.Disagrees() || gone != missing.end();
-  if (rendezvous_table_.Disagrees()) {
+  const bool disagrees = rendezvous_table_.Disagrees();
+  abort_pending_ = disagrees || gone != missing.end();
+  if (disagrees) {
     workers_.Post([this] { ReportDisagreement(); });
   } else if (gone != missing.end()) {
     workers_.Post([this, cause = HostExitedError(
                              *gone, self_, rendezvous_table_.own().description)] { Abort(cause); });
-  } else if (missing.empty()) {
-    Status status = rendezvous_table_.Close();
-    const std::shared_ptr<Event> rendezvous = std::move(rendezvous_);
-    lock.unlock();
-    rendezvous->Set(std::move(status));
+  } else if (missing.empty() && leader() == self_) {
+    Status outcome = rendezvous_table_.Outcome();
+    const std::string frame = Encode(Released{static_cast<uint8_t>(outcome.code), outcome.message});
+    for (const int host : rendezvous_table_.members().subspan(1)) connections_.Send(host, frame);
+    Finish(std::move(lock), std::move(outcome));
   }
+}
+
+void Job::Finish(Lock lock, Status outcome) {
+  if (!rendezvous_) return;  // The job has been aborted.
+  rendezvous_table_.Close();
+  const std::shared_ptr<Event> rendezvous = std::move(rendezvous_);
+  lock.unlock();
+  rendezvous->Set(std::move(outcome));
 }
 
 void Job::ReportDisagreement() {
@@ -102,21 +127,30 @@ std::vector<ShardRef> Job::Receive(const CrossHostTransfer& spec) {
   lock.unlock();
   std::vector<ShardRef> shards = transfer_manager_.Receive(spec);
   lock.lock();
-  const bool may_not_arrive = members_[spec.host].transfer_count.has_value() || !failure_.ok();
+  const bool may_not_arrive = members_[spec.host].leaving.has_value() || !failure_.ok();
   lock.unlock();
   if (may_not_arrive) CheckExpected();
   return shards;
 }
 
+void Job::Post(int host, uint64_t topic, std::string_view bytes) const {
+  do {
+    const std::string_view part = bytes.substr(0, kMaxPartBytes);
+    bytes.remove_prefix(part.size());
+    connections_.Send(
+        host, Encode(Posted{topic, static_cast<uint8_t>(bytes.empty()), std::string(part)}));
+  } while (!bytes.empty());
+}
+
 void Job::CheckExpected() {
   for (const CrossHostTransferManager::Expected& expected : transfer_manager_.expected()) {
     Lock lock(mutex_);
-    const std::optional<uint64_t> sent = members_[expected.host].transfer_count;
+    const std::optional<Leaving> leaving = members_[expected.host].leaving;
     const Status failure = failure_;
     lock.unlock();
     if (!failure.ok()) {
       expected.arrived->Set(failure);
-    } else if (sent && expected.number >= *sent) {
+    } else if (leaving && expected.number >= leaving->transfer_count) {
       return Abort(HostExitedError(expected.host, self_, "a device_put"));
     }
   }
@@ -130,6 +164,7 @@ void Job::Abort(const Status& cause) {
   const std::shared_ptr<Event> rendezvous = std::move(rendezvous_);
   changed_.notify_all();
   lock.unlock();
+  mailbox_.NoteFailure(cause);
   if (rendezvous) rendezvous->Set(cause);
   CheckExpected();
 }
@@ -144,14 +179,20 @@ void Job::Handle(int host, const transfer::Frame& frame) {
     const auto broken = Decode<Broken>(frame);
     return Abort({static_cast<Code>(broken.code), broken.cause});
   }
+  if (frame.type == Type::kPosted) return mailbox_.Add(host, Decode<Posted>(frame));
   Lock lock(mutex_);
+  if (frame.type == Type::kReleased) {
+    auto [code, error] = Decode<Released>(frame);
+    return Finish(std::move(lock), {static_cast<Code>(code), std::move(error)});
+  }
   if (frame.type == Type::kArrived) {
-    auto [fingerprint, description, code, error] = Decode<Arrived>(frame);
-    rendezvous_table_.RecordArrival(host, {std::move(fingerprint),
-                                           std::move(description),
-                                           {static_cast<Code>(code), std::move(error)}});
+    auto [number, fingerprint, description, code, error] = Decode<Arrived>(frame);
+    rendezvous_table_.RecordArrival(host, number,
+                                    {std::move(fingerprint),
+                                     std::move(description),
+                                     {static_cast<Code>(code), std::move(error)}});
   } else if (frame.type == Type::kLeaving) {
-    members_[host].transfer_count = Decode<Leaving>(frame).transfer_count;
+    members_[host].leaving = Decode<Leaving>(frame);
   } else {
     Decode<Left>(frame);
     members_[host].has_left = true;
@@ -162,22 +203,25 @@ void Job::Handle(int host, const transfer::Frame& frame) {
 
 void Job::HandleEnd(int host, const Status& cause) {
   Lock lock(mutex_);
-  if (is_closed_ || (members_[host].has_left && members_[self_].has_left)) return;
+  const bool is_expected = is_closed_ || (members_[host].has_left && members_[self_].has_left);
   lock.unlock();
-  if (cause.code == Code::kUnauthenticated) {
-    return Abort(
-        {cause.code, StrCat("Host ", self_, " has lost host ", host, ". ", cause.message)});
+  if (!is_expected && cause.code == Code::kUnauthenticated) {
+    Abort({cause.code, StrCat("Host ", self_, " has lost host ", host, ". ", cause.message)});
+  } else if (!is_expected) {
+    Abort({Code::kUnavailable, StrCat("Host ", host, " has crashed or was killed, or host ", self_,
+                                      " has lost its connection to it.")});
   }
-  Abort({Code::kUnavailable, StrCat("Host ", host, " has crashed or was killed, or host ", self_,
-                                    " has lost its connection to it.")});
+  mailbox_.NoteDisconnect(host);
 }
 
 std::optional<Job::Wait> Job::CurrentWait() const {
   const std::vector<CrossHostTransferManager::Expected> expected = transfer_manager_.expected();
   const Lock lock(mutex_);
-  if (rendezvous_)
-    return Wait{rendezvous_table_.Missing(), rendezvous_table_.own().description,
-                rendezvous_since_};
+  if (rendezvous_) {
+    std::vector<int> missing = rendezvous_table_.Missing();
+    if (missing.empty()) missing = {leader()};
+    return Wait{std::move(missing), rendezvous_table_.own().description, rendezvous_since_};
+  }
   if (!expected.empty()) {
     const auto oldest =
         std::ranges::min_element(expected, {}, &CrossHostTransferManager::Expected::since);
@@ -190,11 +234,12 @@ std::optional<Job::Wait> Job::CurrentWait() const {
 bool Job::Leave(transfer::Duration timeout) {
   Lock lock(mutex_);
   Member& own = members_[self_];
-  if (!own.transfer_count) {
-    own.transfer_count = 0;
+  if (!own.leaving) {
+    own.leaving.emplace();
     leaving_since_ = Clock::now();
     for (int host = 0; host < count(); ++host) {
-      if (host != self_) connections_.Send(host, Encode(Leaving{transfer_manager_.sent_to(host)}));
+      const Leaving leaving = {transfer_manager_.sent_to(host), rendezvous_table_.number(host)};
+      if (host != self_) connections_.Send(host, Encode(leaving));
     }
   }
   if (const auto expected = transfer_manager_.expected(); !expected.empty()) {
@@ -216,7 +261,7 @@ void Job::Close() {
 }
 
 Status Job::Refusal() const {
-  if (!failure_.ok() || !members_[self_].transfer_count) return failure_;
+  if (!failure_.ok() || !members_[self_].leaving) return failure_;
   return {Code::kFailedPrecondition,
           "This host has left its job, by exiting or by jax.distributed.shutdown(). It can run "
           "nothing more with the others."};

@@ -8,10 +8,13 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "xla_plugin/hosts/control_connections.h"
 #include "xla_plugin/hosts/cross_host_transfer_manager.h"
+#include "xla_plugin/hosts/mailbox.h"
+#include "xla_plugin/hosts/messages.h"
 #include "xla_plugin/hosts/rendezvous_table.h"
 #include "xla_plugin/runtime/hosts.h"
 #include "xla_plugin/runtime/thread_pool.h"
@@ -20,6 +23,10 @@ namespace pocketpod::hosts {
 
 // Implements Hosts over TCP for one process of a multi-process job. It waits for a slow host
 // indefinitely, and fails as soon as it is certain that a host will never arrive.
+//
+// In a rendezvous each host reports to the one with the lowest index, which releases them all. Only
+// a host that has waited for a while tells all others that it has arrived. That shows them who is
+// missing, and finds hosts that disagree on who takes part.
 class Job : public Hosts {
  public:
   struct Address {
@@ -50,6 +57,11 @@ class Job : public Hosts {
   void Abort(const Status& cause) override;
   Status failure() const override;
 
+  // Sends a message to the mailbox of `host`, without waiting for it. Only one thread at a time may
+  // post a long one to a given host and topic.
+  void Post(int host, uint64_t topic, std::string_view bytes) const;
+  Mailbox& mailbox() { return mailbox_; }
+
   // Returns what this host is waiting for: a rendezvous, or else a transfer, or else the job's end.
   std::optional<Wait> CurrentWait() const;
 
@@ -61,8 +73,7 @@ class Job : public Hosts {
 
  private:
   struct Member {
-    // The number of transfers that the host has sent here in all. Set once the host is leaving.
-    std::optional<uint64_t> transfer_count;
+    std::optional<Leaving> leaving;
     bool has_left = false;
   };
   using Lock = std::unique_lock<std::mutex>;
@@ -71,11 +82,16 @@ class Job : public Hosts {
   void HandleEnd(int host, const Status& cause);
   // Completes the current rendezvous if it can, and releases the lock.
   void Advance(Lock lock);
+  // Ends the current rendezvous, and releases the lock.
+  void Finish(Lock lock, Status outcome);
+  void AnnounceIfSlow(const std::shared_ptr<Event>& rendezvous);
   void ReportDisagreement();
   // Fails the transfers that can no longer arrive.
   void CheckExpected();
 
-  // These three require the lock.
+  // These require the lock.
+  int leader() const { return rendezvous_table_.members().front(); }
+  void SendArrival(int host) const;
   Status Refusal() const;
   void Broadcast(const std::string& frame) const;
   std::vector<int> RemainingHosts() const;
@@ -92,6 +108,7 @@ class Job : public Hosts {
   bool abort_pending_ = false;  // The rendezvous cannot succeed, and a worker will abort the job.
   bool is_closed_ = false;
 
+  Mailbox mailbox_;
   CrossHostTransferManager transfer_manager_;
   ControlConnections connections_;
   const Address address_;

@@ -20,21 +20,42 @@ struct Joined {
   static auto Fields(auto& m) { return std::tie(m.host); }
 };
 
-// The sender has reached its next rendezvous with the receiver.
+// The sender has reached a rendezvous with the receiver. The two have had `number` before it.
 struct Arrived {
   static constexpr Type kType = Type::kArrived;
+  uint64_t number = 0;
   std::string fingerprint;
   std::string description;
   uint8_t code = 0;
   std::string error;
-  static auto Fields(auto& m) { return std::tie(m.fingerprint, m.description, m.code, m.error); }
+  static auto Fields(auto& m) {
+    return std::tie(m.number, m.fingerprint, m.description, m.code, m.error);
+  }
 };
 
-// The sender joins no further rendezvous, and has sent the receiver this many transfers in all.
+// All hosts have reached the rendezvous that the sender leads. It has the first of their errors.
+struct Released {
+  static constexpr Type kType = Type::kReleased;
+  uint8_t code = 0;
+  std::string error;
+  static auto Fields(auto& m) { return std::tie(m.code, m.error); }
+};
+
+// A part of a message for the receiver's Mailbox.
+struct Posted {
+  static constexpr Type kType = Type::kPosted;
+  uint64_t topic = 0;
+  uint8_t is_last = 0;
+  std::string bytes;
+  static auto Fields(auto& m) { return std::tie(m.topic, m.is_last, m.bytes); }
+};
+
+// The sender has had this many transfers and rendezvous with the receiver, and starts no more.
 struct Leaving {
   static constexpr Type kType = Type::kLeaving;
   uint64_t transfer_count = 0;
-  static auto Fields(auto& m) { return std::tie(m.transfer_count); }
+  uint64_t rendezvous_count = 0;
+  static auto Fields(auto& m) { return std::tie(m.transfer_count, m.rendezvous_count); }
 };
 
 // The sender needs nothing more, and may end the connection once it has heard this from all.

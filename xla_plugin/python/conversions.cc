@@ -50,13 +50,17 @@ Shape ToShape(py::handle shape) {
 std::vector<ArraySpec> ToArraySpecs(py::handle specs) {
   std::vector<ArraySpec> converted;
   for (const py::handle spec : specs) {
+    const auto shape = std::make_shared<Shape>(ToShape(spec.attr("shape")));
+    int64_t global_bytes = shape->type().bytes();
+    for (const py::handle length : spec.attr("global_dims")) global_bytes *= length.cast<int64_t>();
     converted.push_back(
-        {.shape = std::make_shared<Shape>(ToShape(spec.attr("shape"))),
+        {.shape = shape,
          .memory_kind = MemoryKindNamed(spec.attr("memory_kind").cast<std::string>()),
          .layout_id = spec.attr("layout_id").cast<ArrayLayoutId>(),
          .tiling = spec.attr("tiling").cast<std::shared_ptr<Tiling>>(),
          .donated = spec.attr("donated").cast<bool>(),
          .skipped = spec.attr("skipped").cast<bool>(),
+         .global_bytes = global_bytes,
          .name = std::make_shared<std::string>(spec.attr("name").cast<std::string>())});
   }
   return converted;
@@ -103,7 +107,7 @@ ProgramInfo ToProgramInfo(py::handle program) {
   if (const py::object cross_host = executable.attr("cross_host"); !cross_host.is_none()) {
     Read(cross_host, "fingerprint", info.cross_host_fingerprint);
     Read(cross_host, "origin", info.origin);
-    Read(cross_host, "has_callbacks", info.has_callbacks);
+    Read(cross_host, "failure_policy", info.failure_policy);
   }
   return info;
 }

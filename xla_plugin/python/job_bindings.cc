@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -62,6 +63,22 @@ bool Leave(Job& job, const LaunchSequencer& sequencer, int timeout_ms) {
   return has_left;
 }
 
+void Post(const Job& job, int host, uint64_t topic, std::string_view bytes) {
+  Interpreter::WithoutGil([&] { job.Post(host, topic, bytes); });
+}
+
+py::object Take(Job& job, std::optional<int> host, uint64_t topic, int timeout_ms) {
+  std::optional<hosts::Mailbox::Message> message;
+  Status status;
+  Interpreter::WithoutGil([&] {
+    status = Catch(
+        [&] { message = job.mailbox().Take(host, topic, std::chrono::milliseconds(timeout_ms)); });
+  });
+  ThrowIfError(status);
+  if (!message) return py::none();
+  return py::make_tuple(message->host, py::bytes(message->bytes));
+}
+
 std::vector<int> OwnersOfDevices(int devices, int processes) {
   const DeviceOwnership ownership = DeviceOwnership::Of(0, processes, devices);
   std::vector<int> owners(devices);
@@ -82,7 +99,13 @@ int RedirectCStdout(int descriptor) {
 }  // namespace
 
 void AddJobClasses(py::module_& module) {
-  py::class_<Job, std::shared_ptr<Job>>(module, "Job")
+  py::enum_<FailurePolicy>(module, "FailurePolicy")
+      .value("ABORT_JOB", FailurePolicy::kAbortJob)
+      .value("COMPARE", FailurePolicy::kCompare)
+      .value("AGREED", FailurePolicy::kAgreed);
+
+  const py::class_<Hosts, std::shared_ptr<Hosts>> base(module, "Hosts");
+  py::class_<Job, Hosts, std::shared_ptr<Job>>(module, "Job")
       .def(py::init(&MakeClosable<Job, int, int, std::string, transfer::Key>))
       .def_property_readonly("address",
                              [](const Job& job) {
@@ -90,13 +113,16 @@ void AddJobClasses(py::module_& module) {
                                return Address(ip, control_port, transfer_port);
                              })
       .def("connect", Connect)
+      .def("post", Post)
+      .def("take", Take)
       .def("failure", Failure)
       .def("current_wait", CurrentWait)
       .def("leave", Leave)
       .def("close", Close<Job>);
   py::class_<LaunchSequencer, std::shared_ptr<LaunchSequencer>>(module, "LaunchSequencer")
-      .def(py::init<std::shared_ptr<Job>, int64_t>())
+      .def(py::init<std::shared_ptr<Hosts>, int64_t>())
       .def("running", Running);
+  module.attr("LAUNCH_TOPIC") = hosts::Mailbox::kLaunchTopic;
   module.def("owners_of_devices", OwnersOfDevices);
   module.def("redirect_c_stdout", RedirectCStdout);
 }

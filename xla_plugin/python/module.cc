@@ -24,6 +24,7 @@
 #include "xla_plugin/python/report_bindings.h"
 #include "xla_plugin/python/sharding_bindings.h"
 #include "xla_plugin/python/transfer_bindings.h"
+#include "xla_plugin/runtime/dry_hosts.h"
 #include "xla_plugin/runtime/tiling.h"
 #include "xla_plugin/runtime/upload_batch.h"
 #include "xla_plugin/topology/serialization.h"
@@ -120,7 +121,11 @@ py::list DescribeChips() {
 PYBIND11_MODULE(_native, module) {
   py::class_<HostView>(module, "HostView", py::buffer_protocol()).def_buffer(AsBuffer);
   py::class_<Tiling, std::shared_ptr<Tiling>>(module, "Tiling")
-      .def(py::init<std::vector<int64_t>, std::vector<int>>());
+      .def(py::init<std::vector<int64_t>, std::vector<int>>())
+      .def_property_readonly("grid", &Tiling::grid)
+      .def_property_readonly("tiles", [](const Tiling& tiling) {
+        return std::vector(tiling.tiles().begin(), tiling.tiles().end());
+      });
   py::class_<Plugin>(module, "Plugin")
       .def("shutdown", Shutdown)
       .def("forget_workers", [](const Plugin& plugin) { plugin.runtime.queue().ForgetWorkers(); })
@@ -133,6 +138,16 @@ PYBIND11_MODULE(_native, module) {
       .def("join",
            [](const Plugin& plugin, std::shared_ptr<LaunchSequencer> sequencer) {
              plugin.runtime.Join(std::move(sequencer));
+           })
+      .def("dry_hosts",
+           [](const Plugin& plugin, std::shared_ptr<Hosts> hosts,
+              int64_t limit_bytes) -> std::shared_ptr<Hosts> {
+             return std::make_shared<DryHosts>(std::move(hosts), plugin.runtime.engine(),
+                                               limit_bytes);
+           })
+      .def("absent_hosts",
+           [](const Plugin& plugin, int self, int count) -> std::shared_ptr<Hosts> {
+             return std::make_shared<AbsentHosts>(self, count, plugin.runtime.engine());
            })
       .def("view_buffers",
            [](const Plugin& plugin, const py::function& is_ready) {

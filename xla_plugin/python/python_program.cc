@@ -80,7 +80,7 @@ class Runner {
                                  std::weak_ptr<const void> borrowed = {}) const {
     if (array.is_none()) {
       return std::make_unique<Uncomputed>(engine_, spec.shape->dims().size(),
-                                          bytes > kMaxSmallBytes);
+                                          spec.global_bytes > kMaxSmallBytes);
     }
     return std::make_unique<EngineArray>(read_, std::move(array), spec, bytes, std::move(borrowed));
   }
@@ -118,7 +118,9 @@ class PythonProgram : public CompiledProgram {
         engine_(engine),
         program_(python, program),
         executable_(python, program.attr("executable")) {
-    if (!(*executable_).is_none()) runner_.emplace(python, engine, (*executable_).attr("runner"));
+    if ((*executable_).is_none()) return;
+    runner_.emplace(python, engine, (*executable_).attr("runner"));
+    always_specializes_ = info().is_dry && !(*executable_).attr("specialize").is_none();
   }
 
   py::handle object() const { return *program_; }
@@ -150,8 +152,10 @@ class PythonProgram : public CompiledProgram {
   }
 
   Started Run(std::span<const Contents* const> arguments, bool idle) const override {
-    if (info().is_dry ||
-        std::ranges::find(arguments, kStack, &Contents::layout_id) != arguments.end()) {
+    const auto is_stack = [](const Contents* each) {
+      return each != nullptr && each->layout_id() == kStack;
+    };
+    if (always_specializes_ || std::ranges::any_of(arguments, is_stack)) {
       return RunSpecialized(arguments, idle);
     }
     Started started;
@@ -196,6 +200,7 @@ class PythonProgram : public CompiledProgram {
   Ref program_;
   Ref executable_;
   std::optional<Runner> runner_;
+  bool always_specializes_ = false;
 };
 
 }  // namespace

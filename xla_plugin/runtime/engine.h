@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "xla_plugin/runtime/hosts.h"
 #include "xla_plugin/runtime/memory.h"
 #include "xla_plugin/runtime/out_of_memory.h"
 #include "xla_plugin/runtime/shape.h"
@@ -34,6 +35,8 @@ struct ArraySpec {
   bool donated = false;
   // Whether this parameter is too big for dry mode to use its values.
   bool skipped = false;
+  // The size of the whole array, of which `shape` is one shard.
+  int64_t global_bytes = 0;
   // The name of this result in messages.
   std::shared_ptr<const std::string> name = nullptr;
 };
@@ -61,7 +64,6 @@ struct ProgramInfo {
   std::vector<ArraySpec> results;
   // Whether the program has host callbacks, or CompiledProgram::Run may block until the run ends.
   bool may_block = false;
-  bool has_callbacks = false;
   // Whether the program takes and returns uncomputed arrays.
   bool is_dry = false;
   // The index under which RunStats counts the program's calls, or negative if it does not.
@@ -71,6 +73,7 @@ struct ProgramInfo {
   // such as ", traced at train.py:41".
   std::string cross_host_fingerprint;
   std::string origin;
+  FailurePolicy failure_policy = FailurePolicy::kAbortJob;
 
   std::map<std::string, float> costs;
   MemoryUse device_memory;

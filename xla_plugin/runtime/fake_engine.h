@@ -107,7 +107,8 @@ class FakeProgram : public CompiledProgram {
     info.name = "add";
     info.partitions = static_cast<int>(spec.devices.size());
     info.device_ids = spec.devices;
-    info.may_block = info.has_callbacks = spec.may_block;
+    info.may_block = spec.may_block;
+    if (spec.may_block) info.failure_policy = FailurePolicy::kCompare;
     info.cross_host_fingerprint = spec.cross_host_fingerprint;
     const ArraySpec array_spec = {.shape = std::make_shared<Shape>(VectorShape(kLength)),
                                   .layout_id = std::ssize(spec.devices)};

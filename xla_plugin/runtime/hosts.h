@@ -4,6 +4,7 @@
 #ifndef XLA_PLUGIN_RUNTIME_HOSTS_H_
 #define XLA_PLUGIN_RUNTIME_HOSTS_H_
 
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -24,6 +25,17 @@ struct LaunchSignature {
   std::string description;
   // The error that keeps this host from running the launch, if there is one.
   Status status = {};
+};
+
+// Says what the hosts of a launch do about a run that fails.
+enum class FailurePolicy : uint8_t {
+  // The hosts' collectives are out of step for good, so the job is aborted.
+  kAbortJob,
+  // The run ends within CompiledProgram::Run, and may have failed on only some hosts, as when a
+  // callback raises. The hosts compare their outcomes in a second rendezvous.
+  kCompare,
+  // The engine has given every host the same outcome.
+  kAgreed,
 };
 
 // A batch of arrays that one device sends to a device of another host.

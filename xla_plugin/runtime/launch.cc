@@ -107,16 +107,25 @@ std::shared_ptr<const Contents> Launch::Resolve(int parameter) const {
 }
 
 CompiledProgram::Started Launch::Run(bool engine_is_idle) const {
+  const ProgramInfo& info = program_->info();
   std::vector<std::shared_ptr<const Contents>> owners(arguments_.size());
   std::vector<const Contents*> arrays(arguments_.size());
-  for (size_t i = 0; i < arguments_.size(); ++i) {
-    owners[i] = Resolve(static_cast<int>(i));
-    arrays[i] = owners[i].get();
+  const auto prepare = [&] {
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      owners[i] = Resolve(static_cast<int>(i));
+      arrays[i] = owners[i].get();
+    }
+    // Execute has checked already, but earlier launches may have taken memory since.
+    allocator_.machine().Require(info.machine_bytes, info.name);
+  };
+  CompiledProgram::Started started;
+  const auto run = [&] { started = program_->Run(arrays, engine_is_idle); };
+  if (sequenced_) {
+    sequenced_->Run(prepare, run);
+  } else {
+    prepare();
+    run();
   }
-  // Execute has checked already, but earlier launches may have taken memory since.
-  const ProgramInfo& info = program_->info();
-  allocator_.machine().Require(info.machine_bytes, info.name);
-  CompiledProgram::Started started = program_->Run(arrays, engine_is_idle);
   allocator_.machine().Occupy(info.machine_bytes, ready_, info.may_block);
   return started;
 }
@@ -128,9 +137,7 @@ std::unique_ptr<Completion> Launch::Start(bool engine_is_idle) {
     Fail(status);
     return nullptr;
   }
-  CompiledProgram::Started started;
-  const auto run = [&] { started = Run(engine_is_idle); };
-  sequenced_ ? sequenced_->Run(run) : run();
+  CompiledProgram::Started started = Run(engine_is_idle);
   for (size_t i = 0; i < results_.size(); ++i) results_[i]->Place(std::move(started.results.at(i)));
 
   // Drop the references before setting events, or a launch that donates one would find it shared.

@@ -14,26 +14,31 @@ std::shared_ptr<Event> SequencedLaunch::NextDependency(const Status& inputs) {
   return rendezvous_->is_set() ? nullptr : rendezvous_;
 }
 
-void SequencedLaunch::Run(const std::function<void()>& run) {
+void SequencedLaunch::Run(const std::function<void()>& prepare, const std::function<void()>& run) {
   const Spec& spec = state_->spec;
-  state_->has_started = true;
-  const Status status = Catch(run);
-  if (spec.has_callbacks) {
-    // Where a callback raised, the program went on with zeros, and these have reached every host.
-    const LaunchSignature end = {"the end of " + spec.signature.fingerprint,
-                                 "the end of " + spec.signature.description, status};
-    const Status all = hosts_->Rendezvous(spec.peers, end)->Wait();
-    return ThrowIfError(status.ok() ? all : status);
-  }
-  // Any other failure leaves the hosts' collectives out of step for good.
-  const auto check = [hosts = hosts_, what = spec.signature.description](const Status& outcome) {
+  const auto abort_on_error = [hosts = hosts_,
+                               what = spec.signature.description](const Status& outcome) {
     if (outcome.ok()) return;
     hosts->Abort(
         {outcome.code, StrCat("Host ", hosts->self(), " failed in ", what, ": ", outcome.message)});
   };
-  check(status);
+  state_->has_started = true;
+  // The other hosts are in the program by now, and would wait there for this one.
+  const Status prepared = Catch(prepare);
+  abort_on_error(prepared);
+  ThrowIfError(prepared);
+
+  Status status = Catch(run);
+  if (spec.failure_policy == FailurePolicy::kCompare) {
+    // Where a callback raised, the program went on with zeros, and these have reached every host.
+    const LaunchSignature end = {"the end of " + spec.signature.fingerprint,
+                                 "the end of " + spec.signature.description, status};
+    const Status all = hosts_->Rendezvous(spec.peers, end)->Wait();
+    if (status.ok()) status = all;
+  } else if (spec.failure_policy == FailurePolicy::kAbortJob) {
+    status.ok() ? spec.ready->OnSet(abort_on_error) : abort_on_error(status);
+  }
   ThrowIfError(status);
-  spec.ready->OnSet(check);
 }
 
 std::unique_ptr<SequencedLaunch> LaunchSequencer::Enqueue(

@@ -27,9 +27,7 @@ class SequencedLaunch {
   struct Spec {
     std::vector<int> peers;
     LaunchSignature signature;
-    // Whether the program has callbacks. It then ends within CompiledProgram::Run, and may fail on
-    // only some of its hosts.
-    bool has_callbacks = false;
+    FailurePolicy failure_policy = FailurePolicy::kAbortJob;
     // `placed` is set when the engine has the launch, and `ready` when its program has ended.
     std::shared_ptr<Event> placed = nullptr;
     std::shared_ptr<Event> ready = nullptr;
@@ -52,8 +50,8 @@ class SequencedLaunch {
   // Returns the outcome of the rendezvous. NextDependency must have returned null.
   const Status& rendezvous_status() const { return rendezvous_->status(); }
 
-  // Calls `run`, which starts the program, and reports any failure to the other hosts.
-  void Run(const std::function<void()>& run);
+  // Calls `prepare` and then `run`, which starts the program. Any failure reaches the other hosts.
+  void Run(const std::function<void()>& prepare, const std::function<void()>& run);
 
  private:
   std::shared_ptr<Hosts> hosts_;

@@ -60,7 +60,7 @@ std::optional<SequencedLaunch::Spec> LoadedExecutable::MakeSequencedSpec() const
   const std::string description = info.name + info.origin + client_.runtime().engine().CallSite();
   return SequencedLaunch::Spec{.peers = peers_,
                                .signature = {info.cross_host_fingerprint, description},
-                               .has_callbacks = info.has_callbacks};
+                               .failure_policy = info.failure_policy};
 }
 
 void LoadedExecutable::CheckRoom(Arguments buffers, const std::vector<Argument>& arguments,

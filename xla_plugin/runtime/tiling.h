@@ -20,6 +20,7 @@ class Tiling {
   // `tiles` holds each device's tile, numbered in the grid's row-major order. All tiles must occur.
   Tiling(std::vector<int64_t> grid, std::vector<int> tiles);
 
+  const std::vector<int64_t>& grid() const { return grid_; }
   std::span<const int> tiles() const { return tiles_; }
   bool has_replicas() const { return count_ < std::ssize(tiles_); }
 

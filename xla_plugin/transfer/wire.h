@@ -46,6 +46,8 @@ enum class Type : uint16_t {
   kLeaving,
   kLeft,
   kBroken,
+  kReleased,
+  kPosted,
 };
 
 struct Frame {

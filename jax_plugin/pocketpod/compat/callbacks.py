@@ -18,7 +18,7 @@ _KEY = "pocketpod.callbacks"
 _TARGET = "xla_ffi_python_cpu_callback"
 PARTITIONED_TARGET = "xla_ffi_partitioned_python_cpu_callback"
 """This call runs on every device with its shard, although its sharding names only the first."""
-_TARGETS = (_TARGET, PARTITIONED_TARGET, "xla_buffer_python_cpu_callback")
+TARGETS = (_TARGET, PARTITIONED_TARGET, "xla_buffer_python_cpu_callback")
 _ASSERTION = "pocketpod_assertion"
 
 
@@ -57,7 +57,7 @@ class WaitingCallback:
 def callback_index(custom_call: ir.Operation) -> int | None:
     """Returns the index of the host callback that the op calls, or None if it calls none."""
     attributes = custom_call.attributes
-    if ir.StringAttr(attributes["call_target_name"]).value not in _TARGETS:
+    if ir.StringAttr(attributes["call_target_name"]).value not in TARGETS:
         return None
     # JAX writes the first key. A module that has been through HLO has the second.
     key = "mhlo.backend_config" if "mhlo.backend_config" in attributes else "backend_config"

@@ -25,6 +25,14 @@ class Coordination:
     def put(self, key: str, value: str) -> None:
         self.client.key_value_set(key, value, allow_overwrite=True)
 
+    def await_key(self, key: str, seconds: float) -> None:
+        """Returns once the store has `key`, or after `seconds`."""
+        try:
+            self.client.blocking_key_value_get(key, int(1000 * seconds))
+        except _jax.JaxRuntimeError as error:
+            if "DEADLINE_EXCEEDED" not in str(error):
+                raise
+
     def folder(self, name: str) -> dict[str, str]:
         return dict(self.client.key_value_dir_get(name))
 

@@ -17,6 +17,14 @@ _MAX_PROGRAMS = 64
 _MAX_CODE_BYTES = 1 << 15
 
 
+def key_of(code: bytes, program: Program) -> tuple[object, ...]:
+    """Returns a key that is equal for equal programs, on whichever single device each runs."""
+    options = program.options
+    is_single = options.device_count == 1
+    built = options.for_engine_devices([0]).SerializeAsString() if is_single else options.serialized
+    return code, built, program.pod.title, program.poses_as_tpu
+
+
 class SingleDeviceCache(Generic[T]):
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -24,11 +32,9 @@ class SingleDeviceCache(Generic[T]):
 
     def get(self, code: bytes, program: Program, build: Callable[[], T]) -> T:
         """Returns `build()`, or what it gave lately for the same `code` on any one device."""
-        options = program.options
-        if options.device_count > 1 or program.callbacks or len(code) > _MAX_CODE_BYTES:
+        if program.options.device_count > 1 or program.callbacks or len(code) > _MAX_CODE_BYTES:
             return build()
-        for_any_device = options.for_engine_devices([0]).SerializeAsString()
-        key = code, for_any_device, program.pod.title, program.poses_as_tpu
+        key = key_of(code, program)
         with self._lock:
             known = self._recent.get(key)
         built = build() if known is None else known

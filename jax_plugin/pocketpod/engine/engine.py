@@ -20,10 +20,11 @@ from pocketpod.compiler.passes.round_like_tpu import CONTRACTIONS
 from pocketpod.compiler.program import Program
 from pocketpod.compiler.serialization import Compiled
 from pocketpod.config import Settings
-from pocketpod.engine import out_of_memory
+from pocketpod.engine import cache, out_of_memory
 from pocketpod.engine.cache import SingleDeviceCache
 from pocketpod.engine.compiled_program import CompiledProgram
 from pocketpod.engine.dry_reads import DryReads
+from pocketpod.engine.shared_compiles import SharedCompiles
 from pocketpod.errors import error
 from pocketpod.executors import placement, select
 from pocketpod.executors.interface import CompileRequest, Executable
@@ -61,14 +62,20 @@ class Engine:
     def __init__(self, callbacks: CallbackTable, guard: ThreadGuard, recorder: Recorder) -> None:
         self._callbacks, self._thread_guard, self._recorder = callbacks, guard, recorder
         self.dry_reads = DryReads()
-        self.use(Settings(), None, TpuFlags())
+        self.use(Settings(), TpuFlags())
 
-    def use(self, settings: Settings, job: placement.Job | None, flags: TpuFlags | None) -> None:
+    def use(
+        self,
+        settings: Settings,
+        flags: TpuFlags | None,
+        host: placement.Host | None = None,
+        shared: SharedCompiles | None = None,
+    ) -> None:
         """Sets how and where the programs run that are compiled from now on.
 
         `flags` are those of LIBTPU_INIT_ARGS, or None if no TPU's flag is to have an effect.
         """
-        self._settings, self._job, self._tpu_flags = settings, job, flags
+        self._settings, self._tpu_flags, self._host, self._shared = settings, flags, host, shared
         self._cache = SingleDeviceCache[_Built]()
 
     def compile(self, code: bytes, options: bytes, pod: str) -> CompiledProgram:
@@ -122,9 +129,8 @@ class Engine:
     ) -> CompiledProgram:
         request = self._recorder.take_request(parsed.name)
         program = pipeline.import_program(parsed)
-        estimator = Estimator(program, saved.view)
-        attached = self._attach(code, program, estimator, saved) if is_attached else None
-        built = attached or _finish(program, estimator.estimate(), None)
+        attached = self._attach(code, program, saved) if is_attached else None
+        built = attached or _finish(program, Estimator(program, saved.view).estimate(), None)
         stats_index = -1
         if self._recorder.is_on:
             key, ids = _report_key(code, program), program.options.device_ids
@@ -142,24 +148,18 @@ class Engine:
         """Returns the HBM above which a program is refused before any call, as on a TPU."""
         return self._settings.limit_on(program.pod) if program.poses_as_tpu else None
 
-    def _attach(
-        self, code: bytes, imported: Program, estimator: Estimator, saved: Compiled
-    ) -> _Built | None:
+    def _attach(self, code: bytes, imported: Program, saved: Compiled) -> _Built | None:
         """Compiles a program to run it, or returns None if only other processes run it."""
         settings = self._settings
         program = pipeline.for_running(imported, is_dry=settings.is_dry)
-        where = placement.place(program, self._job)
+        where = placement.place(program, self._host)
         if where is None:
             return None
         devices = program.options.device_count
-        executor = select.choose(
-            settings,
-            devices,
-            spans_hosts=where.spans_hosts,
-            has_mesh_kernels=program.has_mesh_kernels,
-        )
+        executor = select.choose(settings, devices, has_mesh_kernels=program.has_mesh_kernels)
 
-        def build() -> _Built:
+        def build(saved: Compiled) -> _Built:
+            estimator = Estimator(imported, saved.view)
             if (limit := self._compile_limit(program)) and estimator.exceeds(limit):
                 return _finish(imported, estimator.estimate(), None)  # `_compile` refuses it.
             request = CompileRequest(program, imported, estimator, settings, saved)
@@ -168,7 +168,13 @@ class Engine:
                 estimator.offer(program, executable.optimized)
             return _finish(imported, estimator.estimate(), executable)
 
-        return self._cache.get(code, program, build)
+        def build_once_for_all_hosts() -> _Built:
+            if self._shared is None or program.is_loaded:
+                return build(saved)
+            key = cache.key_of(code, program), settings, program.options.tpu_flags
+            return self._shared.build(key, imported, build, _saved_output)
+
+        return self._cache.get(code, program, build_once_for_all_hosts)
 
 
 def _report_key(code: bytes, program: Program) -> str:
@@ -188,20 +194,23 @@ def _finish(program: Program, estimate: Estimate, executable: Executable | None)
     return _Built(estimate, executable, costs)
 
 
+def _saved_output(built: _Built) -> Compiled:
+    executable, view = built.executable, built.estimate.view
+    return Compiled(
+        executable.executor if executable else "",
+        executable.machine_code() if executable else b"",
+        b"" if executable and executable.optimized is view else view.serialized_proto(),
+    )
+
+
 def _serializer(code: bytes, program: Program, built: _Built) -> Callable[[], bytes]:
     """Returns a function that saves the program, and does not keep its MLIR context alive."""
     if not all(isinstance(each, AssertCallback) for each in program.callbacks):
         return functools.partial(serialization.refuse_callbacks, program.name)
-    options, pod, executable = program.options, program.pod.title, built.executable
-    poses = program.poses_as_tpu
+    options, pod, poses = program.options, program.pod.title, program.poses_as_tpu
 
     def serialize() -> bytes:
-        has_view = not executable or executable.optimized is not built.estimate.view
-        compiled = Compiled(
-            executable.executor if executable else "",
-            executable.machine_code() if executable else b"",
-            built.estimate.view.serialized_proto() if has_view else b"",
-        )
+        compiled = _saved_output(built)
         stored = serialization.Stored(code, options.serialized, options.device_ids, compiled, poses)
         return serialization.dump(stored, pod)
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy.typing as npt
@@ -30,6 +30,10 @@ class CompileRequest:
     """What a saved executable has come with. It is empty for a new program."""
     devices: Callable[[int], tuple[xla.Device, ...]] = engine_devices.first
     """Returns that many engine devices to run on. The placement decides which they are."""
+    before_fold: Callable[[xla.Module, list[object]], None] = lambda _module, _callbacks: None
+    """Lets the placement edit a module that is about to be folded, and its list of callbacks."""
+    is_follower: bool = False
+    """Whether another host computes the program if it is folded, so that this one needs no code."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +63,29 @@ class Runner:
     machine_bytes: int
     """The memory that a run really allocates in this process."""
 
+    @classmethod
+    def without_work(
+        cls, results: Sequence[ArraySpec], read: Callable[[Any, int], tuple[npt.NDArray[Any], bool]]
+    ) -> Self:
+        """Returns a runner that starts nothing, and so has nothing to wait for."""
+
+        def nothing(*_: object) -> Any:
+            return None
+
+        return cls(
+            start=nothing,
+            take_token=nothing,
+            take_results=nothing,
+            is_ready=lambda _: True,
+            wait=nothing,
+            read=read,
+            results=results,
+            devices=1,
+            is_brief=True,
+            may_block=True,  # Whatever stands in for it may compile first, or wait for other hosts.
+            machine_bytes=0,
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class CrossHostInfo:
@@ -67,7 +94,7 @@ class CrossHostInfo:
     fingerprint: str
     origin: str
     """Where the program was traced, as in ", traced at train.py:41"."""
-    has_callbacks: bool
+    failure_policy: _native.FailurePolicy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +105,7 @@ class Executable:
     """The name under which its machine code is saved. It is empty if there never is any."""
     parameters: Sequence[ArraySpec]
     runner: Runner
-    import_array: Callable[[int, Sequence[_native.HostView], Sequence[int]], object]
+    import_array: Callable[[int, Sequence[Any], Sequence[int]], object]
     """Makes the argument for a parameter from HostArrays; see xla_plugin/runtime/engine.h."""
     machine_code: Callable[[], bytes] = bytes
     """Returns the code to save, or nothing if loading has to compile again."""
@@ -94,6 +121,10 @@ class Executable:
     code_bytes: int = 0
     is_dry: bool = False
     cross_host: CrossHostInfo | None = None
+
+    @property
+    def is_folded(self) -> bool:
+        return self.optimized is None
 
 
 Executor = Callable[[CompileRequest], Executable]

@@ -20,9 +20,7 @@ MAX_SPMD_DEVICES = 256
 """Beyond this, XLA:CPU runs out of threads for a collective's participants and deadlocks."""
 
 
-def choose(
-    settings: Settings, devices: int, *, spans_hosts: bool, has_mesh_kernels: bool = False
-) -> "Executor":
+def choose(settings: Settings, devices: int, *, has_mesh_kernels: bool = False) -> "Executor":
     """Returns the executor for a program on that many devices.
 
     Under spmd, each device would run a kernel with remote DMA for the whole mesh.
@@ -32,13 +30,13 @@ def choose(
 
         return dry.compile_program
     most_unfolded = 1 if settings.mode == "fold" or has_mesh_kernels else FOLD_ABOVE_DEVICES
-    if settings.mode == "spmd" or spans_hosts or devices <= most_unfolded:
+    if settings.mode == "spmd" or devices <= most_unfolded:
         return _spmd
     return functools.partial(_fold, may_fall_back=settings.mode == "auto")
 
 
-def can_span_hosts(settings: Settings) -> bool:
-    """Returns whether the mode allows spmd, the only executor that runs across processes."""
+def may_need_gloo(settings: Settings) -> bool:
+    """Returns whether a program that spans hosts may run as spmd, whose collectives use Gloo."""
     return settings.mode in ("auto", "spmd")
 
 

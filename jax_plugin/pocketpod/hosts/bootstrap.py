@@ -14,7 +14,7 @@ from pocketpod import config
 from pocketpod.compat.coordination import Coordination
 from pocketpod.hosts import sharing
 
-_MAX_POLL_SECONDS = 0.1
+_MAX_POLL_SECONDS = 1.0
 
 
 class StoreAllGather:
@@ -34,9 +34,8 @@ class StoreAllGather:
             missing = [host for host in hosts if f"{folder}/{host}" not in given]
             if not missing:
                 return [json.loads(given[f"{folder}/{host}"]) for host in hosts]
-            waited = time.monotonic() - start
-            self._on_wait(missing, waited)
-            time.sleep(min(0.002 + waited / 4, _MAX_POLL_SECONDS))
+            self._on_wait(missing, time.monotonic() - start)
+            self._store.await_key(f"{folder}/{missing[-1]}", _MAX_POLL_SECONDS)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,9 @@ import enum
 import json
 import os
 import threading
-from typing import Self
+from collections.abc import Sequence
+
+from pocketpod import forking
 
 NOTICE_SECONDS = 30.0
 """The user is told about a wait for another host once it has lasted this long."""
@@ -18,6 +20,13 @@ class Stage(enum.IntEnum):
     STARTED = 0
     INITIALIZE = 1
     DEVICES = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Started:
+    """This host is running. If it was forked from a template, the launcher has adopted it."""
+
+    pid: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +54,11 @@ class Running(Waiting):
 
 
 @dataclasses.dataclass(frozen=True)
+class Relying(Waiting):
+    """This host is idle while one of `hosts` works for it, however long that rightly takes."""
+
+
+@dataclasses.dataclass(frozen=True)
 class ScriptFailed:
     """The script has raised, or has asked for an exit code other than zero."""
 
@@ -62,11 +76,8 @@ class ScriptFinished:
     """None of the user's code is left to run."""
 
 
-Message = StageReached | Waiting | ScriptFailed | JobBroken | ScriptFinished
-_MESSAGE_TYPES = {
-    kind.__name__: kind
-    for kind in (StageReached, Waiting, Blocking, Running, ScriptFailed, JobBroken, ScriptFinished)
-}
+Message = Started | StageReached | Waiting | ScriptFailed | JobBroken | ScriptFinished
+_MESSAGE_TYPES = {kind.__name__: kind for kind in (*Message.__args__, *Waiting.__subclasses__())}
 
 
 def decode(line: bytes) -> Message:
@@ -77,7 +88,7 @@ def decode(line: bytes) -> Message:
 
 @dataclasses.dataclass(frozen=True)
 class WorkerConfig:
-    """The settings that the launcher sends to a host through a pipe.
+    """The settings that the launcher sends to a host through a file in memory.
 
     Other users could read the key in an argument, and the host's children would inherit a variable.
     """
@@ -89,22 +100,31 @@ class WorkerConfig:
     """The job's key, in hex."""
     fatal_launch: int
     """The host dies at this launch, counting those that span hosts from 1. Zero means never."""
+    scratch: str
+    """A folder that the hosts of this attempt share, and that no other user can enter."""
     messages: int
+    """This and the rest are descriptors, of the control channel, the stack pipe and the output."""
     stacks: int
-    """`messages` and `stacks` are the descriptors of the control channel and the stack pipe."""
+    stdout: int
+    stderr: int
 
-    def to_pipe(self) -> int:
-        """Returns the read end of a new pipe that holds this config. The caller closes it."""
-        read_end, write_end = os.pipe()
-        with open(write_end, "w") as pipe:
-            json.dump(dataclasses.astuple(self), pipe)
-        return read_end
+    @property
+    def descriptors(self) -> tuple[int, ...]:
+        return self.messages, self.stacks, self.stdout, self.stderr
 
-    @classmethod
-    def from_pipe(cls, descriptor: int) -> Self:
-        """Reads what `to_pipe` wrote, and closes the descriptor."""
-        with open(descriptor) as pipe:
-            return cls(*json.load(pipe))
+
+def write_configs(workers: Sequence[WorkerConfig]) -> int:
+    """Returns the descriptor of a file in memory that holds `workers`. The caller closes it."""
+    descriptor = os.memfd_create("pocketpod-hosts")
+    with open(descriptor, "w", closefd=False) as file:
+        json.dump([*map(dataclasses.astuple, workers)], file)
+    return descriptor
+
+
+def read_configs(descriptor: int) -> list[WorkerConfig]:
+    with open(descriptor, closefd=False) as file:
+        file.seek(0)
+        return [WorkerConfig(*fields) for fields in json.load(file)]
 
 
 class ControlChannel:
@@ -113,12 +133,7 @@ class ControlChannel:
         """The config is None unless `pocketpod run --hosts` started this process."""
         self.has_failed = False
         self._lock = threading.Lock()
-
-    def open(self, worker: WorkerConfig) -> None:
-        self.worker = worker
-        for descriptor in (worker.messages, worker.stacks):
-            os.set_inheritable(descriptor, False)
-        os.register_at_fork(after_in_child=self._close)
+        forking.after_fork(self._close)
 
     def send(self, message: Message) -> None:
         if self.worker is None:

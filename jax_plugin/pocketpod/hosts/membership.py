@@ -1,15 +1,15 @@
 """Decides when this process joins a job and when it leaves."""
 
-import os
 import sys
 import threading
 import time
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from pocketpod import _native, config, topology
+from pocketpod import _native, config, forking, topology
 from pocketpod.compat import coordination
 from pocketpod.compat.distributed import ProcessInfo
+from pocketpod.executors.placement import Host
 from pocketpod.hosts.control_channel import CONTROL_CHANNEL, ScriptFinished, Stage, StageReached
 
 if TYPE_CHECKING:
@@ -23,9 +23,12 @@ _ABRUPT_EXIT_SECONDS = 5.0
 class Membership:
     def __init__(self) -> None:
         self.job: Job | None = None
-        self._pid = os.getpid()
+        self.host: Host | None = None
+        """It is None if this process has the whole pod."""
+        self._pid = forking.process_id()
         self._has_setting_error = False
-        self._has_left = False
+        self._left: list[Job] = []
+        """The jobs that this process has left. Their arrays can be read until it ends."""
 
     @property
     def assigned_process(self) -> ProcessInfo | None:
@@ -46,6 +49,7 @@ class Membership:
         return coordination.chosen_cpu_devices() or fitting
 
     def note_initializing(self) -> None:
+        forking.refuse_in_template()
         CONTROL_CHANNEL.send(StageReached(Stage.INITIALIZE))
 
     def install_excepthook(self) -> None:
@@ -73,9 +77,10 @@ class Membership:
         if store is None or store.count == 1:
             self.job = None
         elif self.job is None or self.job.store != store:
-            self._join_new_job(store, settings)
+            self._join_new_job(store, settings, plugin)
         elif self.job.pod != topology.describe(settings.topology, settings.slices):
             raise RuntimeError("A job of several hosts cannot change its topology.")
+        self.host = self.job.host if self.job else None
         plugin.join(self.job.sequencer if self.job else None)
 
     def leave(self) -> bool:
@@ -83,7 +88,7 @@ class Membership:
         store = coordination.current()
         if store is None or store.count == 1:
             return True
-        if os.getpid() != self._pid:
+        if forking.process_id() != self._pid:
             return False  # A forked child is not a member of the job.
         from pocketpod.hosts.watchdog import exit_with_failure
 
@@ -93,10 +98,15 @@ class Membership:
             return False  # The others should hear of the exception, and not that we have left.
         if self.job is None:
             CONTROL_CHANNEL.send(ScriptFinished())
-        elif not self._has_left:
+        elif self.job not in self._left:
             self.job.leave()
-            self._has_left = True
+            self._left.append(self.job)
         return True
+
+    def close(self) -> None:
+        """Disconnects from the jobs that it has left. Call it after the last read of an array."""
+        while self._left and forking.process_id() == self._pid:
+            self._left.pop().close()
 
     def leave_before_abrupt_exit(self) -> None:
         """Keeps the other hosts of a `pocketpod run` from taking `os._exit(0)` for a crash."""
@@ -109,13 +119,16 @@ class Membership:
                 return
             time.sleep(0.01)
         coordination.shutdown_if_shared()
+        self.close()
 
-    def _join_new_job(self, store: coordination.Coordination, settings: config.Settings) -> None:
+    def _join_new_job(
+        self, store: coordination.Coordination, settings: config.Settings, plugin: _native.Plugin
+    ) -> None:
         from pocketpod.hosts.job import Job  # Most processes never need it.
 
         CONTROL_CHANNEL.send(StageReached(Stage.DEVICES))
         try:
-            self.job, self._has_left = Job(store, settings, self.cpu_devices(settings)), False
+            self.job = Job(store, settings, self.cpu_devices(settings), plugin)
         except config.SettingError:
             # Every host raises this, and late hosts need the coordinator alive to get that far.
             self._has_setting_error = True

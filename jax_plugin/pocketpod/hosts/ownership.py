@@ -14,6 +14,7 @@ import socket
 import struct
 import time
 
+from pocketpod import forking
 from pocketpod.errors import ChipsInUseError
 
 _CREDENTIALS = struct.Struct("iII")  # This is struct ucred, which starts with the process id.
@@ -24,7 +25,7 @@ class ChipLock:
     def __init__(self) -> None:
         self._descriptor: int | None = None
         self._is_forked = False
-        os.register_at_fork(after_in_child=self._leave_to_parent)
+        forking.after_fork(self._leave_to_parent)
 
     def acquire(self) -> None:
         """Takes the chips until this process ends, or raises ChipsInUseError."""

@@ -1,9 +1,12 @@
 """Checks how many processes can share a pod, and names hosts in messages. It imports no JAX."""
 
-from collections.abc import Iterable
+import itertools
+import resource
+from collections.abc import Collection, Iterable
 
 from pocketpod import config, topology
-from pocketpod.executors import select
+
+_MIN_RANGE = 4
 
 
 def join_words(items: Iterable[object], conjunction: str = "and") -> str:
@@ -11,10 +14,24 @@ def join_words(items: Iterable[object], conjunction: str = "and") -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
-def format_hosts(hosts: Iterable[int]) -> str:
-    """Returns a phrase such as "host 1" or "hosts 0, 2 and 3"."""
-    ordered = sorted(hosts)
-    return f"{'host' if len(ordered) == 1 else 'hosts'} {join_words(ordered)}"
+def list_hosts(hosts: Iterable[int]) -> list[str]:
+    """Returns the indices in order, with a range such as "3-63" for each run of four or more."""
+    listed: list[str] = []
+    for _, pairs in itertools.groupby(enumerate(sorted(hosts)), lambda pair: pair[1] - pair[0]):
+        run = [str(host) for _, host in pairs]
+        listed += run if len(run) < _MIN_RANGE else [f"{run[0]}-{run[-1]}"]
+    return listed
+
+
+def format_hosts(hosts: Collection[int]) -> str:
+    """Returns a phrase such as "host 1" or "hosts 0, 2 and 4-63"."""
+    return f"{'host' if len(hosts) == 1 else 'hosts'} {join_words(list_hosts(hosts))}"
+
+
+def allow_many_files() -> None:
+    """Raises this process's limit, as hosts take pipes, and a connection for every two of them."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def check_count(settings: config.Settings, processes: int, label: str, *, may_split: bool) -> None:
@@ -25,16 +42,6 @@ def check_count(settings: config.Settings, processes: int, label: str, *, may_sp
     if processes == 1:
         return
     pod = topology.describe(settings.topology, settings.slices)
-    if len(pod.sites) > select.MAX_SPMD_DEVICES:
-        raise config.SettingError(
-            f"{label}: {pod.title} has {len(pod.sites)} devices, and several processes share "
-            f"at most {select.MAX_SPMD_DEVICES}. Run it in one process, or take a smaller topology."
-        )
-    if not select.can_span_hosts(settings):
-        raise config.SettingError(
-            f"{label}: programs that span hosts run as spmd, so several processes cannot have the "
-            f"mode {settings.mode}. Take auto or spmd, or run it in one process."
-        )
     fitting = [
         n
         for n in range(1, pod.chips + 1)

@@ -73,7 +73,7 @@ class Watchdog:
         self._host = host
         self._latest = Waiting([])
         self._stopped = threading.Event()
-        self._blocking: dict[int, tuple[list[int], str, float]] = {}
+        self._contexts: dict[object, tuple[type[Waiting], list[int], str, float]] = {}
         self._idle_timer = _IdleTimer()
 
     def start(self, job: _native.Job, sequencer: _native.LaunchSequencer) -> None:
@@ -90,18 +90,19 @@ class Watchdog:
             self._report(Waiting(missing, "its first use of a device", seconds))
 
     @contextlib.contextmanager
-    def blocking(self, hosts: set[int], what: str) -> Iterator[None]:
-        thread = threading.get_ident()
-        self._blocking[thread] = sorted(hosts - {self._host}), what, time.monotonic()
+    def during(self, kind: type[Waiting], hosts: set[int], what: str) -> Iterator[None]:
+        """Reports a wait of that kind, which the plugin cannot see, within the block."""
+        key = object()
+        self._contexts[key] = kind, sorted(hosts - {self._host}), what, time.monotonic()
         try:
             yield
         finally:
-            self._blocking.pop(thread, None)
+            del self._contexts[key]
 
     def _current_wait(self) -> Waiting:
-        if blocking := self._blocking.copy():
-            hosts, what, since = min(blocking.values(), key=lambda each: each[2])
-            return Blocking(hosts, what, time.monotonic() - since)
+        if contexts := self._contexts.copy().values():
+            kind, hosts, what, since = min(contexts, key=lambda c: (c[0] is not Blocking, c[3]))
+            return kind(hosts, what, time.monotonic() - since)
         wait, running = self._job.current_wait(), self._sequencer.running()
         if wait and wait[2] > _PERIOD_SECONDS:
             return Waiting(*wait)

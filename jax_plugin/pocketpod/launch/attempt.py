@@ -1,16 +1,17 @@
 """One run of a job, from the start of its hosts to the end of the last."""
 
 import dataclasses
+import functools
 import secrets
-import select
 import signal
 import socket
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 
-from pocketpod.hosts.control_channel import NOTICE_SECONDS
+from pocketpod.hosts.control_channel import NOTICE_SECONDS, WorkerConfig
 from pocketpod.hosts.sharing import format_hosts
-from pocketpod.launch import output, process_tree, stalls
+from pocketpod.launch import host_process, output, process_tree, stalls
 from pocketpod.launch.host_process import HostProcess
 from pocketpod.launch.options import InjectedFailure, Options
 
@@ -21,6 +22,11 @@ _POLL_SECONDS = 0.1
 # Once the job has failed, its hosts get this long to print why and to run their exit handlers.
 _GRACE_SECONDS = 2.0
 _MAX_STACKS = 4
+# Each poll visits all hosts, so the more there are, the more news is left to pile up before it.
+_PAUSE_SECONDS_PER_HOST = 0.0005
+# Hosts that are forked from one template share its seed for the hashes of strings. With several,
+# a script that depends on the order of a set still makes its hosts diverge, as on a pod.
+_TEMPLATES = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +49,7 @@ class StopRequests:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, process_tree.STOP_SIGNALS)
 
     def signal(self) -> int | None:
-        return signal.SIGKILL if _readable([self.parent_pipe], 0) else self._signal
+        return signal.SIGKILL if output.readable([self.parent_pipe], 0) else self._signal
 
 
 class Attempt:
@@ -55,53 +61,53 @@ class Attempt:
         self._stop_requests = stop_requests
         self._key = secrets.token_hex(32)
         self._hosts: list[HostProcess] = []
+        self._sink = output.Sink(options.hosts)
         self._reported: frozenset[int] = frozenset()
 
     def run(self, program: Sequence[str], environment: Mapping[str, str]) -> Outcome:
-        with socket.socket() as reserved:
+        with (
+            socket.socket() as reserved,
+            tempfile.TemporaryDirectory(prefix="pocketpod-") as scratch,
+        ):
             # This reserves a port. The coordinator can still bind it, as it sets SO_REUSEPORT too.
             reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             reserved.bind(("127.0.0.1", 0))
             coordinator = f"127.0.0.1:{reserved.getsockname()[1]}"
-            for index in range(self._options.hosts):
-                self._start(program, environment, index, coordinator)
+            self._hosts = [self._host(i, coordinator, scratch) for i in range(self._options.hosts)]
+            for first in range(min(_TEMPLATES, len(self._hosts))):
+                host_process.start(self._hosts[first::_TEMPLATES], program, environment)
             while (outcome := self._outcome()) is None:
                 self._poll(self._hosts)
             self._shut_down(outcome)
         return outcome
 
-    def _start(
-        self, program: Sequence[str], environment: Mapping[str, str], index: int, coordinator: str
-    ) -> None:
+    def _host(self, index: int, coordinator: str, scratch: str) -> HostProcess:
         failure = self._fail_host
-        host = HostProcess(
-            program,
-            environment,
-            index=index,
-            count=self._options.hosts,
-            coordinator=coordinator,
-            key=self._key,
-            fatal_launch=failure.launch if failure and failure.host == index else 0,
-        )
-        self._hosts.append(host)
+        fatal_launch = failure.launch if failure and failure.host == index else 0
+        fields = index, self._options.hosts, coordinator, self._key, fatal_launch, scratch
+        return HostProcess(functools.partial(WorkerConfig, *fields), self._sink)
 
     def _poll(self, forwarded: Sequence[HostProcess]) -> None:
         """Forwards the output of `forwarded`, waits briefly, and updates every host's state."""
         for host in forwarded:
-            host.forwarder.forward()
-        watched = [d for c in self._hosts for d in c.descriptors(with_output=c in forwarded)]
-        _readable([self._stop_requests.parent_pipe, *watched], _POLL_SECONDS)
+            host.forward()
+        self._sink.flush([host.index for host in self._hosts if host.may_print])
+        chosen = {*forwarded}
+        watched = [d for c in self._hosts for d in c.descriptors(with_output=c in chosen)]
+        output.readable([self._stop_requests.parent_pipe, *watched], _POLL_SECONDS)
+        time.sleep(_PAUSE_SECONDS_PER_HOST * len(self._hosts))
         for host in self._hosts:
             host.poll()
         # A failure that one host reports may be due to another's death, with no exit code yet.
-        for host in self._hosts:
-            host.wait_if_exiting()
+        if any(host.code or host.failure or host.broken for host in self._hosts):
+            for host in self._hosts:
+                host.wait_if_exiting()
 
     def _outcome(self) -> Outcome | None:
         """Returns how the job ended, or None. It checks causes before their effects on others."""
         if number := self._stop_requests.signal():
             return Outcome(-number)
-        for host in self._hosts:
+        for host in sorted(self._hosts, key=lambda host: host.pid is None):
             if host.code and not host.failure:
                 return self._outcome_of_exit(host, host.code)
         for host in self._hosts:
@@ -164,21 +170,15 @@ class Attempt:
             while time.monotonic() < deadline and not all(map(_is_finished, forwarded)):
                 self._poll(forwarded)
             for host in forwarded:
-                host.forwarder.forward()
+                host.forward()
         # Host 0 goes last, or the others might yet report the loss of their coordinator.
         for host in reversed(self._hosts):
             host.kill()
         for host in sorted(self._hosts, key=lambda host: host not in failed):
             host.close()
+        self._sink.flush()
         process_tree.kill_descendants()
 
 
 def _is_finished(host: HostProcess) -> bool:
     return host.state.is_finished
-
-
-def _readable(descriptors: Sequence[int], seconds: float) -> bool:
-    poller = select.poll()
-    for descriptor in descriptors:
-        poller.register(descriptor, select.POLLIN)
-    return bool(poller.poll(1000 * seconds))

@@ -10,10 +10,12 @@ import runpy
 import signal
 import sys
 import traceback
+from collections.abc import Sequence
 from types import TracebackType
 
-from pocketpod.hosts.control_channel import CONTROL_CHANNEL, ScriptFailed, WorkerConfig
-from pocketpod.launch import process_tree
+from pocketpod.hosts import control_channel
+from pocketpod.hosts.control_channel import CONTROL_CHANNEL, ScriptFailed, Started, WorkerConfig
+from pocketpod.launch import leading_imports, process_tree, template
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
 """This signal makes a host dump its stack. Scripts have their own uses for better known ones."""
@@ -21,12 +23,22 @@ _MAX_SUMMARY_LENGTH = 4000
 
 
 def main() -> None:
-    _, descriptor, kind, *sys.argv = sys.argv
-    worker = WorkerConfig.from_pipe(int(descriptor))
-    process_tree.die_with_parent()
-    CONTROL_CHANNEL.open(worker)
-    faulthandler.enable()
-    faulthandler.register(STACK_SIGNAL, worker.stacks)
+    _, configs, max_steps, kind, *sys.argv = sys.argv
+    workers = control_channel.read_configs(int(configs))
+    _set_inheritable(int(configs), workers, is_inheritable=False)
+    if kind != "-m" and not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+    environment = dict(os.environ)
+    _attach(workers[0])
+    try:
+        is_module, is_shared = kind == "-m", len(workers) > 1
+        steps = leading_imports.of_program(sys.argv[0], is_module=is_module) if is_shared else []
+        _attach(template.fork_hosts(workers, steps[: int(max_steps)]))
+    except template.UnshareableError as error:
+        # Nothing of the script has run, so this starts afresh and leaves that step to the hosts.
+        _set_inheritable(int(configs), workers, is_inheritable=True)
+        os.execve(sys.executable, command(int(configs), [kind, *sys.argv], error.step), environment)
+    os.close(int(configs))
     try:
         _run(is_module=kind == "-m")
     except SystemExit as request:
@@ -42,17 +54,35 @@ def main() -> None:
         sys.exit(1)
 
 
+def command(configs: int, program: Sequence[str], max_steps: int = sys.maxsize) -> list[str]:
+    """Returns the command that starts a host for each config in the file with that descriptor."""
+    return [sys.executable, "-u", "-m", __spec__.name, str(configs), str(max_steps), *program]
+
+
 def is_launcher_frame(path: str) -> bool:
     """Returns whether a frame in the file `path` belongs to this wrapper and not to the script."""
     return path in (__file__, runpy.__file__, "<frozen runpy>")
+
+
+def _set_inheritable(
+    configs: int, workers: Sequence[WorkerConfig], *, is_inheritable: bool
+) -> None:
+    for descriptor in (configs, *(each for worker in workers for each in worker.descriptors)):
+        os.set_inheritable(descriptor, is_inheritable)
+
+
+def _attach(worker: WorkerConfig) -> None:
+    process_tree.die_with_parent()
+    CONTROL_CHANNEL.worker = worker
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, worker.stacks)
+    CONTROL_CHANNEL.send(Started(os.getpid()))
 
 
 def _run(*, is_module: bool) -> None:
     if is_module:
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
         return
-    if not sys.flags.safe_path:
-        sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
     runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
 
 

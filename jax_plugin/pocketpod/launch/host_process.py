@@ -2,112 +2,133 @@
 
 import contextlib
 import os
-import select
 import signal
 import subprocess
-import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pocketpod.hosts import control_channel
+from pocketpod.hosts.control_channel import WorkerConfig
 from pocketpod.launch import host_main, output, process_tree, stacks
 from pocketpod.launch.stalls import HostState, Wait
 
 _STACK_TIMEOUT_SECONDS = 2.0
 _EXIT_TIMEOUT_SECONDS = 10.0
+_STOP_CHECK_SECONDS = 0.25
+
+
+def start(
+    hosts: Sequence["HostProcess"], program: Sequence[str], environment: Mapping[str, str]
+) -> None:
+    """Starts the first of `hosts`, which forks the others once it has imported their libraries."""
+    workers = [host.config for host in hosts]
+    configs = control_channel.write_configs(workers)
+    descriptors = [configs, *(each for worker in workers for each in worker.descriptors)]
+    process = subprocess.Popen(
+        host_main.command(configs, program),
+        env=environment,
+        stdin=None if workers[0].index == 0 else subprocess.DEVNULL,
+        stdout=workers[0].stdout,
+        stderr=workers[0].stderr,
+        pass_fds=descriptors,
+    )
+    hosts[0].pid, process.returncode = process.pid, 0  # Popen must not reap it.
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 class HostProcess:
-    def __init__(
-        self,
-        program: Sequence[str],
-        environment: Mapping[str, str],
-        *,
-        index: int,
-        count: int,
-        coordinator: str,
-        key: str,
-        fatal_launch: int,
-    ) -> None:
-        self.index = index
-        self.forwarder = output.Forwarder(index, count)
+    def __init__(self, make_config: Callable[..., WorkerConfig], sink: output.Sink) -> None:
+        """`make_config` takes the descriptors that the host is to write to."""
+        self._messages, self._stacks = output.Pipe(), output.Pipe()
+        self._output = {output.STDOUT: output.Pipe(), output.STDERR: output.Pipe()}
+        self.config = make_config(*(pipe.write_end for pipe in self._pipes()))
+        self.index, self._sink = self.config.index, sink
+        self.pid: int | None = None
+        """It is None until the host has been forked."""
+        self.code: int | None = None
+        """The host's exit code, minus the signal that it died of, or None while it runs."""
         self.state = HostState()
         self.failure: control_channel.ScriptFailed | None = None
         self.broken: control_channel.JobBroken | None = None
-        self._messages, self._stacks = output.Pipe(), output.Pipe()
-        write_ends = (self._messages.write_end, self._stacks.write_end)
-        config_pipe = control_channel.WorkerConfig(
-            index, count, coordinator, key, fatal_launch, *write_ends
-        ).to_pipe()
-        self._process = subprocess.Popen(
-            [sys.executable, "-u", "-m", host_main.__name__, str(config_pipe), *program],
-            env=environment,
-            stdin=None if index == 0 else subprocess.DEVNULL,
-            stdout=self.forwarder.pipes[output.STDOUT].write_end,
-            stderr=self.forwarder.pipes[output.STDERR].write_end,
-            pass_fds=(config_pipe, *write_ends),
-        )
-        os.close(config_pipe)
-        for pipe in self._pipes():
-            os.close(pipe.write_end)
+        self._next_stop_check = 0.0
 
     @property
-    def code(self) -> int | None:
-        """The host's exit code, minus the signal that it died of, or None while it runs."""
-        return self._process.returncode
+    def may_print(self) -> bool:
+        return any(pipe.is_open for pipe in self._output.values())
 
     def descriptors(self, *, with_output: bool) -> list[int]:
-        pipes = [self._messages, *(self.forwarder.pipes.values() if with_output else ())]
+        pipes = [self._messages, *(self._output.values() if with_output else ())]
         return [pipe.descriptor for pipe in pipes if pipe.is_open]
 
+    def forward(self, *, is_last: bool = False) -> None:
+        for stream, pipe in self._output.items():
+            self._sink.add(self.index, stream, pipe.lines(is_last=is_last))
+
     def poll(self) -> None:
-        # The exit is checked first, so that no message from before it is missed.
-        has_ended = self._process.poll() is not None
+        self._reap(
+            os.WNOHANG
+        )  # This comes first, so that no message from before the exit is missed.
         for message in self._messages.lines():
             with contextlib.suppress(ValueError):  # The host died in the middle of a message.
                 self._handle(control_channel.decode(message))
-        if has_ended:
+        if self.pid is None and not self._messages.is_open:
+            self.code = 1  # Its template has failed.
+        if self.code is not None:
             self.state = HostState(self.state.stage, is_finished=True)
-        elif not process_tree.is_stopped(self._process.pid):
-            self.state.stopped_since = None
-        elif self.state.stopped_since is None:
-            self.state.stopped_since = time.monotonic()
+        elif self.pid and (now := time.monotonic()) >= self._next_stop_check:
+            self._next_stop_check = now + _STOP_CHECK_SECONDS
+            is_stopped = process_tree.is_stopped(self.pid)
+            self.state.stopped_since = (self.state.stopped_since or now) if is_stopped else None
 
     def wait_if_exiting(self) -> None:
-        if self.code is None and process_tree.is_exiting(self._process.pid):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_EXIT_TIMEOUT_SECONDS)
+        deadline = time.monotonic() + _EXIT_TIMEOUT_SECONDS
+        while (
+            self.pid
+            and self.code is None
+            and process_tree.is_exiting(self.pid)
+            and time.monotonic() < deadline
+        ):
+            time.sleep(0.001)
             self.poll()
 
     def send_signal(self, number: int) -> None:
-        self._process.send_signal(number)
+        if self.pid and self.code is None:
+            os.kill(self.pid, number)
 
     def stack(self) -> str:
         """Returns the host's Python stack. A signal handler writes it, without needing the GIL."""
         self._stacks.read()
-        self._process.send_signal(host_main.STACK_SIGNAL)
+        self.send_signal(host_main.STACK_SIGNAL)
         text, timeout = b"", _STACK_TIMEOUT_SECONDS
-        while self._stacks.is_open and select.select([self._stacks.descriptor], [], [], timeout)[0]:
+        while self._stacks.is_open and output.readable([self._stacks.descriptor], timeout):
             text, timeout = text + self._stacks.read(), 0.05
         return stacks.render(text.decode(errors="replace"))
 
     def kill(self) -> None:
-        self._process.send_signal(signal.SIGKILL)
+        self.send_signal(signal.SIGKILL)
 
     def close(self) -> None:
         """Reaps the process, forwards its remaining output and closes its pipes. Kill it first."""
-        self._process.wait()
-        self.forwarder.forward()
-        self.forwarder.forward(is_last=True)
+        self._reap(0)
+        self.forward()
+        self.forward(is_last=True)
         for pipe in self._pipes():
             os.close(pipe.descriptor)
 
+    def _reap(self, options: int) -> None:
+        if self.pid and self.code is None:
+            ended, status = os.waitpid(self.pid, options)
+            self.code = os.waitstatus_to_exitcode(status) if ended else None
+
     def _pipes(self) -> list[output.Pipe]:
-        return [self._messages, self._stacks, *self.forwarder.pipes.values()]
+        return [self._messages, self._stacks, *self._output.values()]
 
     def _handle(self, message: control_channel.Message) -> None:
         state, now = self.state, time.monotonic()
         match message:
+            case control_channel.Started(pid):
+                self.pid = pid
             case control_channel.StageReached(stage) if stage > state.stage:
                 state.stage, state.stage_since = control_channel.Stage(stage), now
             case control_channel.Waiting(hosts, what, seconds):
@@ -115,6 +136,7 @@ class HostProcess:
                 state.wait = wait if type(message) is control_channel.Waiting else None
                 state.blocking = wait if type(message) is control_channel.Blocking else None
                 state.program = wait if type(message) is control_channel.Running else None
+                state.relying = wait if type(message) is control_channel.Relying else None
             case control_channel.ScriptFailed():
                 self.failure = message
             case control_channel.JobBroken():

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pocketpod import config
+from pocketpod.hosts.sharing import allow_many_files
 from pocketpod.launch import output, process_tree
 from pocketpod.launch.attempt import Attempt, Outcome, StopRequests
 from pocketpod.launch.options import Options
@@ -23,6 +24,7 @@ def run(
 ) -> NoReturn:
     def work(parent_pipe: int) -> int:
         stop_requests = StopRequests(parent_pipe)
+        allow_many_files()
         with tempfile.TemporaryDirectory(prefix="pocketpod-") as parts:
             variables = dataclasses.replace(run_options, parts=parts).as_variables()
             variables = {**_bypass_proxies(environment), **variables}

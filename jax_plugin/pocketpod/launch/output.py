@@ -3,8 +3,13 @@
 import os
 import re
 import select
+import time
+from collections.abc import Collection, Sequence
+
+from pocketpod.launch import merged_output
 
 STDOUT, STDERR = 1, 2
+_MAX_UNMERGED_HOSTS = 4
 _MAX_LINE_BYTES = 1 << 20
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 
@@ -19,6 +24,14 @@ def write(descriptor: int, data: bytes) -> None:
     while rest:
         select.select([], [descriptor], [])  # A terminal may have been left non-blocking.
         rest = rest[os.write(descriptor, rest) :]
+
+
+def readable(descriptors: Sequence[int], seconds: float) -> bool:
+    """Waits until one of `descriptors` can be read, and returns False if none can in time."""
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(1000 * seconds))
 
 
 class Pipe:
@@ -51,13 +64,22 @@ class Pipe:
         return lines
 
 
-class Forwarder:
-    """Copies one host's standard output and standard error to the launcher's."""
+class Sink:
+    """Copies the hosts' lines to the launcher's standard output and standard error."""
 
-    def __init__(self, host: int, hosts: int) -> None:
-        self.pipes = {STDOUT: Pipe(), STDERR: Pipe()}
-        self._tag = f"[host {host:>{len(str(hosts - 1))}}] ".encode()
+    def __init__(self, hosts: int) -> None:
+        self._hosts = hosts
+        streams = (STDOUT, STDERR) if hosts > _MAX_UNMERGED_HOSTS else ()
+        self._mergers = {stream: merged_output.LineMerger(hosts) for stream in streams}
 
-    def forward(self, *, is_last: bool = False) -> None:
-        for destination, pipe in self.pipes.items():
-            write(destination, b"".join(self._tag + line for line in pipe.lines(is_last=is_last)))
+    def add(self, host: int, stream: int, lines: Sequence[bytes]) -> None:
+        if merger := self._mergers.get(stream):
+            merger.add(host, lines, time.monotonic())
+        elif lines:
+            tag = merged_output.tag([host], self._hosts)
+            write(stream, b"".join(tag + line for line in lines))
+
+    def flush(self, live: Collection[int] = ()) -> None:
+        """Writes the held lines, except those that a host in `live` may be about to print too."""
+        for stream, merger in self._mergers.items():
+            write(stream, b"".join(merger.take(live, time.monotonic())))

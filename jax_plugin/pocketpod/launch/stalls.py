@@ -32,6 +32,8 @@ class HostState:
     """The hosts that are waiting inside a program for a callback on this host."""
     program: Wait | None = None
     """The program that this host runs with others. Its `since` is when the host last did work."""
+    relying: Wait | None = None
+    """The host that is working for this one. That counts as a wait only if it is stopped."""
     stopped_since: float | None = None
     """When the process was stopped, as by SIGSTOP. Its last report is then out of date."""
     is_finished: bool = False
@@ -85,12 +87,12 @@ def find(hosts: Sequence[HostState], now: float, seconds: float) -> Stall | None
 def _wait_of(host: HostState, hosts: Sequence[HostState], now: float) -> Wait | None:
     if host.stopped_since is not None:
         return None
-    if (program := host.program) is None:
+    if (program := host.program or host.relying) is None:
         return host.wait
     # A host whose peer is stopped is waiting for it, however busy its own other threads are.
     if stopped := {i: t for i in program.hosts if (t := hosts[i].stopped_since) is not None}:
         return Wait(frozenset(stopped), program.what, min(stopped.values()))
-    return program if now - program.since > _MIN_IDLE_SECONDS else None
+    return host.program if now - program.since > _MIN_IDLE_SECONDS else None
 
 
 def _waits_for_blockers(hosts: Sequence[HostState]) -> dict[int, Wait]:
@@ -103,9 +105,12 @@ def _waits_for_blockers(hosts: Sequence[HostState]) -> dict[int, Wait]:
 
 
 def _start_up_waits(hosts: Sequence[HostState]) -> dict[int, Wait]:
-    waits = {}
-    for index, host in enumerate(hosts):
-        behind = frozenset(i for i, other in enumerate(hosts) if other.stage < host.stage)
-        if behind and not host.is_finished:
-            waits[index] = Wait(behind, _STAGE_NAMES[host.stage], host.stage_since)
-    return waits
+    behind = {
+        stage: frozenset(i for i, other in enumerate(hosts) if other.stage < stage)
+        for stage in _STAGE_NAMES
+    }
+    return {
+        index: Wait(behind[host.stage], _STAGE_NAMES[host.stage], host.stage_since)
+        for index, host in enumerate(hosts)
+        if behind.get(host.stage) and not host.is_finished
+    }

@@ -5,8 +5,8 @@ It is on under `pocketpod run` and with the setting `report`, and costs nothing 
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
-import os
 import secrets
 import sys
 import threading
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from pocketpod import _native, config, topology
+from pocketpod import _native, config, forking, topology
 from pocketpod.analysis import findings
 from pocketpod.analysis.context import AnalysisContext
 from pocketpod.analysis.estimate import Estimate
@@ -57,7 +57,7 @@ class Recorder:
     def __init__(self, run_stats: Callable[[], _native.RunStats]) -> None:
         self._settings, self._run_stats = config.Settings(), run_stats
         self._job: Job | None = None
-        self._pid = os.getpid()
+        self._pid = forking.process_id()
         self._inherited = RunOptions.inherited()
         is_for_us = self._inherited and (self._inherited.pid == self._pid or CONTROL_CHANNEL.worker)
         self._run_options = self._inherited if is_for_us else None
@@ -72,12 +72,15 @@ class Recorder:
         self._published: Document = {}
         self._published_codes: set[str] = set()
         self._changes = 0
-        # The name is unique, so a script that calls exec leaves a part from before and from after.
-        self._part_name = str(time.time_ns()) + secrets.token_hex(4)
+
+    @functools.cached_property
+    def _part_name(self) -> str:
+        """The name is unique, so a script that calls exec leaves two parts: before and after."""
+        return str(time.time_ns()) + secrets.token_hex(4)
 
     @property
     def is_on(self) -> bool:
-        return bool(self._run_options or self._folder()) and os.getpid() == self._pid
+        return bool(self._run_options or self._folder()) and forking.process_id() == self._pid
 
     def use(self, settings: config.Settings, job: "Job | None") -> None:
         self._settings, self._job = settings, job

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from pocketpod.compat import xla
 from pocketpod.errors import error
 from pocketpod.executors.fold import foldability
 from pocketpod.executors.fold.errors import Unfoldable
@@ -19,9 +20,15 @@ _MAX_KEPT_VARIANTS = 16
 def compile_program(request: CompileRequest) -> Executable:
     """Folds and compiles a program. Raises Unfoldable if its devices must run concurrently."""
     machine_code = request.saved.machine_code_for("fold")
-    if not machine_code:
+    is_known_to_fold = request.saved.executor == "fold"
+    if not is_known_to_fold:
         foldability.refuse_unfoldable(request.program.module, request.program.callbacks)
     program = FoldedProgram(request)
+    if request.is_follower:
+        if not is_known_to_fold:
+            program.fold()  # If the leader falls back to spmd, this host has to as well.
+        runner = Runner.without_work(program.results, xla.read)
+        return Executable("fold", program.parameters, runner, program.import_array)
     default = program.load(machine_code) if machine_code else program.build()
     build_variant = functools.lru_cache(_MAX_KEPT_VARIANTS)(program.build)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.mlir import ir
@@ -41,6 +41,14 @@ class Variant:
     results: Sequence[int]
 
 
+class _Folded(NamedTuple):
+    module: ir.Module
+    callbacks: list[object]
+    parameters: Sequence[int]
+    results: Sequence[int]
+    result_tilings: Sequence[Tiling]
+
+
 class FoldedProgram:
     """Builds a program's variants: the default one, those for stacks, and parts for dry runs."""
 
@@ -50,7 +58,10 @@ class FoldedProgram:
             raise Unfoldable("its replicas, where JAX's programs have partitions")
         self.name, self.copy = program.name, program.copier()
         self._callbacks, self._device_count = program.callbacks, program.options.device_count
-        self._batch_limit = request.settings.fold_batch_limit
+        self._batch_limit, self._before_fold = (
+            request.settings.fold_batch_limit,
+            request.before_fold,
+        )
         self._devices = request.devices(1)
         self._options = xla.for_one_device(program.options.serialized, self._devices[0])
         self._view = view = request.estimator.estimate().view
@@ -68,6 +79,15 @@ class FoldedProgram:
             prune: cuts the module down to a part, which then donates nothing.
         """
         donations = {} if prune else self._view.donations
+        module, callbacks, inputs, outputs, tilings = self.fold(stacks, prune)
+        with module.context, ir.Location.unknown():
+            rewrite.finish(module, {parameter: result for result, parameter in donations.items()})
+        xla.rename_module(module, self.name)
+        compiled = xla_cpu.CpuExecutable(module, self._devices, self._options, callbacks)
+        return self._variant(compiled, inputs, outputs, tilings)
+
+    def fold(self, stacks: Sequence[Tiling | None] = (), prune: Prune | None = None) -> _Folded:
+        """Does the part of `build` that may raise Unfoldable, and compiles nothing."""
         prune = prune or (lambda _: (range(len(self.parameters)), range(len(self.results))))
         folding = self._device_count, self._batch_limit
         try:
@@ -76,22 +96,20 @@ class FoldedProgram:
             module, callbacks = self.copy().module, list(self._callbacks)
             with module.context, ir.Location.unknown():
                 inputs, outputs = prune(module)
+                self._before_fold(module, callbacks)
                 rewrite.fold_global(module, *folding, callbacks)
             tilings = [self._result_tilings[i] for i in outputs]
         except NeedsPartitioning:
             module, callbacks = self._partitioned_module(), list(self._callbacks)
             with module.context, ir.Location.unknown():
                 inputs, outputs = prune(module)
+                self._before_fold(module, callbacks)
                 given = [
                     (stacks[i] if stacks else None) or self._parameter_tilings[i] for i in inputs
                 ]
                 asked = [self._result_tilings[i] for i in outputs]
                 tilings = rewrite.fold_partitioned(module, *folding, given, asked, callbacks)
-        with module.context, ir.Location.unknown():
-            rewrite.finish(module, {parameter: result for result, parameter in donations.items()})
-        xla.rename_module(module, self.name)
-        compiled = xla_cpu.CpuExecutable(module, self._devices, self._options, callbacks)
-        return self._variant(compiled, inputs, outputs, tilings)
+        return _Folded(module, callbacks, inputs, outputs, tilings)
 
     def load(self, machine_code: bytes) -> Variant:
         """Returns the default variant, from its saved machine code."""
