@@ -11,12 +11,16 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pocketpod import forking
+from pocketpod import forking, version
 from pocketpod.hosts.control_channel import WorkerConfig
 from pocketpod.launch import leading_imports
 
 # A host that uses JAX would import these later.
-_OWN_IMPORTS = (
+_LATER_IMPORTS = (
+    "encodings.idna",
+    "jax.experimental.multihost_utils",
+    "pocketpod.compat.colocated",
+    "pocketpod.compat.uploads",
     "pocketpod.executors.dry",
     "pocketpod.executors.leader.callbacks",
     "pocketpod.executors.leader.roles",
@@ -63,9 +67,18 @@ def _run(steps: Sequence[leading_imports.Step]) -> None:
         # A fork has no other thread, and would share the position in a file.
         if _has_other_threads() or _listed("fd") > descriptors:
             raise UnshareableError(index)
-    if "jax" in sys.modules and "pocketpod.activation" in sys.modules:
-        for name in _OWN_IMPORTS:
-            __import__(name)
+    if "pocketpod.activation" in sys.modules:
+        _warm_up()
+
+
+def _warm_up() -> None:
+    """Does once what every host would do at its first use of the pod."""
+    from pocketpod.compat import xla
+
+    for name in _LATER_IMPORTS:
+        __import__(name)
+    version.build()
+    xla.from_bytecode(b"")  # The first MLIR context imports the bindings of all dialects.
 
 
 def _listed(folder: str) -> int:
