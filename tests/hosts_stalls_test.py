@@ -70,10 +70,11 @@ def test_the_timeout_bounds_a_wait_and_shows_where_the_missing_host_is(tmp_path)
     ), result.stderr
 
 
-def test_a_host_that_is_stopped_in_the_middle_of_a_program_is_named(tmp_path):
-    code = """
+@pytest.mark.parametrize(("mode", "stopped"), [("spmd", 1), ("fold", 1), ("fold", 0)])
+def test_a_host_that_is_stopped_in_the_middle_of_a_program_is_named(tmp_path, mode, stopped):
+    code = f"""
     pending = step(1.0)
-    if host == 1:
+    if host == {stopped}:
         from pocketpod import plugin
         while not plugin.active().membership.job.sequencer.running():
             time.sleep(0.01)
@@ -81,10 +82,10 @@ def test_a_host_that_is_stopped_in_the_middle_of_a_program_is_named(tmp_path):
     while not pending.is_ready():
         pass
     """
-    result = run(tmp_path, SPINNING + code, "--timeout", "1")
+    result = run(tmp_path, SPINNING + code, "--timeout", "1", "--mode", mode)
     assert result.returncode == 124
-    assert "host 0 waits for host 1 in jit_step" in result.stderr
-    assert "Host 1 has been stopped" in result.stderr
+    assert f"host {1 - stopped} waits for host {stopped} in jit_step" in result.stderr
+    assert f"Host {stopped} has been stopped" in result.stderr
 
 
 def test_a_host_that_never_reaches_a_collective_is_named_although_a_loader_is_busy(tmp_path):
@@ -102,7 +103,8 @@ def test_a_host_that_never_reaches_a_collective_is_named_although_a_loader_is_bu
     assert result.stderr.endswith("gave up on host 1, at --timeout 1\n")
 
 
-def test_hosts_that_work_for_longer_than_the_timeout_are_left_alone(tmp_path):
+@pytest.mark.parametrize("mode", ["spmd", "fold"])
+def test_hosts_that_work_for_longer_than_the_timeout_are_left_alone(tmp_path, mode):
     code = """
         import threading
         forever = jax.jit(lambda x: jax.lax.while_loop(lambda y: y.sum() > 0, jnp.abs, x))
@@ -112,7 +114,7 @@ def test_hosts_that_work_for_longer_than_the_timeout_are_left_alone(tmp_path):
         forever(x).block_until_ready()
     """
     # On a busy machine, a host that is at work can look idle for a whole second.
-    assert run(tmp_path, code, "--timeout", "3").returncode == 7
+    assert run(tmp_path, code, "--timeout", "3", "--mode", mode).returncode == 7
 
 
 def test_without_a_launcher_the_waiting_host_speaks_up_itself(tmp_path):

@@ -19,25 +19,7 @@ AFTER_HOST_0 = """
 
 
 def test_the_cases_that_every_host_runs():
-    cases = [f"tests/on_hosts/{name}.py" for name in ("programs", "copies", "colocated")]
-    options = ("--noconftest", "-p", "no:cacheprovider", "-p", "tests.on_hosts.initialized", "-x")
-    result = jobs.run(
-        *("--timeout=120", "-m", "pytest", *options, *cases),
-        pod="v5e:2x2 --slices 4",
-        hosts="all",
-        cwd=support.ROOT,
-        PYTEST_ADDOPTS=None,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    listed = support.python(
-        *("-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "--collect-only", *cases),
-        cwd=support.ROOT,
-        PYTEST_ADDOPTS=None,
-    )
-    count = listed.stdout.count("::test_")
-    assert count > 30
-    for host in range(4):
-        assert lines_of(host, result.stdout)[-1].startswith(f"{count} passed in")
+    jobs.run_cases(["programs", "copies", "colocated"])
 
 
 def test_a_process_takes_several_hosts_and_may_call_initialize(tmp_path):

@@ -31,4 +31,25 @@ def run(*arguments, **options):
 
 
 def lines_of(host, text):
-    return re.findall(rf"^\[host +{host}\] (.*)$", text, re.MULTILINE)
+    """Returns the lines of a host, also those that are tagged as in "[hosts 0-3,7]"."""
+
+    def includes(tag):
+        ranges = (each.split("-") for each in tag.split(","))
+        return any(int(ends[0]) <= host <= int(ends[-1]) for ends in ranges)
+
+    tagged = re.findall(r"^\[hosts? +([\d,-]+)\] (.*)$", text, re.MULTILINE)
+    return [line for tag, line in tagged if includes(tag)]
+
+
+def run_cases(names, *flags, selected=""):
+    """Has four hosts run the `selected` cases of these files in on_hosts/. All must pass on each."""
+    pytest = ("-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "-k", selected)
+    pytest += tuple(f"tests/on_hosts/{name}.py" for name in names)
+    where = {"cwd": support.ROOT, "PYTEST_ADDOPTS": None}
+    command = (*flags, "--timeout=120", *pytest, "-p", "tests.on_hosts.initialized", "-x")
+    result = run(*command, pod="v5e:2x2 --slices 4", hosts="all", **where)
+    assert result.returncode == 0, result.stdout + result.stderr
+    count = support.python(*pytest, "--collect-only", **where).stdout.count("::test_")
+    assert count > 0
+    for host in range(4):
+        assert lines_of(host, result.stdout)[-1].startswith(f"{count} passed")

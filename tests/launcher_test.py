@@ -29,8 +29,6 @@ WITH_DESCENDANTS = """
         ),
         ("--hosts 8 --slices 3", "Take 1, 2, 3, 4, 6 or 12."),
         ("--hosts 0", "a whole number from 1 on, or all"),
-        ("--hosts 2 --mode fold", "cannot have the mode fold"),
-        ("--hosts ALL --slices 32", "512 devices, and several processes share at most 256"),
         ("--hosts 2 --fail-host 2@5", "a host from 0 to 1"),
         ("--hosts 2 --fail-host 1@0", "a program from 1 on"),
         ("--fail-host 0@1", "needs --hosts"),
@@ -56,6 +54,7 @@ def test_a_script_runs_as_under_python_and_its_lines_carry_their_host(tmp_path):
     """
     result = jobs.run(jobs.script(tmp_path, code, ""), "--hosts", "a b", pod="v5e:8x8", hosts="all")
     assert result.returncode == 0
+    assert result.stdout.count("[hosts 0-15] ") == 3
     for host in range(16):
         assert lines_of(host, result.stdout) == [
             "__main__ found ['--hosts', 'a b'] False",

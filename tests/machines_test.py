@@ -76,11 +76,13 @@ def test_under_slurms_variables_with_a_process_for_each_chip(tmp_path):
     assert printed(*map(support.finish, tasks)) == RESULTS
 
 
-def test_across_two_network_namespaces(tmp_path, two_namespaces):
+@pytest.mark.parametrize("mode", ["spmd", "fold", "dry"])
+def test_across_two_network_namespaces(tmp_path, two_namespaces, mode):
     script = jobs.script(tmp_path, WORK, BY_HAND + jobs.PRELUDE)
+    pod = POD | {"POCKETPOD_MODE": mode}
     # The coordinator's machine often knows itself only as loopback.
     hosts = [
-        support.start(script, f"{ip}:5000", i, command=two_namespaces[i], **POD)
+        support.start(script, f"{ip}:5000", i, command=two_namespaces[i], **pod)
         for i, ip in enumerate(("127.0.0.1", "10.9.0.1"))
     ]
     results = list(map(support.finish, hosts))

@@ -1,6 +1,7 @@
 """The settings: one table for the variables, `configure`'s keywords and the command's flags."""
 
 import dataclasses
+import functools
 import operator
 import os
 import re
@@ -28,6 +29,8 @@ class Settings:
     dry_limit: int = 64 << 20
     dry_reads: str = "small"
     dry_overwrite: bool = False
+    as_host: int | None = None
+    """The one host that this process is, with all others absent, or None if it has the pod."""
     pose_as_tpu: bool = True
     report: Path | None = None
     fold_batch_limit: int = 1 << 24
@@ -76,14 +79,14 @@ def _parse_topology(value: object) -> str:
     return value
 
 
-def _parse_slices(value: Any) -> int:
+def _parse_whole_number(value: Any, least: int) -> int:
     try:
-        slices = int(value) if isinstance(value, str) else operator.index(value)
+        number = int(value) if isinstance(value, str) else operator.index(value)
     except (TypeError, ValueError):
-        slices = 0
-    if slices < 1 or isinstance(value, bool):
-        raise ValueError("It takes a whole number from 1 on.")
-    return slices
+        number = least - 1
+    if number < least or isinstance(value, bool):
+        raise ValueError(f"It takes a whole number from {least} on.")
+    return number
 
 
 def _parse_mode(value: object) -> str:
@@ -144,7 +147,7 @@ SETTINGS = {
     setting.name: setting
     for setting in (
         Setting("topology", _parse_topology, "v5e:4x4", "one slice (default: v5e-8)"),
-        Setting("slices", _parse_slices, "2", "how many such slices (default: 1)"),
+        Setting("slices", functools.partial(_parse_whole_number, least=1), "2", "how many such slices (default: 1)"),
         Setting("mode", _parse_mode, "fold", "auto, spmd, fold or dry (default: auto)"),
         Setting("hbm", _parse_hbm, "512MiB", "each device's memory, or off (default: the chip's)"),
         Setting(
@@ -165,6 +168,12 @@ SETTINGS = {
             _parse_switch,
             "1",
             "let a dry run overwrite and delete files that were there before it (default: off)",
+        ),
+        Setting(
+            "as_host",
+            functools.partial(_parse_whole_number, least=0),
+            "0",
+            "in a dry run, be this one of the pod's hosts, without the others",
         ),
         Setting("pose_as_tpu", _parse_switch, "0", "answer to the platform name tpu (default: on)"),
         Setting("report", _parse_report, "out", "a folder for report.json and report.html"),
@@ -211,7 +220,16 @@ def load(
         values[name], labels[name] = parse(name, value, label), label
     settings = Settings(**values)
     try:
-        topology.describe(settings.topology, settings.slices)
+        pod = topology.describe(settings.topology, settings.slices)
     except ValueError as error:
         raise SettingError(f"{labels['slices']} is too large. {error}") from None
+    if settings.as_host is not None:
+        asked = f"{labels['as_host']}={settings.as_host}"
+        if not settings.is_dry:
+            raise SettingError(
+                f"{asked} needs the mode dry, since what the other hosts would compute is missing. "
+                "Add --mode dry, or run all hosts with --hosts."
+            )
+        if settings.as_host >= pod.hosts:
+            raise SettingError(f"{asked}: the last host of {pod.title} is host {pod.hosts - 1}.")
     return settings

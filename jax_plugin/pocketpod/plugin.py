@@ -51,6 +51,7 @@ def configure(
     dry_limit: int | str | None = None,
     dry_reads: str | None = None,
     dry_overwrite: bool | None = None,
+    as_host: int | None = None,
     pose_as_tpu: bool | None = None,
     report: str | os.PathLike[str] | None = None,
 ) -> None:
@@ -70,6 +71,7 @@ def configure(
         dry_reads: which uncomputed arrays read as zeros: "small" ones, which is the default, all
             with "zeros", or none with "error".
         dry_overwrite: whether a dry run may overwrite and delete files that were there before it.
+        as_host: in a dry run, the one host of the pod that this process is, without the others.
         pose_as_tpu: whether the devices answer to the platform name "tpu", as they do by default.
         report: a folder in which to keep report.json and report.html.
 
@@ -92,6 +94,7 @@ def configure(
         "dry_limit": dry_limit,
         "dry_reads": dry_reads,
         "dry_overwrite": dry_overwrite,
+        "as_host": as_host,
         "pose_as_tpu": pose_as_tpu,
         "report": report,
     }
@@ -205,11 +208,14 @@ def _make_client() -> "Client":
     recorder.check_folder(chosen)
     recorder.start()
     options: dict[str, str | int] = {"topology": chosen.topology, "num_slices": chosen.slices}
-    if limit := chosen.limit_on(topology.describe(chosen.topology, chosen.slices)):
+    pod = topology.describe(chosen.topology, chosen.slices)
+    if limit := chosen.limit_on(pod):
         options["hbm_bytes"] = limit
     if chosen.is_dry:
         options["dry_bytes"] = chosen.dry_limit
         notice = f"DRY RUN. Arrays above {chosen.dry_limit:,} bytes are left out."
+        if chosen.as_host is not None:
+            notice += f" This is host {chosen.as_host} of {pod.hosts:,}, without the others."
         print(f"pocketpod: {notice}", file=sys.stderr)
     return registry.make_client(options)
 

@@ -9,6 +9,7 @@ from typing import Any
 from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax, xla_client
 
+from pocketpod.compat import absent_hosts
 from pocketpod.compat.registry import Client
 
 # A CPU client's processes list their devices under these keys, which no argument can change.
@@ -79,7 +80,7 @@ def is_private() -> bool:
 
 def current() -> Coordination | None:
     state = _state()
-    if state.client is None:
+    if state.client is None or absent_hosts.is_posing():
         return None
     address = state.coordinator_address or ""
     return Coordination(state.client, state.process_id, state.num_processes, address)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 from jax._src import clusters, distributed
 
-from pocketpod.compat import coordination, forks, registry
+from pocketpod import topology
+from pocketpod.compat import absent_hosts, coordination, forks, registry
 from pocketpod.compat.context import HookContext
 from pocketpod.config import Settings
 
@@ -42,6 +43,9 @@ def initialize(
         return original(*args, **kwargs)
     call = inspect.signature(original).bind(*args, **kwargs)
     given, process = call.arguments, context.membership.assigned_process
+    if (settings := context.read_settings()).as_host is not None:
+        hosts = topology.describe(settings.topology, settings.slices).hosts
+        return _initialize_alone(original, given["self"], settings.as_host, hosts)
     given.update(_as_launched(given, process) if process else _as_found(given))
     if coordination.is_private():  # The script has had its devices, and has cleared them since.
         return coordination.make_public()
@@ -64,7 +68,8 @@ def init_backend(context: HookContext, original: Callable[[str], object], platfo
         forks.check()  # Any backend would wait for the coordinator, on its parent's connection.
     if registry.is_selected():
         context.prepare_backend()
-    return original(platform)
+    with absent_hosts.hidden_from_backends():
+        return original(platform)
 
 
 def make_cpu_client(
@@ -81,6 +86,14 @@ def make_gloo(
     if registry.is_selected() and len(args) < 2 and not kwargs.get("interface"):
         kwargs.setdefault("hostname", context.membership.ip)
     return original(*args, **kwargs)
+
+
+def _initialize_alone(original: Callable[..., None], state: Any, index: int, count: int) -> None:
+    """Starts a coordinator for this process alone. The script's arguments are meant for the pod."""
+    if state.client is not None:
+        raise RuntimeError("distributed.initialize should only be called once.")
+    original(state, **_at(f"127.0.0.1:{_free_port()}", 1, 0))
+    absent_hosts.pose_in_job(state, index, count)
 
 
 def _as_launched(given: dict[str, Any], process: ProcessInfo) -> dict[str, Any]:

@@ -42,9 +42,9 @@ class Membership:
 
     def cpu_devices(self, settings: config.Settings) -> int:
         """Returns the cpu backend's device count. The default is one per local pod device."""
-        store = coordination.current()
-        local = len(topology.describe(settings.topology, settings.slices).sites)
-        local //= store.count if store else 1
+        store, pod = coordination.current(), topology.describe(settings.topology, settings.slices)
+        processes = pod.hosts if settings.as_host is not None else store.count if store else 1
+        local = len(pod.sites) // processes
         fitting = local if 1 <= local <= MAX_COLOCATED_DEVICES else 1
         return coordination.chosen_cpu_devices() or fitting
 
@@ -66,6 +66,9 @@ class Membership:
 
     def join(self, plugin: _native.Plugin, settings: config.Settings) -> None:
         """Joins the job of `jax.distributed`, if there is one. Call it before making a backend."""
+        if settings.as_host is not None:
+            self._join_absent_hosts(plugin, settings, settings.as_host)
+            return
         if (
             CONTROL_CHANNEL.worker
             and CONTROL_CHANNEL.worker.count > 1
@@ -120,6 +123,15 @@ class Membership:
             time.sleep(0.01)
         coordination.shutdown_if_shared()
         self.close()
+
+    def _join_absent_hosts(
+        self, plugin: _native.Plugin, settings: config.Settings, index: int
+    ) -> None:
+        if CONTROL_CHANNEL.worker and CONTROL_CHANNEL.worker.count > 1:
+            raise config.SettingError("A host of --hosts cannot have the setting as_host as well.")
+        pod = topology.describe(settings.topology, settings.slices)
+        self.job, self.host = None, Host.of(pod, index, pod.hosts, None)
+        plugin.join(_native.LaunchSequencer(plugin.absent_hosts(index, pod.hosts), 0))
 
     def _join_new_job(
         self, store: coordination.Coordination, settings: config.Settings, plugin: _native.Plugin

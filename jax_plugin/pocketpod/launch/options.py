@@ -35,6 +35,10 @@ class Options:
         """Returns None if no flag asks for hosts. Raises SettingError if a flag is invalid."""
         if {flags.hosts, flags.timeout, flags.fail_host, flags.restarts} == {None}:
             return None
+        if settings.as_host is not None and flags.hosts is not None:
+            raise config.SettingError(
+                "--as-host runs one host without the others, and --hosts runs all. Leave one out."
+            )
         hosts = _parse_hosts("1" if flags.hosts is None else flags.hosts, settings)
         return cls(
             hosts,

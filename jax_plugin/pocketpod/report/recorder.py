@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 _TICK_SECONDS = 0.1
 # A write is followed by a pause that is this many times as long, which bounds its cost at 2%.
 _PAUSE_FOR_EACH_SECOND_OF_WORK = 50
+_FEW_HOSTS = 4
 _MAX_WRITE_SECONDS = 30
 
 
@@ -214,7 +215,9 @@ class Recorder:
         schedules = [_WriteSchedule(with_page=False, min_pause=0)] if self._parts() else []
         if self._folder() and not CONTROL_CHANNEL.worker:
             schedules.append(_WriteSchedule(with_page=True, min_pause=1))
-        while not self._has_ended.wait(_TICK_SECONDS):
+        # The hosts of one machine share the allowance of a few.
+        crowd = max(CONTROL_CHANNEL.worker.count / _FEW_HOSTS, 1) if CONTROL_CHANNEL.worker else 1
+        while not self._has_ended.wait(_TICK_SECONDS * crowd):
             for schedule in schedules:
                 with self._lock:
                     state, start = (self._run_stats().read(), self._changes), time.thread_time()
@@ -223,7 +226,7 @@ class Recorder:
                         continue
                     if not self._publish(self._report([]), with_page=schedule.with_page):
                         return
-                pause = _PAUSE_FOR_EACH_SECOND_OF_WORK * (time.thread_time() - start)
+                pause = _PAUSE_FOR_EACH_SECOND_OF_WORK * crowd * (time.thread_time() - start)
                 schedule.written, schedule.due = (
                     state,
                     time.monotonic() + max(pause, schedule.min_pause),
