@@ -42,7 +42,7 @@ def compile_program(request: CompileRequest) -> Executable:
     return Executable(
         "",
         [dataclasses.replace(spec, skipped=_bytes(spec) > limit) for spec in program.parameters],
-        _no_op_runner(program.results),
+        Runner.without_work(program.results, _read),
         program.import_array,
         specialize=specializer,
         is_dry=True,
@@ -103,7 +103,7 @@ class _Specializer:
         plan = self._plan(tuple(map(_state, arguments, self._program.parameters)))
         specs, results = list(self._program.results), self._deferred(plan, arguments)
         if not plan.has_work:
-            return _no_op_runner(specs, results), []
+            return _giving(specs, results), []
 
         part = self._part(plan.uncomputed, plan.now, stacks_among(arguments), True)
         inner = part.runner
@@ -190,7 +190,7 @@ def _specialize_outlined(
 
     for i in {*computable} - {*now}:
         results[i] = _Deferred(functools.partial(compute, i), depth=1)
-    return _no_op_runner(specs, [*map(results.get, range(len(specs)))]), []
+    return _giving(specs, [*map(results.get, range(len(specs)))]), []
 
 
 def _state(argument: Any, spec: ArraySpec) -> _ArgumentState:
@@ -212,25 +212,9 @@ def _read(array: Any, shard: int) -> tuple[npt.NDArray[Any], bool]:
     return xla.read(_array(array), shard)
 
 
-def _no_op_runner(results: Sequence[ArraySpec], arrays: Any = None) -> Runner:
+def _giving(specs: Sequence[ArraySpec], arrays: list[Any]) -> Runner:
     """Returns a runner that runs nothing, and whose results are `arrays`."""
-
-    def nothing(*_: object) -> Any:
-        return None
-
-    return Runner(
-        start=nothing,
-        take_token=nothing,
-        take_results=lambda _: arrays,
-        is_ready=lambda _: True,
-        wait=nothing,
-        read=_read,
-        results=results,
-        devices=1,
-        is_brief=True,
-        may_block=True,  # A launch may have to compile first.
-        machine_bytes=0,
-    )
+    return dataclasses.replace(Runner.without_work(specs, _read), take_results=lambda _: arrays)
 
 
 def _bytes(spec: ArraySpec) -> int:
