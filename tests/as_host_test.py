@@ -25,7 +25,7 @@ def test_the_cases_of_one_host():
     result = support.python(
         *("-m", "pocketpod", "run", "--topology=v5p:8x16x16", "--mode=dry", "--as-host=5"),
         *("-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "tests/on_hosts/alone.py"),
-        *("-p", "tests.on_hosts.initialized"),
+        *("-p", "tests.on_hosts.initialized", "--capture=no"),
         cwd=support.ROOT,
         JAX_PLATFORMS=None,
         PYTEST_ADDOPTS=None,

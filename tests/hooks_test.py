@@ -34,6 +34,7 @@ EXPECTED = {
         _check_special __iter__ __reversed__ copy_to_host_async assert_equal _device_put_impl
         shard_args _get_fastpath_data array array make_array_from_callback
         make_array_from_callback""",
+    Feature.AS_HOST: "_handle_array_process_allgather broadcast_one_to_all",
     Feature.ORBAX: "_deserialize_arrays _read_array_index_and_device_put _read_shard",
     Feature.ORBAX_SAFETENSORS: "_load _plan_sharded_tensor",
     Feature.ARRAY_SERIALIZATION: "_create_async_array_from_callback",

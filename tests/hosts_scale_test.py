@@ -39,7 +39,8 @@ def test_a_thousand_devices_on_many_hosts_compile_and_compute_each_program_once(
     prelude = jobs.PRELUDE.replace("np.arange(64.0", "np.arange(1024.0")
     result = jobs.run(jobs.script(tmp_path, code, prelude), pod="v5p:8x8x16 --quiet", hosts=8)
     assert result.stdout == f"[hosts 0-7] 128 {511.0 * 512}\n[hosts 0-7] [1 2 3]\n", result.stderr
-    assert (result.stderr.count("compile_module"), result.stderr.count("partition")) == (2, 1)
+    # Partitioning is a compile too, which is stopped early.
+    assert (result.stderr.count("compile_module"), result.stderr.count("partition")) == (2 + 1, 1)
 
 
 def test_auto_passes_arrays_between_a_folded_program_and_one_that_needs_gloo(tmp_path):
@@ -99,8 +100,8 @@ def test_a_faulty_host_among_many_is_named(tmp_path, fault, code, verdict):
 
 
 def test_hosts_that_disagree_on_who_takes_part_are_told(tmp_path):
-    code = "spread(np.arange(48), over(1, 2) if host == 1 else over(0, 1, 2)).sum().item()"
-    result = jobs.run("--mode=fold", jobs.script(tmp_path, code), pod="v5e:2x2 --slices 3", hosts=3)
+    code = "host < 3 and spread(np.arange(48), over(*range(host == 1, 3))).sum().item()"
+    result = jobs.run("--mode=fold", jobs.script(tmp_path, code), pod="v5e:2x2 --slices 4", hosts=4)
     assert "The hosts are about to run different programs" in result.stderr
 
 
@@ -131,7 +132,8 @@ def test_forked_hosts_share_their_imports_and_nothing_that_a_pods_hosts_lack(tmp
         import multiprocessing, random, jax, numpy as np, psutil
         shared = psutil.Process().memory_full_info()
         words = random.random(), np.random.random(), multiprocessing.current_process().authkey.hex()
-        print(jax.process_index(), jax.numpy.ones(1).dtype, shared.uss < shared.rss / 2, hash("a"), *words)
+        is_shared = shared.uss < shared.rss / 2
+        print(jax.process_index(), jax.numpy.ones(1).dtype, is_shared, hash("a"), *words)
     """
     script = jobs.script(tmp_path, code, "")
     result = jobs.run(script, pod="v5e:4x8 --quiet", hosts="all", PYTHONHASHSEED=None)
@@ -146,7 +148,10 @@ def test_forked_hosts_share_their_imports_and_nothing_that_a_pods_hosts_lack(tmp
 @pytest.mark.parametrize(
     ("library", "check"),
     [
-        ("import threading; t = threading.Timer(9, id); t.daemon = True; t.start()", "t.is_alive()"),
+        (
+            "import threading; t = threading.Timer(9, id); t.daemon = True; t.start()",
+            "t.is_alive()",
+        ),
         ("f = open(__file__, 'rb', 0)", "f.read(1) == b'f'"),
         ("import jax; n = jax.process_count()", "n == 8"),
     ],

@@ -42,7 +42,7 @@ def lines_of(host, text):
 
 
 def run_cases(names, *flags, selected=""):
-    """Has four hosts run the `selected` cases of these files in on_hosts/. All must pass on each."""
+    """Has four hosts run the `selected` cases of these files in on_hosts/, and pass them all."""
     pytest = ("-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "-k", selected)
     pytest += tuple(f"tests/on_hosts/{name}.py" for name in names)
     where = {"cwd": support.ROOT, "PYTEST_ADDOPTS": None}

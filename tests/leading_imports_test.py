@@ -25,7 +25,10 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("'''Doc.'''\nimport os, jax.numpy as jnp\ndef f(): print()\nimport flax", "os jax.numpy flax"),
+        (
+            "'''Doc.'''\nimport os, jax.numpy as jnp\ndef f(): print()\nimport flax",
+            "os jax.numpy flax",
+        ),
         ("import os\nos.environ['JAX_ENABLE_X64'] = os.getenv('X')\nimport jax", "os"),
         ("import os\nold = os.environ['X']\nimport jax", "os"),
         ("import sys\nsys.path.insert(0, 'x')\nimport jax", "sys"),

@@ -75,6 +75,7 @@ class Activation:
         for feature, is_on in (
             (Feature.POSING, settings.pose_as_tpu),
             (Feature.DRY_RUN, settings.is_dry),
+            (Feature.AS_HOST, settings.as_host is not None),
             (Feature.REPORT, self.recorder.is_on),
         ):
             (self.enable if is_on else hooks.INSTALLER.disable)(feature)

@@ -147,7 +147,12 @@ SETTINGS = {
     setting.name: setting
     for setting in (
         Setting("topology", _parse_topology, "v5e:4x4", "one slice (default: v5e-8)"),
-        Setting("slices", functools.partial(_parse_whole_number, least=1), "2", "how many such slices (default: 1)"),
+        Setting(
+            "slices",
+            functools.partial(_parse_whole_number, least=1),
+            "2",
+            "how many such slices (default: 1)",
+        ),
         Setting("mode", _parse_mode, "fold", "auto, spmd, fold or dry (default: auto)"),
         Setting("hbm", _parse_hbm, "512MiB", "each device's memory, or off (default: the chip's)"),
         Setting(

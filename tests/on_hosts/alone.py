@@ -41,7 +41,7 @@ def test_what_needs_other_hosts_shards_is_uncomputed_and_the_rest_is_computed():
     count = jax.device_put(np.int32(7), WHOLE)
     for _ in range(3):
         count, total, ramp = step(count, jax.device_put(VALUES, ROWS))
-    assert (count, total) == (10, 0)
+    assert (int(count), float(total)) == (10, 0)
     assert_holds(ramp, VALUES)
 
 
@@ -59,7 +59,9 @@ def test_multihost_utils_return_with_zeros_for_the_other_hosts():
         expected = np.zeros((512, 2048), np.float32)
         expected[5] = VALUES
         gathered = multihost_utils.process_allgather(VALUES, tiled=tiled)
-        np.testing.assert_array_equal(gathered, expected.ravel() if tiled else expected, strict=True)
+        np.testing.assert_array_equal(
+            gathered, expected.ravel() if tiled else expected, strict=True
+        )
     assert multihost_utils.process_allgather(True).nonzero()[0].tolist() == [5]
     assert multihost_utils.broadcast_one_to_all({"seed": 3}) == {"seed": 0}
     assert multihost_utils.broadcast_one_to_all({"seed": 3}, is_source=True) == {"seed": 3}
@@ -73,7 +75,7 @@ def test_the_coordinator_passes_barriers_and_names_a_key_that_nobody_will_set():
     client.wait_at_barrier("here", 60_000)
     client.key_value_set("own", "value")
     assert client.blocking_key_value_get("own", 60_000) == "value"
-    with pytest.raises(jax.errors.JaxRuntimeError, match="'theirs'.* other 511 are absent"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"'theirs'.* other 511 are absent"):
         client.blocking_key_value_get("theirs", 10)
 
 
@@ -86,14 +88,16 @@ def test_callbacks_are_called_for_its_own_devices_and_give_no_values_for_the_oth
         jax.debug.callback(lambda i: calls.append(int(i)), jax.lax.axis_index("x"))
         return 1 + jax.lax.psum(io_callback(lambda: np.float32(1), jnp.float32(0)), "x")
 
-    assert work() == 0
+    assert float(work()) == 0
     jax.effects_barrier()
     assert sorted(calls) == [20, 21, 22, 23]
 
 
 def test_a_copy_from_another_host_is_uncomputed_and_one_to_another_returns():
     assert_holds(jax.device_put(spread(VALUES, over(4)), over(5)) + 1, 0 * VALUES)
-    assert not jax.device_put(spread(VALUES, over(5)), over(6)).block_until_ready().addressable_shards
+    assert (
+        not jax.device_put(spread(VALUES, over(5)), over(6)).block_until_ready().addressable_shards
+    )
 
 
 def test_it_restores_its_part_of_a_real_checkpoint(tmp_path):

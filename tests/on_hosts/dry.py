@@ -51,5 +51,6 @@ def test_a_copy_to_other_hosts_keeps_what_is_computed_and_what_is_not():
 def test_device_put_takes_an_array_whose_copies_from_all_hosts_exceed_the_limit():
     values = np.arange(1 << 17, dtype=np.float32)
     assert jax.device_put(values, over(spec=P("x"))).max() == values.max()
-    with pytest.raises(AssertionError):
-        jax.device_put(np.arange(16) + HOST, over())
+    for differing in (values + HOST, values[:16] + HOST):
+        with pytest.raises(AssertionError):
+            jax.device_put(differing, over())

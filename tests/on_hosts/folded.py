@@ -21,7 +21,9 @@ POSITIONS = range(4 * HOST, 4 * HOST + 4)
 
 
 def each_device(function, in_specs=P("x"), out_specs=P("x")):
-    mapped = jax.shard_map(mesh=over().mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+    mapped = jax.shard_map(
+        mesh=over().mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+    )
     return jax.jit(mapped(function))
 
 
@@ -87,9 +89,9 @@ def test_the_leader_keeps_an_array_for_as_long_as_any_host_does():
 @pytest.mark.parametrize("keeper", [0, 3])
 def test_a_donation_spares_the_copy_that_one_host_has_kept(keeper):
     x = spread(VALUES, over()) + 1
-    copy = jax.device_put(x.addressable_data(0), jax.local_devices()[1]) if HOST == keeper else None
+    copy = jax.device_put(x.addressable_data(0), jax.local_devices()[1]) if keeper == HOST else None
     assert_holds(jax.jit(lambda x: -x, donate_argnums=0)(x), -VALUES - 1)
-    if HOST == keeper:
+    if keeper == HOST:
         np.testing.assert_array_equal(copy, np.split(VALUES + 1, 16)[4 * HOST])
 
 
@@ -105,7 +107,8 @@ def test_replicas_that_differ_between_hosts_keep_their_values():
     """A pod's hosts never compare replicas, which hides the fault of a seed for each host."""
     seeds = spread(np.full(2, HOST, np.int32), over(spec=P()))
     for _ in range(2):
-        assert by_device(doubled := 2 * seeds) == [[2 * HOST] * 2] * 4
+        doubled = 2 * seeds
+        assert by_device(doubled) == [[2 * HOST] * 2] * 4
     total = each_device(lambda x: jax.lax.psum(x, "x"), P(), P())(doubled)
     assert by_device(total) == [[4 * 2 * (0 + 1 + 2 + 3)] * 2] * 4
     own = each_device(lambda: jax.lax.axis_index("x"), (), P())()
@@ -144,7 +147,7 @@ def test_each_host_calls_back_for_its_own_devices_in_order():
 def test_a_callback_that_is_pinned_to_a_device_runs_on_its_host_alone(replicas_differ):
     calls, there = [], jax.sharding.SingleDeviceSharding(jax.devices()[9])
 
-    @jax.jit
+    @jax.jit(out_shardings=over(spec=P()))
     def total(x, unused):
         note = lambda total: calls.append(float(total)) or np.int32(HOST)  # noqa: E731
         return io_callback(note, jnp.int32(0), x.sum(), sharding=there, ordered=True) + 0 * unused

@@ -85,6 +85,43 @@ TEST(Job, ADisagreementFailsEveryHostForGood) {
   EXPECT_THAT(hosts.Rendezvous(3, {0}, "later")->Wait().message, HasSubstr("host 1: jit_eval"));
 }
 
+TEST(Job, AHostThatDoesNotLeadLearnsWhoIsMissing) {
+  Hosts hosts(4);
+  const auto waiting = hosts.Rendezvous(3, {0, 1, 2}, "step");
+  hosts.Rendezvous(0, {1, 2, 3}, "step");
+  hosts.Rendezvous(1, {0, 2, 3}, "step");
+  while (hosts[3].CurrentWait().value_or(Job::Wait()).hosts != std::vector{2})
+    waiting->WaitFor(kMoment);
+  EXPECT_TRUE(hosts.Rendezvous(2, {0, 1, 3}, "step")->Wait().ok() && waiting->Wait().ok());
+}
+
+TEST(Job, HostsThatReportToDifferentLeadersStillFindTheirDisagreement) {
+  Hosts hosts(4);
+  hosts.Rendezvous(1, {2}, "pair");
+  EXPECT_THAT(hosts.Rendezvous(2, {0, 1}, "trio")->Wait().message,
+              AllOf(HasSubstr("host 1: jit_pair"), HasSubstr("host 2: jit_trio")));
+}
+
+TEST(Job, OneHostsErrorReachesAllAndTheJobGoesOn) {
+  Hosts hosts(4);
+  const auto leader = hosts.Rendezvous(0, {1, 2}, "step");
+  const auto follower = hosts.Rendezvous(1, {0, 2}, "step");
+  hosts[2].Rendezvous(std::vector{0, 1}, {"step", "jit_step", {Code::kResourceExhausted, "Full."}});
+  EXPECT_EQ(follower->Wait().message, "Host 2 failed at jit_step: Full.");
+  EXPECT_EQ(leader->Wait().code, Code::kResourceExhausted);
+  hosts.Rendezvous(0, {1}, "next");
+  EXPECT_TRUE(hosts.Rendezvous(1, {0}, "next")->Wait().ok());
+}
+
+TEST(Job, APostedMessageOfManyFramesArrivesWhole) {
+  Hosts hosts(2);
+  std::string sent((size_t{5} << 19) + 1, 'a');
+  sent.back() = 'z';
+  hosts[1].Post(0, 7, sent);
+  const auto taken = hosts[0].mailbox().Take(1, 7, std::chrono::minutes(1));
+  EXPECT_TRUE(taken && taken->bytes == sent);
+}
+
 TEST(Job, AHostThatDiesFailsRendezvousAndTransfers) {
   Hosts hosts(2);
   const auto rendezvous = hosts.Rendezvous(0, {1}, "step");

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax._src import distributed
 
+from pocketpod.compat import dry
 from pocketpod.compat.context import HookContext
 from pocketpod.errors import error
 
@@ -51,7 +52,7 @@ class _Client:
 
 
 def pose_in_job(state: Any, index: int, count: int) -> None:
-    """Makes a `jax.distributed` that has been started for one process say that it is one of many."""
+    """Makes a `jax.distributed` that was started for one process say that it is one of many."""
     state.client, state.process_id, state.num_processes = _Client(state.client, count), index, count
 
 
@@ -74,13 +75,13 @@ def hidden_from_backends() -> Iterator[None]:
         state.client, state.process_id, state.num_processes = posed
 
 
-def allgather(
-    context: HookContext, original: Callable[..., Any], inp: Any, tiled: bool
-) -> object:
+def allgather(context: HookContext, original: Callable[..., Any], inp: Any, tiled: bool) -> object:
     """Returns this host's own part among zeros, for a value that each host has by itself."""
-    if isinstance(inp, jax.Array) and not inp.is_fully_addressable or jax.process_count() == 1:
+    is_global = isinstance(inp, jax.Array) and not inp.is_fully_addressable
+    if is_global or jax.process_count() == 1:
         return original(inp, tiled)
-    own = np.asarray(inp)
+    if not dry.fits_gathered(context, own := np.asarray(inp)):
+        return original(own, tiled)
     gathered = _zeros_for(context, lambda: original(own, tiled))
     np.split(gathered, jax.process_count())[jax.process_index()][...] = own
     return gathered

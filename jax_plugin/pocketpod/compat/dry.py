@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax._src.interpreters import mlir
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo
 from jax.experimental import multihost_utils
+from numpy.typing import NDArray
 
 from pocketpod import _native
 from pocketpod.compat.context import HookContext
@@ -95,12 +97,22 @@ def assert_equal(
     *rest: object,
     **kwargs: object,
 ) -> None:
-    if not _has_no_values(in_tree):
-        return original(in_tree, *rest, **kwargs)
-    # There is nothing to compare, but each device must still have room for all hosts' copies.
-    with context.moving_uncomputed():
-        multihost_utils.process_allgather(in_tree, tiled=True)
-    return None
+    def comparable(x: Any) -> object:
+        """Returns what the hosts compare in place of `x`: itself, its checksum or nothing."""
+        has_values = context.settings.as_host is None and not _has_no_values(x)
+        is_global = isinstance(x, jax.Array) and not x.is_fully_addressable
+        if has_values and (is_global or fits_gathered(context, np.asarray(x))):
+            return x
+        with context.moving_uncomputed():  # Each device must have room for all hosts' copies.
+            multihost_utils.process_allgather(x, tiled=True)
+        return np.uint32(zlib.crc32(np.asarray(x).tobytes())) if has_values else None
+
+    original(jax.tree.map(comparable, in_tree), *rest, **kwargs)
+
+
+def fits_gathered(context: HookContext, x: NDArray[Any]) -> bool:
+    """Returns whether the copies of `x` from all hosts are together within the dry limit."""
+    return bool(x.nbytes * jax.process_count() <= context.settings.dry_limit)
 
 
 def skip_prefetch(_original: Callable[..., object], *_args: object, **_kwargs: object) -> None:

@@ -10,6 +10,7 @@ from pocketpod.compat.patching import Feature, Hook, Installer
 _ARRAY = "jax._src.array:ArrayImpl"
 _JAXLIB = "jax._src.lib:_jax"
 _MLIR = "jax._src.interpreters.mlir"
+_MULTIHOST = "jax.experimental.multihost_utils"
 _ORBAX = "orbax.checkpoint._src.serialization"
 _ORBAX_SAFETENSORS = "orbax.checkpoint.experimental.v1._src.layout.safetensors_layout"
 _PXLA = "jax._src.interpreters.pxla"
@@ -139,7 +140,7 @@ TABLE = (
          "JAX reads it to iterate backwards too.", is_optional=True),
     Hook(Feature.DRY_RUN, f"{_ARRAY}.copy_to_host_async", "dry:skip_prefetch",
          "A prefetch would fill this machine with zeros."),
-    Hook(Feature.DRY_RUN, "jax.experimental.multihost_utils:assert_equal", "dry:assert_equal",
+    Hook(Feature.DRY_RUN, f"{_MULTIHOST}:assert_equal", "dry:assert_equal",
          "device_put has the hosts compare their copies of an array, even of one left out."),
     Hook(Feature.DRY_RUN, "jax._src.dispatch:_device_put_impl", "dry_uploads:device_put",
          "JAX would read a large NumPy array to convert it, or to give it a layout."),
@@ -155,6 +156,11 @@ TABLE = (
          "JAX would convert each shard that the callback returns."),
     Hook(Feature.DRY_RUN, "jax:make_array_from_callback", "dry_uploads:from_callback",
          "This is the public name of the function above."),
+
+    Hook(Feature.AS_HOST, f"{_MULTIHOST}:_handle_array_process_allgather", "absent_hosts:allgather",
+         "This host's own part is known, though the gathered array is uncomputed."),
+    Hook(Feature.AS_HOST, f"{_MULTIHOST}:broadcast_one_to_all", "absent_hosts:broadcast",
+         "The same holds for what this host broadcasts."),
 
     Hook(Feature.ORBAX, f"{_ORBAX}.jax_array_handlers:_deserialize_arrays",
          "dry_restores:restore_arrays",

@@ -21,8 +21,9 @@ class Feature(enum.Flag):
     PLUGIN = enum.auto()  # pocketpod is selected, or is asked for a topology.
     POD = enum.auto()  # JAX makes the client of an attached pod.
     COMPILE_ONLY = enum.auto()  # JAX makes compile-only devices.
-    POSING = enum.auto()  # This and the next two follow the settings.
+    POSING = enum.auto()  # This and the next three follow the settings.
     DRY_RUN = enum.auto()
+    AS_HOST = enum.auto()
     REPORT = enum.auto()
     FORKED = enum.auto()  # The process is forked from one that has a posing pod.
     COLOCATED_PYTHON = enum.auto()  # The script imports it.

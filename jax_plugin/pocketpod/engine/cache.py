@@ -18,10 +18,11 @@ _MAX_CODE_BYTES = 1 << 15
 
 
 def key_of(code: bytes, program: Program) -> tuple[object, ...]:
-    """Returns a key that is equal for equal programs, on whichever single device each runs."""
+    """Returns a key that is equal for equal programs, on any host and on any single device."""
     options = program.options
-    is_single = options.device_count == 1
-    built = options.for_engine_devices([0]).SerializeAsString() if is_single else options.serialized
+    # The options come with their maps in any order, and jaxlib writes them in a fixed one.
+    ids = [0] if options.device_count == 1 else options.device_ids
+    built = options.for_engine_devices(ids).SerializeAsString()
     return code, built, program.pod.title, program.poses_as_tpu
 
 

@@ -34,12 +34,13 @@ class DryReads:
 
         An array is large if it is above `_native.MAX_SMALL_BYTES`, or is a shard of one that is.
         """
-        if getattr(self._thread, "is_moving", False):
+        if self._is_moving():
             return
+        absent = "" if settings.as_host is None else " or on the absent hosts"
         cause = (
             "This is a dry run, and this array was not computed: it is larger than "
             f"{settings.dry_limit:,} bytes, is one of too many in a checkpoint, or depends on "
-            "such an array."
+            f"such an array{absent}."
         )
         if refusal := _refusal(settings.dry_reads, is_large=is_large, is_transfer=is_transfer):
             raise error("FAILED_PRECONDITION", f"{cause} {refusal}")
@@ -55,11 +56,14 @@ class DryReads:
     @contextlib.contextmanager
     def moving(self) -> Iterator[None]:
         """Allows this thread's reads within the block, which only move arrays between devices."""
-        self._thread.is_moving = True
+        was_moving, self._thread.is_moving = self._is_moving(), True
         try:
             yield
         finally:
-            self._thread.is_moving = False
+            self._thread.is_moving = was_moving
+
+    def _is_moving(self) -> bool:
+        return getattr(self._thread, "is_moving", False)
 
 
 def _refusal(policy: str, *, is_large: bool, is_transfer: bool) -> str:

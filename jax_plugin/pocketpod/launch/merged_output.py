@@ -45,7 +45,7 @@ class LineMerger:
         while groups := self._first_lines():
             times = {text: max(self._queues[h][0].time for h in groups[text]) for text in groups}
             overdue = {text for text in groups if now - times[text] >= HOLD_SECONDS}
-            is_complete = all(self._queues[host] for host in live)
+            is_complete = any({*live} <= {*hosts} for hosts in groups.values())
             if not (is_complete or overdue or self._held_bytes > _MAX_HELD_BYTES):
                 return
             # A line that another host has further back waits for that host. Of the others, the
