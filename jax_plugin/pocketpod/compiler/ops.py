@@ -104,6 +104,13 @@ def elementwise(name: str, *operands: Value) -> Value:
     return create(name, operands[0].type, operands)
 
 
+def scale(value: Value, factor: int) -> Value:
+    if factor == 1:
+        return value
+    scalar = convert(constant(factor), value.type.element_type)
+    return elementwise("multiply", value, broadcast(scalar, dims_of(value)))
+
+
 def compare(a: Value, direction: str, b: Value) -> Value:
     how = stablehlo.ComparisonDirectionAttr.get(direction)
     return create("compare", tensor(dims_of(a), integer(1)), [a, b], comparison_direction=how)

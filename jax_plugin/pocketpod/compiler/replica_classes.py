@@ -86,6 +86,22 @@ class ReplicaGroups:
         """The column of each device in `members`."""
         self._deduplicated: dict[ReplicaClasses, tuple[Indices, ReplicaClasses]] = {}
 
+    @classmethod
+    def from_labels(cls, labels: npt.NDArray[Any]) -> Self:
+        """Returns the groups of devices with the same label. All must be of one size."""
+        return cls(np.argsort(labels, kind="stable").reshape(len(np.unique(labels)), -1))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ReplicaGroups) and np.array_equal(self.members, other.members)
+
+    def __hash__(self) -> int:
+        return hash(self.members.tobytes())
+
+    @property
+    def is_full(self) -> bool:
+        """Whether all groups are of one size."""
+        return self.members.size == len(self.group)
+
     @property
     def size(self) -> int:
         return int(self.members.shape[1])
@@ -94,6 +110,28 @@ class ReplicaGroups:
     def leader(self) -> Indices:
         """For each device, the first device of its group."""
         return indices(self.members[self.group, 0])
+
+    def agree_on(self, classes: ReplicaClasses) -> bool:
+        """Returns whether the devices of each group hold the same value."""
+        return classes.count == 1 or np.array_equal(classes.class_of[self.leader], classes.class_of)
+
+    def after(self, first: "ReplicaGroups") -> "ReplicaGroups | None":
+        """Returns the groups of one sum that equals a sum over `first` and then one over these."""
+        if not (self.is_full and first.is_full):
+            return None
+        summed = np.unique(np.sort(first.group[self.members]), axis=0)
+        if summed.size != len(first.members) or summed.size != len(np.unique(summed)):
+            return None
+        return ReplicaGroups(first.members[summed].reshape(len(summed), -1))
+
+    def beyond(self, first: "ReplicaGroups") -> "ReplicaGroups | None":
+        """Returns the groups of the sum that completes one over `first` to one over these."""
+        if self == first:
+            return ReplicaGroups(np.arange(len(self.group))[:, None])
+        is_nested = np.array_equal(self.group[first.leader], self.group)
+        if not (self.is_full and first.is_full and is_nested):
+            return None
+        return ReplicaGroups.from_labels(self.group * first.size + first.position)
 
     def deduplicate(self, classes: ReplicaClasses) -> tuple[Indices, ReplicaClasses]:
         """Returns the groups that hold distinct values, and classes that map devices to those."""

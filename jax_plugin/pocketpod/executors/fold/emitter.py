@@ -11,7 +11,7 @@ from pocketpod.compiler import ops
 from pocketpod.compiler.locations import source_of
 from pocketpod.compiler.ops import Value
 from pocketpod.compiler.replica_classes import ReplicaClasses
-from pocketpod.executors.fold import batching, device_loop, dots, plan
+from pocketpod.executors.fold import batching, contractions, device_loop, plan
 from pocketpod.executors.fold.graph import Block, Node, Var
 from pocketpod.executors.fold.per_device import PerDeviceValue, load_all, store_all
 
@@ -76,8 +76,7 @@ class Emitter:
             return [PerDeviceValue.stack(stack, var.classes.class_of)]
         self._check_participation(node, active)
         if step.fused:
-            dot, *after = step.fused
-            return [dots.summed(dot, self._operands(dot), after, node)]
+            return [contractions.summed(step.fused, self._operands(step.fused), node)]
         operands = self._operands(node)
         if node.exchange is not None:
             return [node.exchange.apply(operands[0], node.operands[0].classes)]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from jax.extend.mlir import ir
 
 from pocketpod.compiler import ops
 from pocketpod.compiler.ops import Value
@@ -32,6 +33,19 @@ class Exchange(abc.ABC):
     @abc.abstractmethod
     def apply(self, operand: PerDeviceValue, classes: ReplicaClasses) -> PerDeviceValue:
         """Emits the exchange and returns its result. `classes` are the operand's."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Convert(Exchange):
+    """Each device keeps its own value. This is what is left where an exchange has moved away."""
+
+    element: ir.Type
+
+    def classes(self, operand: ReplicaClasses) -> ReplicaClasses:
+        return operand
+
+    def apply(self, operand: PerDeviceValue, classes: ReplicaClasses) -> PerDeviceValue:
+        return PerDeviceValue(ops.convert(operand.array, self.element), operand.rows)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -41,7 +41,7 @@ HINTS = frozenset(
         "sdy.sharding_group",
     )
 )
-_SHARD_MAP = "sdy.manual_computation"
+SHARD_MAP = "sdy.manual_computation"
 _NEED_PARTITIONS = ("sdy.", "SPMD", "CustomSPMDPartitioning", PARTITIONED_TARGET)
 _COLLECTIVE_ATTRIBUTES = ("channel_handle", "replica_groups", "source_target_pairs")
 
@@ -87,7 +87,7 @@ def outermost_shard_maps(module: ir.Module, devices: int) -> list[ir.Operation]:
     meshes, found = Meshes(module, devices), []
     for *_, op in _reachable_ops(module, into_shard_maps=False):
         name = name_of(op)
-        if name == _SHARD_MAP:
+        if name == SHARD_MAP:
             found.append(op)
         elif name in HINTS:
             continue
@@ -116,5 +116,5 @@ def _reachable_ops(
             if (function := callee_of(op, symbols)) is not None and function not in seen:
                 seen.add(function)
                 pending.append(((*calls, op), function))
-            elif len(op.regions) and (into_shard_maps or op.name != _SHARD_MAP):
+            elif len(op.regions) and (into_shard_maps or op.name != SHARD_MAP):
                 pending.append((calls, op))

@@ -3,20 +3,21 @@
 Batching an op is fastest, but holds its result for all replica classes at once. A loop over the
 classes can run any op, and holds only what is needed after it. So an op is looped if it has no
 batching rule or if its result is oversized: larger than `batch_limit` elements and than each input.
-A gradient of shared weights is oversized until it has been summed.
+A gradient of shared weights is oversized until it has been summed. Activations may be some times
+larger than the limit, since a loop would read the weights again for each device.
 """
 
 import collections
 import dataclasses
 import enum
 import math
-from collections.abc import Iterator, Sequence
-
-from jax.extend.mlir import ir
+from collections.abc import Iterator
 
 from pocketpod.compiler.replica_classes import ReplicaClasses
-from pocketpod.executors.fold import batching, convolutions, dots, reductions
+from pocketpod.executors.fold import batching, contractions, convolutions, dots, reductions
 from pocketpod.executors.fold.graph import CONTROL_FLOW, Block, Node, Var, joint_classes
+
+_ACTIVATION_FACTOR = 8
 
 
 class Strategy(enum.Enum):
@@ -27,7 +28,7 @@ class Strategy(enum.Enum):
     """The op is an exchange, a table, or control flow whose blocks get plans of their own."""
     LOOPED = enum.auto()
     FUSED_INTO_PSUM = enum.auto()
-    """The op is a dot, or lies between a dot and its psum, which computes them all in one."""
+    """The op is a contraction, and the psum of its result computes both in one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +36,8 @@ class NodeStep:
     node: Node
     strategy: Strategy
     classes: ReplicaClasses
-    fused: Sequence[Node] = ()
-    """For a psum, the dot that it sums and the ops in between."""
+    fused: Node | None = None
+    """For a psum, the contraction that it sums."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +62,8 @@ class _Planner:
         self._block = block
         self._active = active
         self._batch_limit = batch_limit
+        self._activation_limit = batch_limit * _ACTIVATION_FACTOR
+        self._limit = batch_limit  # It rises to the size of values that are stored anyway.
         self._replicated = ReplicaClasses.replicated(len(active.class_of))
         self._varying = ReplicaClasses.varying(len(active.class_of))
         self._users: dict[Var, list[Node | None]] = collections.defaultdict(list)
@@ -72,7 +75,7 @@ class _Planner:
 
         self._strategies: dict[Node, Strategy] = {}
         self._classes: dict[Node, ReplicaClasses] = {}
-        self._fused: dict[Node, list[Node]] = {}
+        self._fused: dict[Node, Node] = {}
         self._oversized: set[Var] = set()  # Values computed from oversized ones count too.
         # Each stage runs its loops, and then its other ops in the program's order.
         self._stages: dict[Node, int] = {}
@@ -90,7 +93,7 @@ class _Planner:
                 loop = loops[stage].setdefault(classes, DeviceLoop(classes))
                 summed.update(self._add_to(loop, node))
             elif strategy is not Strategy.FUSED_INTO_PSUM and node not in summed:
-                singles[stage].append(NodeStep(node, strategy, classes, self._fused.get(node, ())))
+                singles[stage].append(NodeStep(node, strategy, classes, self._fused.get(node)))
         for stage in sorted({*loops, *singles}):
             yield from loops[stage].values()
             yield from singles[stage]
@@ -101,7 +104,7 @@ class _Planner:
     def _choose(self, node: Node) -> None:
         start = self._varying if node.has_effects else self._replicated
         classes = joint_classes([*node.inputs, *node.results], start)
-        strategy = self._strategies.get(node) or self._strategy(node, classes)
+        strategy = self._strategy(node, classes)
         self._strategies[node] = strategy
         self._classes[node] = classes | self._active if strategy is Strategy.LOOPED else classes
 
@@ -113,36 +116,45 @@ class _Planner:
         # In a loop, an update would copy the whole of the array that it goes into.
         inputs = node.inputs[:1] if node.kind == "dynamic_update_slice" else node.inputs
         if self._oversized.isdisjoint(inputs):
-            is_contraction = node.kind in (*dots.KINDS, convolutions.KIND)
-            if is_contraction and self._fuse_into_psum(node, classes):
+            if node.kind in contractions.KINDS and self._fuse_into_psum(node, classes):
                 return Strategy.FUSED_INTO_PSUM
-            limit = max([self._batch_limit, *(var.elements for var in node.inputs)])
-            if all(var.elements <= limit for var in node.results):
+            limit = self._limit_for(node, classes)
+            if all(var.elements <= limit or self._is_stored(var) for var in node.results):
                 if batching.applies_to(node):
                     return Strategy.BATCHED
-                return Strategy.CROSS_DEVICE if _is_uniform_control_flow(node) else Strategy.LOOPED
+                is_uniform = node.kind in CONTROL_FLOW and node.predicate.classes.count == 1
+                return Strategy.CROSS_DEVICE if is_uniform else Strategy.LOOPED
         self._oversized.update(node.results)
         return Strategy.LOOPED
 
-    def _fuse_into_psum(self, dot: Node, classes: ReplicaClasses) -> bool:
-        limit = max(
-            [self._batch_limit, dot.results[0].elements, *(v.elements for v in dot.operands)]
+    def _limit_for(self, node: Node, classes: ReplicaClasses) -> int:
+        """Returns the most elements that a result of `node` may have without being oversized."""
+        largest = max((var.elements for var in node.inputs), default=0)
+        # These devices compute different parts of one product, as a single device would.
+        if node.kind in (*dots.KINDS, convolutions.KIND) and classes.count == math.prod(
+            var.classes.count for var in node.operands
+        ):
+            largest = max(largest, min(node.results[0].elements, self._activation_limit))
+        self._limit = max(self._limit, min(largest, self._activation_limit))
+        return max(self._limit, largest)
+
+    def _is_stored(self, var: Var) -> bool:
+        """Returns whether `var` is needed for all devices at once, so that no loop can save it."""
+        return any(
+            user is None or (user.needs_all_devices and not _terms(user, var.classes))
+            for user in self._users[var]
         )
-        repeated = (var.elements // var.classes.count * classes.count for var in dot.operands)
-        if "algorithm" in dot.op.attributes or max(repeated) > limit:
+
+    def _fuse_into_psum(self, node: Node, classes: ReplicaClasses) -> bool:
+        result = node.results[0]
+        psum, *others = self._users[result] or [None]
+        terms = _terms(psum, classes) if psum and not others else None
+        if not psum or not terms or terms.devices.size != classes.count:
             return False
-        chain = [dot]
-        while len(users := self._users[chain[-1].results[0]]) == 1 and (user := users[0]):
-            if (terms := _terms(user, classes)) and terms.devices.size == classes.count:
-                if dot.kind == convolutions.KIND and not convolutions.can_sum(dot, terms.devices):
-                    break
-                self._strategies.update(dict.fromkeys(chain, Strategy.FUSED_INTO_PSUM))
-                self._fused[user] = chain
-                return True
-            if not (user.kind == "transpose" or _reshapes(user) or _converts_floats(user)):
-                break
-            chain.append(user)
-        return False
+        if not contractions.can_sum(node, terms, self._batch_limit):
+            return False
+        self._fused[psum] = node
+        return True
 
     def _schedule(self) -> None:
         last_effect: Node | None = None
@@ -206,24 +218,3 @@ def _terms(node: Node, classes: ReplicaClasses) -> reductions.ReductionTerms | N
         terms = reductions.terms(psum.groups, classes)
         return terms if terms.is_full else None
     return None
-
-
-def _reshapes(node: Node) -> bool:
-    if node.kind != "broadcast_in_dim":
-        return node.kind == "reshape"
-    order = list(ir.DenseI64ArrayAttr(node.op.attributes["broadcast_dimensions"]))
-    sizes = (math.prod(var.dims) for var in (*node.operands, *node.results))
-    return order == sorted(order) and len(set(sizes)) == 1
-
-
-def _converts_floats(node: Node) -> bool:
-    ends = (*node.operands, *node.results)
-    return node.kind == "convert" and all(isinstance(var.element, ir.FloatType) for var in ends)
-
-
-def _is_uniform_control_flow(node: Node) -> bool:
-    """Returns whether `node` is control flow in which all devices take the same path."""
-    if node.kind not in CONTROL_FLOW:
-        return False
-    choice = node.blocks[0].results[0] if node.kind == "while" else node.operands[0]
-    return choice.classes.count == 1

@@ -15,7 +15,7 @@ from pocketpod.compiler.locations import source_of
 from pocketpod.compiler.meshes import Axis, Mesh, Meshes, dense
 from pocketpod.compiler.ops import Value
 from pocketpod.compiler.replica_classes import ReplicaClasses, indices
-from pocketpod.compiler.stablehlo import callee_of, name_of, shardings_of
+from pocketpod.compiler.stablehlo import callee_of, find, name_of, shardings_of
 from pocketpod.executors.fold import foldability, tables
 from pocketpod.executors.fold.errors import NeedsPartitioning, Unfoldable
 from pocketpod.executors.fold.exchanges import (
@@ -33,6 +33,10 @@ from pocketpod.tpu.kernels import machine
 _COLLECTIVES = frozenset(
     ("all_gather", "all_reduce", "all_to_all", "collective_permute", "reduce_scatter")
 )
+_SHORT_FUNCTION_OPS = 8
+
+_Manual = Sequence[Axis] | None
+"""The axes that are manual so far, or None outside all shard_maps of a program of global arrays."""
 
 
 @dataclasses.dataclass
@@ -48,6 +52,9 @@ class _Scope:
             return self.values[value]
         return self.captured.setdefault(value, self.outer[value])
 
+    def __contains__(self, value: Value) -> bool:
+        return value in self.values or (self.outer is not None and value in self.outer)
+
     def leaves(self, values: Iterable[Value]) -> list[Var]:
         return [var for value in values for var in self[value]]
 
@@ -58,7 +65,7 @@ class _Scope:
 
 
 class Reader:
-    """Reads parts of one module. Its methods pass on `manual`, the axes that are manual so far."""
+    """Reads the functions of one module."""
 
     def __init__(self, module: ir.Module, devices: int) -> None:
         self._symbols = ir.SymbolTable(module.operation)
@@ -66,6 +73,7 @@ class Reader:
         self._devices = devices
         self._replicated = ReplicaClasses.replicated(devices)
         self._shard_maps = 0
+        self._reaches: dict[ir.Operation, bool] = {}
         self.declared_classes: list[tuple[Var, ReplicaClasses]] = []
         """Each shard_map result, with the replica classes that its `out_specs` declare."""
 
@@ -77,13 +85,11 @@ class Reader:
         """Reads a function of a partitioned program, which every device runs."""
         return self._block(function.regions[0].blocks[0], _Scope(None), [Axis(self._devices, 1)])
 
-    def read_shard_map(self, op: ir.Operation) -> Block:
-        """Reads a shard_map in a program of global arrays."""
-        block = Block(self.variables(op.operands), [], [])
-        block.results = self._shard_map(op, block.arguments, block.nodes, [])
-        return block
+    def read_global_function(self, function: ir.Operation) -> Block:
+        """Reads a function of global arrays, as one in which all devices hold all of each array."""
+        return self._block(function.regions[0].blocks[0], _Scope(None), None)
 
-    def _block(self, block: ir.Block, scope: _Scope, manual: Sequence[Axis]) -> Block:
+    def _block(self, block: ir.Block, scope: _Scope, manual: _Manual) -> Block:
         read = Block(self.variables(block.arguments), [], [])
         read.results = self._inline(block, read.arguments, scope, read.nodes, manual)
         return read
@@ -94,7 +100,7 @@ class Reader:
         arguments: Sequence[Var],
         scope: _Scope,
         nodes: list[Node],
-        manual: Sequence[Axis],
+        manual: _Manual,
     ) -> list[Var]:
         """Appends the block's ops to `nodes`, and returns the block's results."""
         scope.bind(block.arguments, arguments)
@@ -104,7 +110,7 @@ class Reader:
         return scope.leaves(terminator.operands)
 
     def _op(
-        self, op: ir.Operation, scope: _Scope, nodes: list[Node], manual: Sequence[Axis]
+        self, op: ir.Operation, scope: _Scope, nodes: list[Node], manual: _Manual
     ) -> Sequence[Var]:
         kind, operands = op.name.removeprefix("stablehlo."), scope.leaves(op.operands)
         if kind == "tuple":
@@ -113,8 +119,11 @@ class Reader:
             tuple_type: Any = op.operands[0].type
             before = map(tuple_type.get_type, range(ir.IntegerAttr(op.attributes["index"]).value))
             return operands[sum(len(ops.leaf_types(type_)) for type_ in before) :]
-        if kind == "sdy.manual_computation":
-            return self._shard_map(op, operands, nodes, manual)
+        if kind == foldability.SHARD_MAP:
+            return self._shard_map(op, operands, nodes, manual or [])
+        if manual is None and not self._may_hold_shards(op):
+            nodes.append(self._global(op, kind, operands, scope))
+            return nodes[-1].results
         if kind in _COLLECTIVES:
             pairs = zip(operands, op.results, strict=True)
             return [self._collective(op, kind, var, result.type, nodes) for var, result in pairs]
@@ -134,13 +143,47 @@ class Reader:
         nodes.append(self._plain(op, kind, operands, scope, manual))
         return nodes[-1].results
 
+    def _may_hold_shards(self, op: ir.Operation) -> bool:
+        """Returns whether an op on global arrays must be read whole, to follow shards through it.
+
+        A scan keeps the results of a shard_map through short functions, and a reduce may sum them.
+        """
+        callee = callee_of(op, self._symbols)
+        if callee is None:
+            is_reduce = op.name == "stablehlo.reduce"
+            return is_reduce or (len(op.regions) > 0 and self._reaches_shard_map(op))
+        body = callee.regions[0].blocks[0].operations
+        is_short = len(body) <= _SHORT_FUNCTION_OPS and len(op.attributes) == 1
+        return is_short or self._reaches_shard_map(callee)
+
+    def _reaches_shard_map(self, op: ir.Operation) -> bool:
+        if op not in self._reaches:
+            found = find(op, (foldability.SHARD_MAP, "func.call", "stablehlo.composite"))
+            callees = (callee_of(each, self._symbols) for each in found)
+            self._reaches[op] = any(c is None or self._reaches_shard_map(c) for c in callees)
+        return self._reaches[op]
+
+    def _global(self, op: ir.Operation, kind: str, operands: list[Var], scope: _Scope) -> Node:
+        """Reads an op outside all shard_maps, which runs once and as it is."""
+        inner = _Scope(scope)
+
+        def capture(nested: ir.Operation) -> ir.WalkResult:
+            if nested != op:
+                inner.leaves(value for value in nested.operands if value in scope)
+            return ir.WalkResult.ADVANCE
+
+        if len(op.regions):
+            op.walk(capture)
+            kind = "opaque"
+        return Node(op, kind, operands, self.variables(op.results), inner.captured)
+
     def _plain(
         self,
         op: ir.Operation,
         kind: str,
         operands: list[Var],
         scope: _Scope,
-        manual: Sequence[Axis],
+        manual: _Manual,
     ) -> Node:
         results = self.variables(op.results)
         if kind in ("partition_id", "replica_id"):
@@ -152,7 +195,7 @@ class Reader:
             raise Unfoldable(name_of(op) + source_of([op]))
 
         has_effects = foldability.has_effects(op)
-        if has_effects and math.prod(axis.size for axis in manual) < self._devices:
+        if has_effects and math.prod(axis.size for axis in manual or ()) < self._devices:
             raise NeedsPartitioning
         # Without this flag, XLA would merge the calls of devices that pass equal values.
         if has_effects and kind == "custom_call":
@@ -177,11 +220,8 @@ class Reader:
     def _exchange(
         self, op: ir.Operation, exchange: Exchange, operand: Var, type_: ir.Type, nodes: list[Node]
     ) -> Var:
-        result = Var(type_, self._replicated)
-        nodes.append(
-            Node(op, "exchange", [operand], [result], exchange=exchange, needs_all_devices=True)
-        )
-        return result
+        nodes.append(Node.of_exchange(op, exchange, operand, Var(type_, self._replicated)))
+        return nodes[-1].results[0]
 
     def _collective(
         self, op: ir.Operation, kind: str, operand: Var, type_: ir.Type, nodes: list[Node]
@@ -196,6 +236,8 @@ class Reader:
             return self._exchange(op, CollectivePermute(sources), operand, type_, nodes)
 
         groups, rank = self._meshes.replica_groups(op), len(operand.dims)
+        if groups.size == 1:
+            return operand
         exchange: Exchange
         if kind == "all_gather":
             exchange = AllGather(groups, along(axis("all_gather_dim"), groups.size, rank))

@@ -22,6 +22,16 @@ def accumulator(element: ir.Type) -> ir.Type:
     return ir.F32Type.get() if is_narrow else element
 
 
+def can_regroup(element: ir.Type) -> bool:
+    """Returns whether sums of this type may be taken in another order, and in its `accumulator`.
+
+    In a float type of a small range, such as float16, that would change what overflows.
+    """
+    return element != ops.integer(1) and (
+        accumulator(element) == element or isinstance(element, ir.BF16Type)
+    )
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class ReductionTerms:
     """The shards that an all-reduce combines, without duplicate groups and duplicate members."""
@@ -39,10 +49,8 @@ class ReductionTerms:
 
     def finish(self, sums: Value, element: ir.Type) -> PerDeviceValue:
         """Returns the all-reduce's result, given the reduction of each row of `devices`."""
-        if self.repeats > 1:
-            factor = ops.convert(ops.constant(self.repeats), sums.type.element_type)
-            sums = ops.elementwise("multiply", sums, ops.broadcast(factor, ops.dims_of(sums)))
-        return PerDeviceValue.stack(ops.convert(sums, element), self.results.class_of)
+        total = ops.convert(ops.scale(sums, self.repeats), element)
+        return PerDeviceValue.stack(total, self.results.class_of)
 
 
 @functools.lru_cache(maxsize=64)
@@ -61,6 +69,8 @@ def terms(groups: ReplicaGroups, classes: ReplicaClasses) -> ReductionTerms:
 @dataclasses.dataclass(frozen=True, eq=False)
 class AllReduce(GroupedExchange):
     reducer: str
+    element: ir.Type | None = None
+    """The result's element type, if that is not the operand's."""
 
     def sums_numbers(self, element: ir.Type) -> bool:
         return self.reducer == "add" and element != ops.integer(1)
@@ -85,7 +95,7 @@ class AllReduce(GroupedExchange):
         if reducer in ("maximum", "minimum") and isinstance(element, ir.FloatType):
             # XLA:CPU's all-reduce ignores a NaN, whereas its `reduce` would return it.
             values = ops.select(ops.compare(values, "EQ", values), values, neutral)
-        return found.finish(ops.reduce(values, 1, reducer, identity), element)
+        return found.finish(ops.reduce(values, 1, reducer, identity), self.element or element)
 
 
 def _identity(reducer: str, element: ir.Type) -> Value:

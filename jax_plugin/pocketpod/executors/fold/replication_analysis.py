@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 from pocketpod.compiler.replica_classes import ReplicaClasses
-from pocketpod.executors.fold import psum_sinking
 from pocketpod.executors.fold.graph import CONTROL_FLOW, Block, Node, Var, joint_classes
 
 # Iteration to a fixed point is cut short, since a loop that shifts values along a line of devices
@@ -11,20 +10,13 @@ from pocketpod.executors.fold.graph import CONTROL_FLOW, Block, Node, Var, joint
 _MAX_EXTRA_ITERATIONS = 16
 
 
-def infer(block: Block, devices: int, batch_limit: int) -> None:
-    """Infers the classes of the block's values from those of its arguments. It may move psums."""
-    _Inference(devices).block(block)
-    while psum_sinking.sink_into_loops(block, batch_limit):
-        _reset(block, ReplicaClasses.replicated(devices))
-        _Inference(devices).block(block)
-
-
-def _reset(block: Block, one: ReplicaClasses) -> None:
-    for node in block.nodes:
+def infer(block: Block, devices: int) -> None:
+    """Infers the classes of the block's values from those of its arguments."""
+    replicated = ReplicaClasses.replicated(devices)
+    for node in block.walk():
         for var in (*node.results, *(var for inner in node.blocks for var in inner.arguments)):
-            var.classes = one
-        for inner in node.blocks:
-            _reset(inner, one)
+            var.classes = replicated
+    _Inference(devices).block(block)
 
 
 class _Inference:

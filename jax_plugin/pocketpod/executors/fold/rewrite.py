@@ -1,6 +1,7 @@
 """Rewrites a module for many devices, in place, as one for a single device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from jax.extend.mlir import ir, passmanager
@@ -9,11 +10,12 @@ from pocketpod.compiler import ops
 from pocketpod.compiler.ops import Value
 from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.compiler.stablehlo import remove_ops
-from pocketpod.executors.fold import foldability, replication_analysis
+from pocketpod.executors.fold import foldability, hoisting, pending_sums, replication_analysis
 from pocketpod.executors.fold.emitter import Emitter
 from pocketpod.executors.fold.errors import NeedsPartitioning
 from pocketpod.executors.fold.exchanges import AllSlice, untile
-from pocketpod.executors.fold.graph import Var
+from pocketpod.executors.fold.graph import Block
+from pocketpod.executors.fold.pending_slices import PendingSlices, sum_tiles_with_psums
 from pocketpod.executors.fold.per_device import PerDeviceValue
 from pocketpod.executors.fold.reader import Reader
 from pocketpod.executors.fold.tiling import Tiling
@@ -26,24 +28,24 @@ _LAYOUTS = ("result_layout", "xla_shape")
 
 def fold_global(module: ir.Module, devices: int, batch_limit: int, callbacks: list[object]) -> None:
     """Folds a module of global arrays, as JAX wrote it. Only its shard_maps have to change."""
-    shard_maps = foldability.outermost_shard_maps(module, devices)
+    has_shard_maps = foldability.outermost_shard_maps(module, devices)
     _strip_hints(module)
+    if not has_shard_maps:
+        return
+    main = ir.SymbolTable(module.operation)["main"].operation
     reader = Reader(module, devices)
-    blocks = [reader.read_shard_map(op) for op in shard_maps]
-    for block in blocks:
-        replication_analysis.infer(block, devices, batch_limit)
+    block = reader.read_global_function(main)
+    sum_tiles_with_psums(block)
+    replication_analysis.infer(block, devices)
     if not all(declared.refines(var.classes) for var, declared in reader.declared_classes):
         raise NeedsPartitioning
+    _hoist_exchanges(main, block, devices, batch_limit)
 
-    for op, block in zip(shard_maps, blocks, strict=True):
-        with ops.before(op):
-            results = Emitter(devices, batch_limit, callbacks).block(
-                block, [*map(PerDeviceValue, op.operands)]
-            )
-            for old, new in zip(op.results, results, strict=True):
-                old.replace_all_uses_with(new.at(0))
-    for op in shard_maps:
-        op.erase()
+    def emit(*arguments: Value) -> list[Value]:
+        leaves = [*map(PerDeviceValue, arguments)]
+        return [x.at(0) for x in Emitter(devices, batch_limit, callbacks).block(block, leaves)]
+
+    _replace(main, [var.type for var in block.arguments], emit)
 
 
 def fold_partitioned(
@@ -64,31 +66,23 @@ def fold_partitioned(
     block = Reader(module, devices).read_function(main)
     for var, tiling in zip(block.arguments, parameters, strict=True):
         var.classes = tiling.classes
-    replication_analysis.infer(block, devices, batch_limit)
+    replication_analysis.infer(block, devices)
+    _hoist_exchanges(main, block, devices, batch_limit)
     result_tilings = [
         asked if asked.classes.refines(var.classes) else Tiling.stack(var.classes, len(var.dims))
         for var, asked in zip(block.results, results, strict=True)
     ]
 
-    def global_types(variables: Sequence[Var], tilings: Sequence[Tiling]) -> list[ir.Type]:
-        return [
-            var.type if var.is_token else ops.tensor(tiling.global_dims(var.dims), var.element)
-            for var, tiling in zip(variables, tilings, strict=True)
-        ]
-
-    types = global_types(block.arguments, parameters), global_types(block.results, result_tilings)
-    signature = {
-        "sym_name": ir.StringAttr.get("main"),
-        "function_type": ir.TypeAttr.get(ir.FunctionType.get(*types)),
-    }
-    with ops.before(main):
-        function = ir.Operation.create("func.func", attributes=signature, regions=1)
-    body = function.regions[0].blocks.append(*types[0])
-    with ir.InsertionPoint(body):
-        shards = [*map(_to_shards, body.arguments, parameters)]
+    def emit(*arguments: Value) -> list[Value]:
+        shards = [*map(_to_shards, arguments, parameters)]
         values = Emitter(devices, batch_limit, callbacks).block(block, shards)
-        ir.Operation.create("func.return", [], [*map(_to_global, values, result_tilings)])
-    main.erase()
+        return [*map(_to_global, values, result_tilings)]
+
+    types = [
+        var.type if var.is_token else ops.tensor(tiling.global_dims(var.dims), var.element)
+        for var, tiling in zip(block.arguments, parameters, strict=True)
+    ]
+    _replace(main, types, emit)
     return result_tilings
 
 
@@ -114,6 +108,32 @@ def finish(module: ir.Module, aliases: dict[int, int]) -> None:
             arg_attrs[i]["jax.buffer_donor"] = ir.BoolAttr.get(True)
     main.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(attrs) for attrs in arg_attrs])
     passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
+
+
+def _hoist_exchanges(main: ir.Operation, block: Block, devices: int, batch_limit: int) -> None:
+    """Slices move first, since sums can move only past factors that are known to be replicated."""
+
+    def hoist(rule: hoisting.Rule[Any]) -> None:
+        if hoisting.hoist(main, block, rule, devices, batch_limit):
+            replication_analysis.infer(block, devices)
+
+    hoist(PendingSlices())
+    for rule in pending_sums.prepare(block, batch_limit):
+        hoist(rule)
+
+
+def _replace(main: ir.Operation, types: list[ir.Type], emit: Callable[..., list[Value]]) -> None:
+    """Replaces `main` by a function with parameters of `types`, whose body `emit` writes."""
+    with ops.before(main):
+        function = ir.Operation.create("func.func", regions=1)
+    body = function.regions[0].blocks.append(*types)
+    with ir.InsertionPoint(body):
+        results = emit(*body.arguments)
+        ir.Operation.create("func.return", [], results)
+    main.erase()
+    signature = ir.FunctionType.get(types, [result.type for result in results])
+    function.attributes["sym_name"] = ir.StringAttr.get("main")
+    function.attributes["function_type"] = ir.TypeAttr.get(signature)
 
 
 def _strip_hints(module: ir.Module) -> None:
