@@ -79,7 +79,7 @@ class Workload:
             out_shardings=(state, state.count),
             donate_argnums=0,
         )
-        return step.lower(*self.inputs())
+        return step.lower(*jax.eval_shape(self.inputs))
 
 
 def _normalize(x: jax.Array) -> jax.Array:

@@ -20,9 +20,15 @@ _MAX_OPS_BOUNDED = 500
 
 
 class Estimator:
-    def __init__(self, imported: Program, saved_view: bytes = b"") -> None:
-        """`saved_view` is the partitioned view that a saved executable has come with, if any."""
+    def __init__(
+        self,
+        imported: Program,
+        saved_view: bytes = b"",
+        memory: tuple[usage.Memory, usage.Memory] | None = None,
+    ) -> None:
+        """A saved executable may come with its view, and another host's compile with its memory."""
         self._program, self._saved_view = pipeline.for_view(imported), saved_view
+        self._memory = memory
         self._estimate: Estimate | None = None
 
     def estimate(self) -> Estimate:
@@ -58,7 +64,7 @@ class Estimator:
     def _estimate_of(self, view: DeviceModule) -> Estimate:
         program, devices = self._program, self._program.options.device_count
         meshes = [*_meshes(program)] if devices > 1 else []
-        memory = usage.estimate(view, devices)
+        memory = self._memory or usage.estimate(view, devices)
         return Estimate(program.name, view, *memory, meshes, program.findings)
 
 

@@ -1,5 +1,6 @@
 """The object that the C++ plugin calls, from xla_plugin/python/python_engine.cc."""
 
+import ctypes
 import dataclasses
 import functools
 import hashlib
@@ -8,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from pocketpod import topology
 from pocketpod.analysis.estimate import Estimate
+from pocketpod.analysis.memory.usage import Memory
 from pocketpod.compat import xla
 from pocketpod.compat.callbacks import CallbackTable
 from pocketpod.compat.observation import CompileEvent
@@ -29,6 +31,9 @@ from pocketpod.errors import error
 from pocketpod.executors import placement, select
 from pocketpod.executors.interface import CompileRequest, Executable
 from pocketpod.tpu.flags import TpuFlags
+
+# XLA calls Python functions for these while it compiles, and every host has its own.
+_PER_HOST_OPS = frozenset(("CustomSPMDPartitioning", "InspectSharding"))
 
 
 class Recorder(Protocol):
@@ -79,7 +84,12 @@ class Engine:
         self._cache = SingleDeviceCache[_Built]()
 
     def compile(self, code: bytes, options: bytes, pod: str) -> CompiledProgram:
-        return self._compile(code, self._parse(code, options, pod), Compiled(), is_attached=True)
+        parsed = self._parse(code, options, pod)
+        compiled = self._compile(code, parsed, Compiled(), is_attached=True)
+        if self._shared:
+            # glibc keeps what a compile has freed, and dozens of hosts would each keep 30 MB.
+            ctypes.CDLL(None).malloc_trim(0)
+        return compiled
 
     def compile_only(self, code: bytes, options: bytes, pod: str) -> CompiledProgram:
         return self._compile(code, self._parse(code, options, pod), Compiled(), is_attached=False)
@@ -158,8 +168,8 @@ class Engine:
         devices = program.options.device_count
         executor = select.choose(settings, devices, has_mesh_kernels=program.has_mesh_kernels)
 
-        def build(saved: Compiled) -> _Built:
-            estimator = Estimator(imported, saved.view)
+        def build(saved: Compiled, memory: tuple[Memory, Memory] | None = None) -> _Built:
+            estimator = Estimator(imported, saved.view, memory)
             if (limit := self._compile_limit(program)) and estimator.exceeds(limit):
                 return _finish(imported, estimator.estimate(), None)  # `_compile` refuses it.
             request = CompileRequest(program, imported, estimator, settings, saved)
@@ -169,10 +179,19 @@ class Engine:
             return _finish(imported, estimator.estimate(), executable)
 
         def build_once_for_all_hosts() -> _Built:
-            if self._shared is None or program.is_loaded:
+            is_per_host = program.is_loaded or not _PER_HOST_OPS.isdisjoint(imported.op_names)
+            if self._shared is None or is_per_host:
                 return build(saved)
+            own: list[_Built] = []
+
+            def build_first() -> tuple[Compiled, tuple[Memory, Memory]]:
+                own.append(built := build(saved))
+                estimate = built.estimate
+                return _saved_output(built), (estimate.device_memory, estimate.host_memory)
+
             key = cache.key_of(code, program), settings, program.options.tpu_flags
-            return self._shared.build(key, imported, build, _saved_output)
+            shared = self._shared.once(key, f"the compile of {program.name}", build_first)
+            return own[0] if own else build(*shared)
 
         return self._cache.get(code, program, build_once_for_all_hosts)
 

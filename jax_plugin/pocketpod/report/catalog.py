@@ -15,13 +15,33 @@ from pocketpod.topology import Topology
 
 
 @dataclasses.dataclass(frozen=True)
-class _Entry:
+class Analyzed:
+    """What the report needs to know of a program. It is plain data, which hosts can share."""
+
     data: Document
     findings: Sequence[Finding]
-    pod: Topology
     payloads: Sequence[tuple[Array, int]]
     """For each route: its load on the links, and the bytes that one call sends along it."""
     dcn_bytes: float
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry(Analyzed):
+    pod: Topology
+
+
+def analyze(context: AnalysisContext, *, is_user_code: bool) -> Analyzed:
+    analysis = summary.analyze(context)
+    if not is_user_code:  # A user cannot donate to an eager op such as `x + 1`.
+        kept = tuple(each for each in analysis.findings if each.code != "not-donated")
+        analysis = dataclasses.replace(analysis, findings=kept)
+    routes = summary.routes_of(analysis).items()
+    return Analyzed(
+        analysis.to_dict() | {"source": context.line},
+        analysis.findings,
+        [(route.loads, sent) for route, sent in routes],
+        sum(route.dcn_bytes * sent for route, sent in routes),
+    )
 
 
 class Catalog:
@@ -35,21 +55,10 @@ class Catalog:
     def number_of(self, key: str) -> int | None:
         return self._numbers.get(key)
 
-    def add(self, key: str, context: AnalysisContext, *, is_user_code: bool) -> int:
-        analysis = summary.analyze(context)
-        if not is_user_code:  # A user cannot donate to an eager op such as `x + 1`.
-            kept = tuple(each for each in analysis.findings if each.code != "not-donated")
-            analysis = dataclasses.replace(analysis, findings=kept)
-        routes = summary.routes_of(analysis).items()
-        self._entries.append(
-            _Entry(
-                analysis.to_dict() | {"id": key, "source": context.line},
-                analysis.findings,
-                context.pod,
-                [(self._intern(route.loads), sent) for route, sent in routes],
-                sum(route.dcn_bytes * sent for route, sent in routes),
-            )
-        )
+    def add(self, key: str, program: Analyzed, pod: Topology) -> int:
+        data = program.data | {"id": key}
+        payloads = [(self._intern(loads), sent) for loads, sent in program.payloads]
+        self._entries.append(_Entry(data, program.findings, payloads, program.dcn_bytes, pod))
         return self._numbers.setdefault(key, len(self._entries) - 1)
 
     def findings(self) -> list[Finding]:

@@ -27,7 +27,7 @@ from pocketpod.analysis.text import printable
 from pocketpod.compat import registry
 from pocketpod.compat.observation import CompileEvent
 from pocketpod.hosts.control_channel import CONTROL_CHANNEL
-from pocketpod.report import conclusion, document, files, progress, runtime_findings
+from pocketpod.report import catalog, conclusion, document, files, progress, runtime_findings
 from pocketpod.report.catalog import Catalog
 from pocketpod.report.document import Document
 from pocketpod.report.run_options import RunOptions
@@ -147,11 +147,16 @@ class Recorder:
         if (known := self._catalog.number_of(key)) is not None:
             return known
         called_at, limit = request.called_at if request else "", self._settings.limit_on(pod)
-        try:
+        is_user_code = request is None or runtime_findings.is_user_code(request)
+
+        def analyze() -> catalog.Analyzed:
             context = AnalysisContext(estimate, device_ids, pod, limit, called_at)
-            with self._lock:
-                is_user_code = request is None or runtime_findings.is_user_code(request)
-                entry = self._catalog.add(key, context, is_user_code=is_user_code)
+            return catalog.analyze(context, is_user_code=is_user_code)
+
+        shared = self._job.shared_compiles if self._job else None
+        inputs, what = (key, called_at, limit, is_user_code), f"the analysis of {estimate.name}"
+        try:
+            analyzed = shared.once(inputs, what, analyze) if shared else analyze()
         except Exception as error:  # A failed analysis must not stop the script.
             _say(f"the report leaves out {estimate.name}, whose analysis failed: {error!r}")
             self._left_out.append(estimate.name)
@@ -159,6 +164,7 @@ class Recorder:
                 self._publish(self._report([]), with_page=False)
             return -1
         with self._lock:
+            entry = self._catalog.add(key, analyzed, pod)
             self._publish_new_findings(self._catalog.findings_of(entry))
         return entry
 
