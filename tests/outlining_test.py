@@ -142,8 +142,10 @@ def assert_same_estimate(function, *arguments):
         return compiled, pocketpod.analyze(compiled), compiled.output_formats
 
     with whole():
-        _, expected, expected_formats = facts()
+        unoutlined, expected, expected_formats = facts()
     compiled, ours, formats = facts()
+    flops = [each.cost_analysis()["flops"] for each in (compiled, unoutlined)]
+    assert flops[0] == pytest.approx(flops[1], rel=0.1)
     assert formats == expected_formats
     assert ours.memory.argument_bytes == expected.memory.argument_bytes
     assert ours.memory.output_bytes == expected.memory.output_bytes
@@ -280,7 +282,7 @@ def test_xla_sees_as_many_modules_and_draws_for_a_deep_model_as_for_a_shallow_on
             patch.setattr(
                 xla, "compile_module", lambda m, *a: seen.append(str(m)) or compile_module(m, *a)
             )
-            jax.block_until_ready(jax.jit(functools.partial(init, layers))(key))
+            jax.device_get(jax.jit(functools.partial(init, layers))(key)[::2])
         return len(seen), sum(text.count("call @") + text.count("xor") for text in seen)
 
     assert work(10) == work(40)

@@ -159,6 +159,24 @@ def entry(module: Message) -> Message:
     return next(each for each in module.computations if each.id == module.entry_computation_id)
 
 
+def extract(module: Message, computation_id: int) -> Message:
+    """Returns a module whose entry is this computation, and which has only what that calls."""
+    needed, kept = {computation_id}, []
+    for computation in reversed(module.computations):  # A callee comes before its callers.
+        if computation.id in needed:
+            kept.append(computation)
+            for instruction in computation.instructions:
+                needed.update(instruction.called_computation_ids)
+    return message("HloModuleProto")(
+        name=module.name,
+        computations=kept[::-1],
+        entry_computation_id=computation_id,
+        entry_computation_name=kept[0].name,
+        host_program_shape=kept[0].program_shape,
+        stack_frame_index=module.stack_frame_index,
+    )
+
+
 def local_id(instruction_id: int) -> int:
     """Returns an instruction's id in its computation, whose own id may be in the upper bits."""
     return instruction_id & 0xFFFFFFFF

@@ -4,6 +4,8 @@ XLA partitions a module for any number of devices on a client that has one. It i
 does anything for a CPU's sake.
 """
 
+import collections
+
 from jax.extend.mlir import ir
 
 from pocketpod import hlo
@@ -41,7 +43,7 @@ def costs(view: DeviceModule, *, has_kernels: bool) -> dict[str, float]:
     """Returns what `compiled.cost_analysis()` says of a partitioned view."""
     module = view.proto()
     ragged_dot.mend_flops(module)
-    counted = xla.hlo_costs(engine_devices.first(1)[0].client, module.SerializeToString())
+    counted = _count(module)
     if not has_kernels:
         return counted
     # XLA:CPU counts -1 for a custom call, where a TPU's compiler counts the kernel's estimate.
@@ -53,3 +55,21 @@ def costs(view: DeviceModule, *, has_kernels: bool) -> dict[str, float]:
             if estimate := hlo.cost_estimate(instruction, "transcendentals"):
                 counted["transcendentals"] = counted.get("transcendentals", 0) + estimate
     return {name: value for name, value in counted.items() if value >= 0}
+
+
+def _count(module: hlo.Message) -> dict[str, float]:
+    """Returns XLA's cost analysis, which by itself would walk a function anew for each call."""
+    calls = collections.Counter(
+        each.called_computation_ids[0]
+        for each in hlo.entry(module).instructions
+        if each.opcode == "call" and hlo.OUTLINED in each.frontend_attributes.map
+    )
+    client = engine_devices.first(1)[0].client
+    if not calls:
+        return xla.hlo_costs(client, module.SerializeToString())
+    total: dict[str, float] = {}
+    for callee, count in calls.items():
+        part = hlo.extract(module, callee).SerializeToString()
+        for name, value in xla.hlo_costs(client, part).items():
+            total[name] = total.get(name, 0) + count * value
+    return total

@@ -103,9 +103,10 @@ def _append(module: hlo.Message, part: hlo.Message) -> hlo.Message:
         computation.root_id = hlo.unique_id(own, computation.root_id)
         for each in computation.instructions:
             each.name, each.id = f"{each.name}_{own}", hlo.unique_id(own, each.id)
-            for listed in (each.operand_ids, each.control_predecessor_ids):
+            for listed in filter(None, (each.operand_ids, each.control_predecessor_ids)):
                 listed[:] = [hlo.unique_id(own, i) for i in listed]
-            each.called_computation_ids[:] = [ids[i] for i in each.called_computation_ids]
+            if called := each.called_computation_ids:
+                called[:] = [ids[i] for i in called]
             if each.metadata.stack_frame_id:
                 each.metadata.stack_frame_id += frames
     return module.computations[ids[part.entry_computation_id] - 1]

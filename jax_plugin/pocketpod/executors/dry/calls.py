@@ -29,18 +29,20 @@ class _Part(NamedTuple):
 class OutlinedProgram:
     """Computes the results of an outline. Arguments that are None are uncomputed."""
 
-    def __init__(self, outline: Outline, request: CompileRequest) -> None:
+    def __init__(self, outline: Outline, request: CompileRequest, whole: FoldedProgram) -> None:
         self._outline, self._settings = outline, request.settings
         self._devices, self._device_count = request.devices(1), request.program.options.device_count
         self._options = xla.for_one_device(request.program.options.serialized, self._devices[0])
-        self._computable_outputs = functools.cache(self._find_computable_outputs)
         self._part = functools.cache(self._build_part)
         self._uncomputed = functools.cache(self._find_uncomputed)
-
-    def is_plain(self, whole: FoldedProgram) -> bool:
-        """Returns `whole.is_plain`, for which the functions are quicker to read than main is."""
-        modules = (xla.from_bytecode(function.bytecode) for function in self._outline.functions)
-        return all(map(whole.is_plain, modules))
+        # The usual case is worked out now, since a new MLIR context costs more than a function.
+        context = request.program.module.context
+        modules = [ir.Module.parse(function.bytecode, context) for function in outline.functions]
+        self.is_plain = all(map(whole.is_plain, modules))
+        """The same as `whole.is_plain`, for which the functions are quicker to read than main."""
+        self._known_outputs: dict[tuple[int, tuple[int, ...]], set[int]] = {
+            (i, ()): self._find_computable_outputs(module, ()) for i, module in enumerate(modules)
+        }
 
     def computable(self, arguments: Sequence[Any]) -> list[int]:
         uncomputed = self._uncomputed(_missing(arguments))
@@ -77,8 +79,13 @@ class OutlinedProgram:
             uncomputed.update(value for i, value in enumerate(call.outputs) if i not in kept)
         return uncomputed
 
-    def _find_computable_outputs(self, function: int, uncomputed: tuple[int, ...]) -> set[int]:
-        module = xla.from_bytecode(self._outline.functions[function].bytecode)
+    def _computable_outputs(self, function: int, uncomputed: tuple[int, ...]) -> set[int]:
+        if (key := (function, uncomputed)) not in self._known_outputs:
+            module = xla.from_bytecode(self._outline.functions[function].bytecode)
+            self._known_outputs[key] = self._find_computable_outputs(module, uncomputed)
+        return self._known_outputs[key]
+
+    def _find_computable_outputs(self, module: ir.Module, uncomputed: tuple[int, ...]) -> set[int]:
         with module.context, ir.Location.unknown():
             return {*Dataflow(module, self._settings.dry_limit, uncomputed).computable()}
 

@@ -35,9 +35,9 @@ def compile_program(request: CompileRequest) -> Executable:
     except Unfoldable as cause:
         raise _refusal(request.program.name, cause) from None
     limit, outline = request.settings.dry_limit, request.program.outline
-    outlined = outline and OutlinedProgram(outline, request)
+    outlined = outline and OutlinedProgram(outline, request, program)
     specializer = _Specializer(program, limit).specialize
-    if outlined and outlined.is_plain(program):
+    if outlined and outlined.is_plain:
         specializer = functools.partial(_specialize_outlined, outlined, program, specializer)
     return Executable(
         "",
@@ -56,12 +56,12 @@ class _Deferred:
     a PRNG key or from nothing, and a dry run rarely looks at them.
     """
 
-    def __init__(self, compute: Callable[[], jax.Array], depth: int) -> None:
+    def __init__(self, compute: Callable[[], Any], depth: int) -> None:
         self._lock = threading.Lock()
-        self._compute: Callable[[], jax.Array] | None = compute
+        self._compute: Callable[[], Any] | None = compute
         self._array: Any = None
         self.depth = depth
-        """The length of the chain of deferred results that computing this one takes."""
+        """The length of the chain of deferred results, other than tiny ones, that this takes."""
 
     def get(self) -> Any:
         with self._lock:
@@ -177,19 +177,20 @@ def _specialize_outlined(
     otherwise: Callable[[Sequence[Any]], tuple[Runner, list[jax.Array]]],
     arguments: Sequence[Any],
 ) -> tuple[Runner, list[jax.Array]]:
-    """Computes an initializer's tiny results, and defers the rest. Its arguments are all tiny."""
+    """Defers all of an initializer's results, since each kind of them would take a compile."""
     if any(stacks_among(arguments)):
         return otherwise(arguments)
     arrays, specs = [*map(_array, arguments)], program.results
     computable = outlined.computable(arrays)
-    now = [i for i in computable if _bytes(specs[i]) <= _TINY_BYTES]
-    results: dict[int, Any] = dict(zip(now, outlined.compute(now, arrays), strict=True))
+    # The tiny results are computed together, as they share the work of making their keys.
+    tiny = [i for i in computable if _bytes(specs[i]) <= _TINY_BYTES]
+    batch = _Deferred(lambda: dict(zip(tiny, outlined.compute(tiny, arrays), strict=True)), depth=0)
 
     def compute(result: int) -> jax.Array:
         return outlined.compute([result], arrays)[0]
 
-    for i in {*computable} - {*now}:
-        results[i] = _Deferred(functools.partial(compute, i), depth=1)
+    results = {i: _Deferred(functools.partial(compute, i), depth=1) for i in computable}
+    results |= {i: _Deferred(functools.partial(lambda i: batch.get()[i], i), depth=0) for i in tiny}
     return _giving(specs, [*map(results.get, range(len(specs)))]), []
 
 
