@@ -59,14 +59,15 @@ def added_by_replicas(platform: str, megabytes: int) -> float:
 
 
 def from_one_device(platform: str, shards: int, rounds: int) -> tuple[float, float]:
-    """Returns the CPU seconds of the first put, which compiles, and the median of later ones."""
+    """Returns the CPU seconds of the first put, for which JAX compiles, and the median of later ones."""
     select_backends(shards)
     devices = jax.devices(platform)
     x = jax.device_put(np.ones((4 * shards, 1024), np.float32), devices[0])
+    rows = on(devices, "x")
 
     def once() -> float:
         start = time.process_time()
-        jax.device_put(x, on(devices, "x")).block_until_ready()
+        jax.device_put(x, rows).block_until_ready()
         return time.process_time() - start
 
     return once(), measuring.medians([once], rounds)[0]
@@ -92,7 +93,7 @@ def measure() -> Iterator[Row]:
     )
     case = f"From one device to {_SHARDS.value}"
     yield Row(f"{case}, the first time", "CPU ms", first * 1e3, cpu_first * 1e3, 0.1)
-    yield Row(f"{case}, once compiled", "CPU ms", later * 1e3, cpu_later * 1e3)
+    yield Row(f"{case}, later", "CPU ms", later * 1e3, cpu_later * 1e3, 0.1)
 
 
 def main(_: Sequence[str]) -> None:

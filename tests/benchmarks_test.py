@@ -14,7 +14,7 @@ from tests import support
         ("benchmarks.overhead --rounds=1 --calls=2 --batch_size=8", 10),
         ("benchmarks.compile_only --rounds=1 --compared=v5e-4 --largest=v5e-4", 3),
         ("benchmarks.folding --rounds=1 --cases=ring,gradients --devices=16", 17),
-        ("benchmarks.copies --rounds=1 --arrays=2 --megabytes=1 --shards=16", 6),
+        ("benchmarks.copies --rounds=1 --arrays=2 --megabytes=1 --shards=16", 7),
         ("benchmarks.checkpoints --mebibytes=1", 2),
         ("benchmarks.large_models --layers=1 --leaves=2 --devices=4", 6),
         ("benchmarks.hosts --rounds=1 --shrink=1000 --faults exits", 5),

@@ -1,6 +1,8 @@
 """Batches of uploads and copies."""
 
 import contextlib
+import itertools
+import math
 import threading
 
 import jax
@@ -8,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src import dispatch
+from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 from pocketpod import plugin
+from pocketpod.compat import slicing
 from tests.support import attached, in_mode, matrix, mesh_on, resident_bytes, shard
 
 increment = jax.jit(lambda x: x + 1)
@@ -163,29 +167,66 @@ class TestFromOneDeviceToMany:
             (np.complex64, ["x", "y"], (16, 3)),
         ],
     )
-    def test_each_device_gets_its_shard(self, dtype, spec, mesh):
+    @pytest.mark.parametrize("source", ["device", "numpy"])
+    def test_each_device_gets_its_shard(self, dtype, spec, mesh, source):
         values = np.random.default_rng(0).integers(-4, 4, (64, 24, 8)).astype(dtype)
         x, target = jax.device_put(values, jax.devices()[5]), self.over(*spec, shape=mesh)
         with jax.transfer_guard("disallow"):
-            y = jax.device_put(x, target)
+            y = jax.device_put(x if source == "device" else values, target)
         x.delete()
         assert y.sharding == target
         for piece in y.addressable_shards:
             np.testing.assert_array_equal(piece.data, values[piece.index], strict=True)
 
-    def test_the_compiled_program_has_fewer_slices_than_the_array_has_shards(self, monkeypatch):
-        engine, sizes = type(plugin.active().engine), []
-        original = engine.compile
+    def test_it_compiles_nothing_and_a_folded_program_takes_it_without_a_copy(self, monkeypatch):
+        with attached("v5e-64", hbm="1GiB"):
+            values, target = matrix(4096, 4096), self.over("x", "y")
+            total = jax.jit(jnp.max, in_shardings=target).lower(values).compile()
+            x = jax.device_put(values)
+            monkeypatch.delattr(type(plugin.active().engine), "compile")
+            before = resident_bytes()
+            y = jax.device_put(x, target)
+            assert float(total(y)) == values.max()
+            assert resident_bytes() - before < values.nbytes / 2
 
-        def compile_and_count(self, code, *args):
-            sizes.append(len(code))
-            return original(self, code, *args)
+    @pytest.mark.usefixtures("either_executor")
+    @pytest.mark.parametrize("donated", [0, 1])
+    def test_donating_one_side_spares_the_other(self, donated):
+        source = increment(matrix(64))
+        sides = [source, jax.device_put(source, self.over("x", "y", shape=(4, 8)))]
+        np.testing.assert_array_equal(increment_in_place(sides.pop(donated)), matrix(64) + 1 + 1)
+        np.testing.assert_array_equal(increment_in_place(sides.pop()), matrix(64) + 1 + 1)
 
-        monkeypatch.setattr(engine, "compile", compile_and_count)
-        for shape in ((4, 4), (8, 8)):
-            jax.device_put(jax.device_put(matrix(64)), self.over(("x", "y"), shape=shape))
-        assert len(sizes) == 2
-        assert sizes[1] < 1.2 * sizes[0]
+    def test_the_source_may_be_a_shard_or_have_a_layout(self):
+        values, target = matrix(128, 64), self.over("x", "y")
+        strided = increment(jax.device_put(values, self.over(None, "x"))).addressable_shards[9]
+        np.testing.assert_array_equal(
+            jax.device_put(strided.data, target), values[strided.index] + 1
+        )
+        by_column = Format(Layout((1, 0)), make_single_device_sharding(jax.devices()[0]))
+        np.testing.assert_array_equal(
+            jax.device_put(jax.device_put(values, by_column), target), values
+        )
+
+    @pytest.mark.parametrize("spec", [[("x", "y")], ["x"]])
+    def test_the_hbm_is_charged_as_for_jaxs_own_program(self, spec, monkeypatch):
+        def stats():
+            with attached("v5e-64"):
+                y = jax.device_put(jax.device_put(matrix(512, 128)), self.over(*spec))
+                found = [each.memory_stats() for each in y.block_until_ready().devices()]
+                return sorted((each["bytes_in_use"], each["peak_bytes_in_use"]) for each in found)
+
+        ours = stats()
+        monkeypatch.setattr(slicing, "_MIN_SHARDS", math.inf)
+        assert ours == stats()
+
+    def test_the_transfer_guard_sees_a_copy_between_devices(self):
+        x = jax.device_put(matrix(64))
+        with (
+            jax.transfer_guard_device_to_device("disallow_explicit"),
+            pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed device-to-device"),
+        ):
+            jax.device_put(x, self.over("x"))
 
     @pytest.mark.parametrize("fails", [False, True])
     def test_it_waits_for_nothing_and_passes_an_error_on(self, fails):
@@ -221,3 +262,38 @@ class TestFromOneDeviceToMany:
             np.testing.assert_array_equal(small, matrix(64, 64))
             with pytest.raises(jax.errors.JaxRuntimeError, match="was not computed"):
                 np.asarray(large.addressable_data(3))
+
+
+class TestFromNumPyToMany:
+    over = staticmethod(TestFromOneDeviceToMany.over)
+
+    @pytest.fixture(autouse=True)
+    def _pod(self):
+        with attached("v5e-64"):
+            yield
+
+    def test_a_folded_program_needs_no_second_copy(self):
+        values, target = matrix(4096, 4096), self.over("y", "x")
+        total = jax.jit(jnp.max, in_shardings=target).lower(values).compile()
+        before = resident_bytes()
+        x = jax.device_put(values, target)
+        assert float(total(x)) == values.max()
+        assert resident_bytes() - before < 1.5 * values.nbytes
+
+    def test_neither_a_later_write_nor_a_donation_shows_on_the_other_side(self):
+        values = matrix(64)
+        x = jax.device_put(values[::-1], self.over("x"))
+        copy = jax.device_put(x, self.over("x"), may_alias=False)
+        values[:] = 0
+        np.testing.assert_array_equal(increment_in_place(x), matrix(64)[::-1] + 1)
+        np.testing.assert_array_equal(copy, matrix(64)[::-1])
+
+    @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+    def test_replicas_that_differ_keep_their_values(self, dtype):
+        counter, target = itertools.count(), self.over("x")
+        x = jax.make_array_from_callback((8,), target, lambda _: np.full(1, next(counter), dtype))
+        assert [float(piece.data[0]) for piece in x.addressable_shards] == [*range(64)]
+
+    def test_an_array_that_does_not_fit_in_hbm_is_never_copied(self):
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"no room for f32\[262144,262144\]"):
+            jax.device_put(np.broadcast_to(np.float32(1), (2**21, 2**21)), self.over("x", "y"))

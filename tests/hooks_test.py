@@ -22,7 +22,7 @@ EXPECTED = {
     Feature.POD: """
         get_cache_key get_executable_and_time deserialize_executable load devices make_cpu_client
         make_gloo_tcp_collectives _device_put_sharding_impl batched_device_put shard_args
-        _multi_slice _single_device_array_to_np_array_did_copy _to_np_array_did_copy
+        shard_device_array _single_device_array_to_np_array_did_copy _to_np_array_did_copy
         _copy_single_device_array_to_host_async batched_copy_to_host_async _to_dlpack
         __dlpack_device__ on_device_size_in_bytes block_until_ready""",
     Feature.COMPILE_ONLY: "_get_cross_compile_backend unsafe_call",

@@ -69,6 +69,13 @@ class Plugin:
     ) -> Any:
         """Returns `put()`, during which an upload from the i-th marker aliases the i-th array."""
 
+    def upload_tiles(self, shards: Sequence[Any], plan: object, put: Callable[[], Any], /) -> Any:
+        """Copies `shards` into one array, and returns `put()`, whose markers alias its tiles.
+
+        `plan` is a `compat.tiles.Plan`. Returns None if the shards do not fit it, or if their
+        replicas differ.
+        """
+
 class FailurePolicy(enum.Enum):
     """What the hosts of a launch do about a run that fails. See xla_plugin/runtime/hosts.h."""
 
@@ -156,6 +163,15 @@ def describe_buffers(
 
     Each has its identity, its size on the chip, and its name. The last item is None for a buffer
     that has values or is not ready, and otherwise says whether the uncomputed array is large.
+    """
+
+def split_array(
+    is_ready: Callable[[], object], slices: int, plan: object, put: Callable[[], Any], /
+) -> Any:
+    """Returns `put()`, whose markers alias the tiles of an array on one device, ready or not.
+
+    `is_ready` is the array's method, and `plan` is a `compat.tiles.Plan`. The device is charged
+    for that many `slices` for a moment. Returns None if it has no room for them.
     """
 
 def program_of_executable(get_memory_stats: Callable[[], object], /) -> CompiledProgram | None:

@@ -29,6 +29,11 @@ def dtype(element_type: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, numpy_name, numpy_name))
 
 
+def is_known(of: Any) -> bool:
+    """Returns whether XLA has a type for a dtype, which it has not for strings or PRNG keys."""
+    return of.name in _BY_NUMPY_NAME
+
+
 def name(of: np.dtype[Any]) -> str:
     """Returns XLA's name for a dtype."""
     return _BY_NUMPY_NAME[of.name].name

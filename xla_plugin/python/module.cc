@@ -23,6 +23,7 @@
 #include "xla_plugin/python/python_program.h"
 #include "xla_plugin/python/report_bindings.h"
 #include "xla_plugin/python/sharding_bindings.h"
+#include "xla_plugin/python/tiled_arrays.h"
 #include "xla_plugin/python/transfer_bindings.h"
 #include "xla_plugin/runtime/dry_hosts.h"
 #include "xla_plugin/runtime/tiling.h"
@@ -157,7 +158,12 @@ PYBIND11_MODULE(_native, module) {
            [](const Plugin& plugin, const std::vector<py::array>& arrays,
               const std::string& element_type, const py::array& markers, const py::function& put) {
              return RedirectUploads(plugin.interpreter, arrays, element_type, markers, put);
-           });
+           })
+      .def("upload_tiles", [](const Plugin& plugin, const py::sequence& shards, py::handle plan,
+                              const py::function& put) {
+        return UploadTiles(plugin.runtime.allocator(), shards, plan, put);
+      });
+  module.def("split_array", SplitArray);
   module.def("install", Install);
   module.def("call_allowing_async_read", PythonEngine::CallAllowingAsyncRead);
   module.def("call_as_single_process", [](const py::function& function) {

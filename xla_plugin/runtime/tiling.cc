@@ -61,13 +61,19 @@ View Tiling::Assemble(std::span<const View> shards, const Shape& tile, Allocator
     for (const int device : holders_) owners->push_back(shards[device].owner);
     return {in_place, std::move(owners)};
   }
-  const Block block = allocator.Allocate(shape.bytes());
-  const StridedArray whole = {block.get(), in_place.strides};
+  const Block block = Join(shards, tile, allocator);
+  return {{block.get(), in_place.strides}, block, /*in_place=*/false};
+}
+
+Block Tiling::Join(std::span<const View> shards, const Shape& tile, Allocator& allocator) const {
+  const Shape shape = Whole(tile);
+  Block block = allocator.Allocate(shape.bytes());
+  const StridedArray whole = {block.get(), shape.strides()};
   for (const int device : holders_) {
     const StridedArray place = Tile(whole, tile, device);
     Copy(shards[device], tile, block.get() + (place.data - whole.data), place.strides);
   }
-  return {whole, block, /*in_place=*/false};
+  return block;
 }
 
 Tiling Tiling::Stacking(std::span<const View> shards, const Shape& tile) {

@@ -36,6 +36,9 @@ class Tiling {
   // Returns the dense array that `shards` make up, without a copy if they already lie that way.
   View Assemble(std::span<const View> shards, const Shape& tile, Allocator& allocator) const;
 
+  // Returns a new block with the dense array that `shards` make up.
+  Block Join(std::span<const View> shards, const Shape& tile, Allocator& allocator) const;
+
   // Returns a stack with one tile for each of `shards` that lies in memory of its own.
   static Tiling Stacking(std::span<const View> shards, const Shape& tile);
 

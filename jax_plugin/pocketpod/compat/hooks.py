@@ -73,11 +73,11 @@ TABLE = (
          "JAX copies between two backends through NumPy, and only within one process."),
     Hook(Feature.POD, "jax._src.lib:xla_client.batched_device_put", "uploads:batched_device_put",
          "A NumPy array that the cpu backend reads in place must be copied on its way to the pod. "
-         "And replicas need no comparing within one call, which is 40 times as fast for 64."),
+         "Within one call, replicas need no comparing, and shards can be stored as one array."),
     Hook(Feature.POD, f"{_JAXLIB}.shard_args", "uploads:shard_args",
          "With jax_use_cpp_shard_args, uploads take this way in place of the one above.",
          is_optional=True),
-    Hook(Feature.POD, f"{_ARRAY}._multi_slice", "slicing:multi_slice",
+    Hook(Feature.POD, "jax._src.array:shard_device_array", "slicing:shard_device_array",
          "XLA:CPU would compile a kernel for each shard of an array that leaves one device."),
     Hook(Feature.POD, f"{_ARRAY}._single_device_array_to_np_array_did_copy", "downloads:read",
          "This read releases the GIL, so it can be asynchronous, and Ctrl-C can end it."),

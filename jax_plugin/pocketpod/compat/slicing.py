@@ -1,75 +1,73 @@
-"""Cuts an array on one device into the shards of a sharding, without a compile for each.
+"""Cuts an array on one device into the shards of a sharding, without a program or a copy.
 
-JAX does that with one program of static slices, for each of which XLA:CPU generates a kernel. That
-takes 4 seconds for 256. Dynamic slices differ only in their operands, so they share one kernel.
+JAX does that with a program of slices, for each of which XLA:CPU generates a kernel. That takes 4
+seconds for 256.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax import lax
+from jax._src import config, core
+from jax._src.lib import guard_lib
 
+from pocketpod import _native
+from pocketpod.compat import arrays, forks, tiles
 from pocketpod.compat.registry import is_ours
 
-# A shorter program compiles faster, but the queue slows a caller that is many launches ahead.
-_LAUNCHES = 8
-_MIN_SLICES_PER_LAUNCH = 16
+# JAX's program compiles quickly for fewer shards, and then shows in reports as it does on a pod.
+_MIN_SHARDS = 16
 
 
-def multi_slice(
-    original: Callable[..., object],
-    self: Any,
-    start_indices: Sequence[Sequence[int]],
-    limit_indices: Sequence[Sequence[int]],
-    removed_dims: Sequence[Sequence[int]],
+def shard_device_array(
+    original: Callable[..., object], x: Any, devices: Sequence[Any], indices: Any, sharding: Any
 ) -> object:
-    """Returns the same slices as JAX does. They too are on the array's device, and take its HBM."""
-    if len(start_indices) >= _MIN_SLICES_PER_LAUNCH and not any(removed_dims) and _can_slice(self):
-        # The shards of a sharding all have one shape.
-        sizes = tuple(np.subtract(limit_indices[0], start_indices[0]).tolist())
-        try:
-            return _slice_in_batches(self, np.array(start_indices, np.int32), sizes)
-        except (ValueError, jax.errors.JaxRuntimeError) as error:
-            # A pod runs JAX's program, so that one must decide what fits, and word the error.
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-    return original(self, start_indices, limit_indices, removed_dims)
+    """Returns the same array as JAX does, and needs the same room on the source's device."""
+    plan = _can_split(x, devices, sharding) and tiles.plan(sharding, x.shape, x.dtype)
+    if plan:
+        forks.check()
+        slices = _count_slices(original, sharding, x.shape)
+        aval = core.shaped_abstractify(x)
+        arguments = arrays.put_arguments(aval, sharding, devices, plan.at_markers, committed=True)
+        with jax.transfer_guard_host_to_device("allow"):
+            put = functools.partial(arrays.put, *arguments)
+            if (split := _native.split_array(x.is_ready, slices, plan, put)) is not None:
+                return split
+    # A pod runs JAX's program, so that one also words the error if there is no room.
+    return original(x, devices, indices, sharding)
 
 
-def _slice_in_batches(x: Any, starts: Any, sizes: tuple[int, ...]) -> list[jax.Array]:
-    step = max(_MIN_SLICES_PER_LAUNCH, -(-len(starts) // _LAUNCHES))
-    batches = (starts[first : first + step] for first in range(0, len(starts), step))
-    with jax.transfer_guard_host_to_device("allow"):
-        rows = jax.device_put([*np.arange(step, dtype=np.int32)], x.sharding)
-        return [s for batch in batches for s in _multi_slice(x, batch, rows[: len(batch)], sizes)]
+def _can_split(x: Any, devices: Sequence[Any], sharding: Any) -> bool:
+    if len(devices) < _MIN_SHARDS or sharding.is_fully_replicated or _is_guarded():
+        return False
+    client = x.sharding._device_assignment[0].client
+    return is_ours(client) and devices[0].client is client and x.sharding.memory_kind == "device"
 
 
-def _can_slice(x: Any) -> bool:
-    is_in_hbm = (
-        is_ours(x.sharding._device_assignment[0].client) and x.sharding.memory_kind == "device"
-    )
-    return bool(is_in_hbm and x.size > 0 and max(x.shape) <= np.iinfo(np.int32).max)
+def _is_guarded() -> bool:
+    """Returns whether JAX would log or refuse a copy between devices at this point."""
+    level = config.transfer_guard_device_to_device.value
+    is_exempt = guard_lib.thread_local_state().explicit_device_put and level in ("log", "disallow")
+    return level not in (None, "allow") and not is_exempt
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _multi_slice(
-    x: jax.Array, starts: jax.Array, rows: Sequence[jax.Array], sizes: tuple[int, ...]
-) -> list[jax.Array]:
-    """Returns a slice for each of `rows`, which are arguments so that XLA cannot inline them."""
+class _Probe:
+    """Stands in for an array, and stops JAX once that has said which slices it wants."""
 
-    @jax.jit
-    def cut(x: jax.Array, starts: jax.Array, row: jax.Array) -> jax.Array:
-        def start(axis: int) -> Any:
-            if sizes[axis] == x.shape[axis]:
-                return np.int32(0)
-            at = (row, np.int32(axis))
-            return lax.dynamic_slice(starts, at, (1, 1), allow_negative_indices=False).reshape(())
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape, self.ndim, self.slices = shape, len(shape), 0
 
-        return lax.dynamic_slice(
-            x, [*map(start, range(x.ndim))], sizes, allow_negative_indices=False
-        )
+    def _multi_slice(self, starts: Sequence[object], *_: object) -> None:
+        self.slices = len(starts)
+        raise InterruptedError
 
-    return [cut(x, starts, row) for row in rows]
+
+@tiles.cache
+def _count_slices(original: Callable[..., object], sharding: Any, shape: tuple[int, ...]) -> int:
+    """Returns how many slices JAX would cut. Only its later versions cut one for all replicas."""
+    probe, indices = _Probe(shape), sharding.addressable_devices_indices_map(shape)
+    with contextlib.suppress(InterruptedError):
+        original(probe, [*indices], indices.values(), sharding)
+    return probe.slices

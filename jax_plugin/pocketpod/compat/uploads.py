@@ -1,5 +1,6 @@
-"""Tells the plugin which uploads belong to one call, and notes those of the cpu backend."""
+"""Tells the plugin which uploads belong together, and notes those of the cpu backend."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,23 +8,42 @@ from typing import Any
 import numpy as np
 
 from pocketpod import _native
-from pocketpod.compat import forks
+from pocketpod.compat import forks, tiles
+from pocketpod.compat.context import HookContext
 from pocketpod.compat.registry import is_ours
 
+_LEADING = ("aval", "sharding", "xs", "devices")
 # For a smaller shard, comparing each replica with the first costs less than announcing a batch.
 _MIN_BATCH_BYTES = 1 << 14
+# Programs on this many devices are folded, and would need separate shards copied into one array.
+_MIN_TILED_DEVICES = 17
 # The cpu backend keeps each of these arrays alive for as long as it shares its memory.
 _borrowed_by_cpu = weakref.WeakValueDictionary[int, np.ndarray[Any, Any]]()
 
 
-def batched_device_put(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-    call = dict(zip(("aval", "sharding", "xs", "devices"), args, strict=False)) | kwargs
+def batched_device_put(
+    context: HookContext, original: Callable[..., object], *args: Any, **kwargs: Any
+) -> object:
+    call = dict(zip(_LEADING, args, strict=False)) | kwargs
     forks.check(device.client for device in call["devices"])
     if not call["xs"] or not isinstance(call["xs"][0], np.ndarray):
         return original(*args, **kwargs)
     is_to_pod = is_ours(call["devices"][0].client)
+    if is_to_pod and (plan := _plan_as_tiles(context, call)):
+        named = call | {"xs": plan.at_markers}
+        positional = *map(named.pop, _LEADING), *args[len(_LEADING) :]
+        put = functools.partial(original, *positional, **named)
+        if (array := context.plugin.upload_tiles(call["xs"], plan, put)) is not None:
+            return array
     uploads = ((shard, is_to_pod) for shard in call["xs"])
     return _upload(uploads, lambda: original(*args, **kwargs))
+
+
+def _plan_as_tiles(context: HookContext, call: dict[str, Any]) -> tiles.Plan | None:
+    aval, sharding = call["aval"], call["sharding"]
+    if len(call["xs"]) < _MIN_TILED_DEVICES or context.settings.mode not in ("auto", "fold"):
+        return None
+    return tiles.plan(sharding, aval.shape, aval.dtype) if sharding.is_fully_addressable else None
 
 
 def shard_args(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
