@@ -59,7 +59,7 @@ def added_by_replicas(platform: str, megabytes: int) -> float:
 
 
 def from_one_device(platform: str, shards: int, rounds: int) -> tuple[float, float]:
-    """Returns the CPU seconds of the first put, for which JAX compiles, and the median of later ones."""
+    """Returns the CPU seconds of the first put, which may compile, and the later ones' median."""
     select_backends(shards)
     devices = jax.devices(platform)
     x = jax.device_put(np.ones((4 * shards, 1024), np.float32), devices[0])

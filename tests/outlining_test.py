@@ -220,6 +220,17 @@ def test_a_program_for_one_device_may_have_no_arguments():
     np.testing.assert_allclose(compiled(), split(jax.random.key(7)), 1e-6)
 
 
+def test_the_key_may_be_among_the_results():
+    mesh = mesh_on()
+    shardings = NamedSharding(mesh, SPECS[0]), NamedSharding(mesh, P())
+    init = jax.jit(lambda key: (split(key), key), out_shardings=shardings)
+    compiled = assert_same_estimate(init, key_on(mesh))
+    assert is_outlined(compiled)
+    weights, key = compiled(key_on(mesh))
+    assert jax.random.key_data(key).tolist() == [0, 7]
+    np.testing.assert_allclose(weights, split(jax.random.key(7)), 1e-6)
+
+
 def test_a_sharded_scalar_still_propagates_its_sharding():
     mesh = mesh_on()
     init = jax.jit(lambda key, pair: [pair * 2, *split(key)])

@@ -36,7 +36,10 @@ def is_key_array(value: Value) -> bool:
 
 
 def cut(main: ir.Block) -> list[Group] | None:
-    """Returns the groups in topological order, or None if main cannot be cut."""
+    """Returns the groups in topological order, or None if main cannot be cut.
+
+    Each of main's results must come from an op.
+    """
     *ops, terminator = [view.operation for view in main.operations]
     producers: dict[Value, int] = {value: i for i, op in enumerate(ops) for value in op.results}
     returned = list(terminator.operands)
@@ -61,8 +64,6 @@ def cut(main: ir.Block) -> list[Group] | None:
                 return None
             leaders[leader(source)] = leader(i)
             joined |= {source, i}
-    if not all(value in producers for value in returned):
-        return None
 
     # An op on keys and scalars joins the group of its users, if they are all in one.
     joined |= {producers[value] for value in returned}

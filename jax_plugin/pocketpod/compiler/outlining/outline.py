@@ -68,6 +68,7 @@ def outline(original: ir.Module, op_names: frozenset[str]) -> Outline | None:
         symbols = ir.SymbolTable(module.operation)
         main, sizes = symbols["main"].operation, _InlinedSizes(symbols)
         _inline_large_calls(main, symbols, sizes)
+        _copy_returned_parameters(main.regions[0].blocks[0])
         found = groups.cut(main.regions[0].blocks[0])
         if found is None:
             return None
@@ -128,6 +129,15 @@ def _inline_large_calls(main: ir.Operation, symbols: ir.SymbolTable, sizes: _Inl
             return
         for call in large:
             stablehlo.inline(call, symbols)
+
+
+def _copy_returned_parameters(main: ir.Block) -> None:
+    """Gives an op to each parameter that is also a result, as a training state's key may be."""
+    terminator = main.operations[len(main.operations) - 1]
+    for i, value in enumerate(terminator.operands):
+        if isinstance(value, ir.BlockArgument):
+            with ir.InsertionPoint(terminator):
+                terminator.operands[i] = ops.reshape(value.type, value)
 
 
 def _classify(found: Sequence[Group], main: ir.Operation) -> list[_Kind]:
