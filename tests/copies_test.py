@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import threading
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -279,6 +280,17 @@ class TestFromNumPyToMany:
         x = jax.device_put(values, target)
         assert float(total(x)) == values.max()
         assert resident_bytes() - before < 1.5 * values.nbytes
+
+    def test_a_step_that_donates_many_uploads_does_not_hold_them_twice(self):
+        values, target = matrix(4096, 2048), self.over("x", "y")
+        tree = [jax.device_put(values, target) for _ in range(16)]
+        step = jax.jit(lambda tree: [x + 1 for x in tree], donate_argnums=0).lower(tree).compile()
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+        before = resident_bytes()
+        tree = jax.block_until_ready(step(tree))
+        status = Path("/proc/self/status").read_text()
+        assert 1024 * int(status.split("VmHWM:")[1].split()[0]) - before < 8 * values.nbytes
+        np.testing.assert_array_equal(tree[-1], values + 1)
 
     def test_neither_a_later_write_nor_a_donation_shows_on_the_other_side(self):
         values = matrix(64)

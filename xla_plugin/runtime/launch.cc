@@ -137,6 +137,14 @@ std::unique_ptr<Completion> Launch::Start(bool engine_is_idle) {
     Fail(status);
     return nullptr;
   }
+  // The engine may import a donated argument as a copy to overwrite. Dropping each source at once
+  // keeps all of them from being held twice. Across hosts, only Run tells the others of a failure.
+  for (int i = 0; !sequenced_ && i < std::ssize(arguments_); ++i) {
+    Argument& argument = arguments_[i];
+    if (!argument.donated || argument.whole) continue;
+    argument.import_cache = std::make_shared<ImportCache>(program_->info().parameters[i].layout_id);
+    if (Resolve(i)) argument.shards = std::vector<ShardRef>();
+  }
   CompiledProgram::Started started = Run(engine_is_idle);
   for (size_t i = 0; i < results_.size(); ++i) results_[i]->Place(std::move(started.results.at(i)));
 

@@ -309,21 +309,35 @@ def _joined_type(
     return core.ShapedArray(joined, dtype), sharding_impls.GSPMDSharding(devices, tiles)
 
 
-def upload(shards: Sequence[npt.NDArray[Any]], devices: tuple[Device, ...]) -> jax.Array:
+def upload(
+    shards: Sequence[npt.NDArray[Any]], devices: tuple[Device, ...], *, copy: bool = False
+) -> jax.Array:
     """Returns one array of `shards`, which it reads in place if they are dense and aligned.
 
-    There is a shard for each of `devices` that is this process's.
+    There is a shard for each of `devices` that is this process's. With `copy`, the array gets
+    memory of its own, which a program can overwrite if it is donated.
     """
     aval, sharding = _joined_type(shards[0].shape, shards[0].dtype, devices)
     local = sharding._addressable_device_assignment
     array: Any
     if len(devices) > 1 and not aval.shape:
         # For an array that is labelled replicated, jaxlib would send the first shard everywhere.
-        singles = [upload([shard], (device,)) for shard, device in zip(shards, local, strict=True)]
+        pairs = zip(shards, local, strict=True)
+        singles = [upload([shard], (device,), copy=copy) for shard, device in pairs]
         array = xla_client.ArrayImpl(aval, sharding, singles, committed=True, _skip_checks=True)
     else:
+        choices = _jax.HostBufferSemantics
+        semantics = choices.IMMUTABLE_ONLY_DURING_CALL if copy else choices.ZERO_COPY
         with jax.transfer_guard_host_to_device("allow"):
-            array = _jax.batched_device_put(aval, sharding, shards, local, enable_x64=True)
+            array = _jax.batched_device_put(
+                aval,
+                sharding,
+                shards,
+                local,
+                host_buffer_semantics=semantics,
+                force_copy=copy,
+                enable_x64=True,
+            )
     return array  # type: ignore[no-any-return]
 
 

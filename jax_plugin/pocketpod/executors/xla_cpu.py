@@ -93,8 +93,13 @@ def as_array(shape: hlo.Shape) -> tuple[tuple[int, ...], np.dtype[Any]]:
 
 
 def upload(
-    shards: Sequence[_native.HostView], shape: hlo.Shape, devices: tuple[xla.Device, ...]
+    shards: Sequence[_native.HostView],
+    shape: hlo.Shape,
+    devices: tuple[xla.Device, ...],
+    *,
+    copy: bool = False,
 ) -> jax.Array:
     """Returns an engine array of dense row-major shards, one for each device."""
     dims, dtype = as_array(shape)
-    return xla.upload([np.ndarray(dims, dtype, memoryview(shard)) for shard in shards], devices)
+    arrays = [np.ndarray(dims, dtype, memoryview(shard)) for shard in shards]
+    return xla.upload(arrays, devices, copy=copy)

@@ -132,7 +132,7 @@ class FoldedProgram:
         spec, tiling = self.parameters[parameter], self._parameter_tilings[parameter]
         if stacking:
             tiling = Tiling.stack(ReplicaClasses(indices(stacking).tobytes()), len(spec.shape.dims))
-        array = xla_cpu.upload(views, _global_shape(spec, tiling), self._devices)
+        array = xla_cpu.upload(views, _global_shape(spec, tiling), self._devices, copy=spec.donated)
         return Stack(array, tiling) if stacking else array
 
     def _partitioned_module(self) -> ir.Module:
