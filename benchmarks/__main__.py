@@ -4,8 +4,9 @@ import argparse
 import subprocess
 import sys
 
-NAMES = """overhead folding copies sharding_groups transfer hosts compile_only report stress
-ragged_dot kernels checkpoints large_models memory_accuracy cost_accuracy""".split()  # noqa: SIM905
+NAMES = """overhead folding copies sharding_groups transfer hosts many_hosts checkpoints
+large_models compile_only report stress ragged_dot kernels memory_accuracy
+cost_accuracy""".split()  # noqa: SIM905
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import maxtext_job
 from benchmarks.results import Row, print_table
 from pocketpod import topology
 
@@ -67,7 +68,7 @@ def _proportional_bytes(job: psutil.Process) -> int:
 
 
 def launch(pod: str, hosts: int, *arguments: object, may_fail: bool = False) -> Usage:
-    run = ("-m", "pocketpod", "run", f"--topology={pod}", f"--hosts={hosts}")
+    run = ("-m", "pocketpod", "run", f"--topology={pod}", *[f"--hosts={hosts}"] * (hosts > 1))
     return measure(*run, *arguments, may_fail=may_fail)
 
 
@@ -124,14 +125,29 @@ def faults(pod: str, hosts: int) -> Iterator[Row]:
         yield Row(f"From {fault} to the job's end, on {hosts} hosts and on 4", "s", ours, few)
 
 
+def maxtext(_pod: str, _hosts: int) -> Iterator[Row]:
+    def run(*flags: str, with_files: bool) -> Usage:
+        with tempfile.TemporaryDirectory() as folder:
+            job = maxtext_job.arguments(folder, with_files=with_files)
+            usage = launch("v6e-256", 1, "--mode=dry", *flags, *job)
+        assert "completed step: 2" in usage.output + usage.errors, usage.errors
+        return usage
+
+    os.environ["DECOUPLE_GCLOUD"] = "TRUE"
+    plain, ours = run(with_files=False), run("--as-host=5", with_files=True)
+    case = "MaxText's Llama 3.1 70B as host 5 with files, and whole without them"
+    yield Row(f"{case}: time", "CPU s", ours.cpu_seconds, plain.cpu_seconds, 1.3)
+    yield Row("The same: memory", "GB", ours.gigabytes, plain.gigabytes, 1.3)
+
+
 CASES: dict[str, Callable[[str, int], Iterator[Row]]] = {
-    case.__name__: case for case in (start_up, steps, training, dry_run, faults)
+    case.__name__: case for case in (start_up, steps, training, dry_run, faults, maxtext)
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=[*CASES][:-1])
     parser.add_argument("--pod", default="v5e-256")
     parser.add_argument("--dry-pod", default="v5p:4x4x8")
     flags = parser.parse_args()

@@ -12,6 +12,7 @@ from tests import support
         ("--as-host 1", "--as-host=1 needs the mode dry"),
         ("--mode dry --as-host 4", "the last host of v5e:4x4 is host 3"),
         ("--mode dry --as-host=-1", "a whole number from 0 on"),
+        ("--mode dry --as-host first", "a whole number from 0 on"),
         ("--mode dry --as-host 1 --hosts 4", "Leave one out"),
     ],
 )

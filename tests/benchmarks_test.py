@@ -18,6 +18,7 @@ from tests import support
         ("benchmarks.checkpoints --mebibytes=1", 2),
         ("benchmarks.large_models --layers=1 --leaves=2 --devices=4", 6),
         ("benchmarks.hosts --rounds=1 --shrink=1000 --faults exits", 5),
+        ("benchmarks.many_hosts --pod=v5e:2x4 --cases start_up steps faults", 3),
         ("benchmarks.ragged_dot --rounds=1 --rows=64 --width=8", 2),
         ("benchmarks.kernels --rounds=1 --length=128 --devices=8", 5),
         ("benchmarks.report --rounds=1 --programs=2 --calls=2 --pod=v5e-4", 4),

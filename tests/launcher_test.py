@@ -28,6 +28,7 @@ WITH_DESCENDANTS = """
             "v5e:4x4 has 4 hosts, which 3 processes cannot share evenly. Take 1, 2 or 4.",
         ),
         ("--hosts 8 --slices 3", "Take 1, 2, 3, 4, 6 or 12."),
+        ("--hosts all --slices 64", "at most 128 processes, and these are 256. Take a divisor"),
         ("--hosts 0", "a whole number from 1 on, or all"),
         ("--hosts 2 --fail-host 2@5", "a host from 0 to 1"),
         ("--hosts 2 --fail-host 1@0", "a program from 1 on"),

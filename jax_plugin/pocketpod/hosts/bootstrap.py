@@ -59,7 +59,7 @@ def check_agreement(infos: Sequence[HostInfo]) -> None:
     for field, what, advice in (
         ("software", "versions", "Install the same on each."),
         ("pod", "topology", "Give each the same POCKETPOD_TOPOLOGY and POCKETPOD_SLICES."),
-        ("mode", "mode", "Give each the same POCKETPOD_MODE."),
+        ("mode", "mode", "Give each the same POCKETPOD_MODE and POCKETPOD_DRY_LIMIT."),
         ("secret", "secret", "Set POCKETPOD_TRANSFER_SECRET for all of them, or for none."),
         ("distributed", "call of jax.distributed.initialize()", "Call it on all, or on none."),
     ):

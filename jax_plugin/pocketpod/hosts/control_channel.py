@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import json
 import os
+import tempfile
 import threading
 from collections.abc import Sequence
 
@@ -114,11 +115,10 @@ class WorkerConfig:
 
 
 def write_configs(workers: Sequence[WorkerConfig]) -> int:
-    """Returns the descriptor of a file in memory that holds `workers`. The caller closes it."""
-    descriptor = os.memfd_create("pocketpod-hosts")
-    with open(descriptor, "w", closefd=False) as file:
+    """Returns the descriptor of a nameless file that holds `workers`. The caller closes it."""
+    with tempfile.TemporaryFile("w") as file:
         json.dump([*map(dataclasses.astuple, workers)], file)
-    return descriptor
+        return os.dup(file.fileno())
 
 
 def read_configs(descriptor: int) -> list[WorkerConfig]:

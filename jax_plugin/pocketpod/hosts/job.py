@@ -118,7 +118,7 @@ class Job:
         )
         own = bootstrap.HostInfo(
             self.pod.title,
-            settings.mode,
+            f"dry up to {settings.dry_limit:,} bytes" if settings.is_dry else settings.mode,
             software,
             cpu_devices,
             *bootstrap.route_to(self.store.address),

@@ -9,6 +9,8 @@ from typing import Self
 from pocketpod import config, topology
 from pocketpod.hosts import sharing
 
+# Every two hosts have a connection with a thread at each end, and Linux allows 32,768 by default.
+_MAX_HOSTS = 128
 _UNITS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
@@ -79,6 +81,11 @@ def _parse_hosts(text: str, settings: config.Settings) -> int:
     else:
         raise _invalid("--hosts", text, "a whole number from 1 on, or all")
     sharing.check_count(settings, hosts, f"--hosts {word}", may_split=False)
+    if hosts > _MAX_HOSTS:
+        raise config.SettingError(
+            f"--hosts {word}: one machine runs at most {_MAX_HOSTS} processes, and these are "
+            f"{hosts:,}. Take a divisor of that, or rehearse one host with --mode dry --as-host."
+        )
     return hosts
 
 
