@@ -129,7 +129,8 @@ def test_a_program_that_is_too_big_is_refused_alike_on_hosts_that_run_it_or_not(
     assert [jobs.lines_of(host, result.stdout) for host in (0, 1)] == [expected] * 2
 
 
-def test_a_call_that_one_host_has_no_room_for_fails_on_both_and_leaves_them_in_step(tmp_path):
+@pytest.mark.parametrize("mode", ["spmd", "fold", "dry"])
+def test_a_call_that_one_host_has_no_room_for_fails_on_both_and_leaves_them_in_step(tmp_path, mode):
     code = """
         scaled = jax.jit(lambda x, factor: jnp.full((512, 1024), x.sum() * factor))
         ballast = jnp.zeros(2**19 * host)
@@ -140,6 +141,6 @@ def test_a_call_that_one_host_has_no_room_for_fails_on_both_and_leaves_them_in_s
         del ballast
         print(np.asarray(scaled(x, 10.0))[0, 0])
     """
-    result = jobs.run("--hbm=3MiB", jobs.script(tmp_path, code))
+    result = jobs.run("--hbm=3MiB", f"--mode={mode}", jobs.script(tmp_path, code))
     assert result.returncode == 0, result.stderr
     assert [jobs.lines_of(host, result.stdout) for host in (0, 1)] == [["True", "20160.0"]] * 2

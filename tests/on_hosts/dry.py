@@ -1,9 +1,18 @@
 """A dry run on the same pod as programs.py, with a limit of 1 MiB and no reads of zeros."""
 
+import subprocess
+import sys
+import tempfile
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
+import psutil
 import pytest
+from jax._src import distributed
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests.on_hosts.support import assert_holds, over, spread
@@ -54,3 +63,51 @@ def test_device_put_takes_an_array_whose_copies_from_all_hosts_exceed_the_limit(
     for differing in (values + HOST, values[:16] + HOST):
         with pytest.raises(AssertionError):
             jax.device_put(differing, over())
+
+
+@pytest.fixture(scope="module")
+def saved():
+    """Host 0 has a process of the cpu backend save real arrays, in a folder that all hosts get."""
+    save = """if True:
+        import sys, numpy as np, orbax.checkpoint as ocp
+        small = np.arange(256, dtype="f").reshape(64, 4)
+        tree = {"large": np.ones((1024, 1024), "f"), "small": small}
+        ocp.PyTreeCheckpointer().save(sys.argv[1] + "/tree", tree)
+        np.save(sys.argv[1] + "/large.npy", tree["large"])
+    """
+    store = distributed.global_state.client
+    with tempfile.TemporaryDirectory() as own:
+        if HOST == 0:
+            subprocess.run(
+                ["env", "JAX_PLATFORMS=cpu", sys.executable, "-c", save, own], check=True
+            )
+            store.key_value_set("saved", own)
+        yield store.blocking_key_value_get("saved", 120_000)
+        multihost_utils.sync_global_devices("All have read it.")
+
+
+@pytest.mark.parametrize("one_replica_reads", [False, True])
+def test_every_host_restores_its_shards_of_the_small_arrays_alone(saved, one_replica_reads):
+    handlers = ocp.type_handlers
+    handler, arguments = (
+        (handlers.SingleReplicaArrayHandler(), handlers.SingleReplicaArrayRestoreArgs)
+        if one_replica_reads
+        else (handlers.ArrayHandler(), handlers.ArrayRestoreArgs)
+    )
+    rows = NamedSharding(Mesh(np.reshape(jax.devices(), (2, 8)), ("replica", "x")), P("x"))
+    wanted = {
+        name: arguments(sharding=rows, global_shape=shape, dtype=np.float32)
+        for name, shape in (("large", (1024, 1024)), ("small", VALUES.shape))
+    }
+    registry = handlers.create_type_handler_registry((jax.Array, handler))
+    checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
+    tree = checkpointer.restore(f"{saved}/tree", ocp.args.PyTreeRestore(wanted, wanted))
+    assert_holds(tree["small"], VALUES)
+    assert_uncomputed(tree["large"])
+
+
+def test_every_host_puts_a_mapped_array_without_reading_it(saved):
+    mapped = np.load(f"{saved}/large.npy", mmap_mode="r")
+    assert_uncomputed(jax.device_put(mapped, over()))
+    (pages,) = (each for each in psutil.Process().memory_maps() if each.path == mapped.filename)
+    assert pages.rss < mapped.nbytes / 16
