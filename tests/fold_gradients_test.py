@@ -1,5 +1,6 @@
 """A folded gradient has the values that spmd gives, and holds no weights for each device."""
 
+import re
 from unittest import mock
 
 import jax
@@ -75,9 +76,8 @@ def test_the_values_are_spmds(model, way, check_vma):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance, strict=True)
 
 
-def copies_of_the_weights(model, way, check_vma):
-    """Returns the temporary memory of the program for 96 devices, as a multiple of its weights."""
-    program, (weights, _) = traced(model, way, check_vma, (48, 2))
+def folded(program):
+    """Returns the executable that XLA:CPU makes of the folded program."""
     compiled, compile_module = [], xla.compile_module
 
     def record(*arguments):
@@ -90,7 +90,13 @@ def copies_of_the_weights(model, way, check_vma):
         mock.patch.object(xla, "compile_module", record),
     ):
         program.lower().compile()
-    temporary = compiled[-1].get_compiled_memory_stats().temp_size_in_bytes
+    return compiled[-1]
+
+
+def copies_of_the_weights(model, way, check_vma):
+    """Returns the temporary memory of the program for 96 devices, as a multiple of its weights."""
+    program, (weights, _) = traced(model, way, check_vma, (48, 2))
+    temporary = folded(program).get_compiled_memory_stats().temp_size_in_bytes
     return temporary / sum(array.nbytes for array in weights.values())
 
 
@@ -101,3 +107,16 @@ def test_no_device_has_its_own_weights_or_gradient(model, way, check_vma):
 
 def test_a_gradient_for_each_device_would_show_in_that_measure():
     assert copies_of_the_weights(MODELS["scanned"], programs.clipped_by_norm, True) >= 96
+
+
+def test_activations_that_are_split_into_few_columns_are_never_transposed():
+    model = MODELS["tensor_parallel"]
+    mesh = Mesh(np.reshape(jax.devices()[:96], (1, 96)), XY)
+    weights, rows = model.arguments(mesh)[0], 37
+    step = jax.jit(programs.outside(model, Mapper(mesh, check_vma=True)))
+    program = step.trace(weights, np.ones((rows, programs.WIDTH), np.float32))
+    text = folded(program).hlo_modules()[0].to_string()
+    shapes = [shape.split(",") for shape in re.findall(r"f32\[([\d,]+)\]", text)]
+    split = [shape for shape in shapes if {str(rows), "96"} <= set(shape)]
+    assert split
+    assert all(shape.index(str(rows)) < shape.index("96") for shape in split)

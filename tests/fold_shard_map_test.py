@@ -265,6 +265,22 @@ def test_loops_that_end_at_different_times():
     check(body)
 
 
+def test_columns_of_a_product_pass_through_loops_that_end_at_different_times():
+    def body(weights):
+        def step(i, state):
+            columns, kept = state
+            columns = jnp.where(columns > 0, jnp.sin(columns), lax.clamp(-1.0, kept[i // 2], 0.0))
+            return columns + weights[i], kept.at[i].set(columns)
+
+        columns = matrix(5, 16) @ weights
+        first = columns, jnp.broadcast_to(columns, (4, 5, 4))
+        counts = lax.axis_index("y"), lax.pmax(lax.axis_index("y"), "y")
+        ends = [lax.fori_loop(0, count, step, first) for count in counts]
+        return [x.reshape(-1, 4) for end in ends for x in end]
+
+    check(body, specs=(P(None, XY), P(None, XY)))
+
+
 def test_rings_that_turn_a_different_number_of_times():
     """The cpu backend hangs on this, since its ppermute waits for devices of other rings too."""
 

@@ -13,6 +13,7 @@ from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.executors.fold import convolutions, dots
 from pocketpod.executors.fold.graph import Node
 from pocketpod.executors.fold.per_device import PerDeviceValue
+from pocketpod.executors.fold.transposes import move_axis
 
 Rule = Callable[[Node, Sequence[PerDeviceValue], ReplicaClasses], list[PerDeviceValue]]
 
@@ -23,6 +24,10 @@ _ELEMENTWISE = """
     round_nearest_afz round_nearest_even rsqrt shift_left shift_right_arithmetic
     shift_right_logical sign sine sqrt subtract tan tanh xor
 """
+INTERLEAVED_KINDS = frozenset(
+    (*_ELEMENTWISE.split(), "clamp", "dynamic_slice", "dynamic_update_slice", "select")
+) - {"bitcast_convert", "reshape"}
+"""These ops can have the new dimension at a result's `class_axis`. For all others it is first."""
 # For each op, its attribute that lists dimensions, and the prefix that the new dimension adds.
 _DIMENSIONS: dict[str, tuple[str, list[int]]] = {
     "broadcast_in_dim": ("broadcast_dimensions", [0]),
@@ -52,15 +57,25 @@ def _batched_operand_count(node: Node) -> int:
     return len(node.operands) // 2 if node.kind in ("pad", "reduce") else len(node.operands)
 
 
+def _class_axis(node: Node) -> int:
+    """Returns the dimension of the batched op that runs over the replica classes."""
+    return node.results[0].class_axis if node.kind in INTERLEAVED_KINDS else 0
+
+
+def _inserted(items: Sequence[Any], axis: int, item: Any) -> list[Any]:
+    return [*items[:axis], item, *items[axis:]]
+
+
 def _clone_batched(
     node: Node, operands: Sequence[Value], classes: ReplicaClasses, **attributes: ir.Attribute
 ) -> list[PerDeviceValue]:
-    op = ops.clone(node.op, operands)
+    axis = _class_axis(node)
+    op = ops.clone(node.op, [move_axis(operand, 0, axis) for operand in operands])
     for name, attribute in attributes.items():
         op.attributes[name] = attribute
     for result, var in zip(op.results, node.results, strict=True):
-        result.set_type(ops.tensor([classes.count, *var.dims], var.element))
-    return [PerDeviceValue(result, classes.class_of) for result in op.results]
+        result.set_type(ops.tensor(_inserted(var.dims, axis, classes.count), var.element))
+    return [PerDeviceValue(move_axis(x, axis, 0), classes.class_of) for x in op.results]
 
 
 def _default_rule(
@@ -120,16 +135,18 @@ def _dynamic_slice(
     if any(var.classes.count > 1 for var in node.operands[1:]):
         vectors = _start_vectors(starts, rows[classes.representatives], classes)
         return [PerDeviceValue(ops.gather(stack, vectors, sizes), classes.class_of)]
-    dims = [ops.dims_of(stack)[0], *sizes]
+    axis = _class_axis(node)
+    dims = _inserted(sizes, axis, ops.dims_of(stack)[0])
     result = ops.tensor(dims, node.results[0].element)
-    at = _replicated_starts(starts)
-    sliced = ops.create("dynamic_slice", result, [stack, *at], slice_sizes=ops.numbers(dims))
-    return [PerDeviceValue(sliced, rows)]
+    arguments = [move_axis(stack, 0, axis), *_replicated_starts(starts, axis)]
+    sliced = ops.create("dynamic_slice", result, arguments, slice_sizes=ops.numbers(dims))
+    return [PerDeviceValue(move_axis(sliced, axis, 0), rows)]
 
 
-def _replicated_starts(starts: Sequence[PerDeviceValue]) -> list[Value]:
+def _replicated_starts(starts: Sequence[PerDeviceValue], axis: int) -> list[Value]:
     values = [start.at(0) for start in starts]
-    return [ops.zeros([], values[0].type.element_type) if values else ops.constant(0), *values]
+    zero = ops.zeros([], values[0].type.element_type) if values else ops.constant(0)
+    return _inserted(values, axis, zero)
 
 
 def _dynamic_update_slice(
@@ -138,9 +155,10 @@ def _dynamic_update_slice(
     array, update, *starts = operands
     stack, updates = array.store(classes), update.store(classes)
     if all(var.classes.count == 1 for var in node.operands[2:]):
-        at = _replicated_starts(starts)
-        updated = ops.create(node.kind, stack.type, [stack, updates, *at])
-        return [PerDeviceValue(updated, classes.class_of)]
+        axis = _class_axis(node)
+        arrays = [move_axis(each, 0, axis) for each in (stack, updates)]
+        updated = ops.create(node.kind, arrays[0].type, arrays + _replicated_starts(starts, axis))
+        return [PerDeviceValue(move_axis(updated, axis, 0), classes.class_of)]
 
     # dynamic_update_slice clamps an update that is out of bounds, but a scatter would drop it.
     vectors = _start_vectors(starts, np.arange(classes.count), classes)

@@ -15,6 +15,7 @@ from pocketpod.compiler.replica_classes import Indices, ReplicaClasses, indices
 from pocketpod.executors.fold import reductions
 from pocketpod.executors.fold.graph import Node
 from pocketpod.executors.fold.per_device import PerDeviceValue
+from pocketpod.executors.fold.transposes import transpose
 
 KINDS = ("dot", "dot_general")
 
@@ -48,7 +49,7 @@ class _DotOperand:
         last = max((i for i, n in enumerate(ops.dims_of(self.array)) if n > 1), default=0)
         ends_free = last in self.free
         parts = [self.contracted, self.free] if ends_free else [self.free, self.contracted]
-        ordered = ops.transpose(self.array, [*self.batch, *parts[0], *parts[1]])
+        ordered = transpose(self.array, [*self.batch, *parts[0], *parts[1]])
         count = math.prod(self.lengths(self.batch))
         batch = [] if count == 1 else [count]
         merged = ops.reshape(ordered, [*batch, *(math.prod(self.lengths(part)) for part in parts)])
@@ -123,7 +124,7 @@ def _merged(
     lhs, rhs = lhs.at(operands[0], devices[grid[:, :, 0]]), rhs.at(operands[1], devices[grid[:, 0]])
     dims, own = node.results[0].dims, [0, len(lhs.batch), len(lhs.batch) + len(lhs.free)]
     order = [*own, *(axis for axis in range(len(dims) + 3) if axis not in own)]
-    dot = ops.transpose(_dot_general(node, lhs, rhs, element), order)
+    dot = transpose(_dot_general(node, lhs, rhs, element), order)
     return ops.reshape(dot, [grid.size, *dims]), indices(np.argsort(grid.ravel()))
 
 

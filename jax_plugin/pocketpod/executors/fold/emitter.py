@@ -14,6 +14,7 @@ from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.executors.fold import batching, contractions, device_loop, plan
 from pocketpod.executors.fold.graph import Block, Node, Var
 from pocketpod.executors.fold.per_device import PerDeviceValue, load_all, store_all
+from pocketpod.executors.fold.transposes import move_axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,15 +94,25 @@ class Emitter:
         self, node: Node, first: Sequence[PerDeviceValue], outer: _ActiveMask | None
     ) -> list[PerDeviceValue]:
         condition, body = node.blocks
-        classes = [var.classes for var in body.arguments]
-        predicate_classes = condition.results[0].classes
+        carried, predicate_classes = body.arguments, condition.results[0].classes
+
+        def store(values: Sequence[PerDeviceValue]) -> list[Value]:
+            pairs = zip(values, carried, strict=True)
+            return [move_axis(x.store(var.classes), 0, var.class_axis) for x, var in pairs]
+
+        def load(state: Sequence[Value]) -> list[PerDeviceValue]:
+            pairs = zip(state, carried, strict=True)
+            return [
+                PerDeviceValue.load(move_axis(array, var.class_axis, 0), var.classes)
+                for array, var in pairs
+            ]
 
         def emit_condition(state: Sequence[Value], active: _ActiveMask | None) -> Value:
-            (predicate,) = self.block(condition, load_all(state, classes), active)
+            (predicate,) = self.block(condition, load(state), active)
             return predicate.store(predicate_classes)
 
         def emit_body(state: Sequence[Value], active: _ActiveMask | None) -> list[Value]:
-            return store_all(self.block(body, load_all(state, classes), active), classes)
+            return store(self.block(body, load(state), active))
 
         def mask_of(predicate: Value) -> _ActiveMask:
             flags = PerDeviceValue.load(predicate, predicate_classes)
@@ -112,10 +123,13 @@ class Emitter:
             after = emit_body(state, active)
             for i, (old, new) in enumerate(zip(body.arguments, body.results, strict=True)):
                 if new is not old and not old.is_token:
-                    after[i] = ops.select(flags.store(old.classes), after[i], state[i])
+                    mask = flags.store(old.classes)
+                    if old.is_interleaved:
+                        mask = ops.broadcast(mask, ops.dims_of(state[i]), [old.class_axis])
+                    after[i] = ops.select(mask, after[i], state[i])
             return [ops.elementwise("and", predicate, emit_condition(after, active)), *after]
 
-        state = store_all(first, classes)
+        state = store(first)
         if predicate_classes.count == 1:
             state = ops.while_loop(
                 lambda *s: emit_condition(s, outer), lambda *s: emit_body(s, outer), state
@@ -123,7 +137,7 @@ class Emitter:
         else:
             state = [emit_condition(state, outer), *state]
             state = ops.while_loop(lambda *s: mask_of(s[0]).any(), emit_masked_body, state)[1:]
-        return load_all(state, classes)
+        return load(state)
 
     def _branches(
         self, node: Node, index: PerDeviceValue, outer: _ActiveMask | None

@@ -12,6 +12,7 @@ from pocketpod.compiler import ops
 from pocketpod.compiler.ops import Value
 from pocketpod.compiler.replica_classes import Indices, ReplicaClasses, ReplicaGroups, indices
 from pocketpod.executors.fold.per_device import PerDeviceValue
+from pocketpod.executors.fold.transposes import transpose
 
 
 class Exchange(abc.ABC):
@@ -106,7 +107,7 @@ class AllToAll(GroupedExchange):
         sent = tile(operand.at(members.ravel()), along(self.split_axis, size, rank))
         chunk = ops.dims_of(sent)[2:]
         by_sender = ops.reshape(sent, [count, size, size, *chunk])
-        by_receiver = ops.transpose(by_sender, [0, 2, 1, *range(3, 3 + rank)])
+        by_receiver = transpose(by_sender, [0, 2, 1, *range(3, 3 + rank)])
         received = ops.reshape(by_receiver, [count * size, size, *chunk])
         joined = untile(received, along(self.concat_axis, size, rank))
         return PerDeviceValue.stack(joined, alike.class_of * size + self.groups.position)
@@ -149,7 +150,7 @@ def tile(stack: Value, grid: Sequence[int]) -> Value:
     shard = [length // tile_count for length, tile_count in zip(dims, grid, strict=True)]
     cut = ops.reshape(stack, [count, *np.column_stack([grid, shard]).ravel()])
     end = 1 + 2 * len(grid)
-    ordered = ops.transpose(cut, [0, *range(1, end, 2), *range(2, end, 2)])
+    ordered = transpose(cut, [0, *range(1, end, 2), *range(2, end, 2)])
     return ops.reshape(ordered, [count, math.prod(grid), *shard])
 
 
@@ -157,5 +158,5 @@ def untile(tiles: Value, grid: Sequence[int]) -> Value:
     """Reverses `tile`, from [rows, tiles, *shard] to [rows, *dims]."""
     count, _, *shard = ops.dims_of(tiles)
     order = 1 + np.arange(2 * len(grid)).reshape(2, -1).T.ravel()
-    cut = ops.transpose(ops.reshape(tiles, [count, *grid, *shard]), [0, *order])
+    cut = transpose(ops.reshape(tiles, [count, *grid, *shard]), [0, *order])
     return ops.reshape(cut, [count, *np.multiply(grid, shard)])

@@ -24,6 +24,8 @@ class Var:
     classes: ReplicaClasses
     """All devices start in one class, which `replication_analysis.infer` refines."""
     producer: "Node | None" = None
+    is_interleaved: bool = False
+    """Whether ops and loops put the replica classes before the last dimension, and not first."""
 
     @functools.cached_property
     def is_token(self) -> bool:
@@ -42,6 +44,10 @@ class Var:
     def elements(self) -> int:
         """The number of elements that it takes to store one shard for each replica class."""
         return math.prod(self.dims) * self.classes.count
+
+    @property
+    def class_axis(self) -> int:
+        return len(self.dims) - 1 if self.is_interleaved else 0
 
     @property
     def origin(self) -> "Var":

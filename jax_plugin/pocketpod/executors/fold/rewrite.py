@@ -10,7 +10,13 @@ from pocketpod.compiler import ops
 from pocketpod.compiler.ops import Value
 from pocketpod.compiler.replica_classes import ReplicaClasses
 from pocketpod.compiler.stablehlo import remove_ops
-from pocketpod.executors.fold import foldability, hoisting, pending_sums, replication_analysis
+from pocketpod.executors.fold import (
+    foldability,
+    hoisting,
+    interleaving,
+    pending_sums,
+    replication_analysis,
+)
 from pocketpod.executors.fold.emitter import Emitter
 from pocketpod.executors.fold.errors import NeedsPartitioning
 from pocketpod.executors.fold.exchanges import AllSlice, untile
@@ -40,6 +46,7 @@ def fold_global(module: ir.Module, devices: int, batch_limit: int, callbacks: li
     if not all(declared.refines(var.classes) for var, declared in reader.declared_classes):
         raise NeedsPartitioning
     _hoist_exchanges(main, block, devices, batch_limit)
+    interleaving.choose(block)
 
     def emit(*arguments: Value) -> list[Value]:
         leaves = [*map(PerDeviceValue, arguments)]
@@ -68,6 +75,7 @@ def fold_partitioned(
         var.classes = tiling.classes
     replication_analysis.infer(block, devices)
     _hoist_exchanges(main, block, devices, batch_limit)
+    interleaving.choose(block)
     result_tilings = [
         asked if asked.classes.refines(var.classes) else Tiling.stack(var.classes, len(var.dims))
         for var, asked in zip(block.results, results, strict=True)
