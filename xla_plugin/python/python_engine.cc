@@ -1,7 +1,9 @@
 #include "xla_plugin/python/python_engine.h"
 
+#include <malloc.h>
 #include <pybind11/stl.h>
 
+#include <chrono>
 #include <utility>
 #include <vector>
 
@@ -10,6 +12,9 @@
 
 namespace pocketpod::python {
 namespace {
+
+// Trimming the heap takes milliseconds, which is little beside a compile that is this long.
+constexpr auto kLongCompile = std::chrono::milliseconds(200);
 
 std::string_view StableHlo(const ProgramSource& source) {
   if (source.format != "mlir") {
@@ -92,11 +97,14 @@ std::shared_ptr<const CompiledProgram> PythonEngine::Build(const char* method,
                                                            const Topology& pod) {
   std::shared_ptr<const CompiledProgram> program;
   Interpreter& python = engine_.interpreter();
+  const auto start = std::chrono::steady_clock::now();
   python.Call([&] {
     program = WrapProgram(python, *this,
                           (*engine_).attr(method)(py::bytes(bytes), py::bytes(compile_options),
                                                   SerializeTopology(pod.spec())));
   });
+  // What XLA's compiler threads have freed stays in arenas of their own, which no array ever uses.
+  if (std::chrono::steady_clock::now() - start > kLongCompile) malloc_trim(0);
   return program;
 }
 
