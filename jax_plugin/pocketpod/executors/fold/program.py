@@ -1,6 +1,7 @@
 """Folds and compiles a program, or a part of one."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -91,7 +92,7 @@ class FoldedProgram:
         prune = prune or (lambda _: (range(len(self.parameters)), range(len(self.results))))
         folding = self._device_count, self._batch_limit
         try:
-            if any(stacks) or self._is_padded():
+            if any(stacks) or self._is_padded:
                 raise NeedsPartitioning
             module, callbacks = self.copy().module, list(self._callbacks)
             with module.context, ir.Location.unknown():
@@ -119,7 +120,7 @@ class FoldedProgram:
 
     def is_plain(self, module: ir.Module) -> bool:
         """Returns whether the program has no host callbacks, and is sure to return no stack."""
-        if self._callbacks or self._is_padded():
+        if self._callbacks or self._is_padded:
             return False
         try:
             return not foldability.outermost_shard_maps(module, self._device_count)
@@ -152,8 +153,9 @@ class FoldedProgram:
             for spec, sharding in zip(specs, shardings, strict=True)
         ]
 
+    @functools.cached_property
     def _is_padded(self) -> bool:
-        """Returns whether the partitioner has padded an array that its sharding does not divide."""
+        """Whether the partitioner has padded an array that its sharding does not divide."""
         specs = (*self.parameters, *self.results)
         return any(
             tiling.global_dims(spec.shape.dims) != spec.global_dims
