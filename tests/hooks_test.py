@@ -35,7 +35,7 @@ EXPECTED = {
         shard_args _get_fastpath_data array array make_array_from_callback
         make_array_from_callback""",
     Feature.AS_HOST: "_handle_array_process_allgather broadcast_one_to_all",
-    Feature.ORBAX: "_deserialize_arrays _read_array_index_and_device_put _read_shard",
+    Feature.ORBAX: "_deserialize_arrays _read_array_index_and_device_put _read_shard serialize",
     Feature.ORBAX_SAFETENSORS: "_load _plan_sharded_tensor",
     Feature.ARRAY_SERIALIZATION: "_create_async_array_from_callback",
     Feature.SAFETENSORS: "__init__ get_tensor get_tensors get_slice",

@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import threading
+import time
 import types
 from unittest import mock
 
@@ -26,6 +27,7 @@ def agree(typed_secrets, rewrite=lambda _, value: value):
             count=count,
             put=lambda name, value: stored.update({name: rewrite(name, value)}),
             folder=lambda _: stored.copy(),
+            await_key=lambda *_: time.sleep(0.01),
         )
         try:
             return job_key.agree(bootstrap.StoreAllGather(store, lambda *_: None), index, count)

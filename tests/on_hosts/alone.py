@@ -116,3 +116,9 @@ def test_it_restores_its_part_of_a_real_checkpoint(tmp_path):
         state = manager.restore(manager.latest_step(), args=ocp.args.StandardRestore(wanted))
     assert state["step"] + 1 == 4
     assert_holds(state["w"], VALUES)
+
+
+def test_a_save_that_needs_the_other_hosts_is_refused_at_once(tmp_path):
+    refused = pytest.raises(jax.errors.JaxRuntimeError, match="All hosts save a checkpoint")
+    with refused, ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=ocp.args.StandardSave({"w": jax.device_put(VALUES, ROWS)}))

@@ -47,7 +47,7 @@ class _Client:
             "DEADLINE_EXCEEDED",
             f"This host waits for another to set the key {key!r} in jax.distributed's store, and "
             f"with --as-host the other {self._count - 1:,} are absent. Turn off what needs them, "
-            "such as saving checkpoints, or run with --hosts.",
+            "or run with --hosts.",
         )
 
 
@@ -77,8 +77,7 @@ def hidden_from_backends() -> Iterator[None]:
 
 def allgather(context: HookContext, original: Callable[..., Any], inp: Any, tiled: bool) -> object:
     """Returns this host's own part among zeros, for a value that each host has by itself."""
-    is_global = isinstance(inp, jax.Array) and not inp.is_fully_addressable
-    if is_global or jax.process_count() == 1:
+    if dry.spans_hosts(inp) or jax.process_count() == 1:
         return original(inp, tiled)
     if not dry.fits_gathered(context, own := np.asarray(inp)):
         return original(own, tiled)
@@ -96,6 +95,23 @@ def broadcast(
     with context.moving_uncomputed():
         results = original(in_tree, is_source)
     return jax.tree.map(lambda own, result: np.asarray(own, result.dtype), in_tree, results)
+
+
+def save_arrays(
+    context: HookContext,
+    original: Callable[..., object],
+    self: object,
+    values: Sequence[object],
+    *rest: object,
+    **kwargs: object,
+) -> object:
+    if context.settings.as_host is not None and any(map(dry.spans_hosts, values)):
+        raise error(
+            "FAILED_PRECONDITION",
+            "All hosts save a checkpoint together, and with --as-host the others are absent. Turn "
+            "off saving, or run with --hosts.",
+        )
+    return original(self, values, *rest, **kwargs)
 
 
 def _zeros_for(context: HookContext, exchange: Callable[[], Any]) -> Any:

@@ -100,14 +100,17 @@ def assert_equal(
     def comparable(x: Any) -> object:
         """Returns what the hosts compare in place of `x`: itself, its checksum or nothing."""
         has_values = context.settings.as_host is None and not _has_no_values(x)
-        is_global = isinstance(x, jax.Array) and not x.is_fully_addressable
-        if has_values and (is_global or fits_gathered(context, np.asarray(x))):
+        if has_values and (spans_hosts(x) or fits_gathered(context, np.asarray(x))):
             return x
         with context.moving_uncomputed():  # Each device must have room for all hosts' copies.
             multihost_utils.process_allgather(x, tiled=True)
         return np.uint32(zlib.crc32(np.asarray(x).tobytes())) if has_values else None
 
     original(jax.tree.map(comparable, in_tree), *rest, **kwargs)
+
+
+def spans_hosts(x: object) -> bool:
+    return isinstance(x, jax.Array) and not x.is_fully_addressable
 
 
 def fits_gathered(context: HookContext, x: NDArray[Any]) -> bool:

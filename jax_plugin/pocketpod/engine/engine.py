@@ -1,6 +1,5 @@
 """The object that the C++ plugin calls, from xla_plugin/python/python_engine.cc."""
 
-import ctypes
 import dataclasses
 import functools
 import hashlib
@@ -84,12 +83,7 @@ class Engine:
         self._cache = SingleDeviceCache[_Built]()
 
     def compile(self, code: bytes, options: bytes, pod: str) -> CompiledProgram:
-        parsed = self._parse(code, options, pod)
-        compiled = self._compile(code, parsed, Compiled(), is_attached=True)
-        if self._shared:
-            # glibc keeps what a compile has freed, and dozens of hosts would each keep 30 MB.
-            ctypes.CDLL(None).malloc_trim(0)
-        return compiled
+        return self._compile(code, self._parse(code, options, pod), Compiled(), is_attached=True)
 
     def compile_only(self, code: bytes, options: bytes, pod: str) -> CompiledProgram:
         return self._compile(code, self._parse(code, options, pod), Compiled(), is_attached=False)

@@ -31,6 +31,8 @@ class CpuExecutable:
         self._devices, self._has_callbacks = devices, bool(callbacks)
         has_asserts = any(isinstance(each, AssertCallback) for each in callbacks)
         self._guard = CallbackGuard() if has_asserts or (callbacks and len(devices) > 1) else None
+        # XLA:CPU would save a loaded executable without its kernels.
+        self._loaded_code = code if isinstance(code, bytes) else b""
         if isinstance(code, bytes):
             self._executable = xla.load_executable(code, devices, options)
         else:
@@ -68,8 +70,10 @@ class CpuExecutable:
 
     def machine_code(self) -> bytes:
         """Returns nothing if the code cannot be saved, as with callbacks and some sorts."""
+        if self._has_callbacks or self._loaded_code:
+            return self._loaded_code
         try:
-            return b"" if self._has_callbacks else bytes(self._executable.serialize())
+            return bytes(self._executable.serialize())
         except jax.errors.JaxRuntimeError as cause:
             if not str(cause).startswith("UNIMPLEMENTED"):
                 raise
