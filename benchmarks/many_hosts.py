@@ -106,7 +106,7 @@ def dry_run(pod: str, hosts: int) -> Iterator[Row]:
             return usage, json.loads(Path(folder, "report.json").read_text())
 
     (one, expected), (ours, report) = run(1), run(hosts)
-    compared = "outcome", "peak_hbm_bytes", "hbm", "links", "findings"
+    compared = "outcome", "peak_hbm_bytes", "hbm", "links", "programs", "findings"
     differing = sum(report[key] != expected[key] for key in compared)
     yield Row(f"train_70b.py on {hosts} hosts: report's parts that differ", "", differing, None, 0)
     yield Row("The same: memory", "GB", ours.gigabytes, None, 8)

@@ -100,7 +100,9 @@ def main() -> None:
 
     def batch() -> Any:
         tokens = random.integers(VOCABULARY, size=(flags.batch, flags.length), dtype=np.int32)
-        return jax.device_put(tokens, NamedSharding(mesh, P("fsdp")))
+        # On several hosts, device_put would gather and compare all hosts' copies of the batch.
+        rows = NamedSharding(mesh, P("fsdp"))
+        return jax.make_array_from_callback(tokens.shape, rows, lambda index: tokens[index])
 
     with jax.set_mesh(mesh):
         inputs = jax.random.key(0), batch()

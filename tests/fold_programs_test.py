@@ -257,6 +257,18 @@ def test_a_sort_is_saved_even_where_its_machine_code_cannot_be(mode):
     np.testing.assert_array_equal(loaded(x), np.sort(matrix()))
 
 
+@pytest.mark.parametrize("mode", ["fold", "spmd"])
+def test_a_loaded_executable_can_be_saved_and_loaded_again(mode):
+    x = shard(matrix(), mesh_on(), *XY)
+    with in_mode(mode):
+        compiled = jax.jit(lambda x: x - x.min(0)).lower(x).compile()
+        for _ in range(2):
+            compiled = serialize_executable.deserialize_and_load(
+                *serialize_executable.serialize(compiled)
+            )
+    np.testing.assert_array_equal(compiled(x), matrix() - matrix().min(0))
+
+
 def test_a_loaded_executable_takes_replicas_that_differ():
     saved = serialize_executable.serialize(increment.lower(differing_replicas(mesh_on())).compile())
     ours = serialize_executable.deserialize_and_load(*saved)(differing_replicas(mesh_on()))

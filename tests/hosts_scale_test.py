@@ -163,3 +163,32 @@ def test_a_library_that_a_fork_would_break_is_imported_by_each_host(tmp_path, li
     path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
     result = jobs.run(script, pod="v5e:4x8 --quiet", hosts="all", PYTHONPATH=path)
     assert (result.stdout, result.stderr) == ("[hosts 0-7] True\n", "")
+
+
+@pytest.mark.parametrize(
+    ("program", "statement"),
+    [
+        ("app/__main__.py", "file = open(path, 'w'); file.write(__name__)"),
+        ("-m app", "library.files.append(open(path, 'w')); library.files[0].write(__name__)"),
+        ("app", "model = Model()"),
+    ],
+)
+def test_what_a_host_has_left_open_is_finalized_at_its_exit(tmp_path, program, statement):
+    """JAX keeps a pytree's class, and with it the script's globals."""
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "library.py").write_text("files = []\ndef keeps_its_globals(): ...")
+    (tmp_path / "app").mkdir()
+    code = f"""
+        import jax, library
+        path = f"{{jax.process_index()}}.log"
+        class Model:
+            def __del__(self, open=open, path=path):
+                with open(path, 'w') as file: file.write('__main__')
+        jax.tree_util.register_pytree_node(Model, Model.__del__, Model)
+        {statement}
+    """
+    jobs.script(tmp_path, code, "").rename(tmp_path / "app/__main__.py")
+    path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+    result = jobs.run(*program.split(), pod="v5e:4x8 -q", hosts=8, cwd=tmp_path, PYTHONPATH=path)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert [log.read_text() for log in tmp_path.glob("*.log")] == ["__main__"] * 8

@@ -20,7 +20,8 @@ TOP_TO_BOTTOM = [
     "compat",
     "tpu",
     "file_guard",
-    "_native config dtypes errors forking hlo import_hooks os_hooks topology version",
+    """_native config dtypes errors forking hlo import_hooks os_hooks shared_modules topology
+    version""",
 ]
 DEPTH = {name: depth for depth, names in enumerate(TOP_TO_BOTTOM) for name in names.split()}
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from pocketpod import _native, forking, os_hooks
+from pocketpod import _native, forking, os_hooks, shared_modules
 from pocketpod.compat import coordination, effects
 from pocketpod.hosts.membership import Membership
 from pocketpod.report.recorder import Recorder
@@ -80,6 +80,7 @@ class _Shutdown:
                 if self._is_overdue():
                     _die_of_sigint()
             self._membership.close()
+            shared_modules.prepare_teardown()
         except KeyboardInterrupt:
             _die_of_sigint()
 

@@ -4,14 +4,16 @@ The script runs inside this module, so that its failure can be reported at once.
 come too late, because a JAX process that exits first waits for the other hosts.
 """
 
+import builtins
 import faulthandler
 import os
+import pkgutil
 import runpy
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from types import TracebackType
+from types import ModuleType, TracebackType
 
 from pocketpod.hosts import control_channel
 from pocketpod.hosts.control_channel import CONTROL_CHANNEL, ScriptFailed, Started, WorkerConfig
@@ -80,10 +82,23 @@ def _attach(worker: WorkerConfig) -> None:
 
 
 def _run(*, is_module: bool) -> None:
+    """Runs the script in a `__main__` that stays, so that Python finalizes its globals at exit.
+
+    runpy's public functions drop that module, and a file that it has left open may lose its data.
+    """
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    path, run_as_main = os.path.abspath(sys.argv[0]), vars(runpy)["_run_module_as_main"]
     if is_module:
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-        return
-    runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
+        run_as_main(sys.argv[0])
+    elif pkgutil.get_importer(path):  # It is a folder or an archive.
+        sys.path.insert(0, path)
+        run_as_main("__main__", alter_argv=False)
+    else:
+        with open(path, "rb") as file:
+            code = compile(file.read(), path, "exec", dont_inherit=True)
+        main.__file__ = path
+        exec(code, vars(main))
 
 
 def _report_failure(code: int, how: str) -> None:

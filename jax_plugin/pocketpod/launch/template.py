@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pocketpod import forking, version
+from pocketpod import forking, shared_modules, version
 from pocketpod.hosts.control_channel import WorkerConfig
 from pocketpod.launch import leading_imports
 
@@ -46,8 +46,9 @@ def fork_hosts(
     with forking.template():
         gc.disable()
         _run(steps)
-        # The collector would write to every object, and so give each host a copy of its page.
-        gc.freeze()
+        if "pocketpod.activation" in sys.modules:
+            _warm_up()
+            shared_modules.freeze()
         gc.enable()
         own = (_fork(workers[1:]) if workers[1:] else None) or workers[0]
     for worker in workers:
@@ -67,8 +68,6 @@ def _run(steps: Sequence[leading_imports.Step]) -> None:
         # A fork has no other thread, and would share the position in a file.
         if _has_other_threads() or _listed("fd") > descriptors:
             raise UnshareableError(index)
-    if "pocketpod.activation" in sys.modules:
-        _warm_up()
 
 
 def _warm_up() -> None:
