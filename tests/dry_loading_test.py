@@ -24,6 +24,9 @@ from tests.support import matrix, mesh_on
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Sharding info not provided"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    # After an error, Orbax abandons its other reads, and those complain once they are collected.
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
+    pytest.mark.filterwarnings("ignore:coroutine .* was never awaited"),
 ]
 
 LARGE, MEDIUM = matrix(2048, 1024), matrix(256, 512)
@@ -195,9 +198,6 @@ def thirds():
     return jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:3], "x"), P("x"))
 
 
-# After an error, Orbax abandons its other reads, and those complain when they are collected.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_gives_the_error_of_a_real_run(saved, tmp_path, mistake):
     def failure():
@@ -219,6 +219,7 @@ def test_a_checkpoint_that_does_not_fit_fails(saved):
         restore(saved / "ocdbt", target())
         with pytest.raises(Exception, match="RESOURCE_EXHAUSTED"):
             restore(saved / "ocdbt", target(large=large(sharding=on())))
+    gc.collect()
 
 
 def test_many_arrays_within_the_limit_are_left_out_and_the_smaller_ones_are_read(

@@ -117,6 +117,20 @@ def test_hosts_that_work_for_longer_than_the_timeout_are_left_alone(tmp_path, mo
     assert run(tmp_path, code, "--timeout", "3", "--mode", mode).returncode == 7
 
 
+def test_a_leader_that_compiles_for_longer_than_the_timeout_is_left_alone(tmp_path):
+    code = """
+        from pocketpod.executors import fold
+        x.sum().block_until_ready()
+        if host == 0:
+            time.sleep(0.5)  # Host 1 partitions the program, and then waits at its launch.
+            compile_program = fold.compile_program
+            fold.compile_program = lambda request: time.sleep(5) or compile_program(request)
+        print(x.max())
+    """
+    result = jobs.run("--timeout=3", "--mode=fold", jobs.script(tmp_path, code))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_without_a_launcher_the_waiting_host_speaks_up_itself(tmp_path):
     joining = (
         "from pocketpod.hosts import control_channel as c; c.NOTICE_SECONDS = 1\n"

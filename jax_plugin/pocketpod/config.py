@@ -43,6 +43,11 @@ class Settings:
     def is_dry(self) -> bool:
         return self.mode == "dry"
 
+    @property
+    def folds_large_meshes(self) -> bool:
+        """Whether a program on many devices computes with all of its whole arrays."""
+        return self.mode in ("auto", "fold")
+
     def limit_on(self, pod: "Topology") -> int | None:
         """Returns each device's memory in bytes, or None if it has no limit."""
         return None if self.hbm == "off" else self.hbm or pod.hbm_bytes_per_device

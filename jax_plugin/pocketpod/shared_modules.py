@@ -47,8 +47,8 @@ def prepare_teardown() -> None:
             with contextlib.suppress(OSError, ValueError):
                 file.flush()
     packages = {type(each).__module__.partition(".")[0] for each in finalized}
-    is_writing = any(file.mode != "r" for file in psutil.Process().open_files())
-    if is_writing or packages - _SPARED - {"builtins"}:
+    writing_modes = {file.mode for file in psutil.Process().open_files()} - {"r"}
+    if writing_modes or packages - _SPARED - {"builtins"}:
         gc.unfreeze()
     else:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object([*map(sys.modules.get, _stand_ins)]))

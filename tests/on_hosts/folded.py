@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from pocketpod import plugin
+from pocketpod.compat import arrays
 from pocketpod.executors.leader.messages import Messenger
 from tests.on_hosts.support import assert_holds, over, spread
 
@@ -51,7 +52,7 @@ def test_shards_of_every_dtype_arrive_where_they_belong(spec):
     mesh = Mesh(devices, ("a", "b"))
     values = np.arange(16 * 48).reshape(16, 48) % 7
     tree = [values.astype(dtype) for dtype in (np.complex64, jnp.bfloat16, jnp.int4, bool)]
-    tree += [values[:, :0].astype(np.int32), np.arange(1 << 23, dtype=np.int32).reshape(16, -1)]
+    tree += [np.zeros((16, 48, 0), np.int32), np.arange(1 << 23, dtype=np.int32).reshape(16, -1)]
     turn = jax.jit(lambda xs: [x[::-1] for x in xs], out_shardings=NamedSharding(mesh, P("a", "b")))
     turned = turn([spread(each, NamedSharding(mesh, spec)) for each in tree])
     for result, each in zip(turned, tree, strict=True):
@@ -145,7 +146,7 @@ def test_each_host_calls_back_for_its_own_devices_in_order():
 
 @pytest.mark.parametrize("replicas_differ", [False, True])
 def test_a_callback_that_is_pinned_to_a_device_runs_on_its_host_alone(replicas_differ):
-    calls, there = [], jax.sharding.SingleDeviceSharding(jax.devices()[9])
+    calls, there = [], arrays.only(jax.devices()[9])
 
     @jax.jit(out_shardings=over(spec=P()))
     def total(x, unused):

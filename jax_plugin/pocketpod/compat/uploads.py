@@ -41,7 +41,7 @@ def batched_device_put(
 
 def _plan_as_tiles(context: HookContext, call: dict[str, Any]) -> tiles.Plan | None:
     aval, sharding = call["aval"], call["sharding"]
-    if len(call["xs"]) < _MIN_TILED_DEVICES or context.settings.mode not in ("auto", "fold"):
+    if len(call["xs"]) < _MIN_TILED_DEVICES or not context.settings.folds_large_meshes:
         return None
     return tiles.plan(sharding, aval.shape, aval.dtype) if sharding.is_fully_addressable else None
 

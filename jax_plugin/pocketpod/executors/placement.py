@@ -4,6 +4,7 @@ An executor decides how a program runs. The placement lends it engine devices, a
 processes need to run it together.
 """
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -49,6 +50,7 @@ class Peers(Protocol):
     def array_client(self, leader: int) -> "ArrayClient": ...
     def engine_devices(self, device_ids: Sequence[int]) -> tuple[xla.Device, ...]: ...
     def blocking(self, hosts: set[int], what: str) -> AbstractContextManager[None]: ...
+    def compiling(self, hosts: set[int], what: str) -> AbstractContextManager[None]: ...
     def relying_on(self, host: int, what: str) -> AbstractContextManager[None]: ...
 
 
@@ -102,7 +104,8 @@ class AcrossHosts:
         if program.callbacks:
             route = functools.partial(callbacks.route, role.call_back, len(ids))
             request = dataclasses.replace(request, before_fold=route)
-        executable, policy = executor(request), _native.FailurePolicy.AGREED
+        with self._compiling(program, is_leader=isinstance(role, roles.Leader)):
+            executable, policy = executor(request), _native.FailurePolicy.AGREED
         if executable.is_folded:
             executable = role.wrap(executable, layout_id((self.host, ids)))
         else:
@@ -111,6 +114,12 @@ class AcrossHosts:
             policy = policy.COMPARE if program.callbacks else policy.ABORT_JOB
         info = CrossHostInfo(cross_host_fingerprint(request.imported), _origin(program), policy)
         return dataclasses.replace(executable, cross_host=info)
+
+    def _compiling(self, program: Program, *, is_leader: bool) -> AbstractContextManager[None]:
+        """Followers make no machine code, so they reach the launch long before their leader."""
+        if is_leader and self.host.peers:
+            return self.host.peers.compiling({*self.owners}, f"the compile of {program.name}")
+        return contextlib.nullcontext()
 
     def _role(self, program: Program) -> "Role":
         """Returns what this host does in a launch if the program is folded."""

@@ -60,6 +60,11 @@ class Relying(Waiting):
 
 
 @dataclasses.dataclass(frozen=True)
+class Compiling(Waiting):
+    """This host compiles a program for `hosts`, so that their wait for it is no stall."""
+
+
+@dataclasses.dataclass(frozen=True)
 class ScriptFailed:
     """The script has raised, or has asked for an exit code other than zero."""
 
@@ -89,7 +94,7 @@ def decode(line: bytes) -> Message:
 
 @dataclasses.dataclass(frozen=True)
 class WorkerConfig:
-    """The settings that the launcher sends to a host through a file in memory.
+    """The settings that the launcher sends to a host through a nameless file.
 
     Other users could read the key in an argument, and the host's children would inherit a variable.
     """

@@ -17,7 +17,7 @@ from pocketpod.executors.gloo_connections import Connections
 from pocketpod.executors.leader.messages import Messenger
 from pocketpod.executors.leader.remote_arrays import ArrayClient, ArrayServer
 from pocketpod.hosts import bootstrap, job_key, sharing
-from pocketpod.hosts.control_channel import CONTROL_CHANNEL, Blocking, Relying
+from pocketpod.hosts.control_channel import CONTROL_CHANNEL, Blocking, Compiling, Relying
 from pocketpod.hosts.watchdog import Watchdog
 
 _POLL_MILLISECONDS = 100
@@ -77,6 +77,10 @@ class Job:
     def blocking(self, hosts: set[int], what: str) -> AbstractContextManager[None]:
         """Returns a context during which `hosts` are reported as waiting for this host."""
         return self._watchdog.during(Blocking, hosts, what)
+
+    def compiling(self, hosts: set[int], what: str) -> AbstractContextManager[None]:
+        """Returns a context during which this host is reported as compiling for `hosts`."""
+        return self._watchdog.during(Compiling, hosts, what)
 
     def relying_on(self, host: int, what: str) -> AbstractContextManager[None]:
         """Returns a context during which this host is reported as waiting for work of `host`."""

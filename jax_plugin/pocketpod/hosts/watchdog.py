@@ -17,6 +17,7 @@ from pocketpod.hosts.control_channel import (
     CONTROL_CHANNEL,
     NOTICE_SECONDS,
     Blocking,
+    Compiling,
     JobBroken,
     Running,
     ScriptFinished,
@@ -128,7 +129,7 @@ class Watchdog:
         if CONTROL_CHANNEL.worker and (wait.hosts or before.hosts):
             CONTROL_CHANNEL.send(wait)
         elif before.seconds < NOTICE_SECONDS <= wait.seconds:
-            verb = "has held up" if isinstance(wait, Blocking) else "has waited for"
+            verb = "has held up" if isinstance(wait, Blocking | Compiling) else "has waited for"
             print(
                 f"pocketpod: host {self._host} {verb} {sharing.format_hosts(wait.hosts)} for "
                 f"{wait.seconds:.0f} s, in {wait.what}.",

@@ -137,6 +137,8 @@ class HostProcess:
                 state.blocking = wait if type(message) is control_channel.Blocking else None
                 state.program = wait if type(message) is control_channel.Running else None
                 state.relying = wait if type(message) is control_channel.Relying else None
+                if type(message) is control_channel.Compiling:
+                    state.last_compiling = now
             case control_channel.ScriptFailed():
                 self.failure = message
             case control_channel.JobBroken():

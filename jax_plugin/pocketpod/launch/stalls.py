@@ -34,6 +34,8 @@ class HostState:
     """The program that this host runs with others. Its `since` is when the host last did work."""
     relying: Wait | None = None
     """The host that is working for this one. That counts as a wait only if it is stopped."""
+    last_compiling: float = 0
+    """When it last reported that it compiles for others. Their waits count only from then on."""
     stopped_since: float | None = None
     """When the process was stopped, as by SIGSTOP. Its last report is then out of date."""
     is_finished: bool = False
@@ -59,6 +61,7 @@ def find_early_exit(hosts: Sequence[HostState]) -> str | None:
 def find(hosts: Sequence[HostState], now: float, seconds: float) -> Stall | None:
     """Follows the waits that have lasted `seconds` to the hosts that cause them, if any."""
     own = {i: wait for i, host in enumerate(hosts) if (wait := _wait_of(host, hosts, now))}
+    own = {i: _after_compiles(wait, hosts) for i, wait in own.items()}
     waits = own | _waits_for_blockers(hosts) | _start_up_waits(hosts)
     overdue = {waiter: wait for waiter, wait in waits.items() if now - wait.since >= seconds}
     if not overdue:
@@ -93,6 +96,11 @@ def _wait_of(host: HostState, hosts: Sequence[HostState], now: float) -> Wait | 
     if stopped := {i: t for i in program.hosts if (t := hosts[i].stopped_since) is not None}:
         return Wait(frozenset(stopped), program.what, min(stopped.values()))
     return host.program if now - program.since > _MIN_IDLE_SECONDS else None
+
+
+def _after_compiles(wait: Wait, hosts: Sequence[HostState]) -> Wait:
+    since = max(wait.since, *(hosts[i].last_compiling for i in wait.hosts))
+    return dataclasses.replace(wait, since=since)
 
 
 def _waits_for_blockers(hosts: Sequence[HostState]) -> dict[int, Wait]:

@@ -16,8 +16,9 @@ from pocketpod.compiler.locations import source_of
 from pocketpod.compiler.meshes import Meshes
 from pocketpod.compiler.passes.lower_runtime_asserts import AssertCallback
 from pocketpod.compiler.program import Program
-from pocketpod.compiler.stablehlo import find, shardings_of
+from pocketpod.compiler.stablehlo import callee_of, find, shardings_of
 from pocketpod.executors.fold.errors import Unfoldable
+from pocketpod.tpu.kernels.machine import BEGIN_TARGET
 
 Router = Callable[[int, int, Sequence[Any]], object]
 """Calls the callback with this index, for the device at this position, on these arguments."""
@@ -27,10 +28,13 @@ def route(router: Router, devices: int, module: ir.Module, callbacks: list[objec
     """Edits a module that is about to be folded, and its callbacks, to send the calls to `router`.
 
     A folded program does not say for which device it calls. So each call gets that device's
-    position as one more operand. An assertion only raises, and may do that on any host.
+    position as one more operand. An assertion only raises, and may do that on any host. So may a
+    kernel's callbacks, which print or raise: a kernel is opaque to fold, and has no position.
     """
-    meshes, routed = Meshes(module, devices), set()
-    for op, index in _calls(module):
+    meshes, routed, in_kernels = Meshes(module, devices), set(), _called_in_kernels(module)
+    for op, index in _calls(module.operation):
+        if index in in_kernels:
+            continue
         if isinstance(callbacks[index], HostCallback):
             _add_operand(op, _pinned_position(op, meshes))
             routed.add(index)
@@ -49,7 +53,7 @@ def leave_uncomputed(program: Program, local: Collection[int]) -> Program:
     module = program.copy_module()
     meshes = Meshes(module, program.options.device_count)
     with module.context:
-        for op, index in _calls(module):
+        for op, index in _calls(module.operation):
             callback = program.callbacks[index]
             has_results = isinstance(callback, HostCallback) and callback.results
             if has_results and _pinned_position(op, meshes) not in local:
@@ -61,8 +65,17 @@ def _call(router: Router, index: int, *arguments: Any) -> object:
     return router(index, int(arguments[-1]), arguments[:-1])
 
 
-def _calls(module: ir.Module) -> Iterator[tuple[ir.Operation, int]]:
-    for op in find(module.operation, host_callbacks.TARGETS):
+def _called_in_kernels(module: ir.Module) -> set[int]:
+    symbols, starts = ir.SymbolTable(module.operation), find(module.operation, [BEGIN_TARGET])
+    scopes: list[Any] = [start.parent for start in starts]
+    for scope in scopes:
+        callees = {callee_of(call, symbols) for call in find(scope, ["func.call"])}
+        scopes += callees.difference(scopes)
+    return {index for scope in scopes for _, index in _calls(scope)}
+
+
+def _calls(parent: ir.Operation) -> Iterator[tuple[ir.Operation, int]]:
+    for op in find(parent, host_callbacks.TARGETS):
         if (index := host_callbacks.callback_index(op)) is not None:
             yield op, index
 
