@@ -121,13 +121,30 @@ def test_a_leader_that_compiles_for_longer_than_the_timeout_is_left_alone(tmp_pa
     code = """
         from pocketpod.executors import fold
         x.sum().block_until_ready()
+        ready()
         if host == 0:
             time.sleep(0.5)  # Host 1 partitions the program, and then waits at its launch.
             compile_program = fold.compile_program
             fold.compile_program = lambda request: time.sleep(5) or compile_program(request)
         print(x.max())
     """
-    result = jobs.run("--timeout=3", "--mode=fold", jobs.script(tmp_path, code))
+    result = run(tmp_path, code, "--timeout=3", "--mode=fold")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_host_that_exits_slowly_after_a_wait_is_left_alone(tmp_path):
+    code = """
+        from pocketpod import plugin
+        x.sum().block_until_ready()
+        ready()
+        if host == 0:
+            time.sleep(0.8)  # Host 1 waits for it at exit.
+        else:
+            job = plugin.active().membership.job
+            leave = job.leave
+            job.leave = lambda: leave() or time.sleep(4)
+    """
+    result = run(tmp_path, code, "--timeout=3")
     assert (result.returncode, result.stderr) == (0, "")
 
 

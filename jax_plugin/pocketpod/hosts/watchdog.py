@@ -85,6 +85,7 @@ class Watchdog:
     def stop(self) -> None:
         self._stopped.set()
         self._thread.join()
+        self._report(Waiting([]))  # The launcher would otherwise go on counting the last wait.
 
     def report_start_up_wait(self, missing: list[int], seconds: float) -> None:
         if CONTROL_CHANNEL.worker is None:

@@ -66,16 +66,16 @@ class HostProcess:
             self._sink.add(self.index, stream, pipe.lines(is_last=is_last))
 
     def poll(self) -> None:
-        self._reap(
-            os.WNOHANG
-        )  # This comes first, so that no message from before the exit is missed.
+        # Reaping comes first, so that no message from before the exit is missed.
+        self._reap(os.WNOHANG)
         for message in self._messages.lines():
             with contextlib.suppress(ValueError):  # The host died in the middle of a message.
                 self._handle(control_channel.decode(message))
         if self.pid is None and not self._messages.is_open:
             self.code = 1  # Its template has failed.
         if self.code is not None:
-            self.state = HostState(self.state.stage, is_finished=True)
+            stage, compiled = self.state.stage, self.state.last_compiling
+            self.state = HostState(stage, last_compiling=compiled, is_finished=True)
         elif self.pid and (now := time.monotonic()) >= self._next_stop_check:
             self._next_stop_check = now + _STOP_CHECK_SECONDS
             is_stopped = process_tree.is_stopped(self.pid)
