@@ -1,14 +1,10 @@
-"""The `pocketpod` command."""
+"""The command `pocketpod run`."""
 
 import argparse
-import json
 import os
-import signal
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 
-from pocketpod import config, file_guard, topology, version
+from pocketpod import config, file_guard
 from pocketpod.analysis import findings
 from pocketpod.launch import options, single_process
 from pocketpod.report import document, files
@@ -18,20 +14,7 @@ from pocketpod.report.run_options import FINDINGS_EXIT_CODE, RunOptions
 _MAX_WORDS, _MAX_WORD_LENGTH = 64, 160
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    arguments = _parser().parse_args(argv)
-    try:
-        arguments.command(arguments)
-    except config.SettingError as error:
-        print(f"pocketpod: {error}", file=sys.stderr)
-        sys.exit(2)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("pocketpod", description="A TPU pod made of ordinary CPUs.")
-    parser.add_argument("--version", action="version", version=f"pocketpod {version.release()}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     run = commands.add_parser(
         "run",
         help="run a Python program on a pod",
@@ -56,13 +39,6 @@ def _parser() -> argparse.ArgumentParser:
     options.add_flags(run)
     run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
     run.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-
-    show = commands.add_parser("topology", help="describe a topology, or list the chips")
-    show.set_defaults(command=_show_topology)
-    show.add_argument("name", nargs="*", metavar="NAME", help="such as v5p:4x4x8 or v5litepod-16")
-    show.add_argument("--slices", default="1", help=config.SETTINGS["slices"].help)
-    show.add_argument("--json", action="store_true", help="print JSON, with every device and link")
-    return parser
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -116,28 +92,3 @@ def _clear_report(folder: Path, report: document.Document) -> None:
         files.write(report, folder)
     except OSError as error:
         raise config.SettingError(f"The report cannot be written: {error}") from None
-
-
-def _show_topology(arguments: argparse.Namespace) -> None:
-    from rich.console import Console
-
-    from pocketpod.report import topology as report
-
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # The command ends quietly under `| head`.
-    data: object
-    if arguments.name:
-        slices = config.parse("slices", arguments.slices, label="--slices")
-        try:
-            pod = topology.describe(" ".join(arguments.name), slices)
-        except ValueError as error:
-            raise config.SettingError(str(error)) from None
-        data, text = report.as_json(pod), report.summary(pod)
-    else:
-        data, text = report.chips_as_json(topology.chips()), report.chip_table(topology.chips())
-    if arguments.json:
-        print(json.dumps(data))
-    else:
-        console = Console(highlight=False)
-        with console.capture() as captured:
-            console.print(text)
-        print(*map(str.rstrip, captured.get().splitlines()), sep="\n")  # rich pads its tables.

@@ -1,0 +1,31 @@
+"""The `pocketpod` command. Each of its commands has a module here."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from pocketpod import config, version
+from pocketpod.cli import run, topology
+
+_COMMANDS = (
+    run,
+    topology,
+)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = _parser().parse_args(argv)
+    try:
+        arguments.command(arguments)
+    except config.SettingError as error:
+        print(f"pocketpod: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("pocketpod", description="A TPU pod made of ordinary CPUs.")
+    parser.add_argument("--version", action="version", version=f"pocketpod {version.release()}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in _COMMANDS:
+        command.add_to(commands)
+    return parser
