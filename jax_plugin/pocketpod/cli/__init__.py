@@ -5,10 +5,11 @@ import sys
 from collections.abc import Sequence
 
 from pocketpod import config, version
-from pocketpod.cli import run, topology
+from pocketpod.cli import diff, run, topology
 
 _COMMANDS = (
     run,
+    diff,
     topology,
 )
 
