@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 import os
 import re
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from pocketpod.topology import Topology
 
 PLATFORM = "pocketpod"
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 class SettingError(ValueError):
@@ -128,6 +131,15 @@ def parse_size(value: object) -> int:
         if 1 <= float(number) * unit < 2**63:
             return round(float(number) * unit)
     raise ValueError("It takes a size above zero.")
+
+
+def parse_duration(text: str) -> float:
+    """Returns the seconds in a time such as "90" or "5m", or raises ValueError."""
+    found = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)", text.strip().lower())
+    seconds = float(found[1]) * _SECONDS.get(found[2], 0) if found else 0
+    if not 0 < seconds < math.inf:
+        raise ValueError("It takes a time above zero, such as 90, 90s, 5m or 1h.")
+    return seconds
 
 
 def _parse_switch(value: object) -> bool:

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import math
 import re
 from typing import Self
 
@@ -11,7 +10,6 @@ from pocketpod.hosts import sharing
 
 # Every two hosts have a connection with a thread at each end, and Linux allows 32,768 by default.
 _MAX_HOSTS = 128
-_UNITS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,14 +88,10 @@ def _parse_hosts(text: str, settings: config.Settings) -> int:
 
 
 def _parse_timeout(text: str) -> float:
-    found = re.fullmatch(r"([0-9.]+(?:e[+-]?[0-9]+)?)\s*([a-z]*)", text.strip().lower())
     try:
-        seconds = float(found[1]) * _UNITS[found[2]] if found else 0
-    except (KeyError, ValueError):
-        seconds = 0
-    if not 0 < seconds < math.inf:
-        raise _invalid("--timeout", text, "a time above zero, such as 90, 90s, 5m or 1h")
-    return seconds
+        return config.parse_duration(text)
+    except ValueError as error:
+        raise config.SettingError(f"--timeout={text!r:.100} is not valid. {error}") from None
 
 
 def _parse_fail_host(text: str, hosts: int) -> InjectedFailure:

@@ -84,6 +84,11 @@ class Catalog:
     def findings_of(self, number: int) -> Sequence[Finding]:
         return self._entries[number].findings
 
+    def program(self, number: int, calls: Sequence[int]) -> Document | None:
+        if not 0 <= number < len(self._entries):
+            return None
+        return self._entries[number].data | {"calls": calls[number] if number < len(calls) else 0}
+
     def programs(self, calls: Sequence[int]) -> list[Document]:
         return [entry.data | {"calls": count} for entry, count in self._with_call_counts(calls)]
 

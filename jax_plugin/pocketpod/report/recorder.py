@@ -185,6 +185,12 @@ class Recorder:
         """Returns the time of a call of the program that `add` has given this index, if any."""
         return self._expected_seconds.get(stats_index)
 
+    def program(self, stats_index: int) -> Document | None:
+        """Returns the report's data of the program that `add` has given this index, if any."""
+        calls, _, _ = self._run_stats().read()
+        with self._lock:
+            return self._catalog.program(stats_index, calls)
+
     def profile(self, trace: Trace) -> bytes:
         """Returns a trace as a serialized XSpace, whether the recorder is on or not."""
         from pocketpod.report.profile import planes  # Most processes never need it.
