@@ -18,7 +18,8 @@ _HEAD_BYTES = 1 << 16
 
 def check(folder: Path) -> None:
     """Raises FileExistsError if a report would overwrite a file that pocketpod did not write."""
-    for path, is_ours in ((folder / "report.json", _is_report), (folder / "report.html", _is_page)):
+    for name, is_ours in (("report.json", _holds_report), ("report.html", _holds_page)):
+        path = folder / name
         if path.exists() and not (path.is_file() and is_ours(path)):
             raise FileExistsError(
                 f"{path} is there already, and is not pocketpod's. Move it away, or give the "
@@ -73,17 +74,26 @@ def contribute(part: Document, folder: Path, job: str) -> None:
         os.close(lock)
 
 
-def _is_report(path: Path) -> bool:
+def is_report(data: object) -> bool:
+    """Returns whether parsed JSON has the keys of a report."""
+    return isinstance(data, dict) and data.keys() >= _KEYS_OF_ALL_VERSIONS
+
+
+def is_page(content: bytes) -> bool:
+    """Returns whether a file that starts with `content` is one of pocketpod's HTML pages."""
+    return b" - pocketpod</title>" in content[:_HEAD_BYTES]
+
+
+def _holds_report(path: Path) -> bool:
     try:
-        report = json.loads(path.read_bytes())
+        return is_report(json.loads(path.read_bytes()))
     except (RecursionError, ValueError):
         return False
-    return isinstance(report, dict) and report.keys() >= _KEYS_OF_ALL_VERSIONS
 
 
-def _is_page(path: Path) -> bool:
+def _holds_page(path: Path) -> bool:
     with path.open("rb") as page:
-        return b" - pocketpod</title>" in page.read(_HEAD_BYTES)
+        return is_page(page.read(_HEAD_BYTES))
 
 
 @file_guard.suspended()

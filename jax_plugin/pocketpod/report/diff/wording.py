@@ -1,0 +1,326 @@
+"""Puts a comparison into about a screen of sentences and tables, for any format to print."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from pocketpod._native import format_bytes
+from pocketpod.analysis import text
+from pocketpod.analysis.findings import Finding
+from pocketpod.report.diff import comparison as comparing
+from pocketpod.report.diff.comparison import Change, Comparison, Judged, Problem, ProgramChange
+from pocketpod.report.diff.lines import LineChange
+from pocketpod.report.diff.runs import Figure
+
+_MAX_PROGRAMS, _MAX_LINES, _MAX_FINDINGS, _MAX_MESSAGES = 3, 6, 5, 2
+_MAX_PROBLEMS, _MAX_REASONS = 3, 4
+_MAX_NAME, _MAX_MESSAGE = 60, 380
+_LABELS = {
+    Figure.TIME: "time",
+    Figure.FLOPS: "FLOPs",
+    Figure.HBM: "HBM",
+    Figure.TRAFFIC: "traffic",
+    Figure.BETWEEN_SLICES: "traffic between slices",
+}
+_HEADLINES = {
+    "failed": "The change fails on ",
+    "incomplete": "The change cannot be judged on ",
+    "worse": "Worse on ",
+    "mixed": "Partly worse and partly better on ",
+    "better": "Better on ",
+    "similar": "Little change on ",
+    "unchanged": "No change on ",
+}
+
+
+class Quote(str):
+    """Text from a report, on one line and without control characters. It is never markup."""
+
+    def __new__(cls, raw: str, most: int = _MAX_MESSAGE) -> "Quote":
+        words = " ".join(raw.split())
+        words = words if len(words) <= most else words[: most - 3] + "..."
+        return super().__new__(cls, "".join(c if c.isprintable() else "?" for c in words))
+
+
+Phrase = Sequence[str]
+"""Our own words and `Quote`s, to be joined."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    label: Phrase
+    depth: int = 0
+    cells: Sequence[str] = ("", "", "")
+    """The figure before, after, and its change."""
+    is_over: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    title: Phrase
+    rows: Sequence[Sequence[Phrase]]
+    """Each row is a growth, a figure's name, a place and a cause."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Item:
+    title: Phrase
+    message: Quote = Quote("")  # noqa: RUF009
+
+
+@dataclasses.dataclass(frozen=True)
+class Screen:
+    headline: Phrase
+    problems: Sequence[Phrase]
+    table: Sequence[Row]
+    lines: Sequence[Section]
+    findings_title: str
+    findings: Sequence[Item]
+    notes: Sequence[Phrase]
+    conclusion: Phrase
+
+
+def screen(comparison: Comparison) -> Screen:
+    major = [each for each in comparison.programs if each.is_major]
+    over = [each.program for each in comparison.regressions]
+    # The costliest program is shown even if it is unchanged.
+    worth_showing = [each for each in major if each is major[0] or _is_news(each)]
+    worth_showing.sort(key=lambda each: (not any(each is p for p in over), not each.has_changed))
+    shown = worth_showing[:_MAX_PROGRAMS]
+    problems = [*map(problem, comparison.problems[:_MAX_PROBLEMS])]
+    if rest := len(comparison.problems[_MAX_PROBLEMS:]):
+        problems.append([f"There are more such problems: {rest:,}."])
+    return Screen(
+        headline=[_HEADLINES[comparison.verdict], _name(comparison.after.pod), "."],
+        problems=problems,
+        table=[*_table(comparison, shown)],
+        lines=[*_sections(shown)],
+        findings_title=_findings_title(comparison),
+        findings=_findings(comparison),
+        notes=[*_unshown(comparison, len(worth_showing) - len(shown)), *notes(comparison)],
+        conclusion=_conclusion(comparison),
+    )
+
+
+def problem(found: Problem) -> Phrase:
+    name, detail = _name(found.program), Quote(found.detail.strip().partition("\n")[0])
+    partial = "Its figures cover only what ran."
+    sentences: dict[str, Phrase] = {
+        "failed": [f"The run failed. {partial} ", detail]
+        if detail
+        else [f"The run failed. {partial}"],
+        "out-of-memory": [f"The run ran out of memory. {partial} ", detail],
+        "too-big": [name or "The run", " does not fit in HBM."],
+        "left-out": [name, " is left out of the report, since its analysis failed."],
+        "missing-step": ["The baseline's step ", name, " did not run, nor anything like it."],
+        "unpriced": [name, " may cost more than is shown, since it now has ", detail, "."],
+    }
+    return sentences[found.code]
+
+
+def notes(comparison: Comparison) -> Iterator[Phrase]:
+    """Yields what the reader must know of the reports to trust the figures."""
+    before, after = comparison.before, comparison.after
+    if comparing.has_two_models(before, after):
+        which = "baseline" if before.is_legacy else "later report"
+        yield [
+            f"Times are not compared, and FLOPs stand in for them: the {which} is from pocketpod "
+            "0.1, which had another model of time. Its estimate of memory differs too, so HBM may "
+            f"change by {comparing.LEGACY_HBM_MARGIN:.0%} without counting. Make the {which} again "
+            "with this version."
+        ]
+    elif before.is_legacy and after.is_legacy:
+        yield ["Both reports are from pocketpod 0.1, whose times are at peak rates and too short."]
+    if before.has_failed:
+        yield ["The baseline's run failed, so only the programs that both runs have are judged."]
+    elif before.left_out:
+        yield [
+            "The baseline leaves out ",
+            _name(before.left_out[0]),
+            ", so no new program is judged.",
+        ]
+    if before.out_of_memory and after.out_of_memory and not comparison.problems:
+        yield ["Both runs went on after an out-of-memory error."]
+    if before.hbm_limit_bytes != after.hbm_limit_bytes:
+        old, new = (
+            _bytes(run.hbm_limit_bytes) if run.hbm_limit_bytes else "off" for run in (before, after)
+        )
+        yield [f"--hbm was {old} and is {new}. Estimates and findings depend on it."]
+
+
+def _is_news(change: ProgramChange) -> bool:
+    old, new = change.before, change.after
+    return change.has_changed or bool(
+        old and new and (old.name, old.calls) != (new.name, new.calls)
+    )
+
+
+def _table(comparison: Comparison, shown: Sequence[ProgramChange]) -> Iterator[Row]:
+    over = [each.change for each in comparison.regressions]
+
+    def row(label: str, depth: int, figure: Figure, change: Change) -> Row:
+        cells = *map(_formatter(figure), (change.before, change.after)), _percent(change)
+        return Row([label], depth, cells, any(change is each for each in over))
+
+    yield row("Peak HBM", 0, Figure.HBM, comparison.peak_hbm)
+    for program in shown:
+        is_first, is_paired = program is shown[0], program.before and program.after
+        yield Row(_title(program))
+        for figure, change in program.figures.items():
+            is_empty = figure is Figure.BETWEEN_SLICES and not (change.before or change.after)
+            if change.ratio or (is_first and not is_empty):
+                made = row(_LABELS[figure], 1, figure, change)
+                yield made if is_paired else _one_sided(made, is_new=program.before is None)
+            if figure is Figure.TRAFFIC and is_first and is_paired:
+                for kind, each in program.traffic_by_kind.items():
+                    if each.ratio:
+                        yield dataclasses.replace(row("", 2, figure, each), label=[_kind(kind)])
+    if comparison.totals:
+        yield Row(["All calls, for as many steps"])
+    for figure, change in comparison.totals.items():
+        if change.before or change.after:
+            yield row(_LABELS[figure], 1, figure, change)
+
+
+def _one_sided(row: Row, *, is_new: bool) -> Row:
+    before, after, _ = row.cells
+    return dataclasses.replace(row, cells=("", after, "") if is_new else (before, "", ""))
+
+
+def _title(change: ProgramChange) -> Phrase:
+    old, new = change.before, change.after
+    name, calls = _name(change.latest.name), text.counted(change.latest.calls, "call")
+    if not (old and new):
+        return [name, f" ({'new' if new else 'gone'}, {calls})"]
+    calls = calls if old.calls == new.calls else f"{calls}, was {old.calls:,}"
+    renamed = ["was ", _name(old.name), ", "] if old.name != new.name else []
+    return [name, " (", *renamed, f"{calls})"]
+
+
+def _sections(shown: Sequence[ProgramChange]) -> Iterator[Section]:
+    room = _MAX_LINES
+    for program in shown:
+        # Each figure gets its first line before any gets its second.
+        ranks = [
+            sum(earlier.figure is each.figure for earlier in program.lines[:i])
+            for i, each in enumerate(program.lines)
+        ]
+        kept = sorted(sorted(range(len(ranks)), key=ranks.__getitem__)[:room])
+        if kept:
+            title = [
+                "The lines that explain most of the change in ",
+                _name(program.latest.name),
+                ":",
+            ]
+            yield Section(title, [_line(program.lines[i]) for i in kept])
+        room -= len(kept) + 2 * bool(kept)
+        if room <= 0:
+            return
+
+
+def _line(change: LineChange) -> Sequence[Phrase]:
+    line = change.after or change.before
+    assert line
+    growth = f"{'+' if change.growth > 0 else '-'}{_formatter(change.figure)(abs(change.growth))}"
+    place: Phrase = [_name(line.argument)] if line.argument else _source(line.source)
+    if line.source and not change.after:
+        place = [*place, " (before)"]
+    label = _LABELS[change.figure].removeprefix("traffic ")
+    return [growth], [label], place, [Quote(change.cause, _MAX_NAME)]
+
+
+def _findings_title(comparison: Comparison) -> str:
+    found = comparison.findings
+    counts = {"new": found.new, "gone": found.gone, "accepted": found.accepted}
+    listed = ", ".join(f"{len(each):,} {word}" for word, each in counts.items() if each)
+    return f"Findings: {listed}." if listed else "No findings."
+
+
+def _findings(comparison: Comparison) -> list[Item]:
+    def item(word: str, finding: Finding, message: str) -> Item:
+        return Item(
+            [f"{word}: ", _kind(finding.code), " at ", *_source(finding.source)], Quote(message)
+        )
+
+    found = comparison.findings
+    items = [
+        item("new", each, each.message if i < _MAX_MESSAGES else "")
+        for i, each in enumerate(found.new)
+    ]
+    items += (item("gone", each, "") for each in found.gone)
+    rest = len(items) - _MAX_FINDINGS
+    return items[:_MAX_FINDINGS] + [Item([f"and {rest:,} more"])] * (rest > 0)
+
+
+def _unshown(comparison: Comparison, major: int) -> Iterator[Phrase]:
+    if major:
+        yield [f"Also changed: {text.counted(major, 'more program')}. --format json has all."]
+    if small := sum(each.has_changed and not each.is_major for each in comparison.programs):
+        yield [f"Not judged: {text.counted(small, 'small program')} that changed, came or went."]
+
+
+def _conclusion(comparison: Comparison) -> Phrase:
+    if comparison.limit is None:
+        return []
+    flag = f"--fail-over {100 * comparison.limit:g}%"
+    if not comparison.fails:
+        return [f"{flag} passes this change."]
+    reasons: list[Phrase] = [[_REASONS[code]] for code in {p.code: 0 for p in comparison.problems}]
+    if comparison.findings.new:
+        reasons.append([text.counted(len(comparison.findings.new), "new finding")])
+    reasons += map(_reason, comparison.regressions)
+    if len(reasons) > _MAX_REASONS + 1:
+        reasons[_MAX_REASONS:] = [[f"{len(reasons) - _MAX_REASONS:,} more figures"]]
+    words = [f"{flag} fails this change, for "]
+    for i, reason in enumerate(reasons):
+        words += ["" if i == 0 else " and " if i == len(reasons) - 1 else ", ", *reason]
+    return [*words, "."]
+
+
+_REASONS = {
+    "failed": "its failed run",
+    "out-of-memory": "running out of memory",
+    "too-big": "not fitting",
+    "left-out": "what is left out",
+    "missing-step": "the missing step",
+    "unpriced": "what is not priced",
+}
+
+
+def _reason(judged: Judged) -> Phrase:
+    label, growth = _LABELS[judged.figure], f" ({_percent(judged.change)})"
+    if judged.program:
+        return [f"the {label} of ", _name(judged.program.latest.name), growth]
+    return ["peak HBM" if judged.figure is Figure.HBM else f"the {label} of all calls", growth]
+
+
+def _percent(change: Change) -> str:
+    percent = 100 * change.ratio
+    if not percent or math.isinf(percent):
+        return "from 0" if percent else "same"
+    size = abs(percent)
+    digits = 0 if size >= 100 else 1 if size >= 1 else 2
+    return f"{percent:+,.{digits}f}%" if size >= 0.01 else f"{'+' if percent > 0 else '-'}<0.01%"
+
+
+def _formatter(figure: Figure) -> Callable[[float], str]:
+    others = {Figure.TIME: text.format_seconds, Figure.FLOPS: text.format_flops}
+    return others.get(figure, _bytes)
+
+
+def _bytes(size: float) -> str:
+    return format_bytes(round(size)) if size < 2**63 else f"{size:.3g} B"
+
+
+def _name(name: str) -> Quote:
+    return Quote(text.shortened(name))
+
+
+def _kind(word: str) -> str:
+    """Returns a finding's code or a collective's kind, which needs no quoting if it is ours."""
+    is_plain = len(word) < _MAX_NAME and word.isascii() and word.replace("-", "").isalpha()
+    return word if is_plain else _name(word)
+
+
+def _source(source: str) -> Phrase:
+    return [Quote(text.short_path(text.relative(source)))] if source else ["an unknown line"]
