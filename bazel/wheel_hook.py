@@ -1,5 +1,6 @@
 """Hatch's build hook: has Bazel build the package's generated files for this interpreter."""
 
+import json
 import os
 import runpy
 import shutil
@@ -7,11 +8,14 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import zipfile
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging import tags
 
+_THIS_MACHINE = sysconfig.get_platform().replace("-", "_")
 _FILE_GUARD = "pocketpod/file_guard/libpocketpod_file_guard.so"
 # What //jax_plugin:generated builds, and the name of each file once installed.
 GENERATED = {
@@ -35,7 +39,7 @@ class BazelHook(BuildHookInterface):  # type: ignore[type-arg]
             if version != "editable":
                 build_data["force_include"][str(copy)] = installed
         python = f"cp{sys.version_info.major}{sys.version_info.minor}"
-        platform = sysconfig.get_platform().replace("-", "_")
+        platform = _THIS_MACHINE if version == "editable" else _platform_tag(built, scratch)
         build_data["tag"] = f"{python}-{python}{sys.abiflags}-{platform}"
         build_data["pure_python"] = False
 
@@ -61,3 +65,17 @@ def _build(root: Path, scratch: Path) -> Path:
         check=True,
     )
     return scratch / "bazel-bin/jax_plugin"
+
+
+def _platform_tag(built: Path, scratch: Path) -> str:
+    """Returns the most widely usable platform tag that auditwheel allows the built libraries."""
+    # Hatch needs the tag before it writes the wheel, and auditwheel reads nothing but wheels.
+    draft = scratch / f"pocketpod-0-py3-none-{_THIS_MACHINE}.whl"
+    with zipfile.ZipFile(draft, "w") as archive:
+        for output, installed in GENERATED.items():
+            archive.write(built / output, installed)
+        archive.writestr("pocketpod-0.dist-info/RECORD", "\n".join(GENERATED.values()))
+    audit = subprocess.check_output([sys.executable, "-m", "auditwheel", "show", "--json", draft])
+    tag: str = json.loads(audit)["overall_tag"]
+    # A compiler that is newer than its system can lead to a tag that this very machine refuses.
+    return tag if tag in tags.platform_tags() else _THIS_MACHINE
