@@ -104,6 +104,11 @@ class Rates:
     host_copy_seconds: float
     """The cost of starting such a copy."""
 
+    @property
+    def achieved_hbm_bandwidth(self) -> float:
+        """The bandwidth of a long copy within HBM, counting what it reads and what it writes."""
+        return self.hbm_bandwidth * self.hbm_efficiency
+
 
 @functools.cache
 def of(chip: str) -> Rates:

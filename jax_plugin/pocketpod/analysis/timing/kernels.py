@@ -87,7 +87,7 @@ class _Estimate:
 
     def cost(self, rates: Rates, pace: _Pace, share: float = 1) -> Cost:
         times = {
-            "hbm": self.bytes / _bandwidth(rates),
+            "hbm": self.bytes / rates.achieved_hbm_bandwidth,
             "mxu": self.flops * pace.seconds,
             "vpu": self.transcendentals / rates.transcendentals,
         }
@@ -112,7 +112,7 @@ def _from_body(work: Work, run: Run, cores: int, rates: Rates) -> Cost:
     # The cores of a device split one parallel axis. Each has its own units, and they share HBM.
     sizes = [run.grid[axis] for axis in work.parallel_axes if run.grid[axis]]
     busy = max((size / -(-size // cores) for size in sizes), default=1)
-    bandwidth = _bandwidth(rates) / busy
+    bandwidth = rates.achieved_hbm_bandwidth / busy
 
     def seconds(steps: Steps, inner: Any) -> Any:
         computing = cores * _sum(steps, lambda region: _compute_seconds(region, rates)) + inner
@@ -132,7 +132,7 @@ def _from_body(work: Work, run: Run, cores: int, rates: Rates) -> Cost:
         lambda steps, inner: steps.copied["overlapped"] + steps.copied["blocking"] + inner
     )
     times = {
-        "hbm": copied * busy / cores / _bandwidth(rates),
+        "hbm": copied * busy / cores / rates.achieved_hbm_bandwidth,
         "mxu": total(lambda region: _mxu_seconds(region, rates)),
         "vpu": total(lambda region: _vpu_seconds(region, rates)),
     }
@@ -211,7 +211,3 @@ def _vpu_seconds(region: Region, rates: Rates) -> float:
     }
     busiest = max((count * ops[kind] for kind, count in region.vectors.items()), default=0)
     return _REGISTER * busiest / (rates.vector_flops * rates.clock_ratio)
-
-
-def _bandwidth(rates: Rates) -> float:
-    return rates.hbm_bandwidth * rates.hbm_efficiency

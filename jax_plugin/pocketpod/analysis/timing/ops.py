@@ -28,7 +28,7 @@ def cost(fusion: Workload, rates: Rates, prefetched: Container[Value] = ()) -> C
     times = {
         "mxu": _matrix_seconds(fusion, rates),
         "vpu": _vector_seconds(fusion, rates),
-        "hbm": in_hbm / (rates.hbm_bandwidth * rates.hbm_efficiency),
+        "hbm": in_hbm / rates.achieved_hbm_bandwidth,
     }
     resource = max(times, key=times.__getitem__)
     seconds = sum(times.values()) if fusion.is_ragged else _overlapped([*times.values()], rates)

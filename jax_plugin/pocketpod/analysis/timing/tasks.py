@@ -300,7 +300,7 @@ class Builder:
         )
 
     def _hbm_seconds(self, size: float) -> float:
-        return size / self._rates.hbm_bandwidth / self._rates.hbm_efficiency
+        return size / self._rates.achieved_hbm_bandwidth
 
     def _event(self, op: Op, resource: str, category: str, size: int, flops: int = 0) -> Event:
         instruction = op.instruction
