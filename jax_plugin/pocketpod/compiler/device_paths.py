@@ -60,7 +60,7 @@ class DevicePaths:
         if op.name == "stablehlo.constant":
             return int(ir.DenseIntElementsAttr(op.attributes["value"])[0])
         if op.name == _CASE and (taken := self._taken_branch(op)) is not None:
-            returned = taken.operations[len(taken.operations) - 1].operands
+            returned = stablehlo.terminator_of(taken).operands
             return self._constant(returned[ir.OpResult(value).result_number])
         return None
 

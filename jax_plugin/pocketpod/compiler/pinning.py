@@ -15,7 +15,7 @@ from jax.extend.mlir.dialects import sdy
 
 from pocketpod.analysis.device_module import DeviceModule
 from pocketpod.compat import xla
-from pocketpod.compiler import ops
+from pocketpod.compiler import ops, stablehlo
 from pocketpod.compiler.program import Program
 
 _REQUEST = "pocketpod.pin_shardings"
@@ -37,7 +37,7 @@ def pin(program: Program, view: DeviceModule) -> Program:
     with module.context, ir.Location.unknown():
         main = ir.SymbolTable(module.operation)["main"].operation
         body = main.regions[0].blocks[0]
-        end = body.operations[len(body.operations) - 1].operation
+        end = stablehlo.terminator_of(body)
         pins = _Pins(module, program.options.partitions, has_meshes="sdy.mesh" in program.op_names)
         with ir.InsertionPoint(end):
             results = [*end.operands]

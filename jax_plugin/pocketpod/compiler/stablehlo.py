@@ -48,6 +48,12 @@ def find(parent: ir.Operation, names: Collection[str]) -> list[ir.Operation]:
     return found
 
 
+def terminator_of(block: ir.Block) -> Any:
+    """Returns the block's last op, whose operands are the values that the block returns."""
+    operations = block.operations
+    return operations[len(operations) - 1].operation
+
+
 def callers(module: ir.Module) -> dict[ir.Operation | None, list[ir.Operation]]:
     """Maps each function to its calls, and to an empty list if it has none."""
     symbols, found = ir.SymbolTable(module.operation), collections.defaultdict(list)

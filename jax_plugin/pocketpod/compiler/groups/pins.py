@@ -13,7 +13,7 @@ from pocketpod.compat import xla
 from pocketpod.compiler import locations
 from pocketpod.compiler.groups import group_ops
 from pocketpod.compiler.meshes import Meshes
-from pocketpod.compiler.stablehlo import shardings_of
+from pocketpod.compiler.stablehlo import shardings_of, terminator_of
 
 OPEN = -1
 """Marks a dimension whose sharding is left to the compiler."""
@@ -52,8 +52,7 @@ class PinnedShardings:
 
     def record_results(self, main: ir.Operation) -> list[Any]:
         """Records the shardings of main's results, and returns the values that main returns."""
-        operations = _body(main).operations
-        returned = operations[len(operations) - 1].operands
+        returned = terminator_of(_body(main)).operands
         for value, attrs in zip(returned, _attribute_dicts(main, "res_attrs"), strict=False):
             name = attrs["jax.result_info"].value if "jax.result_info" in attrs else "result"
             self._record_attrs(value, attrs, ir.Location.name(name))

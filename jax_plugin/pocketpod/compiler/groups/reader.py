@@ -13,7 +13,7 @@ from pocketpod.compiler import locations
 from pocketpod.compiler.groups import group_ops
 from pocketpod.compiler.groups.pins import PinnedSharding, PinnedShardings
 from pocketpod.compiler.meshes import Meshes
-from pocketpod.compiler.stablehlo import callee_of, shardings_of
+from pocketpod.compiler.stablehlo import callee_of, shardings_of, terminator_of
 
 _NO_REGION = -1
 _MAX_BYTES = 1 << 44  # Keeps the sum over all members within 64 bits.
@@ -151,7 +151,7 @@ class _Reader:
 
     def _record_invariants(self, loop: ir.Operation) -> None:
         body = loop.regions[1].blocks[0]
-        returned = body.operations[len(body.operations) - 1].operands
+        returned = terminator_of(body).operands
         for first, argument, last in zip(loop.operands, body.arguments, returned, strict=True):
             if last == argument:
                 self._sources[argument] = first

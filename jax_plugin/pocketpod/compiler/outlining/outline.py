@@ -133,7 +133,7 @@ def _inline_large_calls(main: ir.Operation, symbols: ir.SymbolTable, sizes: _Inl
 
 def _copy_returned_parameters(main: ir.Block) -> None:
     """Gives an op to each parameter that is also a result, as a training state's key may be."""
-    terminator = main.operations[len(main.operations) - 1]
+    terminator = stablehlo.terminator_of(main)
     for i, value in enumerate(terminator.operands):
         if isinstance(value, ir.BlockArgument):
             with ir.InsertionPoint(terminator):

@@ -141,7 +141,8 @@ class _Counters:
             owner, position = block.owner.operation, ir.BlockArgument(value).arg_number
             if owner.name == "stablehlo.while":
                 body = owner.regions[1].blocks[0]
-                is_invariant = _returned(body)[position] == body.arguments[position]
+                returned = stablehlo.terminator_of(body).operands
+                is_invariant = returned[position] == body.arguments[position]
                 return [owner.operands[position]] if is_invariant else []
             return [call.operands[position] for call in self._callers[owner]]
         op, position = value.owner.operation, ir.OpResult(value).result_number
@@ -150,7 +151,7 @@ class _Counters:
         if op.name == "stablehlo.select" and _is_test_for_negative(*op.operands[::2]):
             return [op.operands[2]]
         if op.name == "func.call" and (callee := stablehlo.callee_of(op, self._symbols)):
-            return [_returned(callee.regions[0].blocks[0])[position]]
+            return [stablehlo.terminator_of(callee.regions[0].blocks[0]).operands[position]]
         return []
 
     @functools.cached_property
@@ -160,10 +161,6 @@ class _Counters:
     @functools.cached_property
     def _symbols(self) -> ir.SymbolTable:
         return ir.SymbolTable(self._module.operation)
-
-
-def _returned(block: Any) -> Any:
-    return block.operations[len(block.operations) - 1].operands
 
 
 def _is_test_for_negative(predicate: Value, value: Value) -> bool:

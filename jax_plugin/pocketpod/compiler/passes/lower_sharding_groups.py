@@ -11,6 +11,7 @@ from pocketpod import _native
 from pocketpod.analysis.findings import Finding
 from pocketpod.compiler import locations
 from pocketpod.compiler.program import Program
+from pocketpod.compiler.stablehlo import terminator_of
 from pocketpod.errors import ShardingGroupWarning, error
 
 _EMPTY_MESH = "pocketpod_empty_mesh"
@@ -51,8 +52,7 @@ def _lower(module: ir.Module, devices: int) -> list[tuple[str, tuple[str, int] |
 
 
 def _copy_result(member: Any) -> None:
-    operations = member.parent.regions[0].blocks[0].operations
-    returning = operations[len(operations) - 1]
+    returning = terminator_of(member.parent.regions[0].blocks[0])
     with ir.InsertionPoint(returning), member.location:
         returning.operands[0] = stablehlo.optimization_barrier([member.result])
 

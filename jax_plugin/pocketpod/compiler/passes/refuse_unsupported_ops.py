@@ -7,7 +7,7 @@ from jax.extend.mlir import ir
 
 from pocketpod.analysis.findings import Finding
 from pocketpod.compat import xla
-from pocketpod.compiler import locations
+from pocketpod.compiler import locations, stablehlo
 from pocketpod.compiler.device_paths import DevicePaths
 from pocketpod.compiler.program import Program
 from pocketpod.errors import error
@@ -50,6 +50,6 @@ def _problems(program: Program) -> Iterator[tuple[Unsupported, list[ir.Operation
     paths = DevicePaths(module)
     yield from ((row, path) for row, op in matched if (path := paths.to(op)))
     main = ir.SymbolTable(module.operation)["main"].regions[0].blocks[0]
-    returned = main.operations[len(main.operations) - 1].operands
+    returned = stablehlo.terminator_of(main).operands
     for value in filter(unsupported.is_complex128, (*main.arguments, *returned)):
         yield unsupported.COMPLEX128, [use.owner.operation for use in value.uses]

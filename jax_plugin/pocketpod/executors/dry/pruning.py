@@ -9,7 +9,7 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
-from pocketpod.compiler.stablehlo import inputs_of, shardings_of
+from pocketpod.compiler.stablehlo import inputs_of, shardings_of, terminator_of
 from pocketpod.executors.dry import flow
 from pocketpod.executors.dry.flow import Dataflow, Node
 
@@ -27,7 +27,7 @@ def prune(
     parameters = _needed_indices(body.arguments, needed)
     _prune_block(body, needed, parameters, results)
     inputs = [argument.type for argument in body.arguments]
-    outputs = [value.type for value in _terminator(body).operands]
+    outputs = [value.type for value in terminator_of(body).operands]
     main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, outputs))
     for name, kept in (("arg_attrs", parameters), ("res_attrs", results)):
         if name in main.attributes:
@@ -100,7 +100,3 @@ def _replace(op: ir.Operation, operands: Sequence[int], results: Sequence[int]) 
 
 def _needed_indices(values: Any, needed: set[Node]) -> list[int]:
     return [i for i, value in enumerate(values) if value in needed]
-
-
-def _terminator(block: ir.Block) -> Any:
-    return block.operations[len(block.operations) - 1]
