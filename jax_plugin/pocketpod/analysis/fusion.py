@@ -8,6 +8,7 @@ more than storing the result would.
 import collections
 import dataclasses
 import weakref
+from collections.abc import Iterable
 
 from pocketpod.analysis.graph import Block, Op, Value
 
@@ -62,6 +63,16 @@ def steps(block: Block) -> list[Step]:
         planner = _FusionPlanner(block)
         known = _steps[block] = [planner.step(op) for op in block.ops if op in planner.stored]
     return list(known)
+
+
+def views(steps: Iterable[Step]) -> dict[Value, Value]:
+    """Maps each result that is only another name for a buffer to the value that is stored there."""
+    sources: dict[Value, Value] = {}
+    for step in steps:
+        if step.is_view:
+            for old, new in zip(step.inputs, step.op.results, strict=False):
+                sources[new] = sources.get(old, old)
+    return sources
 
 
 def updated_operands(op: Op) -> range:

@@ -24,7 +24,7 @@ def find(block: Block, read_only: Container[Value], in_place: Mapping[int, int] 
     `in_place` maps each result that takes a parameter's buffer to that parameter. It is None for a
     branch or a callee, whose results may be in any buffer.
     """
-    sources = _sources(block)
+    sources = fusion.views(fusion.steps(block))
     returned = [sources.get(value, value) for value in block.results]
     results: set[int] = set()
     kept: set[Value] = set()
@@ -48,16 +48,6 @@ def find(block: Block, read_only: Container[Value], in_place: Mapping[int, int] 
         for op in (*earlier, last) if is_needed else earlier:
             before[op].append(value)
     return Copies(before, results)
-
-
-def _sources(block: Block) -> dict[Value, Value]:
-    """Maps each value that is only another name for a buffer to the value that is stored there."""
-    sources: dict[Value, Value] = {}
-    for step in fusion.steps(block):
-        if step.is_view:
-            for old, new in zip(step.inputs, step.op.results, strict=False):
-                sources[new] = sources.get(old, old)
-    return sources
 
 
 def _overwritten(op: Op) -> Iterator[Value]:

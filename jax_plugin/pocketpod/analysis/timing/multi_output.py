@@ -29,15 +29,6 @@ class _Group:
     has_product: bool
 
 
-def views(steps: Sequence[Step]) -> dict[Value, Value]:
-    """Maps each value that is only a reshape of a stored one to that one."""
-    sources: dict[Value, Value] = {}
-    for step in steps:
-        if step.is_view and step.op.kind != "opt-barrier" and step.inputs:
-            sources[step.op.results[0]] = sources.get(step.inputs[0], step.inputs[0])
-    return sources
-
-
 def group(
     steps: Sequence[Step],
     fusible: Container[Step],

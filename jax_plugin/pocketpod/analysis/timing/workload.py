@@ -73,7 +73,9 @@ def of_block(
     busy = {
         step for step in steps if not _is_priced_elsewhere(step.op) and not traffic.is_free(step)
     }
-    arithmetic, sources = _Arithmetic(block), multi_output.views(steps)
+    arithmetic = _Arithmetic(block)
+    # No fusion reaches across a barrier, so its results count as values of their own.
+    sources = fusion.views(step for step in steps if step.op.kind != "opt-barrier")
     fusible = {step for step in busy if step.op.instruction.name not in apart} if apart else busy
     groups = multi_output.group(steps, fusible, arithmetic.products.keys(), sources)
 
