@@ -65,7 +65,7 @@ class _Scheduler:
                 task.seconds = sum(count * each.schedule.seconds for count, each in runs)
                 task.peak_seconds = sum(count * each.peak_seconds for count, each in runs)
                 task.resources = frozenset().union(*(each.resources for _, each in runs))
-                task.hbm_seconds, task.is_block = task.seconds, True
+                task.hbm_seconds = task.seconds
         return built
 
     def _runs(self, op: Op, outer: Scope) -> list[tuple[int, Timing]]:

@@ -7,6 +7,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from pocketpod.analysis.graph import Op
+
 CORE = "core"
 
 
@@ -26,8 +28,8 @@ class Task:
     """The part of `seconds` for which HBM is busy."""
     prefetchable_seconds: float = 0
     """How much shorter the task is if its weights are in VMEM already."""
-    is_block: bool = False
-    """Whether it stands for a schedule of its own, whose time is settled."""
+    nested: Op | None = None
+    """The loop, the conditional or the call that the task stands for. Its time is settled."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -131,7 +133,7 @@ class _Simulation:
 
         A transfer delays the task as far as both keep HBM busy at the same time.
         """
-        if not task.hbm_seconds or task.is_block or task.resources != {CORE}:
+        if not task.hbm_seconds or task.nested or task.resources != {CORE}:
             return 0
         used = sum(
             min(end - self._now, task.seconds) * other.hbm_seconds / other.seconds

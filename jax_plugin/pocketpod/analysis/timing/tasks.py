@@ -37,8 +37,6 @@ class Work(Task):
 
     event: Event | None = None
     """The task's event, whose times are not set yet. A nested block has none."""
-    nested: Op | None = None
-    """The loop, the conditional or the call that the task stands for."""
     fused: workload.Workload | None = None
     """What the task asks of the core, if it is a fusion."""
     peak_seconds: float = 0
