@@ -9,10 +9,8 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
-from pocketpod.compat import xla
 from pocketpod.compiler import locations, stablehlo
 
-_ATTRIBUTES, _COMPUTE_TYPE = "mhlo.frontend_attributes", "_xla_compute_type"
 _CASE, _FUNCTION = "stablehlo.case", "func.func"
 
 
@@ -25,7 +23,7 @@ class DevicePaths:
         """Returns the calls that lead to `op` and then `op`, or None if no device runs it."""
         outer: Any = op
         while outer.name != _FUNCTION:
-            if _is_on_the_host(outer) or self._is_in_untaken_branch(outer):
+            if stablehlo.is_on_the_host(outer) or self._is_in_untaken_branch(outer):
                 return None
             outer = outer.parent
         if outer not in self._known:
@@ -70,15 +68,9 @@ def lines_on_the_host(module: ir.Module) -> list[str]:
     lines = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
-        if _is_on_the_host(op):
+        if stablehlo.is_on_the_host(op):
             lines.append(locations.line_in([op]))
         return ir.WalkResult.ADVANCE
 
-    if _COMPUTE_TYPE.encode() in xla.to_bytecode(module):  # This is far quicker than the walk.
-        module.operation.walk(visit)
+    module.operation.walk(visit)
     return [*dict.fromkeys(filter(None, lines))] or lines[:1]
-
-
-def _is_on_the_host(op: ir.Operation) -> bool:
-    attributes: Any = op.attributes[_ATTRIBUTES] if _ATTRIBUTES in op.attributes else {}  # noqa: SIM401
-    return _COMPUTE_TYPE in attributes and attributes[_COMPUTE_TYPE].value == "host"

@@ -70,6 +70,7 @@ class Estimator:
         program, devices = self._program, self._program.options.device_count
         meshes = [*_meshes(program)] if devices > 1 else []
         device, host, recomputed = self._memory or usage.estimate(view, devices, capacity)
+        has_host_work = stablehlo.HOST_WORK in program.op_names
         return Estimate(
             program.name,
             view,
@@ -79,7 +80,7 @@ class Estimator:
             program.findings,
             recomputed,
             flags=program.options.tpu_flags,
-            host_lines=device_paths.lines_on_the_host(program.module),
+            host_lines=device_paths.lines_on_the_host(program.module) if has_host_work else (),
         )
 
 

@@ -37,7 +37,10 @@ class Program:
 
     @functools.cached_property
     def op_names(self) -> frozenset[str]:
-        """The names of the module's ops, with each custom call under the name of its target."""
+        """The names of the module's ops, with each custom call under the name of its target.
+
+        It also has `stablehlo.HOST_WORK` if the host runs any of them.
+        """
         return stablehlo.names_in(self.module)
 
     @functools.cached_property

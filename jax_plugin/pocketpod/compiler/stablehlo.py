@@ -9,6 +9,9 @@ from jax.extend.mlir.dialects import sdy
 
 _SIGNATURE_KEYS = ("arg_attrs", "res_attrs")
 LAYOUT = "mhlo.layout_mode"
+HOST_WORK = "pocketpod.host_work"
+"""The entry in `names_in` of a module in which some op `is_on_the_host`."""
+_FRONTEND_ATTRIBUTES, _COMPUTE_TYPE = "mhlo.frontend_attributes", "_xla_compute_type"
 _CUSTOM_CALL = "stablehlo.custom_call"
 _ADVANCE = ir.WalkResult.ADVANCE
 
@@ -21,14 +24,24 @@ def name_of(op: ir.Operation) -> str:
     return name
 
 
+def is_on_the_host(op: ir.Operation) -> bool:
+    """Returns whether the op is marked as being under `compute_on("device_host")`."""
+    if _FRONTEND_ATTRIBUTES not in op.attributes:
+        return False
+    attributes: Any = op.attributes[_FRONTEND_ATTRIBUTES]
+    return _COMPUTE_TYPE in attributes and attributes[_COMPUTE_TYPE].value == "host"
+
+
 def names_in(module: ir.Module) -> frozenset[str]:
-    """Returns the `name_of` each op in the module."""
+    """Returns the `name_of` each op in the module, and `HOST_WORK` if the host runs any."""
     names = set()
 
     # Every compile pays for this walk, so the usual op takes no further call.
     def visit(op: ir.Operation) -> ir.WalkResult:
         name = op.name
         names.add(name_of(op) if name == _CUSTOM_CALL else name)
+        if _FRONTEND_ATTRIBUTES in op.attributes and is_on_the_host(op):
+            names.add(HOST_WORK)
         return _ADVANCE
 
     module.operation.walk(visit)
