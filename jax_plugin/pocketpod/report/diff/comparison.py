@@ -14,8 +14,9 @@ from pocketpod.report.diff.runs import Figure, Program, Run
 _ROUNDING = 1e-9
 # Without a limit, a figure counts as better or worse if it has changed by more than this.
 _DEFAULT_LIMIT = 0.01
-# The estimates of memory by pocketpod 0.1 and by later releases may differ by this much.
-LEGACY_HBM_MARGIN = 0.1
+# Besides prefetching, a large program's estimate of memory is within this of pocketpod 0.1's.
+_LEGACY_HBM_MARGIN = 0.1
+_FAILURES = ("failed", "out-of-memory", "too-big")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,13 +121,15 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        """One of "failed", "incomplete", "worse", "mixed", "better", "similar" and "unchanged"."""
+        """One word for the whole change. docs/formats.md lists them."""
         if self.problems:
             has_failed = any(each.code in _FAILURES for each in self.problems)
             return "failed" if has_failed else "incomplete"
         limit = _DEFAULT_LIMIT if self.limit is None else self.limit
         changes = [each.change for each in self.judged]
         is_worse = self.findings.new or any(each.rises_over(limit) for each in changes)
+        if has_two_models(self.before, self.after):  # What is lower may be so by the model alone.
+            return "worse" if is_worse else "not-worse"
         is_better = (
             self.findings.gone
             or self.before.has_failed
@@ -138,9 +141,6 @@ class Comparison:
             each.is_major and each.has_changed for each in self.programs
         )
         return "similar" if has_changed else "unchanged"
-
-
-_FAILURES = ("failed", "out-of-memory", "too-big")
 
 
 def compare(before: Run, after: Run, limit: float | None) -> Comparison:
@@ -155,18 +155,18 @@ def compare(before: Run, after: Run, limit: float | None) -> Comparison:
     changes = [_program_change(old, new, before, after, places) for old, new in sides]
     changes.sort(key=lambda each: (not each.is_major, -_weight(each)))
     is_whole = not any(run.has_failed or run.left_out for run in (before, after))
-    slack = max(runs.NEGLIGIBLE_BYTES, _hbm_slack(before, after, before.peak_hbm_bytes))
+    slack = max(runs.NEGLIGIBLE_BYTES, _hbm_slack(before, after, before.peak_hbm_bytes, after.step))
+    if before.has_failed:
+        slack = math.inf
     return Comparison(
         before,
         after,
         limit,
-        Change(
-            before.peak_hbm_bytes, after.peak_hbm_bytes, math.inf if before.has_failed else slack
-        ),
-        _totals(before, after, changes) if is_whole else {},
+        Change(before.peak_hbm_bytes, after.peak_hbm_bytes, slack),
+        _totals(changes) if is_whole else {},
         changes,
         findings.match(before, after, pairs, places),
-        [*_problems(before, after, changes)],
+        [*_failures(before, after, changes), *_gaps(before, after, changes)],
     )
 
 
@@ -187,20 +187,28 @@ def _weight(change: ProgramChange) -> float:
     return max(runs.total_work(each) for each in (change.before, change.after) if each)
 
 
-def _hbm_slack(before: Run, after: Run, size: float) -> float:
-    return LEGACY_HBM_MARGIN * size if has_two_models(before, after) else 0
+def _hbm_slack(before: Run, after: Run, size: float, program: Program | None) -> float:
+    """Returns how much HBM may grow from `size` by the difference between two models alone."""
+    if not has_two_models(before, after):
+        return 0
+    if after.is_legacy:  # The old estimate is many times the new one for some small programs.
+        return math.inf
+    return _LEGACY_HBM_MARGIN * size + (program.prefetch_bytes if program else 0)
 
 
 def _program_change(
     old: Program | None, new: Program | None, before: Run, after: Run, places: Places
 ) -> ProgramChange:
-    # A small program is judged only if it is the baseline's step, and not by becoming the step.
-    is_major = old in before.major or bool(new and new in after.major and runs.is_large(new))
+    # A small program is not judged only because it has become the step.
+    is_major = old in before.major or bool(
+        new and new in after.major and (runs.is_large(new) or before.is_like_step(new))
+    )
     costs = [each.costs if each else dict.fromkeys(Figure, 0) for each in (old, new)]
-    slacks = {Figure.HBM: _hbm_slack(before, after, costs[0][Figure.HBM])}
+    slacks = {Figure.HBM: _hbm_slack(before, after, costs[0][Figure.HBM], new)}
     if any(each and each.has_kernels for each in (old, new)):
         slacks[Figure.FLOPS] = math.inf  # pocketpod 0.1 did not count the FLOPs of most kernels.
-    left_out = Figure.TIME if has_two_models(before, after) else Figure.FLOPS
+    is_across_models = has_two_models(before, after)
+    left_out = Figure.TIME if is_across_models else Figure.FLOPS
     figures = {
         figure: Change(costs[0][figure], costs[1][figure], slacks.get(figure, 0))
         for figure in Figure
@@ -209,26 +217,29 @@ def _program_change(
     a, b = (each.traffic_by_kind if each else {} for each in (old, new))
     by_kind = {kind: Change(a.get(kind, 0), b.get(kind, 0)) for kind in sorted({*a, *b})}
     explained = []
-    if old and new:
-        places.learn([(old.source, new.source)] if is_major else [])
-        paired = lines.match(old, new, places) if is_major else []
+    if old and new and is_major:
+        paired = lines.match(old, new, places)
+        places.learn([(old.source, new.source)])
         places.learn((x.source, y.source) for x, y in paired if x and y)
-        changed = (figure for figure, change in figures.items() if change.ratio)
+        changed = (
+            figure
+            for figure, change in figures.items()
+            if (change.rises_over(0) if is_across_models else change.ratio)
+        )
         explained = lines.explain(old, new, paired, changed)
     return ProgramChange(old, new, is_major, figures, by_kind, explained)
 
 
-def _totals(before: Run, after: Run, changes: Sequence[ProgramChange]) -> dict[Figure, Change]:
+def _totals(changes: Sequence[ProgramChange]) -> dict[Figure, Change]:
     """Adds up the calls, if major programs have come or gone or are called more or less often.
 
     If the runs take different numbers of steps, the baseline is given as many as the later run.
     """
     major = [each for each in changes if each.is_major]
-    step = next((each for each in major if each.before and each.before is before.step), None)
-    scale, has_equal_steps = 1.0, False
-    if step and step.before and step.after:
-        scale = step.after.counted_calls / step.before.counted_calls
-        has_equal_steps = step.before.calls == step.after.calls > 1
+    counts = ((p.before.calls, p.after.calls) for p in major if p.before and p.after)
+    steps_before, steps_after = next((each for each in counts if max(each) > 1), (1, 1))
+    scale = max(steps_after, 1) / max(steps_before, 1)
+    has_equal_steps = steps_before == steps_after > 1
 
     def calls_of(change: ProgramChange) -> tuple[float, float]:
         old, new = change.before, change.after
@@ -251,7 +262,7 @@ def _totals(before: Run, after: Run, changes: Sequence[ProgramChange]) -> dict[F
     }
 
 
-def _problems(before: Run, after: Run, changes: Sequence[ProgramChange]) -> Iterator[Problem]:
+def _failures(before: Run, after: Run, changes: Sequence[ProgramChange]) -> Iterator[Problem]:
     # A script may catch the error on purpose, as when it searches for a batch size.
     is_expected = bool(before.out_of_memory) and not (before.has_failed or after.has_failed)
     if after.out_of_memory and not is_expected:
@@ -266,12 +277,19 @@ def _problems(before: Run, after: Run, changes: Sequence[ProgramChange]) -> Iter
             before.peak_hbm_bytes <= after.chip_hbm_bytes < after.peak_hbm_bytes
         ):
             yield Problem("too-big")
+
+
+def _gaps(before: Run, after: Run, changes: Sequence[ProgramChange]) -> Iterator[Problem]:
+    """Yields what makes the later run look cheaper than it is."""
     yield from (Problem("left-out", name) for name in dict.fromkeys(after.left_out))
+    if before.step and not (after.has_failed or after.left_out):
+        # One of several repeated programs may be removed on purpose, but hardly the last of them.
+        repeats = min(before.step.calls, 2)
+        kept = ((p.before, p.after) for p in changes if p.is_major and p.before and p.after)
+        if not any(old.calls >= repeats and (new.calls or not repeats) for old, new in kept):
+            yield Problem("missing-step", before.step.name)
     for each in changes:
         old, new = each.before, each.after
-        is_run = new and (new.calls or not (old and old.calls))
-        if old and old is before.step and not (is_run or after.has_failed or after.left_out):
-            yield Problem("missing-step", old.name)
         if old and new and each.is_major:
             unpriced = [] if before.is_legacy else sorted(new.unpriced - old.unpriced)
             if new.unknown_loops > old.unknown_loops:

@@ -42,6 +42,10 @@ class Fields:
     def numbers(self, key: str) -> list[float]:
         return [_number(*each) for each in self._items(key, is_optional=False)]
 
+    def number_map(self, key: str) -> dict[str, float]:
+        inner = self.object(key)
+        return {name: inner.number(name) for name in inner._data}
+
     def objects(self, key: str, *, is_optional: bool = False) -> list[Self]:
         return [type(self)(*each) for each in self._items(key, is_optional)]
 

@@ -19,7 +19,10 @@ _ARRAY_TYPE = re.compile(r"\b\w+\[[\d,]*\]")
 _SOURCE = re.compile(r"(?:(?<= at )/.*?|(?<!\S)\S+):\d+")
 _SIZE = re.compile(r"\b\d[\d,.]* (?:[KMGTP]i)?B\b")
 _NUMBER = re.compile(r"\b\d+")
-_ARRAY_NAME = re.compile(r"\] (.*?)(?:, like \d+ more|, which takes| ?is replicated)")
+_REPLICATED = re.compile(
+    r"\S+ ?(?P<name>.*?)(?: of (?P<program>\S+?))?(?:, like \d+ more of that type,)? is replicated"
+)
+_PADDED = re.compile(r".*? in (?P<program>\S+) \(.*?\] (?P<name>.*), which takes")
 _WHOLE_RUN = "The run"
 _MAX_TEXT = 1000
 
@@ -92,11 +95,13 @@ class _Rules:
         """The subject is the array's type. If that has changed, its name or its line must tell."""
         if old.subject == new.subject:
             return True
-        a, b = _array_name(old), _array_name(new)
-        if a and b and a != b:
+        (a, f), (b, g) = _array_in(old), _array_in(new)
+        if f and g and not self._is_same_program(f, g):
             return False
-        is_argument = bool(a and b) and "/" not in old.message.partition(", which takes")[0]
-        return is_argument or self._is_same_line(old, new)
+        if a and b and a.rpartition("/")[2] != b.rpartition("/")[2]:
+            return False
+        # A temporary has the name of its op, such as "jit(step)/mul", which many others share.
+        return bool(a and b and "/" not in a) or self._is_same_line(old, new)
 
     def _reshard(self, old: Finding, new: Finding) -> bool:
         programs = (each.message.partition(" gathers ")[0] for each in (old, new))
@@ -148,7 +153,9 @@ def _arguments(program: Program) -> set[str]:
     return {re.split(r"[.\[]", name)[0] for name in program.arguments}
 
 
-def _array_name(finding: Finding) -> str:
-    """Returns an argument's or a result's name, or for a temporary that of its op."""
-    named = _ARRAY_NAME.search(finding.message[:_MAX_TEXT])
-    return named[1].rpartition("/")[2] if named else ""
+def _array_in(finding: Finding) -> tuple[str, str]:
+    """Returns the names of a finding's array and of its program. Each may be empty."""
+    named = (_PADDED if finding.code == "padding" else _REPLICATED).match(
+        finding.message[:_MAX_TEXT]
+    )
+    return (named["name"], named["program"] or "") if named else ("", "")

@@ -31,7 +31,7 @@ class LineChange:
     figure: Figure
     growth: float
     cause: str
-    """The op, collective or buffer on the line that has changed the most."""
+    """The kind of work, the collective or the buffer on the line that has changed the most."""
 
 
 def match(before: Program, after: Program, places: Places) -> list[Pair]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence, Set
 from typing import TypeVar
 
 import numpy as np
-from scipy import optimize
+import numpy.typing as npt
 
 T = TypeVar("T")
 
@@ -17,9 +17,44 @@ def best(before: Sequence[T], after: Sequence[T], gain: Callable[[T, T], float])
     """Returns the pairs with the largest sum of gains. A pair needs a gain above zero."""
     if not (before and after):
         return {}
-    gains = np.array([[max(gain(old, new), 0) for new in after] for old in before])
-    rows, columns = optimize.linear_sum_assignment(gains, maximize=True)
-    return {before[i]: after[j] for i, j in zip(rows, columns, strict=True) if gains[i, j] > 0}
+    gains = np.array([[max(gain(old, new), 0) for new in after] for old in before], float)
+    if len(before) <= len(after):
+        cells = [(i, j) for j, i in _assign(gains).items()]
+    else:
+        cells = [*_assign(gains.T).items()]
+    return {before[i]: after[j] for i, j in sorted(cells) if gains[i, j] > 0}
+
+
+def _assign(gains: npt.NDArray[np.float64]) -> dict[int, int]:
+    """Gives each row a column by the Hungarian method, and returns the rows by their columns.
+
+    There must be no more rows than columns. SciPy has this too, but newer JAX does not install it.
+    """
+    rows, columns = gains.shape
+    row_prices, column_prices = gains.max(axis=1), np.zeros(columns)
+    owners: dict[int, int] = {}
+    for first in range(rows):
+        # Dijkstra's search finds the cheapest chain of exchanges that ends at a free column.
+        distances, previous = np.full(columns, np.inf), np.full(columns, -1)
+        is_open, row, column = np.ones(columns, bool), first, -1
+        tree = [first]
+        while True:
+            slack = row_prices[row] + column_prices - gains[row]
+            is_nearer = is_open & (slack < distances)
+            distances[is_nearer], previous[is_nearer] = slack[is_nearer], column
+            column = int(np.where(is_open, distances, np.inf).argmin())
+            step = distances[column]
+            row_prices[tree] -= step
+            column_prices[~is_open] += step
+            distances[is_open] -= step
+            if column not in owners:
+                break
+            is_open[column], row = False, owners[column]
+            tree.append(row)
+        while column >= 0:
+            source = int(previous[column])
+            owners[column], column = owners.get(source, first), source
+    return owners
 
 
 def rest(before: Sequence[T], after: Sequence[T], pairs: dict[T, T]) -> tuple[list[T], list[T]]:

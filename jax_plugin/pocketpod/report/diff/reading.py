@@ -8,7 +8,7 @@ from typing import Any
 from pocketpod._native import format_bytes
 from pocketpod.analysis import text
 from pocketpod.analysis.findings import Finding
-from pocketpod.report import document, figures, files
+from pocketpod.report import document, figures, files, times
 from pocketpod.report.diff.fields import FieldError, Fields
 from pocketpod.report.diff.runs import Figure, Line, Program, Run
 
@@ -155,14 +155,16 @@ def _program(program: Fields) -> Program:
             Figure.BETWEEN_SLICES: sum(_sent(c) for c in collectives if c.flag("crosses_slices")),
         },
         traffic_by_kind=dict(by_kind),
-        work=sum(map(program.object("seconds").number, ("compute", "memory", "network"))),
+        prefetch_bytes=memory.number("prefetch_bytes") if memory.has("prefetch_bytes") else 0,
+        work=sum(program.number_map("seconds").values()),
         arguments={b.text("name"): _type_of(b) for b in buffers if b.text("kind") == "argument"},
         lines=_lines(timed, collectives, buffers),
         cutoffs={
             Figure.TIME: _cutoff(timed, "seconds", _LISTED_LINES),
             Figure.HBM: _cutoff(buffers, "bytes", _LISTED_BUFFERS),
         },
-        has_kernels=program.has("breakdown") and program.object("breakdown").number("kernels") > 0,
+        has_kernels=program.has("breakdown")
+        and bool(program.number_map("breakdown").get("kernels")),
         unknown_loops=len(loops),
         unpriced=frozenset(
             each.text("what")
@@ -200,8 +202,10 @@ def _lines(timed: list[Fields], collectives: list[Fields], buffers: list[Fields]
 
     for each in timed:
         op, scope = each.text("op"), each.text("scope")
-        cause = f"{op} in {text.short_path(scope)}" if scope else op
-        add((each.text("source"), ""), Figure.TIME, cause, each.number("seconds"), op, scope)
+        where = f" in {text.short_path(scope)}" if scope else ""
+        for part in times.parts(each.number_map("breakdown")) or [times.Part(op, 0, 1)]:
+            seconds = part.share * each.number("seconds")
+            add((each.text("source"), ""), Figure.TIME, part.label + where, seconds, op, scope)
     for each in collectives:
         kind, axes = each.text("kind"), ", ".join(each.texts("axes"))
         place, cause = (each.text("source"), ""), f"{kind} over {axes}" if axes else kind

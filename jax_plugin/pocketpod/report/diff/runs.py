@@ -22,13 +22,16 @@ ADDITIVE = (Figure.TIME, Figure.TRAFFIC, Figure.BETWEEN_SLICES)
 """The figures that add up over a run's calls."""
 
 NEGLIGIBLE_BYTES = 64 << 10
+# A program with less than all of these is small. Even a sum of scalars may wait 0.3 ms for a slice.
+_LARGE = {Figure.TIME: 10e-3, Figure.HBM: 1 << 20, Figure.TRAFFIC: NEGLIGIBLE_BYTES}
 _NEGLIGIBLE = {
     Figure.TIME: 100e-6,
-    Figure.HBM: 1 << 20,
     Figure.TRAFFIC: NEGLIGIBLE_BYTES,
     Figure.BETWEEN_SLICES: NEGLIGIBLE_BYTES,
 }
 _MIN_SHARE = 0.01
+# In a scaled-down model, a program is like the step if it has this share of one of these figures.
+_PEER_SHARE, _PEER_FLOORS = 0.25, {Figure.TRAFFIC: 1 << 10, Figure.FLOPS: 1 << 14}
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,6 +60,7 @@ class Program:
     costs: Mapping[Figure, float]
     """The costs of one call."""
     traffic_by_kind: Mapping[str, float]
+    prefetch_bytes: float
     work: float
     """The seconds that arithmetic, memory and network would take in turn. It leaves out the
     launch, which is all that an eager op on scalars costs, and reports of every release have it."""
@@ -100,25 +104,34 @@ class Run:
 
     @functools.cached_property
     def major(self) -> frozenset[Program]:
-        """The programs that are worth judging: the step, however small, and all large ones."""
+        """The programs that are worth judging: the step and its likes, and all large ones."""
         if not self.step:
             return frozenset()
-        major = {self.step, max(self.programs, key=total_work)}
+        major = {self.step, *(each for each in self.programs if self.is_like_step(each))}
         fullest = max(self.programs, key=lambda each: each.costs[Figure.HBM])
-        if fullest.costs[Figure.HBM] >= _NEGLIGIBLE[Figure.HBM]:
+        if is_large(fullest):
             major.add(fullest)
         for figure in ADDITIVE:
-            major.update(self._large(figure))
+            major.update(self._with_share_of(figure))
         return frozenset(major)
 
-    def _large(self, figure: Figure) -> list[Program]:
+    def is_like_step(self, program: Program) -> bool:
+        """Returns whether a call does about as much as one of the step, however little that is."""
+        step = self.step
+        return step is not None and any(
+            program.costs[figure] >= max(_PEER_SHARE * step.costs[figure], floor)
+            for figure, floor in _PEER_FLOORS.items()
+        )
+
+    def _with_share_of(self, figure: Figure) -> list[Program]:
         """Returns the programs that have a share of the whole run, or of the costliest call."""
         of_run = sum(each.costs[figure] * each.counted_calls for each in self.programs)
         of_call = max(each.costs[figure] for each in self.programs)
         return [
             each
             for each in self.programs
-            if each.costs[figure] >= _NEGLIGIBLE[figure]
+            if is_large(each)
+            and each.costs[figure] >= _NEGLIGIBLE[figure]
             and each.costs[figure] >= _MIN_SHARE * min(of_call, of_run / each.counted_calls)
         ]
 
@@ -129,4 +142,4 @@ def total_work(program: Program) -> float:
 
 def is_large(program: Program) -> bool:
     """Returns whether any cost of a call is more than an eager op on small arrays has."""
-    return any(program.costs[figure] >= least for figure, least in _NEGLIGIBLE.items())
+    return any(program.costs[figure] >= least for figure, least in _LARGE.items())

@@ -10,10 +10,10 @@ from pocketpod.analysis.findings import Finding
 from pocketpod.report.diff import comparison as comparing
 from pocketpod.report.diff.comparison import Change, Comparison, Judged, Problem, ProgramChange
 from pocketpod.report.diff.lines import LineChange
-from pocketpod.report.diff.runs import Figure
+from pocketpod.report.diff.runs import NEGLIGIBLE_BYTES, Figure, Program, Run
 
 _MAX_PROGRAMS, _MAX_LINES, _MAX_FINDINGS, _MAX_MESSAGES = 3, 6, 5, 2
-_MAX_PROBLEMS, _MAX_REASONS = 3, 4
+_MAX_PROBLEMS, _MAX_REASONS, _MAX_KINDS = 3, 4, 7
 _MAX_NAME, _MAX_MESSAGE = 60, 380
 _LABELS = {
     Figure.TIME: "time",
@@ -28,8 +28,17 @@ _HEADLINES = {
     "worse": "Worse on ",
     "mixed": "Partly worse and partly better on ",
     "better": "Better on ",
+    "not-worse": "Nothing that can be compared is worse on ",
     "similar": "Little change on ",
     "unchanged": "No change on ",
+}
+_REASONS = {
+    "failed": "its failed run",
+    "out-of-memory": "running out of memory",
+    "too-big": "not fitting",
+    "left-out": "what is left out",
+    "missing-step": "the missing step",
+    "unpriced": "what is not priced",
 }
 
 
@@ -65,7 +74,7 @@ class Section:
 @dataclasses.dataclass(frozen=True)
 class Item:
     title: Phrase
-    message: Quote = Quote("")  # noqa: RUF009
+    message: Quote
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,13 +112,12 @@ def screen(comparison: Comparison) -> Screen:
 
 
 def problem(found: Problem) -> Phrase:
-    name, detail = _name(found.program), Quote(found.detail.strip().partition("\n")[0])
-    partial = "Its figures cover only what ran."
+    first_line = found.detail.strip().partition("\n")[0].removesuffix(" The largest:")
+    name, detail = _name(found.program), Quote(first_line)
+    partial = "and its figures cover only what ran."
     sentences: dict[str, Phrase] = {
-        "failed": [f"The run failed. {partial} ", detail]
-        if detail
-        else [f"The run failed. {partial}"],
-        "out-of-memory": [f"The run ran out of memory. {partial} ", detail],
+        "failed": [f"The run failed, {partial}", " " * bool(detail), detail],
+        "out-of-memory": [f"The run ran out of memory, {partial} ", detail],
         "too-big": [name or "The run", " does not fit in HBM."],
         "left-out": [name, " is left out of the report, since its analysis failed."],
         "missing-step": ["The baseline's step ", name, " did not run, nor anything like it."],
@@ -124,10 +132,9 @@ def notes(comparison: Comparison) -> Iterator[Phrase]:
     if comparing.has_two_models(before, after):
         which = "baseline" if before.is_legacy else "later report"
         yield [
-            f"Times are not compared, and FLOPs stand in for them: the {which} is from pocketpod "
-            "0.1, which had another model of time. Its estimate of memory differs too, so HBM may "
-            f"change by {comparing.LEGACY_HBM_MARGIN:.0%} without counting. Make the {which} again "
-            "with this version."
+            f"The {which} is from pocketpod 0.1, which estimated time and memory in another way. "
+            "So times are not compared, but FLOPs, and HBM counts only if it grows by more than "
+            f"that explains. Make the {which} again with this version."
         ]
     elif before.is_legacy and after.is_legacy:
         yield ["Both reports are from pocketpod 0.1, whose times are at peak rates and too short."]
@@ -141,6 +148,9 @@ def notes(comparison: Comparison) -> Iterator[Phrase]:
         ]
     if before.out_of_memory and after.out_of_memory and not comparison.problems:
         yield ["Both runs went on after an out-of-memory error."]
+    peak = comparison.peak_hbm
+    if peak.ratio > (comparison.limit or 0) and peak.after - peak.before <= NEGLIGIBLE_BYTES:
+        yield [f"Peak HBM counts only if it grows by more than {_bytes(NEGLIGIBLE_BYTES)}."]
     if before.hbm_limit_bytes != after.hbm_limit_bytes:
         old, new = (
             _bytes(run.hbm_limit_bytes) if run.hbm_limit_bytes else "off" for run in (before, after)
@@ -162,19 +172,20 @@ def _table(comparison: Comparison, shown: Sequence[ProgramChange]) -> Iterator[R
         cells = *map(_formatter(figure), (change.before, change.after)), _percent(change)
         return Row([label], depth, cells, any(change is each for each in over))
 
-    yield row("Peak HBM", 0, Figure.HBM, comparison.peak_hbm)
+    peak = row("Peak HBM", 0, Figure.HBM, comparison.peak_hbm)
+    is_cut_short = comparison.before.has_failed or comparison.after.has_failed
+    yield dataclasses.replace(peak, cells=(*peak.cells[:2], "unknown")) if is_cut_short else peak
     for program in shown:
-        is_first, is_paired = program is shown[0], program.before and program.after
-        yield Row(_title(program))
+        rows, is_first = [], program is shown[0]
         for figure, change in program.figures.items():
             is_empty = figure is Figure.BETWEEN_SLICES and not (change.before or change.after)
             if change.ratio or (is_first and not is_empty):
-                made = row(_LABELS[figure], 1, figure, change)
-                yield made if is_paired else _one_sided(made, is_new=program.before is None)
-            if figure is Figure.TRAFFIC and is_first and is_paired:
-                for kind, each in program.traffic_by_kind.items():
-                    if each.ratio:
-                        yield dataclasses.replace(row("", 2, figure, each), label=[_kind(kind)])
+                rows.append(row(_LABELS[figure], 1, figure, change))
+            if figure is Figure.TRAFFIC and is_first and program.has_changed:
+                kinds = [*program.traffic_by_kind.items()][:_MAX_KINDS]
+                rows += (row(_kind(kind), 2, figure, each) for kind, each in kinds)
+        yield Row(_title(program, comparison))
+        yield from (_without_missing_side(each, program) for each in rows)
     if comparison.totals:
         yield Row(["All calls, for as many steps"])
     for figure, change in comparison.totals.items():
@@ -182,19 +193,30 @@ def _table(comparison: Comparison, shown: Sequence[ProgramChange]) -> Iterator[R
             yield row(_LABELS[figure], 1, figure, change)
 
 
-def _one_sided(row: Row, *, is_new: bool) -> Row:
+def _without_missing_side(row: Row, program: ProgramChange) -> Row:
+    if program.before and program.after:
+        return row
     before, after, _ = row.cells
-    return dataclasses.replace(row, cells=("", after, "") if is_new else (before, "", ""))
+    return dataclasses.replace(row, cells=("", after, "") if program.after else (before, "", ""))
 
 
-def _title(change: ProgramChange) -> Phrase:
-    old, new = change.before, change.after
-    name, calls = _name(change.latest.name), text.counted(change.latest.calls, "call")
+def _title(change: ProgramChange, comparison: Comparison) -> Phrase:
+    old, new, latest = change.before, change.after, change.latest
+    name, calls = _name(latest.name), text.counted(latest.calls, "call")
     if not (old and new):
-        return [name, f" ({'new' if new else 'gone'}, {calls})"]
+        return [name, " at ", *_source(latest.source), f" ({'new' if new else 'gone'}, {calls})"]
     calls = calls if old.calls == new.calls else f"{calls}, was {old.calls:,}"
-    renamed = ["was ", _name(old.name), ", "] if old.name != new.name else []
-    return [name, " (", *renamed, f"{calls})"]
+    renamed = ["was ", _name(old.name), "; "] if old.name != new.name else []
+    return [name, *_told_apart(new, comparison.after), " (", *renamed, f"{calls})"]
+
+
+def _told_apart(program: Program, run: Run) -> Phrase:
+    """Returns an argument or the line that tells a program from others of its name, if any."""
+    others = [each for each in run.programs if each.name == program.name and each is not program]
+    for name, array in program.arguments.items():
+        if others and all(each.arguments.get(name, array) != array for each in others):
+            return [" for ", _name(f"{name} {array}")]
+    return [" at ", *_source(program.source)] if others else []
 
 
 def _sections(shown: Sequence[ProgramChange]) -> Iterator[Section]:
@@ -249,7 +271,7 @@ def _findings(comparison: Comparison) -> list[Item]:
     ]
     items += (item("gone", each, "") for each in found.gone)
     rest = len(items) - _MAX_FINDINGS
-    return items[:_MAX_FINDINGS] + [Item([f"and {rest:,} more"])] * (rest > 0)
+    return items[:_MAX_FINDINGS] + [Item([f"and {rest:,} more"], Quote(""))] * (rest > 0)
 
 
 def _unshown(comparison: Comparison, major: int) -> Iterator[Phrase]:
@@ -265,7 +287,8 @@ def _conclusion(comparison: Comparison) -> Phrase:
     flag = f"--fail-over {100 * comparison.limit:g}%"
     if not comparison.fails:
         return [f"{flag} passes this change."]
-    reasons: list[Phrase] = [[_REASONS[code]] for code in {p.code: 0 for p in comparison.problems}]
+    codes = dict.fromkeys(each.code for each in comparison.problems)
+    reasons: list[Phrase] = [[_REASONS[code]] for code in codes]
     if comparison.findings.new:
         reasons.append([text.counted(len(comparison.findings.new), "new finding")])
     reasons += map(_reason, comparison.regressions)
@@ -275,16 +298,6 @@ def _conclusion(comparison: Comparison) -> Phrase:
     for i, reason in enumerate(reasons):
         words += ["" if i == 0 else " and " if i == len(reasons) - 1 else ", ", *reason]
     return [*words, "."]
-
-
-_REASONS = {
-    "failed": "its failed run",
-    "out-of-memory": "running out of memory",
-    "too-big": "not fitting",
-    "left-out": "what is left out",
-    "missing-step": "the missing step",
-    "unpriced": "what is not priced",
-}
 
 
 def _reason(judged: Judged) -> Phrase:
@@ -299,7 +312,7 @@ def _percent(change: Change) -> str:
     if not percent or math.isinf(percent):
         return "from 0" if percent else "same"
     size = abs(percent)
-    digits = 0 if size >= 100 else 1 if size >= 1 else 2
+    digits = 0 if size >= 99.95 else 1 if size >= 0.995 else 2
     return f"{percent:+,.{digits}f}%" if size >= 0.01 else f"{'+' if percent > 0 else '-'}<0.01%"
 
 
