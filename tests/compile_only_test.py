@@ -230,3 +230,31 @@ def test_a_compile_only_program_cannot_be_called():
     compiled = compile_layer(described_mesh())
     with pytest.raises(jax.errors.JaxRuntimeError, match="compile-only devices, which run nothing"):
         compiled(shard(matrix(64, 32), mesh_on(), "x", "y"), shard(matrix(32, 16), mesh_on(), "y"))
+
+
+def under(context, function):
+    with context:
+        return function()
+
+
+ONES = np.ones(8, np.float32)
+WAYS_TO_RUN = {
+    "put": lambda s, _: jax.device_put(ONES, s),
+    "put committed": lambda s, _: jax.device_put(jax.device_put(ONES, jax.devices()[0]), s),
+    "put key": lambda _, d: jax.device_put(jax.random.key(0), d),
+    "copy from cpu": lambda _, d: jax.device_put(ONES, jax.devices("cpu")[0]).to_device(d),
+    "create": lambda s, _: jax.numpy.ones(8, device=s),
+    "jit": lambda s, _: jax.jit(lambda x: x + 1, out_shardings=s)(ONES),
+    "op under mesh": lambda s, _: under(jax.set_mesh(s.mesh), lambda: jax.numpy.sin(ONES)),
+    "default device": lambda _, d: under(jax.default_device(d), lambda: jax.device_put(ONES)),
+    "callback": lambda s, _: jax.make_array_from_callback((8,), s, lambda index: ONES[index]),
+    "local data": lambda s, _: jax.make_array_from_process_local_data(s, ONES),
+    "shards": lambda s, _: jax.make_array_from_single_device_arrays((8,), s, []),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_RUN)
+def test_every_way_to_run_on_compile_only_devices_says_what_they_are(way):
+    mesh = described_mesh()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="run nothing .* get_topology_desc makes"):
+        WAYS_TO_RUN[way](jax.NamedSharding(mesh, jax.P("x")), mesh.devices.flat[0])

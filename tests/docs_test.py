@@ -82,7 +82,8 @@ def test_the_reference_names_every_flag():
 
 def test_the_reference_names_every_variable():
     variables = [setting.variable for setting in config.SETTINGS.values()]
-    assert missing_from_the_reference([*variables, "POCKETPOD_TRANSFER_SECRET"]) == []
+    variables += [*config.RUN_VARIABLES.values(), "POCKETPOD_TRANSFER_SECRET"]
+    assert missing_from_the_reference(variables) == []
 
 
 @pytest.mark.parametrize("module", [pocketpod, testing, transfer], ids=lambda each: each.__name__)

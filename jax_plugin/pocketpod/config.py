@@ -10,10 +10,21 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from pocketpod.errors import did_you_mean
+
 if TYPE_CHECKING:
     from pocketpod.topology import Topology
 
 PLATFORM = "pocketpod"
+
+RUN_VARIABLES = {
+    name: f"POCKETPOD_{name.upper()}"
+    for name in ("quiet", "fail_on", "hosts", "timeout", "fail_host", "restarts")
+}
+"""The variables of the flags of `pocketpod run` that are no settings. It does not pass them on."""
+
+RUN_OPTIONS_VARIABLE = "_POCKETPOD_RUN"
+"""The variable through which `pocketpod run` tells its processes what it wants of them."""
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -43,6 +54,8 @@ class Settings:
 
     It has no flag. Tests lower it, to send small arrays the way that a real model's go.
     """
+    is_default_topology: bool = dataclasses.field(default=False, compare=False)
+    """Whether `load` has taken the default topology, because the user has named none."""
 
     @property
     def is_dry(self) -> bool:
@@ -73,7 +86,7 @@ class Setting:
 
     @property
     def is_switch(self) -> bool:
-        return self.parse is _parse_switch
+        return self.parse is parse_switch
 
     @property
     def flag(self) -> str:
@@ -99,18 +112,12 @@ def _parse_whole_number(value: Any, least: int) -> int:
     return number
 
 
-def _parse_mode(value: object) -> str:
-    mode = str(value).strip().lower()
-    if mode not in ("auto", "spmd", "fold", "dry"):
-        raise ValueError("It takes auto, spmd, fold or dry.")
-    return mode
-
-
-def _parse_dry_reads(value: object) -> str:
-    text = str(value).strip().lower()
-    if text not in ("small", "zeros", "error"):
-        raise ValueError("It takes small, zeros or error.")
-    return text
+def _parse_word(value: object, words: tuple[str, ...]) -> str:
+    word = str(value).strip().lower()
+    if word not in words:
+        listed = f"{', '.join(words[:-1])} or {words[-1]}"
+        raise ValueError(f"It takes {listed}.{did_you_mean(word, words)}")
+    return word
 
 
 def _parse_hbm(value: object) -> int | Literal["off"]:
@@ -142,7 +149,7 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
-def _parse_switch(value: object) -> bool:
+def parse_switch(value: object) -> bool:
     text = str(value).strip().lower()
     if text not in ("1", "true", "on", "yes", "0", "false", "off", "no"):
         raise ValueError("It takes 1 or 0 (also true, false, on, off).")
@@ -172,7 +179,12 @@ SETTINGS = {
             "2",
             "how many such slices (default: 1)",
         ),
-        Setting("mode", _parse_mode, "fold", "auto, spmd, fold or dry (default: auto)"),
+        Setting(
+            "mode",
+            functools.partial(_parse_word, words=("auto", "spmd", "fold", "dry")),
+            "fold",
+            "auto, spmd, fold or dry (default: auto)",
+        ),
         Setting("hbm", _parse_hbm, "512MiB", "each device's memory, or off (default: the chip's)"),
         Setting(
             "dry_limit",
@@ -182,14 +194,14 @@ SETTINGS = {
         ),
         Setting(
             "dry_reads",
-            _parse_dry_reads,
+            functools.partial(_parse_word, words=("small", "zeros", "error")),
             "error",
             "which of the others read as zeros: small for those up to 64KiB, zeros for all, error "
             "for none (default: small)",
         ),
         Setting(
             "dry_overwrite",
-            _parse_switch,
+            parse_switch,
             "1",
             "let a dry run overwrite and delete files that were there before it (default: off)",
         ),
@@ -201,14 +213,19 @@ SETTINGS = {
         ),
         Setting(
             "real_time",
-            _parse_switch,
+            parse_switch,
             "1",
             "in a dry run, make results ready when they would be on the pod (default: off)",
         ),
-        Setting("pose_as_tpu", _parse_switch, "0", "answer to the platform name tpu (default: on)"),
+        Setting("pose_as_tpu", parse_switch, "0", "answer to the platform name tpu (default: on)"),
         Setting("report", _parse_report, "out", "a folder for report.json and report.html"),
     )
 }
+
+
+def variable(name: str) -> str | None:
+    """Returns the value of an environment variable, or None if it is unset or blank."""
+    return os.environ.get(name, "").strip() or None
 
 
 def names_mode(settings: Settings) -> bool:
@@ -244,11 +261,11 @@ def load(
     for name, setting in SETTINGS.items():
         label, value = spell(setting), given.get(name)
         if value is None:
-            label, value = setting.variable, os.environ.get(setting.variable, "").strip() or None
+            label, value = setting.variable, variable(setting.variable)
         if value is None:
             continue
         values[name], labels[name] = parse(name, value, label), label
-    settings = Settings(**values)
+    settings = Settings(**values, is_default_topology="topology" not in values)
     try:
         pod = topology.describe(settings.topology, settings.slices)
     except ValueError as error:

@@ -1,5 +1,6 @@
-"""Our warnings, and errors in the form that JAX gives those of a backend."""
+"""Our warnings, errors in the form that JAX gives those of a backend, and help with typos."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 Code = Literal[
@@ -41,6 +42,24 @@ class ChipsInUseError(RuntimeError):
             f"ABORTED: The TPU is already in use by {who}. {cause} "
             "jax.config.update('jax_platforms', 'cpu')."
         )
+
+
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """Returns " Did you mean 'x'?" with the known word that is most like `word`, or else "".
+
+    `prefix` goes before the suggestion. Words that all start with it are compared without it.
+    """
+    import difflib
+
+    by_key = {each.lower().replace("_", "-"): each for each in known}
+    key = word[:100].lower().replace("_", "-")
+    wholes = [each for each in by_key if len(key) > 2 and key in each]
+    close = (
+        difflib.get_close_matches(key, by_key, 1, cutoff=0.8)
+        or sorted(wholes, key=len)
+        or difflib.get_close_matches(key, by_key, 1, cutoff=0.65)
+    )
+    return f" Did you mean {prefix + by_key[close[0]]!r}?" if close else ""
 
 
 def error(code: Code, message: str) -> Exception:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from pocketpod import _native, forking, os_hooks, shared_modules
 from pocketpod.compat import coordination, effects
+from pocketpod.hosts.control_channel import CONTROL_CHANNEL
 from pocketpod.hosts.membership import Membership
 from pocketpod.report.recorder import Recorder
 
@@ -58,7 +59,7 @@ class _Shutdown:
             return
         self._plugin.clock().stop()
         error = getattr(sys, "last_value", None)
-        if code := self._recorder.finish(error):
+        if code := self._recorder.finish(error if _has_ended_script() else None):
             _native.override_zero_exit_code(code)
         if _is_ctrl_c(error):
             self._deadline = time.monotonic() + _GRACE_AFTER_CTRL_C_SECONDS
@@ -87,6 +88,21 @@ class _Shutdown:
 
     def _is_overdue(self) -> bool:
         return self._deadline is not None and time.monotonic() >= self._deadline
+
+
+def _has_ended_script() -> bool:
+    """Returns whether `sys.last_value` is an exception that has ended the script.
+
+    Prompts, notebooks and pytest also keep an exception there for the debugger, and then go on.
+    """
+    if CONTROL_CHANNEL.has_failed:
+        return True
+    if (trace := getattr(sys, "last_traceback", None)) is None:
+        return False
+    frame, code = trace.tb_frame, trace.tb_frame.f_code
+    is_outermost = frame.f_back is None and code.co_name in ("<module>", "_run_module_as_main")
+    is_at_prompt = hasattr(sys, "ps1") and code.co_filename.startswith("<stdin")
+    return is_outermost and not is_at_prompt
 
 
 def _is_ctrl_c(error: BaseException | None) -> bool:

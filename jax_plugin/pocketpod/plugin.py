@@ -11,6 +11,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from pocketpod import config, errors
+from pocketpod.report import hints
 
 if TYPE_CHECKING:
     from pocketpod.activation import Activation
@@ -37,8 +38,11 @@ def initialize() -> None:
     # Compile-only devices are on offer whichever platform is selected.
     registry.register_topology_factory(_make_topology)
     if registry.is_selected():
+        hints.check_spelling()
         _activate()
-    elif "multiprocessing" in sys.modules and registry.insists_on_tpu():
+        return
+    _hint_at_selection()
+    if "multiprocessing" in sys.modules and registry.insists_on_tpu():
         _refuse_chips_in_use()
 
 
@@ -113,7 +117,8 @@ def configure(
     if registry.has_backends() and not is_unchanged:
         raise RuntimeError(
             "pocketpod.configure() came too late: JAX has already set up its devices. Call it "
-            "before the first array, jax.devices() or any import that makes one."
+            "before the first array, jax.devices() or any import that makes one. In a notebook, "
+            "restart the kernel, and call it in the first cell that you run."
         )
     active().recorder.check_folder(wanted)
     active().configure(overrides)
@@ -169,6 +174,41 @@ def _activate() -> None:
             _state.failure = error
 
 
+def _hint_at_selection() -> None:
+    """Tells a user who has set our variables that JAX is about to use another platform."""
+    from pocketpod.compat import registry
+
+    platforms = registry.named_platforms()
+    if platforms == ["cpu"] and not config.variable(config.RUN_VARIABLES["fail_on"]):
+        return  # That is how a data loader's worker, or a compile ahead of time, stays off the pod.
+    hints.check_spelling()
+    if platforms:
+        hints.give(hints.unused_settings())
+    elif hints.unused_settings():
+        # The script may only want compile-only devices, so the hint waits until JAX makes clients.
+        registry.register_client_factory(_make_client)
+
+
+def _check_environment() -> None:
+    """Points out the variables that keep a pod from being what they ask for."""
+    from pocketpod.compat import registry
+
+    if name := registry.overruling_platform():
+        hints.give(
+            f"JAX_PLATFORM_NAME={name} overrules JAX_PLATFORMS, so JAX computes on {name} and not "
+            "on the pod. Unset it, and do not set jax_platform_name in the script."
+        )
+    variables = config.RUN_VARIABLES
+    if (hosts := config.variable(variables["hosts"])) not in (None, "1"):
+        raise config.SettingError(
+            f"{variables['hosts']}={hosts!r:.100} asks for processes that only `pocketpod run` can "
+            "start. Put that in place of `python`, or unset the variable."
+        )
+    for name in ("timeout", "fail_host", "restarts"):
+        if config.variable(variables[name]):
+            hints.give(f"{variables[name]} has no effect here. Only `pocketpod run` reads it.")
+
+
 def _refuse_chips_in_use() -> None:
     """Gives a worker the error that it gets on a pod, though only its parent has selected one."""
     from pocketpod.compat import registry
@@ -204,8 +244,11 @@ def _make_client() -> "Client":
     from pocketpod.compat import registry
 
     if not registry.is_selected():
+        if not _state.has_tried:  # Otherwise the settings are in use for compile-only devices.
+            hints.give(hints.unused_settings())
         raise RuntimeError("pocketpod is not selected. Set JAX_PLATFORMS=pocketpod.")
     activation = active()
+    _check_environment()
     recorder, chosen = activation.recorder, activation.settings
     _guard_files(chosen)
     recorder.check_folder(chosen)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from pocketpod import config, version
 from pocketpod.cli import diff, run, topology
+from pocketpod.cli.parser import Parser
+from pocketpod.report import hints
 
 _COMMANDS = (
     run,
@@ -16,6 +18,7 @@ _COMMANDS = (
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
+    hints.check_spelling()
     try:
         arguments.command(arguments)
     except config.SettingError as error:
@@ -24,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("pocketpod", description="A TPU pod made of ordinary CPUs.")
+    parser = Parser("pocketpod", description="A TPU pod made of ordinary CPUs.")
     parser.add_argument("--version", action="version", version=f"pocketpod {version.release()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in _COMMANDS:

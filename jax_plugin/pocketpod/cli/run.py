@@ -6,9 +6,10 @@ from pathlib import Path
 
 from pocketpod import config, file_guard
 from pocketpod.analysis import findings
-from pocketpod.launch import options, single_process
+from pocketpod.launch import command, ending, options, single_process
+from pocketpod.launch.ending import Run
 from pocketpod.report import document, files
-from pocketpod.report.run_options import FINDINGS_EXIT_CODE, RunOptions
+from pocketpod.report.run_options import FINDINGS_EXIT_CODE, RunOptions, parse_fail_on
 
 # The report's copy of the command is truncated, because it travels in an environment variable.
 _MAX_WORDS, _MAX_WORD_LENGTH = 64, 160
@@ -17,9 +18,11 @@ _MAX_WORDS, _MAX_WORD_LENGTH = 64, 160
 def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     run = commands.add_parser(
         "run",
-        help="run a Python program on a pod",
-        usage="pocketpod run [options] (SCRIPT | -m MODULE) [ARGUMENT ...]",
-        description="Runs a Python program on a pod. All that follows its name is the program's.",
+        help="run a script or any command on a pod",
+        usage="pocketpod run [options] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]",
+        description="Runs a Python script, or a command such as pytest or ./launch.sh, on a pod. "
+        "All that follows its name is the program's.",
+        epilog="Each option with a long name is also a variable, as POCKETPOD_FAIL_ON is.",
         allow_abbrev=False,
     )
     run.set_defaults(command=_run, parser=run)
@@ -28,7 +31,9 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
             run.add_argument(setting.flag, action=argparse.BooleanOptionalAction, help=setting.help)
         else:
             run.add_argument(setting.flag, help=setting.help)
-    run.add_argument("-q", "--quiet", action="store_true", help="print no summary at the end")
+    run.add_argument(
+        "-q", "--quiet", action=argparse.BooleanOptionalAction, help="print no summary at the end"
+    )
     run.add_argument(
         "--fail-on",
         action="append",
@@ -42,46 +47,46 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
-    if not program:
-        arguments.parser.error("name a script, or a module after -m")
-    if not arguments.is_module and program[0] != "-" and not os.path.exists(program[0]):
-        is_python = program[0].startswith("python")
-        hint = "leave out the interpreter" if is_python else "put -m before a module's name"
-        arguments.parser.error(f"there is no script {program[0]!r}; {hint}")
     given = {name: getattr(arguments, name) for name in config.SETTINGS}
     settings = config.load(given, lambda setting: setting.flag)
     launch = options.Options.parse(arguments, settings)
-    if launch and program[0] == "-":
-        arguments.parser.error("several hosts cannot read one script from standard input")
-    command = ["-m" if arguments.is_module else "--", *program]
-    run_options = _run_options(arguments, command[not arguments.is_module :], settings)
+    typed = command.parse(arguments.program, is_module=arguments.is_module)
+    if launch:
+        _check_for_hosts(typed)
+    run = Run(typed, _run_options(arguments, typed, settings), settings)
+    if hint := command.misplaced_flags(typed, arguments.parser, arguments):
+        ending.log(hint)
     file_guard.apply_settings(settings)
     environment = single_process.environment_with(given | {"report": settings.report})
     if settings.report:
-        _clear_report(settings.report, document.empty(settings, run_options.command))
+        _clear_report(settings.report, run.empty_report())
     if launch is None:
-        single_process.run(command, environment, run_options, settings)
+        single_process.run(run, environment)
     from pocketpod.launch import job
 
-    job.run(command, environment, launch, run_options, settings)
+    job.run(run, environment, launch)
+
+
+def _check_for_hosts(typed: command.Command) -> None:
+    if typed.python is None:
+        raise config.SettingError(
+            f"--hosts, --timeout and --restarts need a Python program, and {typed.words[0]!r} is "
+            "none. Where it starts Python, have it start `pocketpod run` with these flags instead."
+        )
+    if typed.python.is_from_stdin or not typed.python.arguments:
+        raise config.SettingError("several hosts cannot read one script from standard input.")
 
 
 def _run_options(
-    arguments: argparse.Namespace, command: list[str], settings: config.Settings
+    arguments: argparse.Namespace, typed: command.Command, settings: config.Settings
 ) -> RunOptions:
-    try:
-        fail_on = findings.parse_codes(arguments.fail_on)
-    except ValueError as error:
-        raise config.SettingError(f"--fail-on: {error}") from None
-    if arguments.fail_on and not fail_on:
-        raise config.SettingError("--fail-on needs the code of a finding, or all.")
+    is_quiet = options.is_quiet(arguments)
     is_terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
     return RunOptions(
-        [word[:_MAX_WORD_LENGTH] for word in command[:_MAX_WORDS]],
-        arguments.quiet,
-        sorted(fail_on),
-        shows_progress=is_terminal and not arguments.quiet,
+        [word[:_MAX_WORD_LENGTH] for word in typed.words[:_MAX_WORDS]],
+        is_quiet,
+        *parse_fail_on(arguments.fail_on),
+        shows_progress=is_terminal and not is_quiet,
         report=str(settings.report) if settings.report else None,
     )
 

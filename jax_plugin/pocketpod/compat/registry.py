@@ -35,6 +35,17 @@ def select() -> None:
     jax.config.update("jax_platform_name", "")  # This older setting would overrule jax_platforms.
 
 
+def overruling_platform() -> str | None:
+    """Returns the platform that jax_platform_name makes the default in place of ours, if any."""
+    name: str = jax.config.read("jax_platform_name")
+    return None if name in ("", PLATFORM, "tpu") else name
+
+
+def named_platforms() -> list[str]:
+    """Returns the platforms that the user has chosen. Without any, JAX tries every factory."""
+    return [name for name in _platforms() if name]
+
+
 def in_place_of_tpu(platforms: str) -> str:
     return ",".join(PLATFORM if name == "tpu" else name for name in platforms.split(","))
 

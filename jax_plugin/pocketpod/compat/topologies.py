@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.lib import _jax
+from jax.experimental.layout import Format
 
 from pocketpod import _native
 from pocketpod.compat.context import HookContext
@@ -45,14 +46,57 @@ def make_compile_only_devices(
 
 
 def refuse_call(original: Callable[[Any], object], executable: Any) -> object:
-    backend = getattr(executable._unloaded_executable, "backend", None)
-    if backend is not None and is_ours(backend) and not is_attached(backend):
-        raise error(
-            "FAILED_PRECONDITION",
-            "This function was compiled for compile-only devices, which run nothing. Give it "
-            "shardings on jax.devices(), or save it and load it in a process on that pod.",
-        )
+    if _is_compile_only(getattr(executable._unloaded_executable, "backend", None)):
+        raise _refusal("This function was compiled for")
     return original(executable)
+
+
+def refuse_device_put(original: Callable[..., object], *args: object, **kwargs: Any) -> object:
+    _refuse_array_on(*kwargs["devices"])
+    return original(*args, **kwargs)
+
+
+def refuse_upload(
+    original: Callable[..., object], aval: object, sharding: object, *args: object, **kwargs: object
+) -> object:
+    _refuse_array_on(sharding)
+    return original(aval, sharding, *args, **kwargs)
+
+
+def refuse_assembly(
+    original: Callable[..., object],
+    shape: object,
+    sharding: object,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    _refuse_array_on(sharding)
+    return original(shape, sharding, *args, **kwargs)
+
+
+def _refuse_array_on(*places: Any) -> None:
+    """Each place is a device, a sharding, a format, a memory space or None."""
+    for place in places:
+        sharding = place.sharding if isinstance(place, Format) else place
+        is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+        is_sharding = isinstance(sharding, jax.sharding.Sharding) and not is_abstract
+        device = sharding._device_assignment[0] if is_sharding else sharding
+        if _is_compile_only(getattr(device, "client", None)):
+            raise _refusal("An array cannot be put on")
+
+
+def _is_compile_only(client: Client | None) -> bool:
+    return client is not None and is_ours(client) and not is_attached(client)
+
+
+def _refusal(opening: str) -> Exception:
+    return error(
+        "FAILED_PRECONDITION",
+        f"{opening} compile-only devices, which run nothing and hold no arrays. get_topology_desc "
+        "makes them to describe a pod for jax.jit(f).lower(...).compile(), with a "
+        "jax.ShapeDtypeStruct in place of each array. To run, select that pod with `pocketpod run "
+        "--topology` or pocketpod.configure, and use jax.devices().",
+    )
 
 
 def in_pod_order(original: Callable[[Client], list[Any]], *args: Client) -> list[Any]:

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from pocketpod.hosts.control_channel import NOTICE_SECONDS, WorkerConfig
 from pocketpod.hosts.sharing import format_hosts
 from pocketpod.launch import host_process, output, process_tree, stalls
+from pocketpod.launch.command import PythonProgram
 from pocketpod.launch.host_process import HostProcess
 from pocketpod.launch.options import InjectedFailure, Options
 
@@ -64,7 +65,7 @@ class Attempt:
         self._sink = output.Sink(options.hosts)
         self._reported: frozenset[int] = frozenset()
 
-    def run(self, program: Sequence[str], environment: Mapping[str, str]) -> Outcome:
+    def run(self, program: PythonProgram, environment: Mapping[str, str]) -> Outcome:
         with (
             socket.socket() as reserved,
             tempfile.TemporaryDirectory(prefix="pocketpod-") as scratch,

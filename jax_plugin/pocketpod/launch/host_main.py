@@ -29,20 +29,22 @@ def main() -> None:
     workers = control_channel.read_configs(int(configs))
     _set_inheritable(int(configs), workers, is_inheritable=False)
     if kind != "-m" and not sys.flags.safe_path:
-        sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+        sys.path[0] = "" if kind == "-c" else os.path.dirname(os.path.realpath(sys.argv[0]))
     environment = dict(os.environ)
     _attach(workers[0])
     try:
-        is_module, is_shared = kind == "-m", len(workers) > 1
+        is_module, is_shared = kind == "-m", len(workers) > 1 and kind != "-c"
         steps = leading_imports.of_program(sys.argv[0], is_module=is_module) if is_shared else []
         _attach(template.fork_hosts(workers, steps[: int(max_steps)]))
     except template.UnshareableError as error:
         # Nothing of the script has run, so this starts afresh and leaves that step to the hosts.
         _set_inheritable(int(configs), workers, is_inheritable=True)
-        os.execve(sys.executable, command(int(configs), [kind, *sys.argv], error.step), environment)
+        again = [sys.executable, *sys.orig_argv[1:]]
+        again[-len(sys.argv) - 2] = str(error.step)  # This is the place of `max_steps`.
+        os.execve(sys.executable, again, environment)
     os.close(int(configs))
     try:
-        _run(is_module=kind == "-m")
+        _run(kind)
     except SystemExit as request:
         code = request.code if isinstance(request.code, int) else int(request.code is not None)
         if code % 256 != 0:
@@ -56,9 +58,9 @@ def main() -> None:
         sys.exit(1)
 
 
-def command(configs: int, program: Sequence[str], max_steps: int = sys.maxsize) -> list[str]:
+def command(configs: int, python: Sequence[str], program: Sequence[str]) -> list[str]:
     """Returns the command that starts a host for each config in the file with that descriptor."""
-    return [sys.executable, "-u", "-m", __spec__.name, str(configs), str(max_steps), *program]
+    return [*python, "-u", "-m", __spec__.name, str(configs), str(sys.maxsize), *program]
 
 
 def is_launcher_frame(path: str) -> bool:
@@ -81,7 +83,7 @@ def _attach(worker: WorkerConfig) -> None:
     CONTROL_CHANNEL.send(Started(os.getpid()))
 
 
-def _run(*, is_module: bool) -> None:
+def _run(kind: str) -> None:
     """Runs the script in a `__main__` that stays, so that Python finalizes its globals at exit.
 
     runpy's public functions drop that module, and a file that it has left open may lose its data.
@@ -89,8 +91,11 @@ def _run(*, is_module: bool) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     path, run_as_main = os.path.abspath(sys.argv[0]), vars(runpy)["_run_module_as_main"]
-    if is_module:
+    if kind == "-m":
         run_as_main(sys.argv[0])
+    elif kind == "-c":
+        source, sys.argv[0] = sys.argv[0], kind
+        exec(compile(source, "<string>", "exec", dont_inherit=True), vars(main))
     elif pkgutil.get_importer(path):  # It is a folder or an archive.
         sys.path.insert(0, path)
         run_as_main("__main__", alter_argv=False)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pocketpod.hosts import control_channel
 from pocketpod.hosts.control_channel import WorkerConfig
 from pocketpod.launch import host_main, output, process_tree, stacks
+from pocketpod.launch.command import PythonProgram
 from pocketpod.launch.stalls import HostState, Wait
 
 _STACK_TIMEOUT_SECONDS = 2.0
@@ -18,14 +19,14 @@ _STOP_CHECK_SECONDS = 0.25
 
 
 def start(
-    hosts: Sequence["HostProcess"], program: Sequence[str], environment: Mapping[str, str]
+    hosts: Sequence["HostProcess"], program: PythonProgram, environment: Mapping[str, str]
 ) -> None:
     """Starts the first of `hosts`, which forks the others once it has imported their libraries."""
     workers = [host.config for host in hosts]
     configs = control_channel.write_configs(workers)
     descriptors = [configs, *(each for worker in workers for each in worker.descriptors)]
     process = subprocess.Popen(
-        host_main.command(configs, program),
+        host_main.command(configs, program.interpreter, [program.kind, *program.arguments]),
         env=environment,
         stdin=None if workers[0].index == 0 else subprocess.DEVNULL,
         stdout=workers[0].stdout,

@@ -2,45 +2,43 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from pocketpod import config
 from pocketpod.hosts.sharing import allow_many_files
-from pocketpod.launch import output, process_tree
+from pocketpod.launch import ending, output, process_tree
 from pocketpod.launch.attempt import Attempt, Outcome, StopRequests
+from pocketpod.launch.command import PythonProgram
+from pocketpod.launch.ending import Run
 from pocketpod.launch.options import Options
-from pocketpod.report import conclusion, document, files
-from pocketpod.report.run_options import RunOptions
+from pocketpod.report import document, files
 
 
-def run(
-    program: Sequence[str],
-    environment: Mapping[str, str],
-    options: Options,
-    run_options: RunOptions,
-    settings: config.Settings,
-) -> NoReturn:
+def run(run: Run, environment: Mapping[str, str], options: Options) -> NoReturn:
+    program = run.command.python
+    assert program
+
     def work(parent_pipe: int) -> int:
         stop_requests = StopRequests(parent_pipe)
         allow_many_files()
-        with tempfile.TemporaryDirectory(prefix="pocketpod-") as parts:
-            variables = dataclasses.replace(run_options, parts=parts).as_variables()
+        with tempfile.TemporaryDirectory(prefix="pocketpod-") as scratch:
+            variables = dataclasses.replace(run.options, parts=scratch).as_variables()
             variables = {**_bypass_proxies(environment), **variables}
-            outcome = _run_with_restarts(program, variables, options, stop_requests, Path(parts))
-            report, folder = _merge_reports(Path(parts), outcome, options, run_options, settings)
+            outcome = _run_with_restarts(program, variables, options, stop_requests, Path(scratch))
+            report, folder = _merge_reports(Path(scratch), outcome, options, run)
+            parts = ending.read_parts(Path(scratch))
         # The cause of a failure is printed last, where the user will see it.
-        code = conclusion.conclude(report, folder, run_options, output.log)
+        code = ending.conclude(run, report, folder, parts, outcome.code)
         if outcome.code > 0:
             output.log(outcome.message)
-        return outcome.code or code
+        return code
 
     process_tree.supervise(work)
 
 
 def _run_with_restarts(
-    program: Sequence[str],
+    program: PythonProgram,
     environment: Mapping[str, str],
     options: Options,
     stop_requests: StopRequests,
@@ -60,18 +58,14 @@ def _run_with_restarts(
 
 
 def _merge_reports(
-    folder: Path,
-    outcome: Outcome,
-    options: Options,
-    run_options: RunOptions,
-    settings: config.Settings,
+    folder: Path, outcome: Outcome, options: Options, run: Run
 ) -> tuple[document.Document, Path | None]:
     """Returns the last attempt's report and its folder, which the script may have chosen."""
-    report, chosen = files.merge_parts(folder, document.empty(settings, run_options.command))
+    report, chosen = files.merge_parts(folder, run.empty_report())
     report |= {"processes": options.hosts, "outcome": "finished", "error": None}
     if outcome.code:
         report |= {"outcome": "failed", "error": outcome.message or f"got signal {-outcome.code}"}
-    return report, chosen or settings.report
+    return report, chosen or run.settings.report
 
 
 def _bypass_proxies(environment: Mapping[str, str]) -> Mapping[str, str]:

@@ -1,4 +1,4 @@
-"""The flags of `pocketpod run` that make it a launcher of hosts."""
+"""The flags of `pocketpod run` that are no settings, such as --hosts, and their variables."""
 
 import argparse
 import dataclasses
@@ -32,20 +32,56 @@ class Options:
 
     @classmethod
     def parse(cls, flags: argparse.Namespace, settings: config.Settings) -> Self | None:
-        """Returns None if no flag asks for hosts. Raises SettingError if a flag is invalid."""
-        if {flags.hosts, flags.timeout, flags.fail_host, flags.restarts} == {None}:
-            return None
-        if settings.as_host is not None and flags.hosts is not None:
-            raise config.SettingError(
-                "--as-host runs one host without the others, and --hosts runs all. Leave one out."
-            )
-        hosts = _parse_hosts("1" if flags.hosts is None else flags.hosts, settings)
-        return cls(
-            hosts,
-            None if flags.timeout is None else _parse_timeout(flags.timeout),
-            None if flags.fail_host is None else _parse_fail_host(flags.fail_host, hosts),
-            0 if flags.restarts is None else _parse_restarts(flags.restarts),
+        """Returns None if nothing asks for hosts. Raises SettingError for an invalid value."""
+        hosts, timeout, fail_host, restarts = (
+            _Given.of(flags, name) for name in ("hosts", "timeout", "fail_host", "restarts")
         )
+        if settings.as_host is not None and hosts:
+            raise config.SettingError(
+                f"--as-host runs one host without the others, and {hosts.label} runs all. "
+                "Leave one out."
+            )
+        count = _parse_hosts(hosts, settings) if hosts else 1
+        options = cls(
+            count,
+            _parse_timeout(timeout) if timeout else None,
+            _parse_fail_host(fail_host, count) if fail_host else None,
+            _parse_restarts(restarts) if restarts else 0,
+        )
+        # Variables are set for many runs, and a lone host never waits for another.
+        has_flag = any(each and each.is_flag for each in (hosts, timeout, restarts))
+        return options if has_flag or count > 1 or options.restarts else None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Given:
+    """A value that the user has given, with the flag or the variable that it came through."""
+
+    label: str
+    text: str
+
+    @classmethod
+    def of(cls, flags: argparse.Namespace, name: str) -> Self | None:
+        if (text := getattr(flags, name)) is not None:
+            return cls("--" + name.replace("_", "-"), text)
+        text = config.variable(config.RUN_VARIABLES[name])
+        return cls(config.RUN_VARIABLES[name], text) if text else None
+
+    @property
+    def is_flag(self) -> bool:
+        return self.label.startswith("--")
+
+    def invalid(self, advice: object) -> config.SettingError:
+        return config.SettingError(f"{self.label}={self.text!r:.100} is not valid. {advice}")
+
+
+def is_quiet(flags: argparse.Namespace) -> bool:
+    given = _Given.of(flags, "quiet")
+    try:
+        return given is not None and config.parse_switch(given.text)
+    except ValueError as error:
+        assert given
+        raise given.invalid(error) from None
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -66,47 +102,45 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--restarts", metavar="N", help="how often to start a failed job again")
 
 
-def _invalid(flag: str, text: str, wanted: str) -> config.SettingError:
-    return config.SettingError(f"{flag}={text!r:.100} is not valid. It takes {wanted}.")
-
-
-def _parse_hosts(text: str, settings: config.Settings) -> int:
-    word = text.strip().lower()
+def _parse_hosts(given: _Given, settings: config.Settings) -> int:
+    word = given.text.strip().lower()
     if word == "all":
         hosts = topology.describe(settings.topology, settings.slices).hosts
     elif re.fullmatch(r"\+?[0-9]{1,9}", word) and int(word) > 0:
         hosts = int(word)
     else:
-        raise _invalid("--hosts", text, "a whole number from 1 on, or all")
-    sharing.check_count(settings, hosts, f"--hosts {word}", may_split=False)
+        raise given.invalid("It takes a whole number from 1 on, or all.")
+    asked = f"{given.label}{' ' if given.is_flag else '='}{word}"
+    sharing.check_count(settings, hosts, asked, may_split=False)
     if hosts > _MAX_HOSTS:
         raise config.SettingError(
-            f"--hosts {word}: one machine runs at most {_MAX_HOSTS} processes, and these are "
+            f"{asked}: one machine runs at most {_MAX_HOSTS} processes, and these are "
             f"{hosts:,}. Take a divisor of that, or rehearse one host with --mode dry --as-host."
         )
     return hosts
 
 
-def _parse_timeout(text: str) -> float:
+def _parse_timeout(given: _Given) -> float:
     try:
-        return config.parse_duration(text)
+        return config.parse_duration(given.text)
     except ValueError as error:
-        raise config.SettingError(f"--timeout={text!r:.100} is not valid. {error}") from None
+        raise given.invalid(error) from None
 
 
-def _parse_fail_host(text: str, hosts: int) -> InjectedFailure:
+def _parse_fail_host(given: _Given, hosts: int) -> InjectedFailure:
     if hosts == 1:
         raise config.SettingError(
-            "--fail-host counts programs that span hosts, so it needs --hosts with at least 2."
+            f"{given.label} counts programs that span hosts, so it needs --hosts with at least 2."
         )
-    found = re.fullmatch(r"\s*([0-9]{1,9})\s*@\s*([0-9]{1,18})\s*", text)
+    found = re.fullmatch(r"\s*([0-9]{1,9})\s*@\s*([0-9]{1,18})\s*", given.text)
     if not found or int(found[1]) >= hosts or int(found[2]) < 1:
-        wanted = f"a host from 0 to {hosts - 1} and a program from 1 on, as in {hosts - 1}@20"
-        raise _invalid("--fail-host", text, wanted)
+        raise given.invalid(
+            f"It takes a host from 0 to {hosts - 1} and a program from 1 on, as in {hosts - 1}@20."
+        )
     return InjectedFailure(int(found[1]), int(found[2]))
 
 
-def _parse_restarts(text: str) -> int:
-    if not re.fullmatch(r"\s*\+?[0-9]{1,9}\s*", text):
-        raise _invalid("--restarts", text, "a whole number from 0 on")
-    return int(text)
+def _parse_restarts(given: _Given) -> int:
+    if not re.fullmatch(r"\s*\+?[0-9]{1,9}\s*", given.text):
+        raise given.invalid("It takes a whole number from 0 on.")
+    return int(given.text)

@@ -6,15 +6,20 @@ a session of its own, and whichever of the two survives the other kills all rema
 Every host imports this module, so psutil is imported only by the functions that use it.
 """
 
+import collections
 import contextlib
 import ctypes
 import os
 import resource
 import signal
 import sys
+import time
 import traceback
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    import psutil
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -57,6 +62,36 @@ def kill_descendants() -> None:
         for child in children:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(child, 0)
+
+
+def descendants(pid: int) -> list["psutil.Process"]:
+    """Returns the processes below `pid`. Each object stays tied to its process, unlike an id."""
+    import psutil
+
+    # Process.children raises if any process is unreadable, as other users' are under hidepid.
+    children = collections.defaultdict(list)
+    for process in psutil.process_iter(["ppid"]):
+        children[process.info["ppid"]].append(process)
+    found = children.pop(pid, [])
+    for process in found:
+        found += children.pop(process.pid, [])
+    return found
+
+
+def send_to_all(processes: Iterable["psutil.Process"], number: int) -> None:
+    import psutil
+
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def wait_for(pids: Iterable[int], seconds: float) -> list[int]:
+    """Waits for processes that are not this one's children, and returns those that go on."""
+    deadline, running = time.monotonic() + seconds, sorted(pids)
+    while (running := [*filter(_is_running, running)]) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return running
 
 
 def is_exiting(pid: int) -> bool:
@@ -108,16 +143,16 @@ def exit_as(code: int) -> NoReturn:
     os._exit(code % 256)
 
 
-def _children() -> list[int]:
+def _is_running(pid: int) -> bool:
     import psutil
 
-    # Process.children raises if any process is unreadable, as other users' are under hidepid.
-    children = []
-    for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error):
-            if psutil.Process(pid).ppid() == os.getpid():
-                children.append(pid)
-    return children
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _children() -> list[int]:
+    return [each.pid for each in descendants(os.getpid()) if each.info["ppid"] == os.getpid()]
 
 
 def _send(pid: int, number: int) -> None:

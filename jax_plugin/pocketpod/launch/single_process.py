@@ -1,20 +1,24 @@
-"""Runs a Python program as one process, with pocketpod selected."""
+"""Runs a command once, with pocketpod selected."""
 
-import contextlib
 import dataclasses
 import os
 import signal
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from pocketpod import config
-from pocketpod.analysis.text import printable
-from pocketpod.launch import output, process_tree, supervisor
-from pocketpod.report import conclusion, document, files
+from pocketpod.launch import ending, process_tree, supervisor
+from pocketpod.launch.ending import Part, Run
+from pocketpod.report import conclusion
+from pocketpod.report.document import Document
 from pocketpod.report.run_options import RunOptions
+
+_CANNOT_EXECUTE = 126
+"""The exit code for a program that the system refuses to start. Shells use the same."""
+# A shell dies of a signal at once, while its Python may still be running its exit handlers.
+_GRACE_SECONDS = 5.0
 
 
 def environment_with(given: Mapping[str, object]) -> dict[str, str]:
@@ -24,41 +28,63 @@ def environment_with(given: Mapping[str, object]) -> dict[str, str]:
         variables["JAX_PLATFORMS"] = config.PLATFORM
     environment = {**os.environ, **variables}
     environment.pop("JAX_PLATFORM_NAME", None)  # This older variable overrides JAX_PLATFORMS.
-    return environment
+    return {k: v for k, v in environment.items() if k not in config.RUN_VARIABLES.values()}
 
 
-def run(
-    program: Sequence[str],
-    environment: Mapping[str, str],
-    run_options: RunOptions,
-    settings: config.Settings,
-) -> NoReturn:
-    """Runs `python program...`, and exits with its code, or with that of --fail-on if it succeeds.
+def run(run: Run, environment: Mapping[str, str]) -> NoReturn:
+    """Runs the command, and exits with its code, or with that of --fail-on if it succeeds.
 
     Only a parent can report on a process however it ends. If no report is wanted, this just execs.
     """
+    command, options = run.command, run.options
 
-    def exec_python(parts: str | None = None) -> NoReturn:
-        variables = dataclasses.replace(run_options, parts=parts, pid=os.getpid()).as_variables()
-        os.execve(sys.executable, [sys.executable, *program], {**environment, **variables})
+    def execute(parts: str | None = None) -> NoReturn:
+        pid = os.getpid() if command.is_script else None
+        variables = dataclasses.replace(options, parts=parts, pid=pid).as_variables()
+        for number in (
+            signal.SIGPIPE,
+            signal.SIGXFSZ,
+        ):  # Python ignores these, and exec keeps that.
+            signal.signal(number, signal.SIG_DFL)
+        try:
+            os.execve(command.argv[0], [*command.argv], {**environment, **variables})
+        except OSError as error:
+            ending.log(f"{command.argv[0]!r} cannot be started: {error.strerror}.")
+            os._exit(_CANNOT_EXECUTE)
 
-    if run_options.is_quiet and not run_options.fail_on and not settings.report:
-        exec_python()
-    with tempfile.TemporaryDirectory(prefix="pocketpod-") as parts:
-        code = supervisor.run(lambda: exec_python(parts), program, Path(parts))
-        report, folder = files.merge_parts(
-            Path(parts), document.empty(settings, run_options.command)
+    outer = RunOptions.joined(os.getpid())
+    is_wanted = options.fail_on or run.settings.report or (outer and outer.parts)
+    if command.python and options.is_quiet and not is_wanted:
+        execute()
+    with tempfile.TemporaryDirectory(prefix="pocketpod-", ignore_cleanup_errors=True) as scratch:
+        code = supervisor.run(lambda: execute(scratch), command, Path(scratch))
+        pids = {part.origin.pid for part in _unfinished(ending.read_parts(Path(scratch)))}
+        running = process_tree.wait_for(pids, _GRACE_SECONDS)
+        parts = ending.read_parts(Path(scratch))
+    named = dict.fromkeys(Path(part.origin.folder) for part in parts if part.origin.folder)
+    folder = run.settings.report or (next(iter(named)) if len(named) == 1 else None)
+    has_failed_write = False
+    for own in named.keys() - {folder}:  # A process may have named a folder for itself.
+        theirs = [part for part in parts if part.origin.folder == str(own)]
+        has_failed_write |= not conclusion.write(
+            _report(run, theirs, code, running), own, ending.log
         )
+    report = _report(run, parts, code, running)
+    code = ending.conclude(run, report, folder, parts, code, running)
+    process_tree.exit_as(code or int(has_failed_write))
+
+
+def _unfinished(parts: Sequence[Part]) -> list[Part]:
+    return [part for part in parts if part.report["outcome"] == "unfinished"]
+
+
+def _report(run: Run, parts: Sequence[Part], code: int, running: Sequence[int]) -> Document:
+    """Returns the report of these parts, with the outcome that the command's end implies."""
+    report = ending.gather(parts) if parts else run.empty_report()
     if code < 0:
         report["error"] = report["error"] or f"died of signal {-code} ({signal.strsignal(-code)})"
     elif code > 0:
         report |= {"outcome": "failed", "error": report["error"] or f"exited with code {code}"}
-    else:
-        report |= {"outcome": "finished", "error": None}
-    findings_code = conclusion.conclude(report, folder or settings.report, run_options, _log)
-    process_tree.exit_as(code or findings_code)
-
-
-def _log(text: str) -> None:
-    with contextlib.suppress(OSError):  # Standard error may be closed, or a pipe without a reader.
-        output.log(printable(text))
+    elif report["outcome"] != "failed" and not running:  # A shell may go on after a failure.
+        report["outcome"] = "finished"
+    return report

@@ -3,6 +3,9 @@
 The two share a process group, and so a terminal. A signal for the group, such as Ctrl-C, reaches
 the child directly, and a signal for this process alone is forwarded, so the child gets each once.
 A third process, the signal probe, tells the two apart, because it gets only the group's signals.
+
+If the child is no Python script, and a forwarded signal ends it, the processes that it has left
+behind get that signal too.
 """
 
 import contextlib
@@ -14,24 +17,30 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from pocketpod.launch import process_tree
+from pocketpod.launch.command import Command
+
+if TYPE_CHECKING:
+    import psutil
 
 _JOB_CONTROL = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+# A program that starts others counts on these signals reaching them without its help.
+_FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
-def run(exec_child: Callable[[], NoReturn], arguments: Sequence[str], scratch: Path) -> int:
+def run(exec_child: Callable[[], NoReturn], command: Command, scratch: Path) -> int:
     """Returns the child's exit code, or minus the signal that it died of. Leaves signals blocked.
 
-    `arguments` are the arguments that `exec_child` gives to Python. If this process is killed, the
-    child is too, and the folder `scratch` is removed.
+    `command` is what `exec_child` starts. If this process is killed, the child is too, and the
+    folder `scratch` is removed.
     """
     parent, signals = os.getpid(), signal.valid_signals()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     # If SIGCHLD is ignored, children leave no exit code.
     sigchld_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    with _start_probe(arguments, scratch) as probe:
+    with _start_probe(command.argv[bool(command.python) :], scratch) as probe:
         if (child := os.fork()) == 0:
             try:
                 process_tree.die_with_parent()
@@ -43,10 +52,20 @@ def run(exec_child: Callable[[], NoReturn], arguments: Sequence[str], scratch: P
                 traceback.print_exc()
             os._exit(1)
         _release_stdin_and_stdout()
+        held: tuple[int, list[psutil.Process]] | None = None
         while (code := _poll(child)) is None:
             number = signal.sigwait(signals)
-            if number != signal.SIGCHLD and not _child_got_signal(child, number, probe):
-                os.kill(child, number)
+            if number == signal.SIGCHLD or _child_got_signal(child, number, probe):
+                continue
+            # A script sees to its own subprocesses, but a shell passes no signal on.
+            below = [] if command.is_script else process_tree.descendants(child)
+            os.kill(child, number)
+            if number in _FROM_TERMINAL:
+                process_tree.send_to_all(below, number)
+            else:
+                held = number, below
+        if held and (code == -held[0] or held[0] in process_tree.STOP_SIGNALS):
+            process_tree.send_to_all(held[1], held[0])
         probe.kill()
     return code
 

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from pocketpod.config import RUN_OPTIONS_VARIABLE
+from pocketpod.report import hints
+
 MARKER = "pocketpod"
 ASSIGNMENT = "_POCKETPOD_TEST"
 """The variable that tells a host's pytest which test to run."""
@@ -29,6 +32,29 @@ def pytest_configure(config: pytest.Config) -> None:
         f"{MARKER}(topology, slices=1, hosts=1, mode=None, hbm=None, timeout=None): "
         "run the test on that pod, in processes of its own",
     )
+    # The commands that tests start stand for other machines, as a script's do.
+    os.environ.update(run_variables(os.getpid()))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes() -> None:
+    """Lets xdist's workers report to the `pocketpod run` that has started this pytest."""
+    os.environ.update(run_variables(None))
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if item.get_closest_marker(MARKER) and (hint := hints.unused_settings()):
+        hints.mark_as_given(hint)  # The settings are for the marked tests.
+
+
+def run_variables(pid: int | None) -> dict[str, str]:
+    """Returns the variables with which only `pid`, or each child, reports to this pytest's run."""
+    if RUN_OPTIONS_VARIABLE not in os.environ:
+        return {}
+    from pocketpod.report.run_options import RunOptions
+
+    options = RunOptions.joined(os.getpid())
+    return options.with_pid(pid).as_variables() if options else {}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -11,10 +11,13 @@ from typing import Any
 import pytest
 
 from pocketpod import config
-from pocketpod.pytest_plugin import ASSIGNMENT, MARKER, outcomes
+from pocketpod.errors import did_you_mean
+from pocketpod.pytest_plugin import ASSIGNMENT, MARKER, outcomes, run_variables
 from pocketpod.pytest_plugin.host import Assignment
 
 _KEYWORDS = ("topology", "slices", "hosts", "mode", "hbm", "timeout")
+# The marker alone says how many hosts a test has, and the test runs once.
+_JOB_VARIABLES = [config.RUN_VARIABLES[name] for name in ("hosts", "fail_host", "restarts")]
 
 
 def run(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
@@ -51,7 +54,11 @@ def _delegate(item: pytest.Item) -> list[pytest.TestReport]:
     launcher_only = [settings.pop(name, None) for name in ("hosts", "timeout")]
     # xdist puts a test's group after its id.
     nodeid = item.nodeid[: item.nodeid.rindex(item.name) + len(item.name)]
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_XDIST_")}
+    inherited = {
+        name: value
+        for name, value in (os.environ | run_variables(None)).items()
+        if not name.startswith("PYTEST_XDIST_") and name not in _JOB_VARIABLES
+    }
     is_shown = item.config.getoption("capture") == "no"
     with tempfile.TemporaryDirectory(prefix="pocketpod-") as scratch:
         assignment = Assignment(str(item.path), nodeid, settings, scratch)
@@ -78,7 +85,9 @@ def _marker_arguments(item: pytest.Item) -> dict[str, Any]:
     for mark in reversed([*item.iter_markers(MARKER)]):
         if len(mark.args) > 1 or not mark.kwargs.keys() <= {*_KEYWORDS[len(mark.args) :]}:
             usage = ", ".join(f"{name}=" for name in _KEYWORDS[1:])
-            pytest.fail(f"The marker is pytest.mark.{MARKER}(topology, {usage}).", pytrace=False)
+            advice = "".join(did_you_mean(k, _KEYWORDS) for k in mark.kwargs if k not in _KEYWORDS)
+            message = f"The marker is pytest.mark.{MARKER}(topology, {usage}).{advice}"
+            pytest.fail(message, pytrace=False)
         keywords |= dict(zip(_KEYWORDS, mark.args, strict=False), **mark.kwargs)
     if keywords.get("hosts") == 1 and keywords.get("timeout") is None:
         del keywords["hosts"]

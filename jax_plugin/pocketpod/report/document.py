@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pocketpod import config, topology
@@ -15,6 +15,7 @@ Document = dict[str, Any]
 """JSON data: a report, one host's part of it, or an object inside either."""
 
 _OUTCOMES = ("finished", "unfinished", "failed")
+_Total = Callable[[Iterable[int]], int]
 
 
 def empty(settings: config.Settings, command: Sequence[str]) -> Document:
@@ -24,6 +25,7 @@ def empty(settings: config.Settings, command: Sequence[str]) -> Document:
         "version": VERSION,
         "command": [*command],
         "topology": pod.name,
+        "is_default_topology": settings.is_default_topology,
         "slices": pod.slices,
         "devices": len(pod.sites),
         "mode": settings.mode,
@@ -53,19 +55,52 @@ def merge(parts: Sequence[Document]) -> Document:
     hosts = sorted({host for part in parts for host in part["reported_by"]})
     processes = max(part["processes"] for part in parts)
     outcomes = [part["outcome"] for part in parts] + ["unfinished"] * (processes - len(hosts))
+    return (
+        parts[0]
+        | _combined(parts, max)
+        | {
+            "processes": processes,
+            "reported_by": hosts,
+            "outcome": max(outcomes, key=_OUTCOMES.index),
+            "peak_hbm_bytes": max(part["peak_hbm_bytes"] for part in parts),
+            "hbm": _merge_hbm([part["hbm"] for part in parts], _by_column),
+        }
+    )
+
+
+def concatenate(reports: Sequence[Document]) -> Document:
+    """Joins the reports of processes that each had a pod of their own, so their calls add up.
+
+    The pod and the peak are those of the process that came closest to its limit.
+    """
+
+    def fullness(report: Document) -> tuple[bool, float]:
+        room = report["hbm_limit_bytes"] or report["chip_hbm_bytes"]
+        return bool(report["out_of_memory"]), report["peak_hbm_bytes"] / room
+
+    fullest = max(reports, key=fullness)
+    alike = [r["hbm"] for r in reports if r["hbm_limit_bytes"] == fullest["hbm_limit_bytes"]]
+    return (
+        fullest
+        | _combined(reports, sum)
+        | {
+            "outcome": max((each["outcome"] for each in reports), key=_OUTCOMES.index),
+            "out_of_memory": fullest["out_of_memory"],
+            "hbm": _merge_hbm(alike, lambda curves: [*itertools.chain(*curves)]),
+        }
+    )
+
+
+def _combined(parts: Sequence[Document], total: _Total) -> Document:
+    """Returns what hosts and separate processes combine alike, with `total` for the counts."""
     programs: dict[str, Document] = {}
     for program in itertools.chain.from_iterable(part["programs"] for part in parts):
-        known = programs.setdefault(program["id"], dict(program))
-        known["calls"] = max(known["calls"], program["calls"])
-    return parts[0] | {
-        "processes": processes,
-        "reported_by": hosts,
-        "outcome": max(outcomes, key=_OUTCOMES.index),
+        known = programs.setdefault(program["id"], program | {"calls": 0})
+        known["calls"] = total((known["calls"], program["calls"]))
+    return {
         "error": next(filter(None, (part["error"] for part in parts)), None),
         "out_of_memory": next(filter(None, (part["out_of_memory"] for part in parts)), None),
-        "peak_hbm_bytes": max(part["peak_hbm_bytes"] for part in parts),
-        "hbm": _merge_hbm([part["hbm"] for part in parts]),
-        "links": _merge_links([part["links"] for part in parts if part["links"]]),
+        "links": _merge_links([part["links"] for part in parts if part["links"]], total),
         "programs": [*programs.values()],
         "real_time": real_time.merge(part.get("real_time") for part in parts),
         "left_out": sorted({name for part in parts for name in part["left_out"]}),
@@ -73,26 +108,30 @@ def merge(parts: Sequence[Document]) -> Document:
     }
 
 
-def _merge_hbm(curves: Sequence[Document]) -> Document:
+def _merge_hbm(
+    curves: Sequence[Document], combine: Callable[[Iterable[list[int]]], list[int]]
+) -> Document:
     calls = max(curve["calls_per_sample"] for curve in curves)
 
     def coarsened(curve: Document) -> list[int]:
         samples, step = curve["bytes"], calls // curve["calls_per_sample"]
         return [max(samples[i : i + step]) for i in range(0, len(samples), step)]
 
-    return {"bytes": _highest(map(coarsened, curves)), "calls_per_sample": calls}
+    return {"bytes": combine(map(coarsened, curves)), "calls_per_sample": calls}
 
 
-def _merge_links(parts: Sequence[Document]) -> Document | None:
+def _merge_links(parts: Sequence[Document], total: _Total) -> Document | None:
     if not parts:
         return None
     first = min(parts, key=lambda part: (not any(part["bytes"]), part["program"] is not None))
     alike = [p for p in parts if (p["pod"], p["program"]) == (first["pod"], first["program"])]
+    if first["program"] is not None:  # Each part describes one call of that program.
+        total = max
     return first | {
-        "bytes": _highest(part["bytes"] for part in alike),
-        "between_slices_bytes": max(part["between_slices_bytes"] for part in alike),
+        "bytes": _by_column((part["bytes"] for part in alike), total),
+        "between_slices_bytes": total(part["between_slices_bytes"] for part in alike),
     }
 
 
-def _highest(rows: Iterable[Sequence[int]]) -> list[int]:
-    return [*map(max, itertools.zip_longest(*rows, fillvalue=0))]
+def _by_column(rows: Iterable[Sequence[int]], total: _Total = max) -> list[int]:
+    return [*map(total, itertools.zip_longest(*rows, fillvalue=0))]

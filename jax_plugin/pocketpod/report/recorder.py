@@ -1,12 +1,14 @@
 """Records what a process does on the pod, and writes that out during the run and at its end.
 
-It is on under `pocketpod run` and with the setting `report`, and costs nothing otherwise.
+It is on under `pocketpod run`, with the setting `report` and with POCKETPOD_FAIL_ON, and costs
+nothing otherwise.
 """
 
 import contextlib
 import dataclasses
 import functools
 import hashlib
+import os
 import secrets
 import sys
 import threading
@@ -35,11 +37,12 @@ from pocketpod.report import (
     files,
     progress,
     real_time,
+    run_options,
     runtime_findings,
 )
 from pocketpod.report.catalog import Catalog
 from pocketpod.report.document import Document
-from pocketpod.report.run_options import RunOptions
+from pocketpod.report.run_options import Origin, RunOptions
 
 if TYPE_CHECKING:
     from pocketpod.hosts.job import Job
@@ -49,6 +52,7 @@ _TICK_SECONDS = 0.1
 # A write is followed by a pause that is this many times as long, which bounds its cost at 2%.
 _PAUSE_FOR_EACH_SECOND_OF_WORK = 50
 _FEW_HOSTS = 4
+_FAIL_ON_VARIABLE = config.RUN_VARIABLES["fail_on"]
 _MAX_WRITE_SECONDS = 30
 
 
@@ -72,8 +76,10 @@ class Recorder:
         self._job: Job | None = None
         self._pid = forking.process_id()
         self._inherited = RunOptions.inherited()
-        is_for_us = self._inherited and (self._inherited.pid == self._pid or CONTROL_CHANNEL.worker)
-        self._run_options = self._inherited if is_for_us else None
+        is_host = CONTROL_CHANNEL.worker is not None
+        self._run_options = self._inherited if is_host else RunOptions.joined(self._pid)
+        self._own_options = RunOptions(sys.argv, is_quiet=True)
+        """What this process's own variables ask of it, with or without a launcher."""
         self._lock = threading.RLock()
         self._catalog, self._runtime_findings = Catalog(), runtime_findings.RuntimeFindings()
         self._compiles: dict[str, CompileEvent] = {}
@@ -82,7 +88,7 @@ class Recorder:
         self._has_started = False
         self._has_ended = threading.Event()
         self._left_out: list[str] = []
-        self._published: Document = {}
+        self._published: tuple[Document, Origin] | None = None
         self._published_codes: set[str] = set()
         self._changes = 0
 
@@ -93,7 +99,8 @@ class Recorder:
 
     @property
     def is_on(self) -> bool:
-        return bool(self._run_options or self._folder()) and forking.process_id() == self._pid
+        is_wanted = self._run_options or self._folder() or config.variable(_FAIL_ON_VARIABLE)
+        return bool(is_wanted) and forking.process_id() == self._pid
 
     def use(self, settings: config.Settings, job: "Job | None") -> None:
         self._settings, self._job = settings, job
@@ -111,8 +118,14 @@ class Recorder:
         with self._lock:
             if self._has_started or not self.is_on:
                 return
+            self._own_options = RunOptions(sys.argv, True, *run_options.parse_fail_on([]))
             self._has_started = True
         self._run_stats().open()
+        if self._run_options and self._run_options.pid is None:
+            os.environ.update(self._run_options.with_pid(self._pid).as_variables())
+        if self._parts():  # The launcher learns that this process has used the pod.
+            with self._lock:
+                self._publish(self._report([]), with_page=False)
         if self._folder() or self._parts():
             threading.Thread(
                 target=self._keep_publishing, name="pocketpod-report", daemon=True
@@ -246,9 +259,9 @@ class Recorder:
         report["outcome"] = "failed" if error else "finished"
         report["error"] = "".join(traceback.format_exception_only(error)).strip() if error else None
         if self._parts() or self._job:
-            return 0 if self._publish(report, with_page=not self._parts()) else 1
-        run_options = self._run_options or RunOptions(sys.argv, is_quiet=True)
-        return conclusion.conclude(report, self._folder(), run_options, _say)
+            is_written = self._publish(report, with_page=not self._parts())
+            return conclusion.check(report, self._own_options, _say) or int(not is_written)
+        return conclusion.conclude(report, self._folder(), self._own_options, _say)
 
     def _keep_publishing(self) -> None:
         schedules = [_WriteSchedule(with_page=False, min_pause=0)] if self._parts() else []
@@ -282,10 +295,17 @@ class Recorder:
     def _publish(self, report: Document, *, with_page: bool) -> bool:
         """Writes the launcher's part and, if `with_page`, the report. The lock must be held."""
         parts, folder, job = self._parts(), self._folder(), self._job
+        is_overruled = not report["programs"] and registry.overruling_platform()
+        origin = Origin(
+            os.getpid(),
+            job.id if job else None,
+            str(folder) if folder else None,
+            has_used_pod=self._has_started and not is_overruled,
+        )
         try:
-            if parts and report != self._published:
-                files.write_part(report, parts, self._part_name, folder=folder and str(folder))
-            self._published = report
+            if parts and (report, origin) != self._published:
+                files.write_part(report, parts, self._part_name, **dataclasses.asdict(origin))
+            self._published = report, origin
             self._published_codes = {each["code"] for each in report["findings"]}
             if with_page and folder and not CONTROL_CHANNEL.worker:
                 files.contribute(report, folder, job.id) if job else files.write(report, folder)

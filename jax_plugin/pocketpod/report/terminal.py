@@ -1,5 +1,6 @@
 """Renders a run's summary, or one program's analysis, as plain text."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +17,12 @@ _WIDTH = 100
 
 def run(report: Document, folder: Path | None) -> str:
     verdict = figures.verdict_on_run(report)
-    lines = [f"{verdict.headline}. {verdict.detail}"]
+    headline = verdict.headline
+    if report.get("is_default_topology"):
+        # The verdict may be on a program that was compiled for another pod.
+        pod = re.escape(f" on {figures.pod_of(report)}")
+        headline = re.sub(f"{pod}(?=,|$)", r"\g<0> (the default topology)", headline)
+    lines = [f"{headline}. {verdict.detail}"]
     if programs := figures.by_cost(report["programs"]):
         rows = [
             (

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Iterable
 
+from pocketpod.errors import did_you_mean
+
 CODES = (
     "memory-tight",
     "vmem-tight",
@@ -53,6 +55,7 @@ def parse_codes(codes: str | Iterable[str]) -> frozenset[str]:
     for word in words:
         if word != "all" and word not in CODES:
             raise ValueError(
-                f"There is no finding {word!r:.100}. The codes are {', '.join(CODES)}, and all."
+                f"There is no finding {word!r:.100}.{did_you_mean(word, [*CODES, 'all'])} "
+                f"The codes are {', '.join(CODES)}, and all."
             )
     return frozenset(CODES if "all" in words else words)

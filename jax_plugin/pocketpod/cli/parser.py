@@ -1,0 +1,56 @@
+"""The argument parser of every command, which answers a misspelt word with the right one."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pocketpod.errors import did_you_mean
+
+
+class Parser(argparse.ArgumentParser):
+    """argparse gives the parsers of the commands this class too."""
+
+    def parse_known_args(  # type: ignore[override]
+        self, args: Sequence[str] | None = None, namespace: argparse.Namespace | None = None
+    ) -> tuple[argparse.Namespace, list[str]]:
+        # argparse would first stumble over what follows from the typo, such as a missing flag.
+        self._check_flags(sys.argv[1:] if args is None else args)
+        return super().parse_known_args(args, namespace or argparse.Namespace())
+
+    def _check_flags(self, words: Iterable[str]) -> None:
+        """Looks at the words that are this parser's, and not at those of a command or a script."""
+        flags = self._option_string_actions
+        has_rest = any(a.nargs in (argparse.REMAINDER, argparse.PARSER) for a in self._actions)
+        is_value = False
+        for word in words:
+            flag = word.partition("=")[0]
+            if word == "--" or (has_rest and not is_value and not word.startswith("-")):
+                return
+            is_abbreviation = self.allow_abbrev and any(each.startswith(flag) for each in flags)
+            if flag.startswith("-") and flag not in flags and not is_abbreviation:
+                self._refuse_flag(flag)
+            is_value = word in flags and flags[word].nargs != 0
+
+    def _refuse_flag(self, flag: str) -> None:
+        """Exits if there is advice to give, and otherwise leaves the word to argparse."""
+        names = [each[2:] for each in self._option_string_actions if each.startswith("--")]
+        if advice := did_you_mean(flag.lstrip("-"), names, prefix="--"):
+            self.error(f"there is no flag {flag}.{advice}")
+        for commands in self._actions:
+            if isinstance(commands, argparse._SubParsersAction):
+                for name, command in commands.choices.items():
+                    if flag in command._option_string_actions:
+                        self.error(
+                            f"put {flag} after the command, as in: {self.prog} {name} {flag}"
+                        )
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices is None or value in action.choices:
+            return
+        known = [*map(str, action.choices)]
+        advice = did_you_mean(str(value), known)
+        if action.nargs == argparse.PARSER and not advice:
+            advice = f" To run a program, write: {self.prog} run {value}"
+        message = f"{value!r:.100} is not one of {', '.join(known)}.{advice}"
+        raise argparse.ArgumentError(action, message)
