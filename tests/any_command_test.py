@@ -199,7 +199,8 @@ def test_a_signal_reaches_the_python_below_a_shell(folder, number):
     process.stdout.readline()
     process.send_signal(number)
     result = support.finish(process)
-    assert (result.stdout, result.returncode) == (f"{number}\n", -number)
+    is_ignored = signal.getsignal(number) == signal.SIG_IGN  # SIGINT is, in a background job.
+    assert (result.stdout, result.returncode) == (f"{number}\n", 9 if is_ignored else -number)
 
 
 def test_a_dry_run_guards_files_from_a_shell(folder):

@@ -256,5 +256,5 @@ WAYS_TO_RUN = {
 @pytest.mark.parametrize("way", WAYS_TO_RUN)
 def test_every_way_to_run_on_compile_only_devices_says_what_they_are(way):
     mesh = described_mesh()
-    with pytest.raises(jax.errors.JaxRuntimeError, match="run nothing .* get_topology_desc makes"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"run nothing .* get_topology_desc makes"):
         WAYS_TO_RUN[way](jax.NamedSharding(mesh, jax.P("x")), mesh.devices.flat[0])
