@@ -223,6 +223,13 @@ def test_small_programs_are_not_judged(base, after, judge):
     assert not judge(base, after, "0")["fails"]
 
 
+def test_a_small_gather_beside_a_step_without_traffic_is_not_judged(base, after, judge):
+    gather = scaled(step_of(base), 2**-18, name="jit_getitem")
+    step_of(base)["collectives"] = step_of(after)["collectives"] = []
+    after["programs"].append(gather)
+    assert not judge(base, after, "0")["fails"]
+
+
 def test_a_tiny_step_is_judged(base, after, judge):
     base["programs"] = [scaled(step_of(base), 2**-22)]
     after["programs"] = [scaled(step_of(after), 2**-21)]
@@ -311,6 +318,17 @@ def test_lines_that_look_alike_are_told_apart_after_they_move(base, after, judge
     )
 
 
+def test_a_line_keeps_its_identity_when_all_of_its_arrays_grow(base, after, judge):
+    step = step_of(after)
+    step["expected_seconds"] *= 4
+    for each in (*step["time_by_line"], *step["collectives"], *step["memory"]["largest"]):
+        each |= {key: 4 * each[key] for key in ("seconds", "bytes") if key in each}
+        each |= {"shape": [7], "source": each["source"].replace(":", ":1")}
+    lines = judge(base, after)["programs"][0]["lines"]
+    assert lines
+    assert all(each["after"] == each["before"].replace(":", ":1") for each in lines)
+
+
 def finding(code, message, subject, source):
     return {"code": code, "message": message, "subject": subject, "source": source, "bytes": 1}
 
@@ -371,8 +389,9 @@ A, B, C = "/a/model.py:10", "/b c/model.py:25", "/b c/model.py:10"
             reshard("jit_step", "f32[8]", B),
             reshard("jit_f", "f32[8]", B),
         ),
-        (read("f32[64]", A), read("f32[128]", C), read("s32[2,2]", B)),
-        (recompiled("f", A), recompiled("f", B), recompiled("g", B)),
+        (read("f32[64]", A), read("f32[128]", B), read("s32[2,2]", "/b c/model.py:30")),
+        (recompiled("step", A), recompiled("step", B), recompiled("g", C)),
+        (recompiled("f", A), recompiled("renamed", B), recompiled("<lambda>", C)),
         (group("ties", "2.0 KiB", A), group("ties", "1.0 MiB", B), group("merges", "2.0 KiB", C)),
         (
             by_subject("not-donated", "w of jit_step", A),

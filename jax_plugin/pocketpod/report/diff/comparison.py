@@ -36,9 +36,7 @@ class Change:
         return self.after / self.before - 1 if self.before else math.inf
 
     def rises_over(self, limit: float) -> bool:
-        return self.after - self.before > self.slack and self.ratio > limit + _ROUNDING * bool(
-            limit
-        )
+        return self.after - self.before > self.slack and self.ratio > limit + _ROUNDING
 
     def falls_over(self, limit: float) -> bool:
         return self.before - self.after > self.slack and self.ratio < -limit
@@ -153,6 +151,7 @@ def compare(before: Run, after: Run, limit: float | None) -> Comparison:
     sides: list[tuple[Program | None, Program | None]] = [*pairs.items()]
     sides += [(old, None) for old in gone] + [(None, new) for new in come]
     changes = [_program_change(old, new, before, after, places) for old, new in sides]
+    places.learn((old.source, new.source) for old, new in pairs.items())
     changes.sort(key=lambda each: (not each.is_major, -_weight(each)))
     is_whole = not any(run.has_failed or run.left_out for run in (before, after))
     slack = max(runs.NEGLIGIBLE_BYTES, _hbm_slack(before, after, before.peak_hbm_bytes, after.step))
@@ -162,11 +161,11 @@ def compare(before: Run, after: Run, limit: float | None) -> Comparison:
         before,
         after,
         limit,
-        Change(before.peak_hbm_bytes, after.peak_hbm_bytes, slack),
-        _totals(changes) if is_whole else {},
-        changes,
-        findings.match(before, after, pairs, places),
-        [*_failures(before, after, changes), *_gaps(before, after, changes)],
+        peak_hbm=Change(before.peak_hbm_bytes, after.peak_hbm_bytes, slack),
+        totals=_totals(changes) if is_whole else {},
+        programs=changes,
+        findings=findings.match(before, after, pairs, places),
+        problems=[*_failures(before, after, changes), *_gaps(before, after, changes)],
     )
 
 
@@ -199,7 +198,7 @@ def _hbm_slack(before: Run, after: Run, size: float, program: Program | None) ->
 def _program_change(
     old: Program | None, new: Program | None, before: Run, after: Run, places: Places
 ) -> ProgramChange:
-    # A small program is not judged only because it has become the step.
+    # To have become the step is not enough for a small program, such as an eager sum.
     is_major = old in before.major or bool(
         new and new in after.major and (runs.is_large(new) or before.is_like_step(new))
     )
@@ -219,7 +218,6 @@ def _program_change(
     explained = []
     if old and new and is_major:
         paired = lines.match(old, new, places)
-        places.learn([(old.source, new.source)])
         places.learn((x.source, y.source) for x, y in paired if x and y)
         changed = (
             figure

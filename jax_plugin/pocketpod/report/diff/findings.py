@@ -101,26 +101,29 @@ class _Rules:
         if a and b and a.rpartition("/")[2] != b.rpartition("/")[2]:
             return False
         # A temporary has the name of its op, such as "jit(step)/mul", which many others share.
-        return bool(a and b and "/" not in a) or self._is_same_line(old, new)
+        is_named = bool(a and b and "/" not in a)
+        return is_named or (_is_resized(old.subject, new.subject) and self._is_same_line(old, new))
 
     def _reshard(self, old: Finding, new: Finding) -> bool:
         programs = (each.message.partition(" gathers ")[0] for each in (old, new))
         return self._is_same_program(*programs) and self._array_at_line(old, new)
 
     def _array_at_line(self, old: Finding, new: Finding) -> bool:
-        """The subject is the line. If that has moved unlike its neighbours, the type must tell."""
-        a, b = (_ARRAY_TYPE.findall(each.message[:_MAX_TEXT])[:1] for each in (old, new))
-        return self._is_same_line(old, new) or (a == b and self._is_same_file(old, new))
+        """The subject is the line. The less sure that is, the more of the type must be equal."""
+        a, b = ("".join(_ARRAY_TYPE.findall(each.message[:_MAX_TEXT])[:1]) for each in (old, new))
+        if a == b:
+            return self._is_same_file(old, new)
+        if _is_resized(a, b):
+            return self._places.may_be_same_line(old.source, new.source)
+        return self._is_same_line(old, new)
 
     def _recompile(self, old: Finding, new: Finding) -> bool:
         """The subject is as in "step at train.py:41"."""
-        (f, _, _), (g, _, _) = (each.subject.partition(" at ") for each in (old, new))
+        f, g = (_program_name(each.subject.partition(" at ")[0]) for each in (old, new))
         if f == g:
             return self._is_same_file(old, new)
-        is_renamed = f"jit_{f}" not in self._names[1] and f"jit_{g}" not in self._names[0]
-        return (f"jit_{f}", f"jit_{g}") in self._pairs or (
-            is_renamed and self._is_same_line(old, new)
-        )
+        is_renamed = f not in self._names[1] and g not in self._names[0]
+        return is_renamed and self._is_same_file(old, new)
 
     def _kernel(self, old: Finding, new: Finding) -> bool:
         """The subject is the kernel's name and its line."""
@@ -149,13 +152,22 @@ def _without_lines(text: str) -> str:
     return _SOURCE.sub("", text[:_MAX_TEXT])
 
 
+def _is_resized(a: str, b: str) -> bool:
+    """Returns whether two types, such as "f32[8,128]", have the same dtype and rank."""
+    return _NUMBER.sub("", a) == _NUMBER.sub("", b)
+
+
+def _program_name(function: str) -> str:
+    """Returns the name that JAX gives to a function's programs, as "jit__lambda" for "<lambda>"."""
+    return re.sub(r"[^\w.-]", "_", f"jit_{function}").rstrip("_")
+
+
 def _arguments(program: Program) -> set[str]:
     return {re.split(r"[.\[]", name)[0] for name in program.arguments}
 
 
 def _array_in(finding: Finding) -> tuple[str, str]:
     """Returns the names of a finding's array and of its program. Each may be empty."""
-    named = (_PADDED if finding.code == "padding" else _REPLICATED).match(
-        finding.message[:_MAX_TEXT]
-    )
+    pattern = _PADDED if finding.code == "padding" else _REPLICATED
+    named = pattern.match(finding.message[:_MAX_TEXT])
     return (named["name"], named["program"] or "") if named else ("", "")

@@ -17,7 +17,7 @@ Pair = tuple[Line | None, Line | None]
 """A line before and after. One side is None if the line is new or gone."""
 
 _MAX_WEIGHED = 200
-_MIN_GAIN = 0.45
+_MIN_GAIN = 0.35
 # Lines are listed until they explain this share of a change. Each has to explain some of it.
 _MOST_OF_IT, _MIN_SHARE = 0.8, 0.05
 _MAX_FOR_A_FIGURE = 3
@@ -41,7 +41,9 @@ def match(before: Program, after: Program, places: Places) -> list[Pair]:
     old, new = map(_costliest, pairing.rest(before.lines, after.lines, pairs))
     costs = {line: [*map(line.cost, _COMPARED)] for line in (*old, *new)}
     likeness = {
-        (a, b): 0.7 * pairing.overlap(a.traits, b.traits) + 0.3 * _closeness(costs[a], costs[b])
+        (a, b): 0.55 * pairing.overlap(a.traits, b.traits)
+        + 0.15 * pairing.overlap(a.arrays, b.arrays)
+        + 0.3 * _closeness(costs[a], costs[b])
         for a in old
         for b in new
         if _kind(a) == _kind(b)

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pocketpod.report.diff import wording
 from pocketpod.report.diff.comparison import Comparison
-from pocketpod.report.diff.wording import Phrase, Quote, Row
+from pocketpod.report.diff.layout import Phrase, Quote, Row, Screen
 
 
 def render(comparison: Comparison) -> str:
     return "\n\n".join(filter(None, _blocks(wording.screen(comparison))))
 
 
-def _blocks(screen: wording.Screen) -> Iterator[str]:
+def _blocks(screen: Screen) -> Iterator[str]:
     yield f"### pocketpod: {_inline(screen.headline).removesuffix('.')}"
     yield from map(_inline, (screen.conclusion, *screen.problems))
     yield _table(("Estimate", "Before", "After", "Change"), "lrrr", map(_cells, screen.table))

@@ -55,16 +55,22 @@ class Places:
 
     def is_same_line(self, before: str, after: str) -> bool:
         """Returns whether a line has moved as one of the known lines around it, or in between."""
-        if not self.is_same_file(before, after):
-            return False
+        move, above, below = self._moves_around(before, after)
+        bounds = above, above if below is None else below
+        return self.is_same_file(before, after) and min(bounds) <= move <= max(bounds)
+
+    def may_be_same_line(self, before: str, after: str) -> bool:
+        """Like `is_same_line`, but a line below the last known one may have moved by any amount."""
+        is_last = self._moves_around(before, after)[2] is None
+        return self.is_same_file(before, after) if is_last else self.is_same_line(before, after)
+
+    def _moves_around(self, before: str, after: str) -> tuple[int, int, int | None]:
+        """Returns the move from `before` to `after`, and those of the known lines around it."""
         old, new = place_of(before), place_of(after)
-        moves = self._moves[old.file, new.file]
-        above = max((line for line in moves if line <= old.line), default=None)
-        below = min((line for line in moves if line >= old.line), default=None)
-        # The top of a file stays where it is. Below the last known line, little is known.
-        first = 0 if above is None else moves[above]
-        last = first if below is None else moves[below]
-        return min(first, last) <= new.line - old.line <= max(first, last)
+        moves = {0: 0} | self._moves[old.file, new.file]  # The top of a file stays where it is.
+        above = max(line for line in moves if line <= old.line)
+        below = min((line for line in moves if line >= old.line), default=-1)
+        return new.line - old.line, moves[above], moves.get(below)
 
 
 def _files_of(run: Run) -> Iterator[str]:

@@ -81,12 +81,7 @@ def _profiles(run: Run) -> dict[Program, _Profile]:
         program: _Profile(
             frozenset(program.arguments),
             frozenset(program.arguments.values()),
-            frozenset(
-                trait
-                for line in program.lines
-                for trait in line.traits
-                if not (line.argument or trait.endswith("]"))  # Shapes follow the batch size.
-            ),
+            frozenset(t for line in program.lines if not line.argument for t in line.traits),
             rank,
         )
         for named in _grouped(run.programs, lambda each: each.name).values()

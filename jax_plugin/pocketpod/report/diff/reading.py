@@ -15,7 +15,7 @@ from pocketpod.report.diff.runs import Figure, Line, Program, Run
 _MAX_FILE_BYTES = 256 << 20
 # A report lists no more than this many of a program's lines and buffers.
 _LISTED_LINES, _LISTED_BUFFERS = 20, 10
-_HOW_TO_MAKE_ONE = "Make one with: pocketpod run --report FOLDER SCRIPT"
+_HOW_TO_MAKE_ONE = "To make a report: pocketpod run --report FOLDER SCRIPT"
 
 
 class ReportError(ValueError):
@@ -28,9 +28,7 @@ def read(path: Path) -> Run:
         file = _report_in(path) if path.is_dir() else path
         data = _load(file)
     except FileNotFoundError:
-        raise ReportError(
-            f"{path} does not exist. A report is needed. {_HOW_TO_MAKE_ONE}"
-        ) from None
+        raise ReportError(f"{path} does not exist. {_HOW_TO_MAKE_ONE}") from None
     except OSError as error:
         raise ReportError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
     _check_format(data, file)
@@ -93,12 +91,12 @@ def _check_format(data: Any, file: Path) -> None:
             f"{file} is a plan, and not the report of one run. Give the folder of one of its "
             "candidates."
         )
-    if type(version) is int and version > document.VERSION:
+    if isinstance(version, int | float) and version > document.VERSION:
         raise ReportError(
             f"{file} has version {version}, and this pocketpod reads reports up to version "
             f"{document.VERSION}. Upgrade pocketpod."
         )
-    if not files.is_report(top) or type(version) is not int or version < 1:
+    if not files.is_report(top) or version not in range(1, document.VERSION + 1):
         raise ReportError(f"{file} is JSON, but is not a pocketpod report. {_HOW_TO_MAKE_ONE}")
 
 
@@ -195,10 +193,11 @@ def _cutoff(listed: list[Fields], key: str, most: int) -> float:
 def _lines(timed: list[Fields], collectives: list[Fields], buffers: list[Fields]) -> list[Line]:
     lines: dict[tuple[str, str], Line] = {}
 
-    def add(place: tuple[str, str], figure: Figure, cause: str, cost: float, *traits: str) -> None:
+    def add(place: tuple[str, str], figure: Figure, cause: str, cost: float, *traits: str) -> Line:
         line = lines.setdefault(place, Line(*place))
         line.parts[figure, cause] = line.parts.get((figure, cause), 0) + cost
         line.traits.update(filter(None, traits))
+        return line
 
     for each in timed:
         op, scope = each.text("op"), each.text("scope")
@@ -209,16 +208,12 @@ def _lines(timed: list[Fields], collectives: list[Fields], buffers: list[Fields]
     for each in collectives:
         kind, axes = each.text("kind"), ", ".join(each.texts("axes"))
         place, cause = (each.text("source"), ""), f"{kind} over {axes}" if axes else kind
-        add(place, Figure.TRAFFIC, cause, _sent(each), kind, cause, _type_of(each))
+        add(place, Figure.TRAFFIC, cause, _sent(each), kind, cause).arrays.add(_type_of(each))
         if each.flag("crosses_slices"):
             add(place, Figure.BETWEEN_SLICES, cause, _sent(each))
     for each in buffers:
         kind, name, array = each.text("kind"), each.text("name"), _type_of(each)
         place = ("", name) if kind == "argument" else (each.text("source"), "")
-        add(place, Figure.HBM, f"{kind} {array}", each.number("bytes"), array, _last_part(name))
+        op = name.rpartition("/")[2]  # A temporary's name starts with that of its function.
+        add(place, Figure.HBM, f"{kind} {array}", each.number("bytes"), op).arrays.add(array)
     return [*lines.values()]
-
-
-def _last_part(name: str) -> str:
-    """Returns a buffer's name without its function's, as "dot_general" of "jit(f)/dot_general"."""
-    return name.rpartition("/")[2]

@@ -30,7 +30,8 @@ _NEGLIGIBLE = {
     Figure.BETWEEN_SLICES: NEGLIGIBLE_BYTES,
 }
 _MIN_SHARE = 0.01
-# In a scaled-down model, a program is like the step if it has this share of one of these figures.
+# In a scaled-down model, a program is like the step if it has this share of a figure of which
+# the step has at least this much.
 _PEER_SHARE, _PEER_FLOORS = 0.25, {Figure.TRAFFIC: 1 << 10, Figure.FLOPS: 1 << 14}
 
 
@@ -44,7 +45,9 @@ class Line:
     parts: dict[tuple[Figure, str], float] = dataclasses.field(default_factory=dict)
     """The costs by figure and by cause, such as "all-gather over fsdp"."""
     traits: set[str] = dataclasses.field(default_factory=set)
-    """The scopes, ops, collectives and arrays by which the line is recognized after it moves."""
+    """The scopes, ops and collectives by which the line is recognized after it moves."""
+    arrays: set[str] = dataclasses.field(default_factory=set)
+    """The types of its arrays. They say less than its traits, since they follow the batch size."""
 
     def cost(self, figure: Figure) -> float:
         return sum(value for (each, _), value in self.parts.items() if each is figure)
@@ -119,7 +122,8 @@ class Run:
         """Returns whether a call does about as much as one of the step, however little that is."""
         step = self.step
         return step is not None and any(
-            program.costs[figure] >= max(_PEER_SHARE * step.costs[figure], floor)
+            step.costs[figure] >= floor
+            and program.costs[figure] >= _PEER_SHARE * step.costs[figure]
             for figure, floor in _PEER_FLOORS.items()
         )
 

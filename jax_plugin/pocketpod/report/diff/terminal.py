@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pocketpod.analysis import text
 from pocketpod.report.diff import wording
 from pocketpod.report.diff.comparison import Comparison
-from pocketpod.report.diff.wording import Phrase, Row
+from pocketpod.report.diff.layout import Phrase, Row, Screen
 
 _WIDTH = 100
 
@@ -15,7 +15,7 @@ def render(comparison: Comparison) -> str:
     return "\n".join(_lines(wording.screen(comparison)))
 
 
-def _lines(screen: wording.Screen) -> Iterator[str]:
+def _lines(screen: Screen) -> Iterator[str]:
     for each in (screen.headline, *screen.problems):
         yield from _wrapped(each)
     yield from _table([Row([], cells=("before", "after", "change")), *screen.table])

@@ -1,4 +1,4 @@
-"""Puts a comparison into about a screen of sentences and tables, for any format to print."""
+"""Puts a comparison into about a screen of sentences and tables."""
 
 import dataclasses
 import math
@@ -7,14 +7,21 @@ from collections.abc import Callable, Iterator, Sequence
 from pocketpod._native import format_bytes
 from pocketpod.analysis import text
 from pocketpod.analysis.findings import Finding
-from pocketpod.report.diff import comparison as comparing
-from pocketpod.report.diff.comparison import Change, Comparison, Judged, Problem, ProgramChange
+from pocketpod.report.diff.comparison import (
+    Change,
+    Comparison,
+    Judged,
+    Problem,
+    ProgramChange,
+    has_two_models,
+)
+from pocketpod.report.diff.layout import Item, Phrase, Quote, Row, Screen, Section
 from pocketpod.report.diff.lines import LineChange
 from pocketpod.report.diff.runs import NEGLIGIBLE_BYTES, Figure, Program, Run
 
 _MAX_PROGRAMS, _MAX_LINES, _MAX_FINDINGS, _MAX_MESSAGES = 3, 6, 5, 2
 _MAX_PROBLEMS, _MAX_REASONS, _MAX_KINDS = 3, 4, 7
-_MAX_NAME, _MAX_MESSAGE = 60, 380
+_MAX_NAME = 60
 _LABELS = {
     Figure.TIME: "time",
     Figure.FLOPS: "FLOPs",
@@ -42,60 +49,13 @@ _REASONS = {
 }
 
 
-class Quote(str):
-    """Text from a report, on one line and without control characters. It is never markup."""
-
-    def __new__(cls, raw: str, most: int = _MAX_MESSAGE) -> "Quote":
-        words = " ".join(raw.split())
-        words = words if len(words) <= most else words[: most - 3] + "..."
-        return super().__new__(cls, "".join(c if c.isprintable() else "?" for c in words))
-
-
-Phrase = Sequence[str]
-"""Our own words and `Quote`s, to be joined."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Row:
-    label: Phrase
-    depth: int = 0
-    cells: Sequence[str] = ("", "", "")
-    """The figure before, after, and its change."""
-    is_over: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class Section:
-    title: Phrase
-    rows: Sequence[Sequence[Phrase]]
-    """Each row is a growth, a figure's name, a place and a cause."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Item:
-    title: Phrase
-    message: Quote
-
-
-@dataclasses.dataclass(frozen=True)
-class Screen:
-    headline: Phrase
-    problems: Sequence[Phrase]
-    table: Sequence[Row]
-    lines: Sequence[Section]
-    findings_title: str
-    findings: Sequence[Item]
-    notes: Sequence[Phrase]
-    conclusion: Phrase
-
-
 def screen(comparison: Comparison) -> Screen:
     major = [each for each in comparison.programs if each.is_major]
     over = [each.program for each in comparison.regressions]
     # The costliest program is shown even if it is unchanged.
     worth_showing = [each for each in major if each is major[0] or _is_news(each)]
     worth_showing.sort(key=lambda each: (not any(each is p for p in over), not each.has_changed))
-    shown = worth_showing[:_MAX_PROGRAMS]
+    shown, unshown = worth_showing[:_MAX_PROGRAMS], worth_showing[_MAX_PROGRAMS:]
     problems = [*map(problem, comparison.problems[:_MAX_PROBLEMS])]
     if rest := len(comparison.problems[_MAX_PROBLEMS:]):
         problems.append([f"There are more such problems: {rest:,}."])
@@ -103,10 +63,13 @@ def screen(comparison: Comparison) -> Screen:
         headline=[_HEADLINES[comparison.verdict], _name(comparison.after.pod), "."],
         problems=problems,
         table=[*_table(comparison, shown)],
-        lines=[*_sections(shown)],
+        lines=[*_sections(shown, comparison.after)],
         findings_title=_findings_title(comparison),
         findings=_findings(comparison),
-        notes=[*_unshown(comparison, len(worth_showing) - len(shown)), *notes(comparison)],
+        notes=[
+            *_unshown(comparison, sum(each.has_changed for each in unshown)),
+            *notes(comparison),
+        ],
         conclusion=_conclusion(comparison),
     )
 
@@ -129,7 +92,7 @@ def problem(found: Problem) -> Phrase:
 def notes(comparison: Comparison) -> Iterator[Phrase]:
     """Yields what the reader must know of the reports to trust the figures."""
     before, after = comparison.before, comparison.after
-    if comparing.has_two_models(before, after):
+    if has_two_models(before, after):
         which = "baseline" if before.is_legacy else "later report"
         yield [
             f"The {which} is from pocketpod 0.1, which estimated time and memory in another way. "
@@ -219,7 +182,7 @@ def _told_apart(program: Program, run: Run) -> Phrase:
     return [" at ", *_source(program.source)] if others else []
 
 
-def _sections(shown: Sequence[ProgramChange]) -> Iterator[Section]:
+def _sections(shown: Sequence[ProgramChange], run: Run) -> Iterator[Section]:
     room = _MAX_LINES
     for program in shown:
         # Each figure gets its first line before any gets its second.
@@ -232,6 +195,7 @@ def _sections(shown: Sequence[ProgramChange]) -> Iterator[Section]:
             title = [
                 "The lines that explain most of the change in ",
                 _name(program.latest.name),
+                *_told_apart(program.latest, run),
                 ":",
             ]
             yield Section(title, [_line(program.lines[i]) for i in kept])
