@@ -10,16 +10,14 @@ import zipfile
 import pytest
 
 from pocketpod import SettingError, cli, config
+from pocketpod.hosts import control_channel
 from pocketpod.launch import command
 from pocketpod.report import document
 from tests import jobs, support
 
 PYTHON = sys.executable
 # It compiles one function ten times, which is a finding.
-RECOMPILING = """
-import jax
-for n in range(10): jax.jit(lambda y: y + n)(1.0)
-"""
+RECOMPILING = "import jax\nfor n in range(10): jax.jit(lambda y: y + n)(1.0)"
 
 
 @pytest.fixture
@@ -217,10 +215,38 @@ def test_hosts_come_from_a_variable_that_they_do_not_inherit_and_keep_pythons_op
         assert jobs.lines_of(host, result.stdout) == ["['-c', 'x'] False False"]
 
 
-@pytest.mark.parametrize(
-    ("words", "message"), [(["sh"], "need a Python program"), ([PYTHON, "-u"], "standard input")]
-)
-def test_hosts_are_refused_for_what_cannot_be_one(capsys, words, message):
+def test_hosts_cannot_share_standard_input(capsys):
     with pytest.raises(SystemExit, match="2"):
-        cli.main(["run", "--topology=v5e-16", "--hosts=2", *words])
-    assert message in capsys.readouterr().err
+        cli.main(["run", "--topology=v5e-16", "--hosts=2", PYTHON, "-u"])
+    assert "standard input" in capsys.readouterr().err
+
+
+def test_each_host_runs_a_shell_script_whose_python_joins_the_job(folder):
+    code = """
+        print(jax.process_count(), x.sum())
+        if host == 1: raise ValueError("Mine.")
+        x.max().block_until_ready()
+    """
+    write(
+        folder / "launch",
+        f"#!/bin/sh\nexport JAX_PLATFORMS=tpu\npython {jobs.script(folder, code)}",
+    )
+    result = jobs.run("--report=out", "./launch", PATH=os.defpath)
+    assert jobs.lines_of(1, result.stdout) == ["2 2016.0"], result.stderr
+    assert result.returncode == 1
+    assert result.stderr.endswith("pocketpod: host 1 raised ValueError: Mine.\n")
+    assert report_in(folder / "out")["reported_by"] == [0, 1]
+
+
+def test_a_tools_python_is_the_host_and_shows_its_stack_when_it_is_late(folder):
+    script = jobs.script(folder, "time.sleep(600 * host)\nprint(x.sum())")
+    write(folder / "bin/tool", f"#!{PYTHON}\nimport subprocess, sys\nsubprocess.run(sys.argv[1:])")
+    path = f"{folder}/bin:{os.defpath}"
+    result = jobs.run("--timeout=8", "tool", PYTHON, script, PATH=path)
+    assert result.returncode == 124, result.stderr
+    assert "time.sleep(600 * host)" in result.stderr
+
+
+def test_a_host_can_join_only_one_job(tmp_path):
+    folder = control_channel.HostFolder(tmp_path)
+    assert [folder.claim(), folder.claim()] == [True, False]

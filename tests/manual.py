@@ -17,6 +17,7 @@ A block that follows the comment `<!-- not run: the reason -->` is only parsed.
 import ast
 import dataclasses
 import doctest
+import os
 import re
 import shlex
 import subprocess
@@ -200,6 +201,7 @@ class _Session:
     def _check_command(self, block, command, shown, code):
         words = shlex.split(command, comments=True)
         variables = {"JAX_PLATFORMS": None, "PYTHONUNBUFFERED": "1", "COLUMNS": "100"}
+        variables["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
         while "=" in words[0]:
             name, _, value = words.pop(0).partition("=")
             variables[name] = value

@@ -165,7 +165,9 @@ def _activate() -> None:
         registry.register_client_factory(_make_client)
         try:
             from pocketpod.activation import Activation
+            from pocketpod.hosts.control_channel import CONTROL_CHANNEL
 
+            CONTROL_CHANNEL.attach_if_inherited()
             _state.active = Activation()
             _state.active.use(_settings_so_far())
         except (ImportError, AttributeError) as error:
@@ -179,7 +181,8 @@ def _hint_at_selection() -> None:
     from pocketpod.compat import registry
 
     platforms = registry.named_platforms()
-    if platforms == ["cpu"] and not config.variable(config.RUN_VARIABLES["fail_on"]):
+    is_deliberate = platforms == ["cpu"] or config.RUN_OPTIONS_VARIABLE in os.environ
+    if is_deliberate and not config.variable(config.RUN_VARIABLES["fail_on"]):
         return  # That is how a data loader's worker, or a compile ahead of time, stays off the pod.
     hints.check_spelling()
     if platforms:

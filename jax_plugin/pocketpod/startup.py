@@ -2,6 +2,8 @@
 
 JAX loads its plugins at a backend's first use, which is too late for a script that opens with
 `jax.distributed.initialize()`, `jax.default_backend()` or `get_topology_desc(...)`.
+
+Under `pocketpod run` this is also called for JAX_PLATFORMS=tpu, which a launch script may export.
 """
 
 import functools

@@ -51,13 +51,15 @@ def _run(arguments: argparse.Namespace) -> None:
     settings = config.load(given, lambda setting: setting.flag)
     launch = options.Options.parse(arguments, settings)
     typed = command.parse(arguments.program, is_module=arguments.is_module)
-    if launch:
-        _check_for_hosts(typed)
+    if launch and typed.python and typed.python.is_from_stdin:
+        raise config.SettingError("several hosts cannot read one script from standard input.")
     run = Run(typed, _run_options(arguments, typed, settings), settings)
     if hint := command.misplaced_flags(typed, arguments.parser, arguments):
         ending.log(hint)
     file_guard.apply_settings(settings)
     environment = single_process.environment_with(given | {"report": settings.report})
+    if not typed.is_script:
+        environment["PATH"] = command.search_path()
     if settings.report:
         _clear_report(settings.report, run.empty_report())
     if launch is None:
@@ -65,16 +67,6 @@ def _run(arguments: argparse.Namespace) -> None:
     from pocketpod.launch import job
 
     job.run(run, environment, launch)
-
-
-def _check_for_hosts(typed: command.Command) -> None:
-    if typed.python is None:
-        raise config.SettingError(
-            f"--hosts, --timeout and --restarts need a Python program, and {typed.words[0]!r} is "
-            "none. Where it starts Python, have it start `pocketpod run` with these flags instead."
-        )
-    if typed.python.is_from_stdin or not typed.python.arguments:
-        raise config.SettingError("several hosts cannot read one script from standard input.")
 
 
 def _run_options(

@@ -77,7 +77,7 @@ def refuse_assembly(
 def _refuse_array_on(*places: Any) -> None:
     """Each place is a device, a sharding, a format, a memory space or None."""
     for place in places:
-        sharding = place.sharding if isinstance(place, Format) else place
+        sharding: Any = place.sharding if isinstance(place, Format) else place
         is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
         is_sharding = isinstance(sharding, jax.sharding.Sharding) and not is_abstract
         device = sharding._device_assignment[0] if is_sharding else sharding

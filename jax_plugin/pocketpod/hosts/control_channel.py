@@ -3,16 +3,29 @@
 import contextlib
 import dataclasses
 import enum
+import faulthandler
 import json
 import os
+import signal
 import tempfile
 import threading
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
 
 from pocketpod import forking
+from pocketpod.config import SettingError
 
 NOTICE_SECONDS = 30.0
 """The user is told about a wait for another host once it has lasted this long."""
+STACK_SIGNAL = signal.SIGRTMIN + 7
+"""This signal makes a host dump its stack. Scripts have their own uses for better known ones."""
+HOST_VARIABLE = "_POCKETPOD_HOST"
+"""This variable names a `HostFolder` for the Python that a host's command starts."""
+
+_MAX_SUMMARY_LENGTH = 4000
+_STDERR = 2
 
 
 class Stage(enum.IntEnum):
@@ -26,6 +39,13 @@ class Stage(enum.IntEnum):
 @dataclasses.dataclass(frozen=True)
 class Started:
     """This host is running. If it was forked from a template, the launcher has adopted it."""
+
+    pid: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Claimed:
+    """This Python, which the host's command has started, is the one that uses the pod."""
 
     pid: int
 
@@ -82,7 +102,7 @@ class ScriptFinished:
     """None of the user's code is left to run."""
 
 
-Message = Started | StageReached | Waiting | ScriptFailed | JobBroken | ScriptFinished
+Message = Started | Claimed | StageReached | Waiting | ScriptFailed | JobBroken | ScriptFinished
 _MESSAGE_TYPES = {kind.__name__: kind for kind in (*Message.__args__, *Waiting.__subclasses__())}
 
 
@@ -119,6 +139,38 @@ class WorkerConfig:
         return self.messages, self.stacks, self.stdout, self.stderr
 
 
+@dataclasses.dataclass(frozen=True)
+class HostFolder:
+    """Holds a host's config and named pipes, for a Python that does not inherit its descriptors."""
+
+    path: Path
+
+    @classmethod
+    def of(cls, scratch: str, index: int) -> Self:
+        return cls(Path(scratch, f"host-{index}"))
+
+    @property
+    def pipes(self) -> tuple[Path, Path]:
+        return self.path / "messages", self.path / "stacks"
+
+    def write(self, worker: WorkerConfig) -> None:
+        (self.path / "config").write_text(json.dumps(dataclasses.astuple(worker)))
+
+    def open(self) -> WorkerConfig:
+        worker = WorkerConfig(*json.loads((self.path / "config").read_text()))
+        # Unlike O_WRONLY, this does not wait for a launcher that has died.
+        messages, stacks = (os.open(each, os.O_RDWR) for each in self.pipes)
+        return dataclasses.replace(worker, messages=messages, stacks=stacks)
+
+    def claim(self) -> bool:
+        """Returns True for the first caller only."""
+        try:
+            (self.path / "claimed").mkdir()
+        except FileExistsError:
+            return False
+        return True
+
+
 def write_configs(workers: Sequence[WorkerConfig]) -> int:
     """Returns the descriptor of a nameless file that holds `workers`. The caller closes it."""
     with tempfile.TemporaryFile("w") as file:
@@ -138,7 +190,46 @@ class ControlChannel:
         """The config is None unless `pocketpod run --hosts` started this process."""
         self.has_failed = False
         self._lock = threading.Lock()
+        self._unclaimed: HostFolder | None = None
         forking.after_fork(self._close)
+
+    def attach(self, worker: WorkerConfig) -> None:
+        """Makes this process that host."""
+        self.worker = worker
+        faulthandler.enable(_STDERR)
+        faulthandler.register(STACK_SIGNAL, worker.stacks)
+
+    def attach_if_inherited(self) -> None:
+        """Makes this process the host whose command has started it, and keeps its children none."""
+        if (path := os.environ.pop(HOST_VARIABLE, None)) and self.worker is None:
+            self._unclaimed = HostFolder(Path(path))
+            self.attach(self._unclaimed.open())
+
+    def claim(self) -> None:
+        """Runs before this process joins its job. A host's command can do that only once."""
+        if self.worker is None or self._unclaimed is None:
+            return
+        if not self._unclaimed.claim():
+            cause = (
+                "started a second Python that uses the pod, and --hosts runs one job. In the "
+                "command, put `pocketpod run --hosts` before each such Python instead."
+            )
+            self.report_failure(2, cause)
+            raise SettingError(f"The command of host {self.worker.index} has {cause}")
+        self._unclaimed = None
+        self.send(Claimed(os.getpid()))
+
+    def report_failure(self, code: int, how: str) -> None:
+        if not self.has_failed:
+            self.has_failed = True
+            self.send(ScriptFailed(code, how))
+
+    def report_exception(self, error: BaseException) -> None:
+        """Reports the first line of the error, or all of it if that line ends with a colon."""
+        text = next(part for part in traceback.format_exception_only(error) if part[0] != " ")
+        first = text.partition("\n")[0]
+        summary = text.rstrip() if first.endswith(":") else first
+        self.report_failure(1, f"raised {summary[:_MAX_SUMMARY_LENGTH]}")
 
     def send(self, message: Message) -> None:
         if self.worker is None:

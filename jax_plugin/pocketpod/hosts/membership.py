@@ -50,6 +50,7 @@ class Membership:
 
     def note_initializing(self) -> None:
         forking.refuse_in_template()
+        CONTROL_CHANNEL.claim()
         CONTROL_CHANNEL.send(StageReached(Stage.INITIALIZE))
 
     def install_excepthook(self) -> None:
@@ -59,7 +60,7 @@ class Membership:
         def note_and_report(
             kind: type[BaseException], error: BaseException, trace: TracebackType | None
         ) -> None:
-            CONTROL_CHANNEL.has_failed = True
+            CONTROL_CHANNEL.report_exception(error)
             report(kind, error, trace)
 
         sys.excepthook = note_and_report

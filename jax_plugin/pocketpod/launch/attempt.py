@@ -9,10 +9,10 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 
-from pocketpod.hosts.control_channel import NOTICE_SECONDS, WorkerConfig
+from pocketpod.hosts.control_channel import NOTICE_SECONDS, HostFolder, WorkerConfig
 from pocketpod.hosts.sharing import format_hosts
 from pocketpod.launch import host_process, output, process_tree, stalls
-from pocketpod.launch.command import PythonProgram
+from pocketpod.launch.command import Command
 from pocketpod.launch.host_process import HostProcess
 from pocketpod.launch.options import InjectedFailure, Options
 
@@ -65,7 +65,7 @@ class Attempt:
         self._sink = output.Sink(options.hosts)
         self._reported: frozenset[int] = frozenset()
 
-    def run(self, program: PythonProgram, environment: Mapping[str, str]) -> Outcome:
+    def run(self, command: Command, environment: Mapping[str, str]) -> Outcome:
         with (
             socket.socket() as reserved,
             tempfile.TemporaryDirectory(prefix="pocketpod-") as scratch,
@@ -74,19 +74,31 @@ class Attempt:
             reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             reserved.bind(("127.0.0.1", 0))
             coordinator = f"127.0.0.1:{reserved.getsockname()[1]}"
-            self._hosts = [self._host(i, coordinator, scratch) for i in range(self._options.hosts)]
-            for first in range(min(_TEMPLATES, len(self._hosts))):
-                host_process.start(self._hosts[first::_TEMPLATES], program, environment)
+            self._hosts = [
+                self._host(i, coordinator, scratch, command) for i in range(self._options.hosts)
+            ]
+            self._start(command, environment)
             while (outcome := self._outcome()) is None:
                 self._poll(self._hosts)
             self._shut_down(outcome)
         return outcome
 
-    def _host(self, index: int, coordinator: str, scratch: str) -> HostProcess:
+    def _start(self, command: Command, environment: Mapping[str, str]) -> None:
+        if command.python:
+            for first in range(min(_TEMPLATES, len(self._hosts))):
+                host_process.start(self._hosts[first::_TEMPLATES], command.python, environment)
+        else:
+            for host in self._hosts:
+                host_process.start_command(host, command.argv, environment)
+
+    def _host(self, index: int, coordinator: str, scratch: str, command: Command) -> HostProcess:
         failure = self._fail_host
         fatal_launch = failure.launch if failure and failure.host == index else 0
         fields = index, self._options.hosts, coordinator, self._key, fatal_launch, scratch
-        return HostProcess(functools.partial(WorkerConfig, *fields), self._sink)
+        # A lone host joins no job, so its Pythons run as they do without hosts.
+        has_folder = not command.is_script and self._options.hosts > 1
+        folder = HostFolder.of(scratch, index) if has_folder else None
+        return HostProcess(functools.partial(WorkerConfig, *fields), self._sink, folder)
 
     def _poll(self, forwarded: Sequence[HostProcess]) -> None:
         """Forwards the output of `forwarded`, waits briefly, and updates every host's state."""

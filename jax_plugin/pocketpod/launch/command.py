@@ -8,12 +8,14 @@ import re
 import shlex
 import shutil
 import sys
-import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
 from pocketpod import config
 from pocketpod.errors import did_you_mean
+
+CANNOT_EXECUTE = 126
+"""The exit code for a program that the system refuses to start. Shells use the same."""
 
 _PYTHON = re.compile(r"python(?:\d+(?:\.\d+)?[dmt]*)?")
 _PYTHON_SUFFIXES = (".py", ".pyc", ".pyw", ".pyz")
@@ -36,7 +38,7 @@ class PythonProgram:
 
     @property
     def is_from_stdin(self) -> bool:
-        return self.kind == "--" and [*self.arguments[:1]] in ([], ["-"])
+        return not self.arguments or (self.kind, self.arguments[0]) == ("--", "-")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,8 +60,8 @@ class Command:
 def parse(words: Sequence[str], *, is_module: bool = False) -> Command:
     """Returns the command for a script, a module or any other program, with its arguments.
 
-    A Python script or a module runs in pocketpod's own Python. Any other name is looked up as a
-    shell would, and then in pocketpod's environment.
+    A Python script or a module runs in pocketpod's own Python. Any other name is looked up in
+    `search_path`, and then in the working directory.
 
     Raises:
         SettingError: if there is no such program, or if it cannot be started.
@@ -84,6 +86,12 @@ def parse(words: Sequence[str], *, is_module: bool = False) -> Command:
     return Command(words, [path, *arguments], None)
 
 
+def search_path() -> str:
+    """Returns PATH as it would be if the user had activated pocketpod's environment."""
+    folders, ours = os.get_exec_path(), os.path.dirname(sys.executable)
+    return os.pathsep.join(folders if ours in folders else [ours, *folders])
+
+
 def misplaced_flags(
     command: Command, parser: argparse.ArgumentParser, given: argparse.Namespace
 ) -> str | None:
@@ -92,6 +100,7 @@ def misplaced_flags(
     `given` is what `parser` has parsed. A flag that is there too was repeated on purpose.
     """
     source = _source_of(command)
+    is_whole_source = command.is_script and source
     found: dict[str, None] = {}
     words = [*command.words[1:], ""]
     for word, following in itertools.pairwise(words):
@@ -99,7 +108,7 @@ def misplaced_flags(
         action = parser._option_string_actions.get(flag)
         if not action or not flag.startswith("--") or flag == "--help":
             continue
-        is_programs = flag in _COMMON_FLAGS if source is None else _defines(source, flag)
+        is_programs = _defines(source, flag) or (flag in _COMMON_FLAGS and not is_whole_source)
         is_repeated = getattr(given, action.dest) != action.default
         if not (is_programs or is_repeated) and _takes(action, value if has_value else following):
             found[flag] = None
@@ -114,8 +123,9 @@ def misplaced_flags(
 
 
 def _defines(source: str, flag: str) -> bool:
-    """Returns whether a script has the flag in quotes, as for argparse, or in a shell's `case`."""
-    return re.search(rf"""["']{flag}["'=]|{flag}(?:=\*)?[|)]""", source) is not None
+    """Returns whether a script defines the flag for argparse, for Abseil or in a shell's `case`."""
+    forms = rf"""["']{flag}["'=]""", rf"""DEFINE_\w+\(\s*["']{flag[2:]}["']""", rf"{flag}(=\*)?[|)]"
+    return re.search("|".join(forms), source) is not None
 
 
 def _takes(action: argparse.Action, value: str) -> bool:
@@ -126,12 +136,14 @@ def _takes(action: argparse.Action, value: str) -> bool:
         return False
 
 
-def _source_of(command: Command) -> str | None:
-    """Returns the text of the user's script, or None if the flags may be defined anywhere."""
+def _source_of(command: Command) -> str:
+    """Returns the text of the file that the command runs, or nothing for a module or a folder."""
     python = command.python
-    if not (python and command.is_script and python.kind == "--") or python.is_from_stdin:
-        return None
-    return _head(python.arguments[0], _SOURCE_BYTES).decode(errors="replace") or None
+    if python is None:
+        path = shutil.which(command.words[0]) or command.words[0]
+    else:
+        path = python.arguments[0] if python.kind == "--" and python.arguments else ""
+    return _head(path, _SOURCE_BYTES).decode(errors="replace")
 
 
 def _in_python(words: Sequence[str], argv: Sequence[str]) -> Command:
@@ -168,15 +180,14 @@ def _is_python_script(path: str) -> bool:
     if not (shebang := _shebang(path)):
         return not _head(path).startswith(b"\x7fELF")
     # A console script lies beside the Python of its environment, which need not be ours.
-    is_console_script = Path(shebang[0]).parent == Path(path).absolute().parent
+    is_console_script = Path(shebang[0]).parent.resolve() == Path(path).resolve().parent
     return any(map(_is_python, " ".join(shebang).split())) and not is_console_script
 
 
 def _find(name: str) -> str:
     """Returns the path of an executable."""
-    folders = [*os.get_exec_path(), sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
     local = name if os.sep in name else os.path.join(os.curdir, name)
-    if path := shutil.which(name, path=os.pathsep.join(folders)) or shutil.which(local):
+    if path := shutil.which(name, path=search_path()) or shutil.which(local):
         return path
     if os.path.isdir(name):
         raise config.SettingError(f"{name!r} is a folder without a __main__.py.")

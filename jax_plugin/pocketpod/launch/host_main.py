@@ -5,23 +5,16 @@ come too late, because a JAX process that exits first waits for the other hosts.
 """
 
 import builtins
-import faulthandler
 import os
 import pkgutil
 import runpy
-import signal
 import sys
-import traceback
 from collections.abc import Sequence
 from types import ModuleType, TracebackType
 
 from pocketpod.hosts import control_channel
-from pocketpod.hosts.control_channel import CONTROL_CHANNEL, ScriptFailed, Started, WorkerConfig
+from pocketpod.hosts.control_channel import CONTROL_CHANNEL, HostFolder, Started, WorkerConfig
 from pocketpod.launch import leading_imports, process_tree, template
-
-STACK_SIGNAL = signal.SIGRTMIN + 7
-"""This signal makes a host dump its stack. Scripts have their own uses for better known ones."""
-_MAX_SUMMARY_LENGTH = 4000
 
 
 def main() -> None:
@@ -48,10 +41,10 @@ def main() -> None:
     except SystemExit as request:
         code = request.code if isinstance(request.code, int) else int(request.code is not None)
         if code % 256 != 0:
-            _report_failure(code % 256, f"exited with code {code}")
+            CONTROL_CHANNEL.report_failure(code % 256, f"exited with code {code}")
         raise
     except BaseException as error:
-        _report_failure(1, f"raised {_summary(error)}")
+        CONTROL_CHANNEL.report_exception(error)
         error.__traceback__ = _skip_launcher_frames(error.__traceback__)
         sys.last_value = error
         sys.excepthook(type(error), error, error.__traceback__)
@@ -77,9 +70,10 @@ def _set_inheritable(
 
 def _attach(worker: WorkerConfig) -> None:
     process_tree.die_with_parent()
-    CONTROL_CHANNEL.worker = worker
-    faulthandler.enable()
-    faulthandler.register(STACK_SIGNAL, worker.stacks)
+    CONTROL_CHANNEL.attach(worker)
+    folder = HostFolder.of(worker.scratch, worker.index).path
+    if folder.exists() and "jax" not in sys.modules:  # A tool may only start the host's Python.
+        os.environ[control_channel.HOST_VARIABLE] = str(folder)
     CONTROL_CHANNEL.send(Started(os.getpid()))
 
 
@@ -104,18 +98,6 @@ def _run(kind: str) -> None:
             code = compile(file.read(), path, "exec", dont_inherit=True)
         main.__file__ = path
         exec(code, vars(main))
-
-
-def _report_failure(code: int, how: str) -> None:
-    CONTROL_CHANNEL.has_failed = True
-    CONTROL_CHANNEL.send(ScriptFailed(code, how))
-
-
-def _summary(error: BaseException) -> str:
-    """Returns the first line of the error, or all of it if that line ends with a colon."""
-    text = next(part for part in traceback.format_exception_only(error) if part[0] != " ")
-    first = text.partition("\n")[0]
-    return (text.rstrip() if first.endswith(":") else first)[:_MAX_SUMMARY_LENGTH]
 
 
 def _skip_launcher_frames(trace: TracebackType | None) -> TracebackType | None:

@@ -1,6 +1,7 @@
-"""Runs a Python program as several hosts, and restarts it if it fails."""
+"""Runs a command as several hosts, and restarts it if it fails."""
 
 import dataclasses
+import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,23 +10,25 @@ from typing import NoReturn
 from pocketpod.hosts.sharing import allow_many_files
 from pocketpod.launch import ending, output, process_tree
 from pocketpod.launch.attempt import Attempt, Outcome, StopRequests
-from pocketpod.launch.command import PythonProgram
+from pocketpod.launch.command import Command
 from pocketpod.launch.ending import Run
 from pocketpod.launch.options import Options
 from pocketpod.report import document, files
 
 
 def run(run: Run, environment: Mapping[str, str], options: Options) -> NoReturn:
-    program = run.command.python
-    assert program
+    # With several hosts, only they report, and the launcher's id keeps their children from it.
+    pid = None if options.hosts == 1 and not run.command.is_script else os.getpid()
 
     def work(parent_pipe: int) -> int:
         stop_requests = StopRequests(parent_pipe)
         allow_many_files()
         with tempfile.TemporaryDirectory(prefix="pocketpod-") as scratch:
-            variables = dataclasses.replace(run.options, parts=scratch).as_variables()
+            variables = dataclasses.replace(run.options, parts=scratch, pid=pid).as_variables()
             variables = {**_bypass_proxies(environment), **variables}
-            outcome = _run_with_restarts(program, variables, options, stop_requests, Path(scratch))
+            outcome = _run_with_restarts(
+                run.command, variables, options, stop_requests, Path(scratch)
+            )
             report, folder = _merge_reports(Path(scratch), outcome, options, run)
             parts = ending.read_parts(Path(scratch))
         # The cause of a failure is printed last, where the user will see it.
@@ -38,13 +41,13 @@ def run(run: Run, environment: Mapping[str, str], options: Options) -> NoReturn:
 
 
 def _run_with_restarts(
-    program: PythonProgram,
+    command: Command,
     environment: Mapping[str, str],
     options: Options,
     stop_requests: StopRequests,
     parts: Path,
 ) -> Outcome:
-    outcome = Attempt(options, options.fail_host, stop_requests).run(program, environment)
+    outcome = Attempt(options, options.fail_host, stop_requests).run(command, environment)
     if outcome.code == 0 and (fail_host := options.fail_host):
         output.log(f"--fail-host {fail_host} killed nothing: that host ran fewer such programs.")
     for restart in range(1, options.restarts + 1):
@@ -53,7 +56,7 @@ def _run_with_restarts(
         output.log(outcome.message)
         output.log(f"starting the job again (restart {restart} of {options.restarts})")
         files.remove_parts(parts)
-        outcome = Attempt(options, None, stop_requests).run(program, environment)
+        outcome = Attempt(options, None, stop_requests).run(command, environment)
     return outcome
 
 
@@ -62,7 +65,11 @@ def _merge_reports(
 ) -> tuple[document.Document, Path | None]:
     """Returns the last attempt's report and its folder, which the script may have chosen."""
     report, chosen = files.merge_parts(folder, run.empty_report())
-    report |= {"processes": options.hosts, "outcome": "finished", "error": None}
+    if options.hosts == 1 and (parts := ending.read_parts(folder)):
+        report = ending.gather(parts)
+    report["processes"] = options.hosts
+    if report["outcome"] != "failed":  # A shell may go on after a failure.
+        report["outcome"] = "finished"
     if outcome.code:
         report |= {"outcome": "failed", "error": outcome.message or f"got signal {-outcome.code}"}
     return report, chosen or run.settings.report

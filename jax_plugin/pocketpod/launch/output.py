@@ -5,6 +5,7 @@ import re
 import select
 import time
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from pocketpod.launch import merged_output
 
@@ -37,8 +38,14 @@ def readable(descriptors: Sequence[int], seconds: float) -> bool:
 class Pipe:
     """A pipe from a host, which the launcher reads without blocking."""
 
-    def __init__(self) -> None:
-        self.descriptor, self.write_end = os.pipe()
+    def __init__(self, path: Path | None = None) -> None:
+        """With a `path`, other processes can open the pipe there."""
+        if path:
+            os.mkfifo(path)
+            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            self.write_end = os.open(path, os.O_WRONLY)
+        else:
+            self.descriptor, self.write_end = os.pipe()
         os.set_blocking(self.descriptor, False)
         self.is_open = True
         self._unfinished = b""
@@ -48,6 +55,7 @@ class Pipe:
         try:
             data = os.read(self.descriptor, _MAX_LINE_BYTES)
         except BlockingIOError:
+            self.is_open = True  # A named pipe can get a new writer after its last has gone.
             return b""
         self.is_open = bool(data)
         return data

@@ -10,13 +10,12 @@ from typing import NoReturn
 
 from pocketpod import config
 from pocketpod.launch import ending, process_tree, supervisor
+from pocketpod.launch.command import CANNOT_EXECUTE
 from pocketpod.launch.ending import Part, Run
 from pocketpod.report import conclusion
 from pocketpod.report.document import Document
 from pocketpod.report.run_options import RunOptions
 
-_CANNOT_EXECUTE = 126
-"""The exit code for a program that the system refuses to start. Shells use the same."""
 # A shell dies of a signal at once, while its Python may still be running its exit handlers.
 _GRACE_SECONDS = 5.0
 
@@ -50,7 +49,7 @@ def run(run: Run, environment: Mapping[str, str]) -> NoReturn:
             os.execve(command.argv[0], [*command.argv], {**environment, **variables})
         except OSError as error:
             ending.log(f"{command.argv[0]!r} cannot be started: {error.strerror}.")
-            os._exit(_CANNOT_EXECUTE)
+            os._exit(CANNOT_EXECUTE)
 
     outer = RunOptions.joined(os.getpid())
     is_wanted = options.fail_on or run.settings.report or (outer and outer.parts)
