@@ -12,7 +12,7 @@ from pathlib import Path
 from pocketpod import config
 from pocketpod.analysis.text import printable
 from pocketpod.launch import output
-from pocketpod.launch.command import Command
+from pocketpod.launch.command import CANNOT_EXECUTE, Command
 from pocketpod.report import conclusion, document, files
 from pocketpod.report.document import Document
 from pocketpod.report.run_options import Origin, RunOptions
@@ -78,7 +78,7 @@ def conclude(
     if gap and run.options.fail_on and code == 0:
         log(f"{run.options.fail_on_label} fails this run as unchecked, since {gap}")
         return verdict or 1
-    if gap and (running or is_foreign) and code >= 0 and not run.options.is_quiet:
+    if gap and (running or is_foreign) and 0 <= code < CANNOT_EXECUTE and not run.options.is_quiet:
         log(gap)
     return code or verdict
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pocketpod import config
+from pocketpod.hosts.control_channel import HOST_VARIABLE
 from pocketpod.launch import ending, process_tree, supervisor
 from pocketpod.launch.command import CANNOT_EXECUTE
 from pocketpod.launch.ending import Part, Run
@@ -27,7 +28,8 @@ def environment_with(given: Mapping[str, object]) -> dict[str, str]:
         variables["JAX_PLATFORMS"] = config.PLATFORM
     environment = {**os.environ, **variables}
     environment.pop("JAX_PLATFORM_NAME", None)  # This older variable overrides JAX_PLATFORMS.
-    return {k: v for k, v in environment.items() if k not in config.RUN_VARIABLES.values()}
+    withheld = (*config.RUN_VARIABLES.values(), HOST_VARIABLE)
+    return {name: value for name, value in environment.items() if name not in withheld}
 
 
 def run(run: Run, environment: Mapping[str, str]) -> NoReturn:
