@@ -27,7 +27,7 @@ EXPECTED = {
         __dlpack_device__ on_device_size_in_bytes block_until_ready
         stop_and_export export_to_xprof _write_perfetto_trace_file""",
     Feature.COMPILE_ONLY: """
-        _get_cross_compile_backend unsafe_call _batched_device_put_impl batched_device_put
+        batched_device_put _get_cross_compile_backend unsafe_call _batched_device_put_impl
         make_array_from_single_device_arrays""",
     Feature.POSING: """
         platform default_backend canonicalize_platform make_pjrt_tpu_topology backends update

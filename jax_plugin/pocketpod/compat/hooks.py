@@ -74,9 +74,11 @@ TABLE = (
          "Gloo would listen on whatever address this machine's name has."),
     Hook(Feature.POD, "jax._src.dispatch:_device_put_sharding_impl", "colocated:device_put",
          "JAX copies between two backends through NumPy, and only within one process."),
-    Hook(Feature.POD, "jax._src.lib:xla_client.batched_device_put", "uploads:batched_device_put",
+    Hook(Feature.POD | Feature.COMPILE_ONLY, "jax._src.lib:xla_client.batched_device_put",
+         "uploads:batched_device_put",
          "A NumPy array that the cpu backend reads in place must be copied on its way to the pod. "
-         "Within one call, replicas need no comparing, and shards can be stored as one array."),
+         "Within one call, replicas need no comparing, and shards can be stored as one array. "
+         "make_array_from_callback also takes this way to compile-only devices."),
     Hook(Feature.POD, f"{_JAXLIB}.shard_args", "uploads:shard_args",
          "With jax_use_cpp_shard_args, uploads take this way in place of the one above.",
          is_optional=True),
@@ -115,8 +117,6 @@ TABLE = (
     Hook(Feature.COMPILE_ONLY, "jax._src.dispatch:_batched_device_put_impl",
          "topologies:refuse_device_put",
          "Nor does putting an array on them, and jaxlib may crash in the copy."),
-    Hook(Feature.COMPILE_ONLY, f"{_PXLA}:batched_device_put", "topologies:refuse_upload",
-         "make_array_from_callback takes this way to them."),
     Hook(Feature.COMPILE_ONLY, "jax:make_array_from_single_device_arrays",
          "topologies:refuse_assembly",
          "JAX would only complain about the number of arrays, or about their devices."),

@@ -52,15 +52,8 @@ def refuse_call(original: Callable[[Any], object], executable: Any) -> object:
 
 
 def refuse_device_put(original: Callable[..., object], *args: object, **kwargs: Any) -> object:
-    _refuse_array_on(*kwargs["devices"])
+    refuse_array_on(*kwargs["devices"])
     return original(*args, **kwargs)
-
-
-def refuse_upload(
-    original: Callable[..., object], aval: object, sharding: object, *args: object, **kwargs: object
-) -> object:
-    _refuse_array_on(sharding)
-    return original(aval, sharding, *args, **kwargs)
 
 
 def refuse_assembly(
@@ -70,17 +63,18 @@ def refuse_assembly(
     *args: object,
     **kwargs: object,
 ) -> object:
-    _refuse_array_on(sharding)
+    refuse_array_on(sharding)
     return original(shape, sharding, *args, **kwargs)
 
 
-def _refuse_array_on(*places: Any) -> None:
-    """Each place is a device, a sharding, a format, a memory space or None."""
+def refuse_array_on(*places: Any) -> None:
+    """Raises if a device, a sharding or a format is compile-only. Anything else passes."""
     for place in places:
         sharding: Any = place.sharding if isinstance(place, Format) else place
-        is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
-        is_sharding = isinstance(sharding, jax.sharding.Sharding) and not is_abstract
-        device = sharding._device_assignment[0] if is_sharding else sharding
+        device = sharding
+        if isinstance(sharding, jax.sharding.Sharding):
+            is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+            device = None if is_abstract else sharding._device_assignment[0]
         if _is_compile_only(getattr(device, "client", None)):
             raise _refusal("An array cannot be put on")
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pocketpod import _native
-from pocketpod.compat import forks, tiles
+from pocketpod.compat import forks, tiles, topologies
 from pocketpod.compat.context import HookContext
 from pocketpod.compat.registry import is_ours
 
@@ -26,6 +26,7 @@ def batched_device_put(
 ) -> object:
     call = dict(zip(_LEADING, args, strict=False)) | kwargs
     forks.check(device.client for device in call["devices"])
+    topologies.refuse_array_on(call["devices"][0] if call["devices"] else call["sharding"])
     if not call["xs"] or not isinstance(call["xs"][0], np.ndarray):
         return original(*args, **kwargs)
     is_to_pod = is_ours(call["devices"][0].client)
