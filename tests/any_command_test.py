@@ -10,7 +10,6 @@ import zipfile
 import pytest
 
 from pocketpod import SettingError, cli, config
-from pocketpod.hosts import control_channel
 from pocketpod.launch import command
 from pocketpod.report import document
 from tests import jobs, support
@@ -238,15 +237,10 @@ def test_each_host_runs_a_shell_script_whose_python_joins_the_job(folder):
     assert report_in(folder / "out")["reported_by"] == [0, 1]
 
 
-def test_a_tools_python_is_the_host_and_shows_its_stack_when_it_is_late(folder):
-    script = jobs.script(folder, "time.sleep(600 * host)\nprint(x.sum())")
-    write(folder / "bin/tool", f"#!{PYTHON}\nimport subprocess, sys\nsubprocess.run(sys.argv[1:])")
-    path = f"{folder}/bin:{os.defpath}"
-    result = jobs.run("--timeout=8", "tool", PYTHON, script, PATH=path)
-    assert result.returncode == 124, result.stderr
-    assert "time.sleep(600 * host)" in result.stderr
-
-
-def test_a_host_can_join_only_one_job(tmp_path):
-    folder = control_channel.HostFolder(tmp_path)
-    assert [folder.claim(), folder.claim()] == [True, False]
+def test_the_first_python_that_a_tool_starts_is_the_host_and_a_second_is_refused(folder):
+    tool = f"#!{PYTHON}\nimport subprocess, sys\nfor _ in range(2): subprocess.run(sys.argv[1:])"
+    write(folder / "bin/tool", tool)
+    code = "import jax; print(jax.process_count())"
+    result = jobs.run("tool", PYTHON, "-c", code, PATH=f"{folder}/bin:{os.defpath}")
+    assert (result.returncode, jobs.lines_of(1, result.stdout)) == (2, ["2"]), result.stderr
+    assert "started a second Python that uses the pod" in result.stderr.splitlines()[-1]

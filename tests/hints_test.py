@@ -114,6 +114,14 @@ def test_compile_only_devices_and_configure_use_a_setting_and_get_no_hint():
     assert support.output_of(code, JAX_PLATFORMS=None, POCKETPOD_TOPOLOGY="v5e-16") == "tpu"
 
 
+def test_a_suite_with_the_marker_gets_no_hint_about_its_settings(tmp_path):
+    marked = "@pytest.mark.skip\n@pytest.mark.pocketpod('v5e-4')\ndef test_marked(): pass"
+    (tmp_path / "test_it.py").write_text(f"import pytest\n{marked}\ndef test_plain(): {USE}")
+    variables = {"JAX_PLATFORMS": None, "PYTEST_ADDOPTS": None, "POCKETPOD_REPORT": "out"}
+    result = support.python("-m", "pytest", "-s", cwd=tmp_path, **variables)
+    assert ("1 passed, 1 skipped" in result.stdout, result.stderr) == (True, "")
+
+
 def test_variables_that_do_not_do_what_they_say_get_a_line_each():
     variables = {"JAX_PLATFORM_NAME": "cpu", "POCKETPOD_RESTARTS": "1", "POCKETPOD_SLICE": "2"}
     result = support.python("-c", USE, **variables)

@@ -42,7 +42,7 @@ def initialize() -> None:
         _activate()
         return
     _hint_at_selection()
-    if "multiprocessing" in sys.modules and registry.insists_on_tpu():
+    if _is_worker() and registry.insists_on_tpu():
         _refuse_chips_in_use()
 
 
@@ -182,7 +182,7 @@ def _hint_at_selection() -> None:
 
     platforms = registry.named_platforms()
     is_deliberate = platforms == ["cpu"] or config.RUN_OPTIONS_VARIABLE in os.environ
-    if is_deliberate and not config.variable(config.RUN_VARIABLES["fail_on"]):
+    if is_deliberate and (_is_worker() or not config.variable(config.RUN_VARIABLES["fail_on"])):
         return  # That is how a data loader's worker, or a compile ahead of time, stays off the pod.
     hints.check_spelling()
     if platforms:
@@ -190,6 +190,14 @@ def _hint_at_selection() -> None:
     elif hints.unused_settings():
         # The script may only want compile-only devices, so the hint waits until JAX makes clients.
         registry.register_client_factory(_make_client)
+
+
+def _is_worker() -> bool:
+    if "multiprocessing" not in sys.modules:
+        return False
+    from pocketpod.hosts import ownership
+
+    return ownership.is_worker()
 
 
 def _check_environment() -> None:
@@ -217,7 +225,7 @@ def _refuse_chips_in_use() -> None:
     from pocketpod.compat import registry
     from pocketpod.hosts import ownership
 
-    if ownership.is_worker() and (owner := ownership.owner()):
+    if owner := ownership.owner():
         registry.make_tpu_fail(errors.ChipsInUseError.by(owner))
 
 
