@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 #include "xla_plugin/file_guard/caches.h"
@@ -74,9 +75,23 @@ bool HasGuardedBytes(const Run& run, const Path& path, const FileStat& info) {
          !IsDisposable(path, run.starting_folder);
 }
 
+void NoteNewName(Run& run, const Path& path) {
+  const std::string_view name = path.c_str();
+  if (!run.journal.empty() && !run.new_names.Contains(name)) {
+    const bool was_lifted = PocketpodLiftGuard(true);  // The call of open would come back here.
+    if (const int journal = open(run.journal.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+        journal >= 0) {
+      std::ignore = write(journal, path.c_str(), name.size() + 1);
+      close(journal);
+    }
+    PocketpodLiftGuard(was_lifted);
+  }
+  run.new_names.Insert(name);
+}
+
 // Notes a free or empty name as the run's, and a guarded file as old. Returns true for the latter.
 bool NoteAge(Run& run, const Path& path, const FileStat& info) {
-  if (info.stx_size == 0) run.new_names.Insert(path.c_str());
+  if (info.stx_size == 0) NoteNewName(run, path);
   if (!HasGuardedBytes(run, path, info)) return false;
   run.old_files.Insert(info.inode());
   run.old_files.Insert(path.c_str());
@@ -124,6 +139,14 @@ int PocketpodStartGuard(int64_t start, int id) {
 // The memory stays attached, since another thread may be in the middle of a check.
 void PocketpodStopGuard() { guarded_run = nullptr; }
 
+void PocketpodKeepJournal(int folder, const char* name) {
+  if (Run* const run = CurrentRun()) run->journal = Path(folder, name, Path::kFollowLink);
+}
+
+void PocketpodAdopt(int folder, const char* name) {
+  if (Run* const run = CurrentRun()) NoteNewName(*run, Path(folder, name, Path::kKeepLink));
+}
+
 bool PocketpodLiftGuard(bool is_lifted) { return std::exchange(is_thread_lifted, is_lifted); }
 
 bool PocketpodRefusesOpen(int folder, const char* name, int flags, Refusal* refusal) {
@@ -143,7 +166,7 @@ bool PocketpodRefusesRemoval(int folder, const char* name, const char* verb, Ref
   if (run == nullptr) return false;
   Path path(folder, name, Path::kKeepLink);
   if (FindGuarded(*run, path)) return Refuse(verb, path, *refusal);
-  run->new_names.Insert(path.c_str());  // Whatever has this name next, the run has put it there.
+  NoteNewName(*run, path);  // Whatever has this name next, the run has put it there.
   return false;
 }
 

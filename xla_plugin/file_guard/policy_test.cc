@@ -14,6 +14,7 @@
 #include <functional>
 #include <string>
 #include <thread>
+#include <vector>
 
 namespace pocketpod::file_guard {
 namespace {
@@ -74,6 +75,19 @@ TEST_F(PolicyTest, EverySpellingOfAPathNamesTheSameFile) {
   EXPECT_EQ(Remove("."), weights_);
   EXPECT_EQ(Remove("latest/"), weights_);
   EXPECT_EQ(Remove("latest"), "");  // The link is new.
+}
+
+TEST_F(PolicyTest, TheJournalHasEachNameThatTheRunMakesOrAdoptsOnce) {
+  std::ofstream("journal").close();
+  PocketpodKeepJournal(AT_FDCWD, "journal");
+  for (const char* name : {"new", "step_1/weights", "new"}) Open(name);
+  PocketpodAdopt(AT_FDCWD, "step_1/weights");
+  EXPECT_EQ(Open("step_1/weights"), "");
+
+  std::ifstream journal("journal");
+  std::vector<std::string> names;
+  for (std::string name; std::getline(journal, name, '\0');) names.push_back(name);
+  EXPECT_EQ(names, (std::vector<std::string>{folder_ / "new", weights_}));
 }
 
 TEST_F(PolicyTest, WhatIsNoFileIsLeftToTheSystem) {

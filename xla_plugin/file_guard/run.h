@@ -36,6 +36,8 @@ struct Run {
   int64_t start;
   int id;
   Path starting_folder;
+  // The file to which each of `new_names` is appended, with a null byte after it. It may be empty.
+  Path journal;
 
   // Time stamps do not always tell a file's age. A chmod makes an old file look new on overlayfs,
   // and wherever there are no birth times. A file server whose clock is late makes a new one look

@@ -30,6 +30,16 @@ def stop() -> None:
     _library().PocketpodStopGuard()
 
 
+def keep_journal(file: File) -> None:
+    """Has the run append each path that it makes to an existing file, with a null byte after it."""
+    _library().PocketpodKeepJournal(*_locate(file, None))
+
+
+def adopt(file: File) -> None:
+    """Lets the run change a file as if it had made it."""
+    _library().PocketpodAdopt(*_locate(file, None))
+
+
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Lets this thread change any file, as pocketpod does with its own report."""
