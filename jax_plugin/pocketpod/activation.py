@@ -18,6 +18,7 @@ from pocketpod.executors import select
 from pocketpod.hosts.membership import Membership
 from pocketpod.hosts.ownership import ChipLock
 from pocketpod.report.recorder import Recorder
+from pocketpod.report.step import StepWatcher
 from pocketpod.tpu import flags
 
 
@@ -39,7 +40,8 @@ class Activation:
         self._pod_owner: int | None = None
         """The process that has made the client of a posing pod. A forked one inherits this."""
         self.recorder = Recorder(lambda: self.plugin.run_stats(), self._clock)
-        self.engine = Engine(self.callbacks, self.thread_guard, self.recorder, self._clock)
+        watcher = StepWatcher.if_asked_for(self.recorder.program)
+        self.engine = Engine(self.callbacks, self.thread_guard, self.recorder, self._clock, watcher)
         self.plugin = _native.install(self.engine, xla.collect_garbage, xla.dialect_versions())
         hooks.INSTALLER.enable(Feature.PLUGIN, self)
         lowering.register_platform(self)

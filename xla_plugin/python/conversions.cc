@@ -72,6 +72,7 @@ ProgramInfo ToProgramInfo(py::handle program) {
   Read(program, "fingerprint", info.fingerprint);
   Read(program, "costs", info.costs);
   Read(program, "stats_index", info.stats_index);
+  Read(program, "is_watched", info.is_watched);
   Read(program, "pod_seconds", info.pod_seconds);
   Read(program, "has_callbacks", info.has_callbacks);
 

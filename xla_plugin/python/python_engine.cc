@@ -46,6 +46,12 @@ std::string PythonEngine::CallSite() {
   return site;
 }
 
+void PythonEngine::NoteCall(int stats_index, int64_t array_bytes,
+                            const std::function<void()>& wait) {
+  engine_.interpreter().Call(
+      [&] { (*engine_).attr("note_call")(stats_index, array_bytes, py::cpp_function(wait)); });
+}
+
 std::string PythonEngine::Explain(const OutOfMemoryInfo& info) {
   std::string message;
   engine_.interpreter().Call([&] {

@@ -27,6 +27,7 @@ class PythonEngine : public Engine {
                                                      std::string_view compile_options,
                                                      const Topology& pod) override;
   std::string CallSite() override;
+  void NoteCall(int stats_index, int64_t array_bytes, const std::function<void()>& wait) override;
   std::string Explain(const OutOfMemoryInfo& info) override;
   std::string Profile(const LaunchTrace& trace) override;
   void AllowUncomputedRead(bool is_large, Reader reader) override;

@@ -10,6 +10,7 @@
 #include <tuple>
 #include <utility>
 
+#include "xla_plugin/runtime/machine_memory.h"
 #include "xla_plugin/runtime/pod_clock.h"
 #include "xla_plugin/runtime/run_stats.h"
 
@@ -54,6 +55,7 @@ void AddReportFunctions(pybind11::module_& module) {
       .def("seconds_since_busy",
            [](const PodClock& clock) { return Seconds(clock.Now() - clock.BusyUntil()); })
       .def("stop", &PodClock::Stop, pybind11::call_guard<pybind11::gil_scoped_release>());
+  module.def("available_machine_bytes", [] { return MachineMemory().Available(); });
   module.def("override_zero_exit_code", OverrideZeroExitCode);
 }
 

@@ -70,6 +70,8 @@ struct ProgramInfo {
   bool is_dry = false;
   // The index under which RunStats counts the program's calls, or negative if it does not.
   int stats_index = -1;
+  // Whether Engine::NoteCall is told of each call.
+  bool is_watched = false;
   // How long a call takes on the pod. It is set only if the program runs in real time.
   std::optional<double> pod_seconds;
   bool has_callbacks = false;
@@ -172,6 +174,11 @@ class Engine {
   // Returns the user's source line on this thread, as in ", called at train.py:52", or "". Each
   // launch that spans hosts calls this, and it throws if this thread may not make such a launch.
   virtual std::string CallSite() = 0;
+
+  // Notes a call of a watched program, on the thread that has just dispatched it. Before the call,
+  // its first device held `array_bytes`. `wait` returns when the call ends, or throws its error.
+  virtual void NoteCall(int stats_index, int64_t array_bytes,
+                        const std::function<void()>& wait) = 0;
 
   // Returns a message that says what takes up the memory, and what to do.
   virtual std::string Explain(const OutOfMemoryInfo& info) = 0;

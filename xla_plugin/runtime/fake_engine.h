@@ -54,6 +54,7 @@ class FakeProgram : public CompiledProgram {
     std::optional<double> pod_seconds = std::nullopt;
     bool has_callbacks = false;
     int stats_index = -1;
+    bool is_watched = false;
   };
 
   explicit FakeProgram(const Spec& spec) : CompiledProgram(Describe(spec)) {}
@@ -116,6 +117,7 @@ class FakeProgram : public CompiledProgram {
     info.pod_seconds = spec.pod_seconds;
     info.has_callbacks = spec.has_callbacks;
     info.stats_index = spec.stats_index;
+    info.is_watched = spec.is_watched;
     const ArraySpec array_spec = {.shape = std::make_shared<Shape>(VectorShape(kLength)),
                                   .layout_id = std::ssize(spec.devices)};
     info.parameters.assign(spec.parameters, array_spec);
@@ -144,6 +146,10 @@ class FakeEngine : public Engine {
     return Compile({"mlir", bytes, options}, pod);
   }
   std::string CallSite() override { return ", called here"; }
+  void NoteCall(int stats_index, int64_t array_bytes, const std::function<void()>& wait) override {
+    noted_calls.emplace_back(stats_index, array_bytes);
+    wait();
+  }
   std::string Explain(const OutOfMemoryInfo& info) override {
     if (!explains) throw Error(Code::kCancelled, "no words");
     return StrCat(info.what, " wants ", info.wanted, " for ", info.arguments.size());
@@ -163,6 +169,7 @@ class FakeEngine : public Engine {
   bool CallerMayWaitLocked() const override { return false; }
 
   bool explains = true;
+  std::vector<std::pair<int, int64_t>> noted_calls;
   std::atomic<bool> is_interrupted = false;
   std::atomic<int> uncomputed_reads = 0;
 };

@@ -206,6 +206,8 @@ LoadedExecutable::Results LoadedExecutable::Execute(Arguments arguments,
     Submit(std::move(refused), sequenced);
   }
   ThrowIfError(refusal);
+  const int64_t array_bytes =
+      info.is_watched ? client_.memory(devices.front()).account().array_bytes() : 0;
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (gathered[i / count].donated) arguments[i]->Delete();
   }
@@ -222,6 +224,10 @@ LoadedExecutable::Results LoadedExecutable::Execute(Arguments arguments,
   }
   RecordCall(devices, launch->ready());
   Submit(std::move(launch), sequenced);
+  if (info.is_watched) {
+    runtime.engine().NoteCall(info.stats_index, array_bytes,
+                              [&] { ThrowIfError(runtime.AwaitInterruptibly(*results.done)); });
+  }
   return results;
 }
 

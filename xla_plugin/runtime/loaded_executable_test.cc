@@ -24,6 +24,17 @@ TEST_F(ExecutableTest, ImportsAnUploadOnceAndAResultNever) {
   EXPECT_EQ(increment_->imports, 1);
 }
 
+TEST_F(ExecutableTest, TheEngineIsToldOfWatchedCallsAndCanWaitForTheirErrors) {
+  const auto watched = Adder({.stats_index = 7, .is_watched = true});
+  const Sharded x = Shard(1);
+  const Sharded y = Call(increment_, {&x});
+  const Sharded z = Call(watched, {&y});
+  EXPECT_EQ(engine().noted_calls, (std::vector<std::pair<int, int64_t>>{{7, 2 * 512}}));
+
+  watched->during_run = [] { throw Error(Code::kInternal, "the kernel has failed"); };
+  EXPECT_EQ(Catch([&] { Call(watched, {&z}); }).code, Code::kInternal);
+}
+
 TEST_F(ExecutableTest, ReorderedOrReplacedShardsAreNotTakenForTheOldArray) {
   Sharded x = Shard(1);
   const Sharded y = Call(increment_, {&x});

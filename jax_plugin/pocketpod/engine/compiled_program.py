@@ -22,6 +22,8 @@ class CompiledProgram:
     serialize: Callable[[], bytes]
     stats_index: int
     """The index under which the run's statistics count its calls, or -1 if they do not."""
+    is_watched: bool
+    """Whether the engine is to be told of each call."""
     pod: Topology
     analyze: Callable[[], Summary]
     """Works out its time and its findings."""

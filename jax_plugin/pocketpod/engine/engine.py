@@ -58,6 +58,16 @@ class Recorder(Protocol):
     def profile(self, trace: Trace) -> bytes: ...
 
 
+class Watcher(Protocol):
+    """What looks for a run's step. `pocketpod.report.step.StepWatcher` implements it."""
+
+    def watches(
+        self, stats_index: int, estimate: Estimate, request: CompileEvent | None
+    ) -> bool: ...
+    def note_call(self, stats_index: int, array_bytes: int, wait: Callable[[], None]) -> None: ...
+    def note_refusal(self, needed_bytes: int) -> None: ...
+
+
 class _Built(NamedTuple):
     """The parts of a compiled program that do not depend on which devices it is for."""
 
@@ -75,9 +85,10 @@ class Engine:
         guard: ThreadGuard,
         recorder: Recorder,
         clock: Callable[[], _native.PodClock],
+        watcher: Watcher | None,
     ) -> None:
         self._callbacks, self._thread_guard, self._recorder = callbacks, guard, recorder
-        self._clock = clock
+        self._clock, self._watcher = clock, watcher
         self.dry_reads = DryReads()
         self.use(Settings(), TpuFlags())
 
@@ -131,6 +142,10 @@ class Engine:
         self._thread_guard.check()
         return placement.call_site()
 
+    def note_call(self, stats_index: int, array_bytes: int, wait: Callable[[], None]) -> None:
+        assert self._watcher
+        self._watcher.note_call(stats_index, array_bytes, wait)
+
     def allow_uncomputed_read(self, is_large: bool, is_transfer: bool) -> None:
         self.dry_reads.allow(self._settings, is_large=is_large, is_transfer=is_transfer)
 
@@ -138,16 +153,20 @@ class Engine:
         self, figures: Sequence[int], element_type: str, dims: Sequence[int]
     ) -> str:
         info = out_of_memory.OutOfMemoryInfo(*figures)
-        return self._noted(out_of_memory.explain_array(info, element_type, tuple(dims)))
+        message = out_of_memory.explain_array(info, element_type, tuple(dims))
+        return self._noted(message, info.needed_bytes)
 
     def explain_program_out_of_memory(
         self, figures: Sequence[int], program: CompiledProgram, arguments: Sequence[int]
     ) -> str:
         info = out_of_memory.OutOfMemoryInfo(*figures)
-        return self._noted(out_of_memory.explain_program(info, program.estimate, arguments))
+        message = out_of_memory.explain_program(info, program.estimate, arguments)
+        return self._noted(message, info.needed_bytes)
 
-    def _noted(self, message: str) -> str:
+    def _noted(self, message: str, needed_bytes: int) -> str:
         self._recorder.record_out_of_memory(message)
+        if self._watcher:
+            self._watcher.note_refusal(needed_bytes)
         return message
 
     def _parse(self, code: bytes, options: bytes, pod: str, overridden_by: bytes = b"") -> Program:
@@ -168,10 +187,10 @@ class Engine:
         if self._recorder.is_on:
             key, ids = _report_key(code, program), program.options.device_ids
             stats_index = self._recorder.add(key, built.estimate, ids, program.pod, request)
-        limit = self._compile_limit(program)
-        if limit and built.estimate.device_memory.total_bytes > limit:
+        limit, needed = self._compile_limit(program), built.estimate.device_memory.total_bytes
+        if limit and needed > limit:
             message = out_of_memory.explain_compile(program, built.estimate, limit)
-            raise error("RESOURCE_EXHAUSTED", self._noted(message))
+            raise error("RESOURCE_EXHAUSTED", self._noted(message, needed))
         analyze = _analyzer(built.estimate, program, self._settings)
         is_paced = self._settings.real_time and built.executable
         pod_seconds = self._pod_seconds(stats_index, program.name, analyze) if is_paced else None
@@ -182,6 +201,7 @@ class Engine:
             *built,
             _serializer(code, program, built),
             stats_index,
+            bool(self._watcher and self._watcher.watches(stats_index, built.estimate, request)),
             program.pod,
             analyze,
             pod_seconds,

@@ -28,6 +28,10 @@ class OutOfMemoryInfo(NamedTuple):
     limit_bytes: int
     wanted_bytes: int
 
+    @property
+    def needed_bytes(self) -> int:
+        return self.array_bytes + self.wanted_bytes
+
 
 def explain_array(info: OutOfMemoryInfo, element_type: str, dims: tuple[int, ...]) -> str:
     """Returns the error message for a new shard that does not fit."""
@@ -95,7 +99,7 @@ def _as_xla_writes(size: int) -> str:
 
 
 def _needed_and_device(info: OutOfMemoryInfo) -> tuple[str, str]:
-    needed, limit = _told_apart(info.array_bytes + info.wanted_bytes, info.limit_bytes)
+    needed, limit = _told_apart(info.needed_bytes, info.limit_bytes)
     return needed, f"device {info.device_id}, which has {limit} of HBM"
 
 
