@@ -7,8 +7,10 @@ import pocketpod
 
 TOP_TO_BOTTOM = [
     "pytest_plugin",
-    "__main__ cli launch",
-    "__init__ inspection testing",
+    "__main__ cli",
+    "__init__ planning",
+    "launch",
+    "inspection testing",
     "activation exiting plugin startup",
     "report",
     "hosts",

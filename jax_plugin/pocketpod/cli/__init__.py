@@ -5,12 +5,13 @@ import sys
 from collections.abc import Sequence
 
 from pocketpod import config, version
-from pocketpod.cli import diff, run, topology
+from pocketpod.cli import diff, plan, run, topology
 from pocketpod.cli.parser import Parser
 from pocketpod.report import hints
 
 _COMMANDS = (
     run,
+    plan,
     diff,
     topology,
 )

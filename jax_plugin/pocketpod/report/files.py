@@ -32,12 +32,12 @@ def write(report: Document, folder: Path) -> None:
 
     check(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    _replace(folder / "report.json", json.dumps(report) + "\n")
-    _replace(folder / "report.html", page.run(report))
+    replace(folder / "report.json", json.dumps(report) + "\n")
+    replace(folder / "report.html", page.run(report))
 
 
 def write_part(part: Document, folder: Path, name: str, /, **labels: object) -> None:
-    _replace(folder / _PARTS.replace("*", name), json.dumps({"part": part, **labels}))
+    replace(folder / _PARTS.replace("*", name), json.dumps({"part": part, **labels}))
 
 
 def read_parts(folder: Path) -> list[Document]:
@@ -97,7 +97,7 @@ def _holds_page(path: Path) -> bool:
 
 
 @file_guard.suspended()
-def _replace(path: Path, text: str) -> None:
+def replace(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         draft.write_text(text, encoding="utf-8", errors="replace")

@@ -12,12 +12,16 @@ from pocketpod.report.document import Document
 
 
 def run(report: Document) -> str:
-    return text.printable(_templates().get_template("run.html").render(report=report))
+    return render("run.html", report=report)
 
 
 def program(data: Document) -> str:
     """Returns one program's analysis as HTML for a notebook."""
-    return text.printable(_templates().get_template("program.html").render(program=data))
+    return render("program.html", program=data)
+
+
+def render(template: str, **variables: object) -> str:
+    return text.printable(_templates().get_template(template).render(variables))
 
 
 @functools.cache

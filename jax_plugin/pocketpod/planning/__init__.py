@@ -1,0 +1,1 @@
+"""Finds the best pod and settings: the candidates, their runs, and their ranking."""

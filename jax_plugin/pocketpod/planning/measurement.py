@@ -1,0 +1,84 @@
+"""What one run, or one analysis, says about a candidate."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Literal, Self
+
+from pocketpod._native import format_bytes
+from pocketpod.analysis import text
+from pocketpod.planning.pods import Pod
+from pocketpod.report.document import Document
+
+Outcome = Literal["fits", "too-big", "failed"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """Every field is plain data. Sizes are one device's, and times are those of one step."""
+
+    outcome: Outcome
+    cause: str | None = None
+    """Why the candidate does not fit, or has failed."""
+    peak_hbm_bytes: int | None = None
+    """The peak, or what was asked for if that was refused."""
+    hbm_limit_bytes: int | None = None
+    prefetch_bytes: int = 0
+    """The part of the peak that the compiler would give up to fit."""
+    state_bytes: int = 0
+    """The part of the peak that is the step's arguments."""
+    step: str | None = None
+    """The name of the program that was taken for the step."""
+    expected_seconds: float | None = None
+    step_seconds: Sequence[float] | None = None
+    flops_utilization: float | None = None
+    breakdown: Mapping[str, float] | None = None
+    findings: Sequence[str] = ()
+    """The codes of the findings."""
+    caveats: Sequence[str] = ()
+    """Reasons to doubt the step's time, each as the end of a sentence about the candidate."""
+    report: str | None = None
+    """The folder with the run's own report, within the plan's folder."""
+
+    @classmethod
+    def of_step(cls, program: Document, pod: Pod, peak_bytes: int = 0) -> Self:
+        """`program` is an analysis as plain data, and `peak_bytes` the peak of a run with it."""
+        name, memory = program["name"], program["memory"]
+        if program["pod"] != pod.title:
+            return cls(
+                "failed",
+                f"{name} is for {program['pod']}, and not for {pod.title}. The code must use the "
+                "devices that it is given, and choose no topology of its own.",
+            )
+        peak, limit = max(peak_bytes, memory["total_bytes"]), memory["limit_bytes"]
+        if not program["fits"]:
+            return cls.too_big(name, peak, limit, memory["argument_bytes"])
+        guesses = dict.fromkeys(it["what"] for it in program["unpriced"] if not it["is_assumption"])
+        caveats = [f"the step's time leaves out or guesses {what}" for what in guesses]
+        if program["devices"] < pod.devices:
+            caveats.append("the step uses only a part of the pod")
+        return cls(
+            "fits",
+            peak_hbm_bytes=peak,
+            hbm_limit_bytes=limit,
+            prefetch_bytes=memory["prefetch_bytes"],
+            state_bytes=memory["argument_bytes"],
+            step=name,
+            expected_seconds=program["expected_seconds"],
+            step_seconds=program["step_seconds"],
+            flops_utilization=program["flops_utilization"],
+            breakdown=program["breakdown"],
+            findings=[*dict.fromkeys(each["code"] for each in program["findings"])],
+            caveats=caveats,
+        )
+
+    @classmethod
+    def too_big(cls, what: str, needed_bytes: int, limit_bytes: int, state_bytes: int = 0) -> Self:
+        cause = f"{what} needs {format_bytes(needed_bytes)} of {format_bytes(limit_bytes)} of HBM"
+        return cls("too-big", cause, needed_bytes, limit_bytes, state_bytes=state_bytes)
+
+    @classmethod
+    def raised(cls, error: str, source: str) -> Self:
+        """Returns the result of an exception at the user's line `source`, which may be empty."""
+        head, newline, rest = error.partition("\n")
+        where = f" (at {text.relative(source)})" if source else ""
+        return cls("failed", f"{head}{where}{newline}{rest}")

@@ -1,0 +1,105 @@
+"""Defines the result of a plan, and the forms in which it is shown and stored."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+from pocketpod.config import SettingError
+from pocketpod.planning import chart, table
+from pocketpod.planning.candidate import Candidate
+from pocketpod.planning.ranking import Ranking
+from pocketpod.report import files
+
+VERSION = 1
+PAGE, _DATA = "plan.html", "plan.json"
+
+
+class Plan(Sequence[Candidate]):
+    """The candidates of `pocketpod.plan`, the best first.
+
+    It prints as a table, and shows as one in a notebook.
+
+    Example:
+        result = pocketpod.plan(build, topologies="v6e-16..256", vary={"tp": [1, 4]})
+        print(result.best.topology, result.best.values, result.best.expected_seconds)
+        frame = pandas.json_normalize(result.to_dict()["candidates"])
+    """
+
+    def __init__(self, ranking: Ranking) -> None:
+        self._ranking = ranking
+
+    @property
+    def candidates(self) -> Sequence[Candidate]:
+        """Those that fit by their work a second, then those that are too big, then the rest."""
+        return self._ranking.candidates
+
+    @property
+    def best(self) -> Candidate | None:
+        """The candidate that does the most work a second, or None if none fits."""
+        return next((each for each in self.candidates if each.outcome == "fits"), None)
+
+    @property
+    def unfinished(self) -> int:
+        """The number of candidates that are missing, because the plan was interrupted."""
+        return self._ranking.unfinished
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the plan as plain data, as `pocketpod plan --json` prints it."""
+        return {
+            "version": VERSION,
+            "work": self._ranking.work,
+            "largest": self._ranking.searched,
+            "unfinished": self.unfinished,
+            "notes": [*self._ranking.notes],
+            "candidates": [each.to_dict() for each in self.candidates],
+        }
+
+    @overload
+    def __getitem__(self, index: int) -> Candidate: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Candidate]: ...
+    def __getitem__(self, index: int | slice) -> Candidate | Sequence[Candidate]:
+        return self.candidates[index]
+
+    def __iter__(self) -> Iterator[Candidate]:
+        return iter(self.candidates)
+
+    def __len__(self) -> int:
+        return len(self.candidates)
+
+    def __repr__(self) -> str:
+        return table.as_lines(self._ranking)
+
+    def _repr_html_(self) -> str:
+        return _render("plan_body.html", self._ranking, has_links=False)
+
+
+def check_folder(folder: Path) -> None:
+    """Raises SettingError if a plan would overwrite a file that pocketpod did not write."""
+    for name, mark in ((_DATA, b'{"version": 1, "work": '), (PAGE, b" - pocketpod</title>")):
+        try:
+            if (folder / name).exists():
+                with (folder / name).open("rb") as file:
+                    is_ours = mark in file.read(1 << 12)
+                if not is_ours:
+                    raise FileExistsError(
+                        f"{folder / name} is there already, and is not pocketpod's. Move it away, "
+                        "or give the plan another folder."
+                    )
+        except OSError as error:
+            raise SettingError(f"The plan cannot be written: {error}") from None
+
+
+def write(ranking: Ranking, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    files.replace(folder / _DATA, json.dumps(Plan(ranking).to_dict()) + "\n")
+    files.replace(folder / PAGE, _render("plan.html", ranking, has_links=True))
+
+
+def _render(template: str, ranking: Ranking, *, has_links: bool) -> str:
+    from pocketpod.report import page  # Jinja2 is slow to import.
+
+    laid_out = table.of(ranking)
+    plot = chart.of(laid_out.rows)
+    return page.render(template, ranking=ranking, table=laid_out, plot=plot, has_links=has_links)

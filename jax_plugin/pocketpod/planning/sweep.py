@@ -1,0 +1,98 @@
+"""Says which run a plan needs next, and keeps the results. It does not care how a run is made."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from pocketpod.planning.measurement import Measurement
+from pocketpod.planning.search import LargestSearch
+from pocketpod.planning.space import Point, Space
+
+
+@dataclasses.dataclass(eq=False)
+class Combination:
+    """One row of the plan, which takes one run or a search."""
+
+    number: int
+    point: Point
+    searched: str | None
+    search: LargestSearch
+    """Without a searched name, it has the one value 0."""
+    is_done: bool = False
+
+    def point_at(self, value: int) -> Point:
+        return self.point.with_value(self.searched, value) if self.searched else self.point
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trial:
+    """One run that a combination waits for."""
+
+    combination: Combination
+    value: int
+
+    @property
+    def point(self) -> Point:
+        return self.combination.point_at(self.value)
+
+
+class Sweep:
+    def __init__(
+        self,
+        space: Space,
+        points: Iterable[Point],
+        known: Callable[[Point], Mapping[int, Measurement]] = lambda _: {},
+    ) -> None:
+        """`known` returns the results that an earlier plan has left for a combination."""
+        self.space = space
+        values = space.searched_values if space.searched else [0]
+        self.combinations = [
+            Combination(i, each, space.searched, LargestSearch(values, each.pod.devices))
+            for i, each in enumerate(points)
+        ]
+        self.done = self.runs = self.reused_runs = 0
+        self._waiting = collections.deque[Combination]()
+        self._answers: dict[object, int] = {}
+        for each in reversed(self.combinations):
+            each.search.tried |= {k: v for k, v in known(each.point).items() if k in values}
+            self.reused_runs += len(each.search.tried)
+            self._advance(each)
+
+    def take(self) -> Trial | None:
+        """Returns a trial that can start now. Searches that are under way come first."""
+        if not self._waiting:
+            return None
+        combination = self._waiting.popleft()
+        search = combination.search
+        if not search.tried:
+            answers = (self._answers.get(key) for key in _similarities(combination.point))
+            search.start = next((each for each in answers if each is not None), None)
+        value = search.next_value()
+        assert value is not None
+        return Trial(combination, value)
+
+    def put_back(self, trial: Trial) -> None:
+        self._waiting.appendleft(trial.combination)
+
+    def record(self, trial: Trial, measurement: Measurement) -> None:
+        trial.combination.search.tried[trial.value] = measurement
+        self.runs += 1
+        self._advance(trial.combination)
+
+    def _advance(self, combination: Combination) -> None:
+        search = combination.search
+        if search.next_value() is not None:
+            self._waiting.appendleft(combination)
+            return
+        combination.is_done = True
+        self.done += 1
+        if search.largest is not None:
+            self._answers |= dict.fromkeys(_similarities(combination.point), search.largest)
+
+
+def _similarities(point: Point) -> Iterator[object]:
+    """Yields keys that combinations with a like answer share, those of the most alike first."""
+    values = [*map(repr, point.values.values())]
+    yield point.pod.chip, *values
+    for i in range(len(values)):
+        yield point.pod, *values[:i], None, *values[i + 1 :]

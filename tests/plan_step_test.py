@@ -1,0 +1,151 @@
+"""A plan takes the right program for the step in the loops that people write."""
+
+import json
+
+import pytest
+
+from tests import support
+
+LOOPS = """
+import itertools, sys, time
+
+import jax, jax.numpy as jnp
+
+N = 8192
+forever = itertools.count()
+jit = jax.jit
+
+def loss(params, x):
+    for w in params:
+        x = jnp.tanh(x @ w)
+    return x.sum()
+
+@jit
+def make_layer(key):
+    w = jax.random.normal(key, (N, N))
+    return w @ w.T
+
+@jit
+def normalize(x):
+    return x / 2
+
+@jit
+def evaluate(params, x):
+    return loss(params, x)
+
+@jit
+def gradient(params, x):
+    return jax.grad(loss)(params, x)
+
+@jit
+def update(params, moments, grads):
+    moments = [m / 2 + g for m, g in zip(moments, grads)]
+    return [w - m for w, m in zip(params, moments)], moments
+
+@jit
+def train_step(params, moments, x):
+    return update(params, moments, gradient(params, x))
+
+@jit
+def checked(params, x):
+    jax.debug.callback(lambda: 1 / 0)
+    return gradient(params, x)
+
+way = sys.argv[1]
+x = jnp.ones((4096, N))
+if way == "after other loops":
+    for _ in range(30):
+        x = normalize(x) * 1
+params = [make_layer(jax.random.key(i)) for i in range(3)]
+if way == "inference":
+    for _ in forever:
+        evaluate(params, x)
+if way == "stencil":
+    for _ in forever:
+        x = normalize(x)
+if way == "own pod":
+    sys.exit()
+if way == "faulty":
+    for _ in forever:
+        params = checked(params, x)
+moments = [jnp.zeros_like(w) for w in params]
+if way == "after other loops":
+    for _ in range(30):
+        evaluate(params, x)
+if way == "split":
+    for _ in forever:
+        params, moments = update(params, moments, gradient(params, x))
+        time.sleep(0.01)
+if way == "once":
+    sys.exit(train_step(params, moments, x) and 0)
+if way == "hoards":
+    kept = [gradient(params, x) for _ in forever]
+for _ in forever:
+    params, moments = train_step(params, moments, x)
+"""
+OWN_POD = 'import sys, pocketpod\nif sys.argv[1] == "own pod": pocketpod.configure("v4-8")\n'
+
+
+def plan(folder, *flags, ways):
+    (folder / "loops.py").write_text(OWN_POD + LOOPS)
+    arguments = "--topology", "v5e-1", "--json", "--report", "out", "--vary", f"way={ways}", *flags
+    result = support.python("-m", "pocketpod", "plan", *arguments, "loops.py", "{way}", cwd=folder)
+    rows = json.loads(result.stdout or pytest.fail(result.stderr))["candidates"]
+    for row in rows:
+        report = json.loads((folder / "out" / row["report"] / "report.json").read_text())
+        row["calls"] = sum(
+            each["calls"] for each in report["programs"] if each["name"] == row["step"]
+        )
+    return {row["values"]["way"]: row for row in rows}
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    ways = "split,after other loops,inference,stencil,once,hoards,faulty,own pod"
+    return plan(tmp_path_factory.mktemp("loops"), ways=ways)
+
+
+@pytest.mark.parametrize(
+    ("way", "step", "most_calls"),
+    [
+        ("after other loops", "jit_train_step", 2),
+        ("inference", "jit_evaluate", 10),
+        ("stencil", "jit_normalize", 1000),
+        ("split", "jit_gradient", 1000),
+        ("once", "jit_train_step", 1),
+    ],
+)
+def test_the_step_is_found_and_the_run_ends_there(rows, way, step, most_calls):
+    assert (rows[way]["outcome"], rows[way]["step"]) == ("fits", step), rows[way]["cause"]
+    assert rows[way]["calls"] <= most_calls
+
+
+def test_what_makes_the_steps_time_doubtful_is_said(rows):
+    assert rows["after other loops"]["caveats"] == []
+    assert "jit_update also runs between two steps" in rows["split"]["caveats"][0]
+    assert "not repeated" in rows["once"]["caveats"][0]
+
+
+def test_a_loop_that_fills_the_memory_is_too_big(rows):
+    row = rows["hoards"]
+    assert row["outcome"] == "too-big"
+    assert row["hbm_limit_bytes"] < row["peak_hbm_bytes"] < row["hbm_limit_bytes"] + (1 << 30)
+
+
+def test_an_error_inside_the_step_is_not_lost_by_stopping(rows):
+    assert rows["faulty"]["outcome"] == "failed"
+    assert "ZeroDivisionError" in rows["faulty"]["cause"]
+
+
+def test_a_script_that_chooses_its_own_pod_is_not_ranked_as_another(rows):
+    assert rows["own pod"]["outcome"] == "failed"
+    assert "has chosen v4:2x2x1" in rows["own pod"]["cause"]
+
+
+def test_a_flag_picks_another_step(tmp_path):
+    rows = plan(tmp_path, "--step", "jit(evaluate)", ways="after other loops,once")
+    assert (rows["after other loops"]["step"], rows["after other loops"]["calls"]) == (
+        "jit_evaluate",
+        2,
+    )
+    assert "no program 'jit(evaluate)', but has jit_" in rows["once"]["cause"]
