@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 NAMES = """overhead folding copies sharding_groups transfer hosts many_hosts checkpoints
-large_models compile_only report stress ragged_dot kernels memory_accuracy
+large_models compile_only planning report stress ragged_dot kernels memory_accuracy
 cost_accuracy""".split()  # noqa: SIM905
 
 

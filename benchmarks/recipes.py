@@ -20,7 +20,7 @@ from pocketpod.analysis.summary import Summary
 
 _DATA = Path(__file__).parents[1] / "tests" / "data" / "maxtext_recipes.jsonl"
 # MaxText looks for a cloud, so it gets a network that has nothing but loopback.
-_OFFLINE = [
+OFFLINE = [
     "unshare",
     "--map-root-user",
     "--net",
@@ -60,10 +60,13 @@ class Result:
         return low <= self.recipe.seconds <= high
 
 
-def results(views: Path) -> Iterator[Result]:
+def published() -> list[Recipe]:
+    return [Recipe(**json.loads(line)) for line in _DATA.read_text().splitlines()]
+
+
+def results(views: Path, chosen: Sequence[Recipe] | None = None) -> Iterator[Result]:
     """Analyses each recipe's step. A dry run first saves it in `views`, unless it is there."""
-    for line in _DATA.read_text().splitlines():
-        recipe = Recipe(**json.loads(line))
+    for recipe in chosen or published():
         view = views.absolute() / f"{recipe.name}.pkl"
         if not view.exists():
             _save_step(recipe, view)
@@ -84,7 +87,7 @@ def _save_step(recipe: Recipe, view: Path) -> None:
         options = maxtext_job.options(folder, dataset_type="synthetic", **recipe.options)
         command = "-m", "pocketpod", "run", *pod, "-m", "benchmarks.maxtext_step", str(view)
         run = subprocess.run(
-            [*_OFFLINE, sys.executable, *command, *options, "skip_jax_distributed_system=true"],
+            [*OFFLINE, sys.executable, *command, *options, "skip_jax_distributed_system=true"],
             env=os.environ | {"DECOUPLE_GCLOUD": "TRUE", "LIBTPU_INIT_ARGS": recipe.flags},
             cwd=folder,
             capture_output=True,

@@ -19,6 +19,7 @@ from tests import support
         ("benchmarks.large_models --layers=1 --leaves=2 --devices=4", 6),
         ("benchmarks.hosts --rounds=1 --shrink=1000 --faults exits", 5),
         ("benchmarks.many_hosts --pod=v5e:2x4 --cases start_up steps faults", 3),
+        ("benchmarks.planning --topologies=v5e-4", 1),
         ("benchmarks.ragged_dot --rounds=1 --rows=64 --width=8", 2),
         ("benchmarks.kernels --rounds=1 --length=128 --devices=8", 5),
         ("benchmarks.report --rounds=1 --programs=2 --calls=2 --pod=v5e-4", 4),
@@ -36,5 +37,8 @@ def test_benchmarks_print_every_case(arguments, rows):
 def test_the_one_command_has_every_benchmark():
     paths = (support.ROOT / "benchmarks").glob("[a-z]*.py")
     programs = {path.stem for path in paths if "\ndef main(" in path.read_text()}
-    parts, with_maxtext = {"hosts_program", "maxtext_step"}, {"fit_rates", "time_accuracy"}
+    parts, with_maxtext = (
+        {"hosts_program", "maxtext_step"},
+        {"fit_rates", "maxtext_plan", "time_accuracy"},
+    )
     assert {*NAMES} == programs - parts - with_maxtext

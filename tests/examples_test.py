@@ -127,6 +127,13 @@ def test_a_70b_model_fails_on_a_small_pod_because_of_its_state():
     assert re.search(r"4.4 GiB +f32\[80,8192,28672\] +output .*split 1x4x4", result.stderr)
 
 
+def test_a_plan_for_the_70b_model_prefers_fsdp_and_knows_what_is_too_big():
+    lines = stdout_of(EXAMPLES / "plan_70b.py", "v6e-256", JAX_PLATFORMS="cpu").splitlines()
+    assert lines[0].startswith("1 of 6 candidates fits.")
+    assert lines[2].split()[:5] == ["1", "*", "v6e-256", "256", "fsdp:256,tensor:1"]
+    assert sum("too big: jit_train_step needs" in line for line in lines) == 5
+
+
 def test_listing_meshes():
     lines = stdout_of(EXAMPLES / "meshes.py", "v5p:4x4x4", JAX_PLATFORMS="cpu").splitlines()
     assert lines[0] == "64 devices on 16 hosts"
