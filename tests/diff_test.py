@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
+import pocketpod
 from pocketpod import cli
 from pocketpod.report.diff import pairing, reading
 from tests import support
@@ -605,3 +606,10 @@ def test_no_wrong_type_in_a_report_gives_a_traceback(base, after, diff):
 def test_a_report_that_an_editor_has_saved_is_read(base, judge, tmp_path, encoding):
     (tmp_path / "saved").write_text(json.dumps(base, indent=2), encoding, newline="\r\n")
     assert judge(base, tmp_path / "saved")["verdict"] == "unchanged"
+
+
+def test_reports_from_two_releases_are_compared_with_a_note(diff, base, after):
+    assert base["pocketpod"] == pocketpod.__version__
+    assert "estimates may differ" not in diff(base, after)[1]
+    code, output = diff(base, after | {"pocketpod": "9.9"})
+    assert (code, f"pocketpod {pocketpod.__version__} and 9.9, whose" in output) == (0, True)

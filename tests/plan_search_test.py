@@ -23,7 +23,7 @@ def search(values, needed, *, fails=lambda _: False, start=None, devices=16, tel
             found.tried[value] = Measurement("failed")
         elif tells_size:
             outcome = "fits" if size <= LIMIT else "too-big"
-            found.tried[value] = Measurement(outcome, None, size, LIMIT, state_bytes=LIMIT // 20)
+            found.tried[value] = Measurement(outcome, None, size, LIMIT, argument_bytes=LIMIT // 20)
         else:
             found.tried[value] = Measurement("fits" if size <= LIMIT else "too-big")
     return found

@@ -20,6 +20,7 @@ class Candidate(Measurement):
         values: the value of each name. A mesh is given as the size of each of its axes.
         outcome, cause: "fits", "too-big" or "failed", and for the last two the reason.
         peak_hbm_bytes, hbm_limit_bytes: what a device needs, if that is known, and what it has.
+        prefetch_bytes, argument_bytes: those parts of the step's `Memory`.
         step: the name of the program that was taken for the step.
         expected_seconds, step_seconds, flops_utilization, breakdown: as in its `Analysis`.
         work_per_second, work_per_chip_hour: the rate of work, in all and for each chip.
@@ -55,9 +56,9 @@ class Candidate(Measurement):
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the candidate as plain data for JSON, in which a value may have become text."""
-        first, hidden = ("topology", "slices", "values"), ("prefetch_bytes", "state_bytes")
-        data = {name: getattr(self, name) for name in (*first, *vars(self)) if name not in hidden}
-        return data | {
+        return {
+            **dict.fromkeys(("topology", "slices", "values")),
+            **vars(self),
             "values": {name: _as_json(value) for name, value in self.values.items()},
             "tried": [{"value": k, "outcome": v} for k, v in self.tried.items()],
         }

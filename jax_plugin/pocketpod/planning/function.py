@@ -18,7 +18,7 @@ from jax.experimental.topologies import get_topology_desc
 from pocketpod import config
 from pocketpod.config import SettingError
 from pocketpod.inspection import analyze
-from pocketpod.planning import folders, meshes, progress, result
+from pocketpod.planning import folders, measurement, meshes, progress, result
 from pocketpod.planning.measurement import Measurement
 from pocketpod.planning.pods import Pod
 from pocketpod.planning.ranking import Ranker
@@ -135,7 +135,7 @@ class _Builder:
             program = analyze(self._build([*self._devices_of(point.pod)], **values)).to_dict()
         except Exception as error:
             return _failure(error)
-        measured = Measurement.of_step(program, point.pod)
+        measured = measurement.of_step(program, point.pod)
         if self._folder is None:
             return measured
         combination = folders.of_combination(trial.combination.point, str(trial.combination.number))
@@ -167,7 +167,7 @@ def _failure(error: Exception) -> Measurement:
     cause = "".join(traceback.format_exception_only(error)).strip()
     if "Ran out of memory in memory space hbm" in cause:
         return Measurement("too-big", cause.partition("RESOURCE_EXHAUSTED: ")[2])
-    return Measurement.raised(cause, step.source_of(error))
+    return measurement.raised(cause, step.source_of(error))
 
 
 def _as_report(program: document.Document, point: Point) -> document.Document:

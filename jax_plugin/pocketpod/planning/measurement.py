@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from typing import Literal
 
 from pocketpod._native import format_bytes
 from pocketpod.analysis import text
@@ -24,7 +24,7 @@ class Measurement:
     hbm_limit_bytes: int | None = None
     prefetch_bytes: int = 0
     """The part of the peak that the compiler would give up to fit."""
-    state_bytes: int = 0
+    argument_bytes: int = 0
     """The part of the peak that is the step's arguments."""
     step: str | None = None
     """The name of the program that was taken for the step."""
@@ -39,46 +39,46 @@ class Measurement:
     report: str | None = None
     """The folder with the run's own report, within the plan's folder."""
 
-    @classmethod
-    def of_step(cls, program: Document, pod: Pod, peak_bytes: int = 0) -> Self:
-        """`program` is an analysis as plain data, and `peak_bytes` the peak of a run with it."""
-        name, memory = program["name"], program["memory"]
-        if program["pod"] != pod.title:
-            return cls(
-                "failed",
-                f"{name} is for {program['pod']}, and not for {pod.title}. The code must use the "
-                "devices that it is given, and choose no topology of its own.",
-            )
-        peak, limit = max(peak_bytes, memory["total_bytes"]), memory["limit_bytes"]
-        if not program["fits"]:
-            return cls.too_big(name, peak, limit, memory["argument_bytes"])
-        guesses = dict.fromkeys(it["what"] for it in program["unpriced"] if not it["is_assumption"])
-        caveats = [f"the step's time leaves out or guesses {what}" for what in guesses]
-        if program["devices"] < pod.devices:
-            caveats.append("the step uses only a part of the pod")
-        return cls(
-            "fits",
-            peak_hbm_bytes=peak,
-            hbm_limit_bytes=limit,
-            prefetch_bytes=memory["prefetch_bytes"],
-            state_bytes=memory["argument_bytes"],
-            step=name,
-            expected_seconds=program["expected_seconds"],
-            step_seconds=program["step_seconds"],
-            flops_utilization=program["flops_utilization"],
-            breakdown=program["breakdown"],
-            findings=[*dict.fromkeys(each["code"] for each in program["findings"])],
-            caveats=caveats,
+
+def of_step(program: Document, pod: Pod, peak_bytes: int = 0) -> Measurement:
+    """`program` is an analysis as plain data, and `peak_bytes` the peak of a run with it."""
+    name, memory = program["name"], program["memory"]
+    if program["pod"] != pod.title:
+        return Measurement(
+            "failed",
+            f"{name} is for {program['pod']}, and not for {pod.title}. The code must use the "
+            "devices that it is given, and choose no topology of its own.",
         )
+    peak, limit = max(peak_bytes, memory["total_bytes"]), memory["limit_bytes"]
+    if not program["fits"]:
+        return too_big(name, peak, limit, memory["argument_bytes"])
+    guesses = dict.fromkeys(it["what"] for it in program["unpriced"] if not it["is_assumption"])
+    caveats = [f"the step's time leaves out or guesses {what}" for what in guesses]
+    if program["devices"] < pod.devices:
+        caveats.append("the step uses only a part of the pod")
+    return Measurement(
+        "fits",
+        peak_hbm_bytes=peak,
+        hbm_limit_bytes=limit,
+        prefetch_bytes=memory["prefetch_bytes"],
+        argument_bytes=memory["argument_bytes"],
+        step=name,
+        expected_seconds=program["expected_seconds"],
+        step_seconds=program["step_seconds"],
+        flops_utilization=program["flops_utilization"],
+        breakdown=program["breakdown"],
+        findings=[*dict.fromkeys(each["code"] for each in program["findings"])],
+        caveats=caveats,
+    )
 
-    @classmethod
-    def too_big(cls, what: str, needed_bytes: int, limit_bytes: int, state_bytes: int = 0) -> Self:
-        cause = f"{what} needs {format_bytes(needed_bytes)} of {format_bytes(limit_bytes)} of HBM"
-        return cls("too-big", cause, needed_bytes, limit_bytes, state_bytes=state_bytes)
 
-    @classmethod
-    def raised(cls, error: str, source: str) -> Self:
-        """Returns the result of an exception at the user's line `source`, which may be empty."""
-        head, newline, rest = error.partition("\n")
-        where = f" (at {text.relative(source)})" if source else ""
-        return cls("failed", f"{head}{where}{newline}{rest}")
+def too_big(what: str, needed_bytes: int, limit_bytes: int, argument_bytes: int = 0) -> Measurement:
+    cause = f"{what} needs {format_bytes(needed_bytes)} of {format_bytes(limit_bytes)} of HBM"
+    return Measurement("too-big", cause, needed_bytes, limit_bytes, argument_bytes=argument_bytes)
+
+
+def raised(error: str, source: str) -> Measurement:
+    """Returns the result of an exception at the user's line `source`, which may be empty."""
+    head, newline, rest = error.partition("\n")
+    where = f" (at {text.relative(source)})" if source else ""
+    return Measurement("failed", f"{head}{where}{newline}{rest}")

@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 
 from pocketpod import file_guard, version
 from pocketpod.analysis import text
-from pocketpod.planning import folders, resuming, values
+from pocketpod.planning import folders, measurement, resuming, values
 from pocketpod.planning.measurement import Measurement
 from pocketpod.planning.pods import Pod
 from pocketpod.planning.space import Point
@@ -129,7 +129,7 @@ class Run:
         if report["out_of_memory"] and seen.needed_bytes:
             return _too_big(report, seen.needed_bytes)
         if exit_code and not seen.has_stopped:
-            return Measurement.raised(self._error(report, exit_code), seen.error_source)
+            return measurement.raised(self._error(report, exit_code), seen.error_source)
         program = step.choose(programs, seen, name)
         if report["left_out"] and not (program and seen.has_stopped):
             return Measurement("failed", f"The analysis of {report['left_out'][0]} has failed.")
@@ -158,14 +158,14 @@ def _too_big(report: Document, needed_bytes: int) -> Measurement:
     message = report["out_of_memory"]
     refused = [each for each in report["programs"] if message.startswith(f"{each['name']} ")]
     what = refused[-1]["name"] if refused else "With a new array, it"
-    state_bytes = refused[-1]["memory"]["argument_bytes"] if refused else 0
-    return Measurement.too_big(what, needed_bytes, report["hbm_limit_bytes"], state_bytes)
+    argument_bytes = refused[-1]["memory"]["argument_bytes"] if refused else 0
+    return measurement.too_big(what, needed_bytes, report["hbm_limit_bytes"], argument_bytes)
 
 
 def _with_step(
     program: Document, report: Document, seen: step.Observations, pod: Pod
 ) -> Measurement:
-    result = Measurement.of_step(program, pod, report["peak_hbm_bytes"])
+    result = measurement.of_step(program, pod, report["peak_hbm_bytes"])
     if result.outcome != "fits":
         return result
     caveats = [*result.caveats]

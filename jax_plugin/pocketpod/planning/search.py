@@ -123,5 +123,5 @@ class LargestSearch:
         others = refused[:1] if fitting and refused else sized.keys() - {nearest}
         slopes = [(needed[x] - needed[nearest]) / (x - nearest) for x in others]
         # With one run, the arguments are taken to be fixed, and the rest to grow with the value.
-        slope = max(slopes, default=(needed[nearest] - sized[nearest].state_bytes) / nearest)
+        slope = max(slopes, default=(needed[nearest] - sized[nearest].argument_bytes) / nearest)
         return nearest + (limit - needed[nearest]) / slope if slope > 0 else None

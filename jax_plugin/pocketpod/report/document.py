@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pocketpod import config, topology
+from pocketpod import config, topology, version
 from pocketpod.analysis import findings
 from pocketpod.analysis.findings import Finding
 from pocketpod.report import real_time
@@ -23,6 +23,7 @@ def empty(settings: config.Settings, command: Sequence[str]) -> Document:
     pod = topology.describe(settings.topology, settings.slices)
     return {
         "version": VERSION,
+        "pocketpod": version.release(),
         "command": [*command],
         "topology": pod.name,
         "is_default_topology": settings.is_default_topology,

@@ -50,6 +50,7 @@ def _report_in(folder: Path) -> Path:
     if (folder / "report.json").exists():
         return folder / "report.json"
     inner = min(folder.glob("*/report.json"), default=None)
+    inner = inner or min(folder.glob("runs/**/report.json"), default=None)
     example = f", such as {inner.parent}" if inner else ""
     if (folder / "plan.json").exists():
         raise ReportError(
@@ -116,6 +117,7 @@ def _run(report: Fields) -> Run:
         hbm_limit_bytes=report.number("hbm_limit_bytes") if report.has("hbm_limit_bytes") else None,
         chip_hbm_bytes=report.number("chip_hbm_bytes"),
         is_legacy=not all(each.has("expected_seconds") for each in listed),
+        release=report.text("pocketpod", ""),
         programs=programs,
         left_out=report.texts("left_out", is_optional=True),
         findings=[*map(_finding, report.objects("findings"))],

@@ -94,6 +94,8 @@ class Run:
     chip_hbm_bytes: float
     is_legacy: bool
     """Whether the report is from pocketpod 0.1, whose times were bounds at peak rates."""
+    release: str
+    """The version of pocketpod that made the report, or an empty string if it does not say."""
     programs: Sequence[Program]
     left_out: Sequence[str]
     findings: Sequence[Finding]

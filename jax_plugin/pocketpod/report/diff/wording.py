@@ -101,6 +101,15 @@ def notes(comparison: Comparison) -> Iterator[Phrase]:
         ]
     elif before.is_legacy and after.is_legacy:
         yield ["Both reports are from pocketpod 0.1, whose times are at peak rates and too short."]
+    elif before.release and after.release and before.release != after.release:
+        old, new = _name(before.release), _name(after.release)
+        yield [
+            "The reports are from pocketpod ",
+            old,
+            " and ",
+            new,
+            ", whose estimates may differ.",
+        ]
     if before.has_failed:
         yield ["The baseline's run failed, so only the programs that both runs have are judged."]
     elif before.left_out:
@@ -115,10 +124,10 @@ def notes(comparison: Comparison) -> Iterator[Phrase]:
     if peak.ratio > (comparison.limit or 0) and peak.after - peak.before <= NEGLIGIBLE_BYTES:
         yield [f"Peak HBM counts only if it grows by more than {_bytes(NEGLIGIBLE_BYTES)}."]
     if before.hbm_limit_bytes != after.hbm_limit_bytes:
-        old, new = (
+        was, now = (
             _bytes(run.hbm_limit_bytes) if run.hbm_limit_bytes else "off" for run in (before, after)
         )
-        yield [f"--hbm was {old} and is {new}. Estimates and findings depend on it."]
+        yield [f"--hbm was {was} and is {now}. Estimates and findings depend on it."]
 
 
 def _is_news(change: ProgramChange) -> bool:
