@@ -33,12 +33,13 @@ def main() -> None:
 
     start = time.process_time()
     result = plan(timed_build, topologies, mesh_axes=("fsdp", "tensor"))
-    each = (time.process_time() - start) / len(result)
-    assert "failed" not in {candidate.outcome for candidate in result}, result
+    # A mesh that does not divide the weights fails early, and must not lower the mean.
+    count = sum(candidate.outcome != "failed" for candidate in result)
+    each = (time.process_time() - start) / count
     print_table(
         [
-            Row(f"each of {len(result)} candidates", "CPU s", each, None, 1),
-            Row("the same, beside tracing and lowering", "CPU s", each, building / len(result)),
+            Row(f"each of {count} candidates", "CPU s", each, None, 1),
+            Row("the same, beside tracing and lowering", "CPU s", each, building / count),
         ]
     )
 

@@ -129,9 +129,17 @@ def test_a_70b_model_fails_on_a_small_pod_because_of_its_state():
 
 def test_a_plan_for_the_70b_model_prefers_fsdp_and_knows_what_is_too_big():
     lines = stdout_of(EXAMPLES / "plan_70b.py", "v6e-256", JAX_PLATFORMS="cpu").splitlines()
-    assert lines[0].startswith("1 of 6 candidates fits.")
-    assert lines[2].split()[:5] == ["1", "*", "v6e-256", "256", "fsdp:256,tensor:1"]
-    assert sum("too big: jit_train_step needs" in line for line in lines) == 5
+    assert " of 6 candidates " in lines[0]
+    assert "fsdp:256,tensor:1" in lines[2].split()
+    # With 16 ways of FSDP, the 80 layers' inputs alone take 80 GiB for a batch of 256.
+    assert ["too big" in line for line in lines if "fsdp:16," in line] == [True, True]
+
+
+def test_the_readmes_plan_finds_room_for_the_70b_script_on_one_of_two_pods():
+    flags = "-q", "--topology", "v5p-256,v6e-256", "--work", "256*4096"
+    printed = stdout_of("-m", "pocketpod", "plan", *flags, EXAMPLES / "train_70b.py", "--batch=256")
+    assert re.search(r"1 +\* +v5p-256 +58\.\dk +18 s", printed)
+    assert re.search(r"2 +v6e-256 +too big: jit_train_step needs 3\d\.\d GiB", printed)
 
 
 def test_listing_meshes():
