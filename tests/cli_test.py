@@ -104,3 +104,14 @@ def test_topology_as_json(capsys):
         "core_on_chip": 0,
     }
     assert {"start": [3, 15, 0], "end": [3, 0, 0], "axis": 1, "wraps": True} in pod["links"]
+
+
+def test_the_command_alone_lists_its_commands(capsys):
+    with pytest.raises(SystemExit):
+        cli.main([])
+    assert {"run", "plan", "diff", "topology"} <= {*capsys.readouterr().out.split()}
+
+
+def test_pytest_does_not_warn_that_the_package_was_imported_before_it(recwarn):
+    pytest.register_assert_rewrite("pocketpod")  # pytest does so for the packages of its plugins.
+    assert recwarn.list == []

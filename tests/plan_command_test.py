@@ -259,6 +259,37 @@ _native.available_machine_bytes = lambda: {free_bytes}"""
     assert (len(counts), max(map(int, counts))) == (4, most)
 
 
+SQUEEZING = """
+import os, sys, time
+
+print(sys.argv[1], file=open("starts", "a"), flush=True)
+if sys.argv[1] == "new" and not os.path.exists("full"):
+    os.symlink(f"/proc/{os.getpid()}", "alive")
+    open("full", "w").close()
+    time.sleep(600)
+while not os.path.exists("full") or os.path.exists("alive"):
+    time.sleep(0.01)
+"""
+
+
+def test_the_newest_run_is_put_back_if_memory_runs_out(tmp_path):
+    launcher = """
+import os
+from pocketpod import _native, cli
+_native.available_machine_bytes = lambda: 0 if os.path.exists("full") else 1 << 40
+cli.main()"""
+    arguments = "plan", "-j2", "--vary", "age=old,new", "train.py", "{age}"
+    result = support.python("-c", launcher, *arguments, cwd=with_script(tmp_path, SQUEEZING))
+    assert sorted(lines_of(tmp_path / "starts")) == ["new", "new", "old"]
+    assert result.stdout.count("It compiled no program") == 2
+
+
+def test_a_shell_script_that_goes_on_after_the_step_is_ended_too(tmp_path):
+    script = f"{shlex.quote(sys.executable)} train.py --batch $0; sleep 600"
+    (row,) = candidates(with_script(tmp_path, TRAIN), "--vary", "n=2", "sh", "-c", script, "{n}")
+    assert (row["outcome"], row["step"]) == ("fits", "jit_train_step")
+
+
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     with_script(tmp_path, "")
     reader, terminal = pty.openpty()
@@ -268,5 +299,6 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     shown = os.read(reader, 1 << 16).decode(errors="replace")
     os.close(reader)
     os.close(terminal)
+    assert "only the default, v5e-8" in shown
     assert "0/2" in shown
     assert "v5e-8 n=[red]" in shown

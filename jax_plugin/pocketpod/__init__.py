@@ -2,6 +2,8 @@
 
 Select it with `JAX_PLATFORMS=pocketpod`, with `pocketpod run`, or with `configure`. Importing this
 package changes nothing, and does not import JAX.
+
+PYTEST_DONT_REWRITE: under `pocketpod run` it is imported before pytest, which would warn of that.
 """
 
 import importlib

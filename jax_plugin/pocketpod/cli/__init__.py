@@ -18,7 +18,8 @@ _COMMANDS = (
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    arguments = _parser().parse_args(words or ["--help"])
     hints.check_spelling()
     try:
         arguments.command(arguments)

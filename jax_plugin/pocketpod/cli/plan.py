@@ -49,7 +49,7 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     shared = plan.add_argument_group("the settings of every run")
     for setting in map(config.SETTINGS.__getitem__, _SHARED):
         action = argparse.BooleanOptionalAction if setting.is_switch else "store"
-        shared.add_argument(setting.flag, action=action, help=setting.help)
+        shared.add_argument(setting.flag, action=action, help=setting.help.replace(", or off", ""))
     plan.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
     plan.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -84,6 +84,10 @@ def _plan(arguments: argparse.Namespace) -> None:
         as_json=arguments.json,
         is_quiet=arguments.quiet,
     )
+    if not (arguments.topology or config.variable(config.SETTINGS["topology"].variable)):
+        ending.log(
+            f"Without --topology, the plan tries only the default, {space.pods[0].topology}."
+        )
     process_tree.supervise(request.carry_out)
 
 

@@ -77,18 +77,16 @@ class Plan(Sequence[Candidate]):
 
 def check_folder(folder: Path) -> None:
     """Raises SettingError if a plan would overwrite a file that pocketpod did not write."""
-    for name, mark in ((_DATA, b'{"version": 1, "work": '), (PAGE, b" - pocketpod</title>")):
+    for path, is_ours in ((folder / _DATA, _is_plan), (folder / PAGE, files.is_page)):
         try:
-            if (folder / name).exists():
-                with (folder / name).open("rb") as file:
-                    is_ours = mark in file.read(1 << 12)
-                if not is_ours:
-                    raise FileExistsError(
-                        f"{folder / name} is there already, and is not pocketpod's. Move it away, "
-                        "or give the plan another folder."
-                    )
+            content = path.read_bytes() if path.exists() else b""
         except OSError as error:
             raise SettingError(f"The plan cannot be written: {error}") from None
+        if content and not is_ours(content):
+            raise SettingError(
+                f"{path} is there already, and is not pocketpod's. Move it away, or give the plan "
+                "another folder."
+            )
 
 
 def write(ranking: Ranking, folder: Path) -> None:
@@ -103,3 +101,10 @@ def _render(template: str, ranking: Ranking, *, has_links: bool) -> str:
     laid_out = table.of(ranking)
     plot = chart.of(laid_out.rows)
     return page.render(template, ranking=ranking, table=laid_out, plot=plot, has_links=has_links)
+
+
+def _is_plan(content: bytes) -> bool:
+    try:
+        return bool(json.loads(content).keys() >= {"version", "candidates", "unfinished"})
+    except (AttributeError, RecursionError, ValueError):
+        return False

@@ -146,7 +146,9 @@ def _table(comparison: Comparison, shown: Sequence[ProgramChange]) -> Iterator[R
 
     peak = row("Peak HBM", 0, Figure.HBM, comparison.peak_hbm)
     is_cut_short = comparison.before.has_failed or comparison.after.has_failed
-    yield dataclasses.replace(peak, cells=(*peak.cells[:2], "unknown")) if is_cut_short else peak
+    if is_cut_short and not any(comparison.peak_hbm is each for each in over):
+        peak = dataclasses.replace(peak, cells=(*peak.cells[:2], "unknown"))
+    yield peak
     for program in shown:
         rows, is_first = [], program is shown[0]
         for figure, change in program.figures.items():
