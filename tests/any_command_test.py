@@ -244,3 +244,41 @@ def test_the_first_python_that_a_tool_starts_is_the_host_and_a_second_is_refused
     result = jobs.run("tool", PYTHON, "-c", code, PATH=f"{folder}/bin:{os.defpath}")
     assert (result.returncode, jobs.lines_of(1, result.stdout)) == (2, ["2"]), result.stderr
     assert "started a second Python that uses the pod" in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("ending", "outcome", "code"),
+    [
+        ("os.kill(os.getpid(), 9)", "unfinished", 1),
+        ("raise SystemExit(5)", "failed", 0),
+        (
+            "os.execv(sys.executable, [sys.executable, '-c', 'import jax; jax.devices()'])",
+            "finished",
+            0,
+        ),
+    ],
+)
+def test_a_pipe_does_not_hide_how_a_python_has_ended(folder, ending, outcome, code):
+    write(folder / "train.py", f"import os, sys, jax\njax.numpy.cos(1.0)\n{ending}")
+    result = run("--report=out", "--fail-on=recompile", "sh", "-c", f"{PYTHON} train.py | cat")
+    assert (report_in(folder / "out")["outcome"], result.returncode) == (outcome, code)
+    assert ("was killed" in result.stderr) == (outcome == "unfinished")
+
+
+def test_a_failed_test_fails_the_report_of_a_pytest_without_a_launcher(folder):
+    write(folder / "test_it.py", "import jax\ndef test(): assert not jax.devices()")
+    support.python("-m", "pytest", POCKETPOD_REPORT="out", PYTEST_ADDOPTS=None)
+    assert report_in(folder / "out")["outcome"] == "failed"
+
+
+def test_the_variable_does_not_pass_a_run_that_another_platform_has_taken():
+    variables = {"JAX_PLATFORM_NAME": "cpu", "POCKETPOD_FAIL_ON": "all"}
+    result = support.python("-c", "import jax; jax.numpy.cos(1.0)", **variables)
+    assert (result.returncode, "as unchecked" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(("flag", "advice"), [("--dry", "'--mode dry'"), ("-u", "put python")])
+def test_flags_that_people_guess_get_the_right_words(flag, advice, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["run", flag, __file__])
+    assert advice in capsys.readouterr().err

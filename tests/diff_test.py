@@ -613,3 +613,33 @@ def test_reports_from_two_releases_are_compared_with_a_note(diff, base, after):
     assert "estimates may differ" not in diff(base, after)[1]
     code, output = diff(base, after | {"pocketpod": "9.9"})
     assert (code, f"pocketpod {pocketpod.__version__} and 9.9, whose" in output) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("calls", "fails"),
+    [
+        ({"update": 10, "gradient": 10, "evaluate": 40}, False),
+        ({"update": 10, "gradient": 10, "evaluate": 100}, False),
+        ({"update": 4, "gradient": 4, "evaluate": 40, "initialize": 1}, False),
+        ({"update": 4, "gradient": 16, "evaluate": 40}, True),
+        ({"update": 2, "gradient": 2, "evaluate": 80}, True),
+        ({"evaluate": 40}, True),
+    ],
+    ids=["steps", "steps and evaluations", "an init", "accumulation", "evaluations", "no step"],
+)
+def test_steps_are_counted_by_the_program_that_updates_the_state(base, judge, calls, fails):
+    def report(calls):
+        shares = {"update": 1, "gradient": 0.5, "evaluate": 0, "initialize": 0}
+        programs = []
+        for name, count in calls.items():
+            programs.append(each := scaled(step_of(base), 1, name=f"jit_{name}", calls=count))
+            each["memory"]["output_bytes"] *= shares[name]
+        return base | {"programs": programs, "findings": []}
+
+    before = report({"update": 4, "gradient": 4, "evaluate": 40})
+    assert judge(before, report(calls))["fails"] == fails
+
+
+def test_two_runs_that_never_used_the_pod_do_not_pass(base, judge):
+    empty = base | {"programs": [], "findings": [], "peak_hbm_bytes": 0}
+    assert [each["code"] for each in judge(empty, empty)["problems"]] == ["nothing-ran"]

@@ -100,7 +100,7 @@ def test_a_setting_without_the_platform_gets_one_hint_for_a_script_and_its_child
     result = support.python("-c", code, JAX_PLATFORMS=None, POCKETPOD_TOPOLOGY="v5e-16")
     (line,) = result.stderr.splitlines()
     assert result.stdout.split() == ["cpu", "cpu"]
-    assert "POCKETPOD_TOPOLOGY has no effect" in line
+    assert "POCKETPOD_TOPOLOGY is set, but pocketpod is not selected" in line
 
 
 def test_compile_only_devices_and_configure_use_a_setting_and_get_no_hint():

@@ -153,6 +153,12 @@ def active() -> "Activation":
     return _state.active
 
 
+def record_failure(message: str) -> None:
+    """Marks this process's run as failed in its report, if it has loaded pocketpod."""
+    if _state.active:
+        _state.active.recorder.record_failure(message)
+
+
 def _activate() -> None:
     """Loads the plugin and hooks JAX, once. JAX would only log an error, so we keep it."""
     from pocketpod.compat import registry

@@ -5,8 +5,10 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <map>
 #include <memory>
+#include <string>
 #include <tuple>
 #include <utility>
 
@@ -26,6 +28,15 @@ void OverrideZeroExitCode(int code) {
     std::_Exit(*replacement);
   };
   on_exit(handler, std::make_unique<int>(code).release());
+}
+
+// Writes an exit code other than zero to the file `path`, for a launcher that is not our parent.
+void RecordExitCode(std::string path) {
+  const auto handler = [](int status, void* argument) {
+    const std::unique_ptr<std::string> file(static_cast<std::string*>(argument));
+    if (status % 256 != 0) std::ofstream(*file) << (status & 255);
+  };
+  on_exit(handler, std::make_unique<std::string>(std::move(path)).release());
 }
 
 double Seconds(std::chrono::duration<double> duration) { return duration.count(); }
@@ -56,6 +67,7 @@ void AddReportFunctions(pybind11::module_& module) {
            [](const PodClock& clock) { return Seconds(clock.Now() - clock.BusyUntil()); })
       .def("stop", &PodClock::Stop, pybind11::call_guard<pybind11::gil_scoped_release>());
   module.def("available_machine_bytes", [] { return MachineMemory().Available(); });
+  module.def("record_exit_code", RecordExitCode);
   module.def("override_zero_exit_code", OverrideZeroExitCode);
 }
 

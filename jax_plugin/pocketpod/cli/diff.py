@@ -29,7 +29,7 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     )
     diff.add_argument(
         "--format",
-        type=str.lower,
+        type=lambda word: {"md": "markdown", "txt": "text"}.get(word.lower(), word.lower()),
         choices=("text", "markdown", "json"),
         default="text",
         help="markdown is for a pull request (default: text)",

@@ -7,6 +7,12 @@ from typing import Any
 
 from pocketpod.errors import did_you_mean
 
+_ADVICE_OF_RUN = {
+    **{f"--{mode}": f"Did you mean '--mode {mode}'?" for mode in ("dry", "fold", "spmd")},
+    "--dry-run": "Did you mean '--mode dry'?",
+    **dict.fromkeys(("-u", "-c", "-X", "-W"), "For Python's own options, put python before them."),
+}
+
 
 class Parser(argparse.ArgumentParser):
     """argparse gives the parsers of the commands this class too."""
@@ -34,6 +40,8 @@ class Parser(argparse.ArgumentParser):
 
     def _refuse_flag(self, flag: str) -> None:
         """Exits if there is advice to give, and otherwise leaves the word to argparse."""
+        if "--mode" in self._option_string_actions and (advice := _ADVICE_OF_RUN.get(flag)):
+            self.error(f"there is no flag {flag}. {advice}")
         names = [each[2:] for each in self._option_string_actions if each.startswith("--")]
         if advice := did_you_mean(flag.lstrip("-"), names, prefix="--"):
             self.error(f"there is no flag {flag}.{advice}")

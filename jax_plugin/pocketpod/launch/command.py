@@ -123,8 +123,14 @@ def misplaced_flags(
 
 
 def _defines(source: str, flag: str) -> bool:
-    """Returns whether a script defines the flag for argparse, for Abseil or in a shell's `case`."""
-    forms = rf"""["']{flag}["'=]""", rf"""DEFINE_\w+\(\s*["']{flag[2:]}["']""", rf"{flag}(=\*)?[|)]"
+    """Returns whether a script defines the flag, in one of the usual ways."""
+    name = flag[2:].replace("-", "_")
+    forms = (
+        rf"""["']{flag}["'=]""",  # argparse and click
+        rf"""DEFINE_\w+\(\s*["']{name}["']""",  # Abseil
+        rf"\b{name} ?: ?\w+[^=\n]*=",  # a dataclass's field or a function's parameter
+        rf"{flag}(=\*)?[|)]",  # a shell's `case`
+    )
     return re.search("|".join(forms), source) is not None
 
 

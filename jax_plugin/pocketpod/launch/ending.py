@@ -12,7 +12,7 @@ from pathlib import Path
 from pocketpod import config
 from pocketpod.analysis.text import printable
 from pocketpod.launch import output
-from pocketpod.launch.command import CANNOT_EXECUTE, Command
+from pocketpod.launch.command import Command
 from pocketpod.report import conclusion, document, files
 from pocketpod.report.document import Document
 from pocketpod.report.run_options import Origin, RunOptions
@@ -47,11 +47,28 @@ def gather(parts: Sequence[Part]) -> Document:
     return document.concatenate([document.merge(reports) for reports in pods.values()])
 
 
+def outcome_after_success(run: Run, parts: Sequence[Part]) -> str:
+    """Returns the outcome of a command that has exited with 0, as a shell may after any failure."""
+    if any(part.report["outcome"] == "failed" for part in parts):
+        return "failed"
+    return "unfinished" if _cut_short(run, parts) else "finished"
+
+
+def _cut_short(run: Run, parts: Iterable[Part]) -> list[int]:
+    """Returns the processes below the command that were killed, or still run.
+
+    A process leaves a part for each exec, of which only the last one counts.
+    """
+    outcomes = {part.origin.pid: part.report["outcome"] for part in parts}
+    unfinished = [pid for pid, outcome in outcomes.items() if outcome == "unfinished"]
+    return [] if run.command.is_script else unfinished
+
+
 def conclude(
     run: Run,
     report: Document,
     folder: Path | None,
-    parts: Iterable[Part],
+    parts: Sequence[Part],
     code: int,
     running: Sequence[int] = (),
 ) -> int:
@@ -73,12 +90,15 @@ def conclude(
     gap = None
     if running:
         gap = f"the command has left process {running[0]} running on the pod. Make it wait."
+    elif killed := _cut_short(run, parts):
+        gap = f"process {killed[0]} was killed while it used the pod, and the command went on."
     elif not has_used_pod:
         gap = f"nothing used the pod. {_why_unused(run.command, is_foreign=is_foreign)}"
     if gap and run.options.fail_on and code == 0:
         log(f"{run.options.fail_on_label} fails this run as unchecked, since {gap}")
         return verdict or 1
-    if gap and (running or is_foreign) and 0 <= code < CANNOT_EXECUTE and not run.options.is_quiet:
+    is_surprising = running or (code == 0 and (has_used_pod or is_foreign))
+    if gap and is_surprising and code >= 0 and not run.options.is_quiet:
         log(gap)
     return code or verdict
 
@@ -90,7 +110,10 @@ def log(text: str) -> None:
 
 def _why_unused(command: Command, *, is_foreign: bool) -> str:
     if is_foreign:
-        return f"A Python that uses JAX needs pocketpod installed, as {sys.executable} has."
+        return (
+            "The command has waited for no Python with JAX, or has chosen another platform, or its "
+            f"Python needs pocketpod installed, as {sys.executable} has."
+        )
     subprocesses = " Its subprocesses stand for other machines." if command.is_script else ""
     return f"The program used no device of JAX's, or chose another platform.{subprocesses}"
 

@@ -65,11 +65,11 @@ def _merge_reports(
 ) -> tuple[document.Document, Path | None]:
     """Returns the last attempt's report and its folder, which the script may have chosen."""
     report, chosen = files.merge_parts(folder, run.empty_report())
-    if options.hosts == 1 and (parts := ending.read_parts(folder)):
+    parts = ending.read_parts(folder)
+    if options.hosts == 1 and parts:
         report = ending.gather(parts)
     report["processes"] = options.hosts
-    if report["outcome"] != "failed":  # A shell may go on after a failure.
-        report["outcome"] = "finished"
+    report["outcome"] = ending.outcome_after_success(run, parts)
     if outcome.code:
         report |= {"outcome": "failed", "error": outcome.message or f"got signal {-outcome.code}"}
     return report, chosen or run.settings.report

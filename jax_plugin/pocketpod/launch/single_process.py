@@ -86,6 +86,6 @@ def _report(run: Run, parts: Sequence[Part], code: int, running: Sequence[int]) 
         report["error"] = report["error"] or f"died of signal {-code} ({signal.strsignal(-code)})"
     elif code > 0:
         report |= {"outcome": "failed", "error": report["error"] or f"exited with code {code}"}
-    elif report["outcome"] != "failed" and not running:  # A shell may go on after a failure.
-        report["outcome"] = "finished"
+    elif not running:
+        report["outcome"] = ending.outcome_after_success(run, parts)
     return report

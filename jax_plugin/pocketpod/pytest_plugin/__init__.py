@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from pocketpod import plugin
 from pocketpod.config import RUN_OPTIONS_VARIABLE
 from pocketpod.report import hints
 
@@ -45,6 +46,11 @@ def pytest_xdist_setupnodes() -> None:
 def pytest_itemcollected(item: pytest.Item) -> None:
     if item.get_closest_marker(MARKER) and (hint := hints.unused_settings()):
         hints.mark_as_given(hint)  # The settings are for the marked tests.
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    if session.testsfailed:
+        plugin.record_failure(f"{session.testsfailed:,} of pytest's tests failed")
 
 
 def run_variables(pid: int | None) -> dict[str, str]:

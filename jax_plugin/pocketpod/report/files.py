@@ -11,7 +11,7 @@ from pocketpod import file_guard
 from pocketpod.report import document
 from pocketpod.report.document import Document
 
-_PARTS = ".report-of-host-*.json"
+_PARTS, _EXIT_CODE = ".report-of-host-*.json", ".exit"
 _KEYS_OF_ALL_VERSIONS = {"version", "topology", "programs", "findings", "peak_hbm_bytes"}
 _HEAD_BYTES = 1 << 16
 
@@ -42,7 +42,18 @@ def write_part(part: Document, folder: Path, name: str, /, **labels: object) -> 
 
 def read_parts(folder: Path) -> list[Document]:
     """Returns a dict for each part in `folder`, with its labels and the part itself as "part"."""
-    return [json.loads(path.read_text()) for path in sorted(folder.glob(_PARTS))]
+    parts = []
+    for path in sorted(folder.glob(_PARTS)):
+        parts.append(each := json.loads(path.read_text()))
+        if (code := path.with_suffix(_EXIT_CODE)).exists():
+            error = each["part"]["error"] or f"exited with code {code.read_text()}"
+            each["part"] |= {"outcome": "failed", "error": error}
+    return parts
+
+
+def exit_code_file(folder: Path, name: str) -> Path:
+    """Returns where a process leaves an exit code other than zero, which fails its part."""
+    return (folder / _PARTS.replace("*", name)).with_suffix(_EXIT_CODE)
 
 
 def merge_parts(folder: Path, empty: Document) -> tuple[Document, Path | None]:

@@ -37,8 +37,8 @@ def unused_settings() -> str | None:
     if not (names := [*filter(config.variable, _SETTINGS)]):
         return None
     return (
-        f"{', '.join(names)} {'have' if names[1:] else 'has'} no effect, because pocketpod is not "
-        "selected. Set JAX_PLATFORMS=pocketpod, or use `pocketpod run`."
+        f"{', '.join(names)} {'are' if names[1:] else 'is'} set, but pocketpod is not selected, so "
+        "JAX runs without it. Set JAX_PLATFORMS=pocketpod, or use `pocketpod run`."
     )
 
 

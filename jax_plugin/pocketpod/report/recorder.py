@@ -85,6 +85,7 @@ class Recorder:
         self._compiles: dict[str, CompileEvent] = {}
         self._request_taken = threading.Condition()
         self._out_of_memory: str | None = None
+        self._failure: str | None = None
         self._has_started = False
         self._has_ended = threading.Event()
         self._left_out: list[str] = []
@@ -224,6 +225,10 @@ class Recorder:
         self._out_of_memory = message
         self._changes += 1
 
+    def record_failure(self, message: str) -> None:
+        """Marks the run as failed, although no exception is going to end it."""
+        self._failure = message
+
     def findings(self) -> tuple[Finding, ...]:
         """Returns the findings of the run so far."""
         return self._findings(self._live_findings())
@@ -258,6 +263,13 @@ class Recorder:
         self._has_ended.set()
         report["outcome"] = "failed" if error else "finished"
         report["error"] = "".join(traceback.format_exception_only(error)).strip() if error else None
+        if self._failure and not error:
+            report |= {"outcome": "failed", "error": self._failure}
+        if parts := self._parts():
+            _native.record_exit_code(os.fsencode(files.exit_code_file(parts, self._part_name)))
+        if self._own_options.fail_on and not report["programs"] and registry.overruling_platform():
+            _say(f"{_FAIL_ON_VARIABLE} fails this run as unchecked, since nothing used the pod.")
+            return 1
         if self._parts() or self._job:
             is_written = self._publish(report, with_page=not self._parts())
             return conclusion.check(report, self._own_options, _say) or int(not is_written)

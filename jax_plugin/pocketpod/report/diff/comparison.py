@@ -234,21 +234,23 @@ def _totals(changes: Sequence[ProgramChange]) -> dict[Figure, Change]:
     If the runs take different numbers of steps, the baseline is given as many as the later run.
     """
     major = [each for each in changes if each.is_major]
-    counts = ((p.before.calls, p.after.calls) for p in major if p.before and p.after)
-    steps_before, steps_after = next((each for each in counts if max(each) > 1), (1, 1))
+    kept = {each.before: each.after for each in major if each.before and each.after}
+    counter = runs.step_counter(kept)
+    steps_before, steps_after = (counter.calls, kept[counter].calls) if counter else (1, 1)
     scale = max(steps_after, 1) / max(steps_before, 1)
-    has_equal_steps = steps_before == steps_after > 1
 
     def calls_of(change: ProgramChange) -> tuple[float, float]:
-        old, new = change.before, change.after
-        if old and new:
-            return (old if has_equal_steps else new).counted_calls, new.counted_calls
-        if old:
-            return old.calls * scale if old.calls > 1 else 1, 0
-        return 0, change.latest.counted_calls
+        old, new = (each.counted_calls if each else 0 for each in (change.before, change.after))
+        if max(old, new) == 1:  # Beside a loop, what runs once costs next to nothing in a real run.
+            return (0, 0) if min(steps_before, steps_after) > 1 else (old, new)
+        if not new:
+            return old * scale, 0
+        # Its calls may follow the number of steps or be fixed, so anything between is no change.
+        fewest, most = sorted((old, old * scale))
+        return min(max(new, fewest), most), new
 
     calls = [*map(calls_of, major)]
-    if all(old == new for old, new in calls):
+    if all(math.isclose(old, new) for old, new in calls):
         return {}
     return {
         figure: Change(
@@ -280,12 +282,12 @@ def _failures(before: Run, after: Run, changes: Sequence[ProgramChange]) -> Iter
 def _gaps(before: Run, after: Run, changes: Sequence[ProgramChange]) -> Iterator[Problem]:
     """Yields what makes the later run look cheaper than it is."""
     yield from (Problem("left-out", name) for name in dict.fromkeys(after.left_out))
-    if before.step and not (after.has_failed or after.left_out):
-        # One of several repeated programs may be removed on purpose, but hardly the last of them.
-        repeats = min(before.step.calls, 2)
-        kept = ((p.before, p.after) for p in changes if p.is_major and p.before and p.after)
-        if not any(old.calls >= repeats and (new.calls or not repeats) for old, new in kept):
-            yield Problem("missing-step", before.step.name)
+    step = runs.step_counter(each for each in before.programs if each in before.major)
+    if not (after.has_failed or after.left_out):
+        if step and not any(_stands_for(step, each) for each in changes):
+            yield Problem("missing-step", step.name)
+        elif not (after.programs or after.peak_hbm_bytes):
+            yield Problem("nothing-ran")
     for each in changes:
         old, new = each.before, each.after
         if old and new and each.is_major:
@@ -293,3 +295,12 @@ def _gaps(before: Run, after: Run, changes: Sequence[ProgramChange]) -> Iterator
             if new.unknown_loops > old.unknown_loops:
                 unpriced.insert(0, "a loop of unknown length, counted once")
             yield from (Problem("unpriced", new.name, what) for what in unpriced)
+
+
+def _stands_for(step: Program, change: ProgramChange) -> bool:
+    """Returns whether a program of the later run is the baseline's step, or does what that did."""
+    if (new := change.after) is None:
+        return False
+    if change.before is step:
+        return bool(new.calls or not step.calls)
+    return change.is_major and new.calls > 1 and 2 * new.state_bytes >= step.state_bytes

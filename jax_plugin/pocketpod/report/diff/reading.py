@@ -156,6 +156,7 @@ def _program(program: Fields) -> Program:
         },
         traffic_by_kind=dict(by_kind),
         prefetch_bytes=memory.number("prefetch_bytes") if memory.has("prefetch_bytes") else 0,
+        state_bytes=min(memory.number("argument_bytes"), memory.number("output_bytes")),
         work=sum(program.number_map("seconds").values()),
         arguments={b.text("name"): _type_of(b) for b in buffers if b.text("kind") == "argument"},
         lines=_lines(timed, collectives, buffers),

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pocketpod.analysis.findings import Finding
 
@@ -64,6 +64,8 @@ class Program:
     """The costs of one call."""
     traffic_by_kind: Mapping[str, float]
     prefetch_bytes: float
+    state_bytes: float
+    """The smaller of its arguments and its outputs, which bounds the state that it updates."""
     work: float
     """The seconds that arithmetic, memory and network would take in turn. It leaves out the
     launch, which is all that an eager op on scalars costs, and reports of every release have it."""
@@ -140,6 +142,19 @@ class Run:
             and each.costs[figure] >= _NEGLIGIBLE[figure]
             and each.costs[figure] >= _MIN_SHARE * min(of_call, of_run / each.counted_calls)
         ]
+
+
+def step_counter(programs: Iterable[Program]) -> Program | None:
+    """Returns the program whose calls are most likely the run's steps.
+
+    That is the repeated one that updates the most state. An evaluation may be called more often and
+    cost more in all, and so may the accumulation of gradients.
+    """
+    return max(
+        programs,
+        key=lambda each: (each.calls > 1, each.state_bytes, -each.calls, each.work),
+        default=None,
+    )
 
 
 def total_work(program: Program) -> float:

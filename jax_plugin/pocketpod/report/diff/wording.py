@@ -45,6 +45,7 @@ _REASONS = {
     "too-big": "not fitting",
     "left-out": "what is left out",
     "missing-step": "the missing step",
+    "nothing-ran": "having nothing to compare",
     "unpriced": "what is not priced",
 }
 
@@ -84,6 +85,7 @@ def problem(found: Problem) -> Phrase:
         "too-big": [name or "The run", " does not fit in HBM."],
         "left-out": [name, " is left out of the report, since its analysis failed."],
         "missing-step": ["The baseline's step ", name, " did not run, nor anything like it."],
+        "nothing-ran": ["The run did not use the pod, so there is nothing to compare."],
         "unpriced": [name, " may cost more than is shown, since it now has ", detail, "."],
     }
     return sentences[found.code]
