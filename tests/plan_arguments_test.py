@@ -31,10 +31,10 @@ def test_values_are_split_at_commas_and_keep_their_text(typed, expected):
 
 
 def test_only_a_name_in_braces_is_filled_and_only_once():
-    words = ["--a={a}{b-c}", '{"k": {a}}', "{{a}}", "{}", "{0}"]
+    words = ["--a={a}{b-c}", '{"k": {a}}', "{{a}}", "{}", "${a}"]
     assert values.placeholders(words) == ["a", "b-c", "a"]
     filled = values.fill(words, {"a": "{b-c}", "b-c": r"\1"})
-    assert filled == [r"--a={b-c}\1", '{"k": {b-c}}', "{a}", "{}", "{0}"]
+    assert filled == [r"--a={b-c}\1", '{"k": {b-c}}', "{a}", "{}", "${a}"]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +91,7 @@ def test_work_and_prices_are_read_as_people_write_them():
         ("--timeout soon S", "--timeout='soon' is not valid"),
         ("--report S S", "is a file"),
         ("--vary a=1 --larget b=1..2 S {a} {b}", "Did you mean '--largest'?"),
+        ("--report /proc/none S", "cannot be written"),
         ("-", "cannot read it from a pipe"),
         ("nowhere.py", "nowhere.py"),
     ],

@@ -83,7 +83,8 @@ def searched(tmp_path_factory):
 def test_the_last_line_runs_the_winner_and_gives_the_same_figures(searched):
     folder, (best, _) = searched
     table = plan(folder, *SEARCH).stdout.splitlines()
-    assert "The program that was taken for the step is jit_train_step." in table
+    assert "The step is jit_train_step. To take another, pass --step." in table
+    assert "The runs have written metrics.txt and 1 more file." in " ".join(table)
     command = shlex.split(table[-1])
     assert command == best["command"]
     batch = best["values"]["batch"]
@@ -141,11 +142,11 @@ def test_ctrl_c_keeps_what_is_done_and_a_second_plan_does_the_rest(tmp_path):
         "fits",
         "failed",
     ]
-    assert lines_of(tmp_path / "starts") == ["first 1", "raises 1", "waits 1", "waits 1"]
+    assert lines_of(tmp_path / "starts") == ["first 1", *["raises 1", "waits 1"] * 2]
 
 
 def test_a_result_is_not_used_again_once_an_input_has_changed(tmp_path):
-    with_script(tmp_path, "import jax, helper\nopen('starts', 'a').write('.')\nraise KeyError")
+    with_script(tmp_path, "import jax, helper\nopen('starts', 'a').write('.')\njax.numpy.ones(1)")
     helper, config = tmp_path / "helper.py", tmp_path / "base.yml"
 
     def starts(**variables):
@@ -154,14 +155,26 @@ def test_a_result_is_not_used_again_once_an_input_has_changed(tmp_path):
         )
         return len((tmp_path / "starts").read_text())
 
-    helper.touch()
     config.touch()
+    helper.write_text("def (")
+    (row,) = candidates(tmp_path, "--report", "out", "train.py", "--config=base.yml", "starts")
+    assert row["cause"].startswith("SyntaxError: invalid syntax (at helper.py:1)")
+    helper.write_text("")
     assert (starts(), starts()) == (1, 1)
     helper.write_text("# changed")
     assert starts() == 2
     config.write_text("changed: true")
     assert starts() == 3
     assert starts(LIBTPU_INIT_ARGS="--xla_tpu_enable_async_all_to_all=true") == 4
+
+
+def test_an_edited_script_behind_a_shell_is_run_again(tmp_path):
+    def peak(size):
+        with_script(tmp_path, f"import jax\njax.numpy.ones({size}, 'int8')")
+        command = "sh", "-c", f"{shlex.quote(sys.executable)} train.py"
+        return candidates(tmp_path, "--report", "out", *command)[0]["peak_hbm_bytes"] >> 30
+
+    assert (peak(1 << 30), peak(2 << 30)) == (1, 2)
 
 
 def test_runs_may_overwrite_what_earlier_runs_wrote_until_someone_else_changes_it(tmp_path):
@@ -190,7 +203,7 @@ def test_values_reach_the_script_as_they_are(tmp_path):
     assert [each["values"]["v"] for each in rows] == texts
     assert {each["cause"] for each in rows} == {"It compiled no program for the pod."}
     assert {path.name for path in tmp_path.iterdir()} == {"train.py", "seen", "out"}
-    assert len([*tmp_path.glob("out/runs/*/report.json")]) == len(texts)
+    assert len([*tmp_path.glob("out/candidates/*/report.json")]) == len(texts)
 
 
 ENDINGS = """

@@ -4,6 +4,7 @@ import html.parser
 import itertools
 import json
 import re
+import sys
 import urllib.parse
 
 import jax
@@ -181,13 +182,14 @@ def test_whatever_goes_wrong_with_a_candidate_is_a_row_with_its_cause():
         "fine": build,
         "raises": lambda _: 1 / 0,
         "compiles": lambda devices: build(devices, 100).compile(),
+        "exits": lambda _: sys.exit("bad flag"),
         "returns nothing": lambda _: None,
         "ignores its devices": lambda _: build(jax.devices()),
         "takes one device": lambda devices: build(devices[:1]),
     }
     result = pocketpod.plan(lambda devices, way: ways[way](devices), "v5e-4", {"way": [*ways]})
     rows = {each.values["way"]: each for each in result}
-    assert [each.outcome for each in result] == ["fits", "fits", "too-big", *["failed"] * 3]
+    assert [each.outcome for each in result] == ["fits", "fits", "too-big", *["failed"] * 4]
     assert re.fullmatch(
         r"ZeroDivisionError: .* \(at .*plan_function_test.py:\d+\)", rows["raises"].cause
     )
@@ -245,6 +247,7 @@ def test_ctrl_c_keeps_what_is_done(capsys):
     result = pocketpod.plan(interrupted, "v5e-4", {"n": range(1, 6)})
     assert ([each.values["n"] for each in result], result.unfinished) == ([1, 2], 3)
     assert "interrupted, with 3 more to go" in repr(result)
+    assert "In rows 1 and 2, the step costs exactly the same" in repr(result)
     assert "interrupted" in capsys.readouterr().err
 
 
@@ -266,6 +269,7 @@ def test_any_value_reaches_the_function_and_becomes_json():
         ({"vary": {"batch": range(10**12)}}, "at most 10,000 candidates"),
         ({"largest": {"batch": range(1, 9)}}, "cannot be both varied and made the largest"),
         ({"vary": {}, "largest": {"batch": [0.5, 1]}}, "whole numbers"),
+        ({"vary": {}, "largest": {"batch": (1, 64)}}, "Give a range, or a list"),
         ({"topologies": []}, "at least one topology"),
         ({"topologies": "v5e:3x3"}, "Did you mean 'v5e:4x4'"),
         ({"slices": 0}, "one slice or more"),

@@ -70,12 +70,18 @@ def test_only_the_given_values_are_tried(values):
     assert search(values, linear(100)).largest == max(each for each in values if each <= 100)
 
 
-@pytest.mark.parametrize(("unit", "devices"), [(2, 16), (8, 16), (16, 16), (48, 48), (256, 256)])
-@pytest.mark.parametrize("answer", [300, 777, 1024])
-def test_a_batch_that_must_be_divisible_is_found_among_its_multiples(unit, devices, answer):
-    found = search(range(1, 2001), linear(answer), fails=lambda n: n % unit, devices=devices)
-    assert found.largest == answer // unit * unit
-    assert len(found.tried) <= 16
+@settings(max_examples=500)
+@given(
+    st.sampled_from([range(1, 4097), range(8, 4097, 8), range(6, 5000, 2), [*range(16, 4097, 16)]]),
+    st.sampled_from([2, 3, 8, 16, 48, 64, 256]),
+    st.sampled_from([4, 16, 256]),
+    st.integers(768, 5000),
+)
+def test_a_batch_that_must_be_divisible_is_found_among_its_multiples(values, unit, devices, answer):
+    found = search(values, linear(answer), fails=lambda n: n % unit, devices=devices)
+    assert found.largest == max(n for n in values if n <= answer and n % unit == 0)
+    assert len(found.tried) <= 20
+    assert found.bound is None or found.tried[found.bound].outcome == "too-big"
 
 
 @pytest.mark.parametrize("most", range(1, 40))
@@ -91,9 +97,9 @@ def test_one_value_that_fails_hides_no_other(broken):
     assert found.largest == (22 if broken == 23 else 23)
 
 
-def test_a_script_that_always_fails_is_given_up_after_three_runs():
+def test_a_script_that_always_fails_is_given_up_after_four_runs():
     found = search(range(1, 10**6), linear(5), fails=lambda _: True)
-    assert (len(found.tried), found.answer) == (3, 1)
+    assert (len(found.tried), found.answer) == (4, 1)
 
 
 def test_values_that_fail_below_one_that_is_too_big_are_not_tried_one_by_one():

@@ -47,6 +47,14 @@ def train_step(params, moments, x):
     return update(params, moments, gradient(params, x))
 
 @jit
+def accumulate(params, grads, x):
+    return jax.tree.map(jnp.add, grads, gradient(params, x))
+
+@jit
+def descend(params, grads):
+    return jax.tree.map(jnp.subtract, params, grads)
+
+@jit
 def checked(params, x):
     jax.debug.callback(lambda: 1 / 0)
     return gradient(params, x)
@@ -63,6 +71,17 @@ if way == "inference":
 if way == "stencil":
     for _ in forever:
         x = normalize(x)
+if way == "accumulates":
+    for _ in forever:
+        grads = jax.tree.map(jnp.zeros_like, params)
+        for _ in range(4):
+            grads = accumulate(params, grads, x)
+        params = descend(params, grads)
+if way == "pmap":
+    params, x = jax.tree.map(lambda x: x[None], (params, x))
+    step = jax.pmap(lambda params, x: descend(params, gradient(params, x)))
+    for _ in forever:
+        params = step(params, x)
 if way == "own pod":
     sys.exit()
 if way == "faulty":
@@ -74,8 +93,9 @@ if way == "after other loops":
         evaluate(params, x)
 if way == "split":
     for _ in forever:
-        params, moments = update(params, moments, gradient(params, x))
-        time.sleep(0.01)
+        params, moments = update(params, moments, gradient(params, normalize(x)))
+        x = normalize(normalize(normalize(normalize(x))))
+        time.sleep(0.1)
 if way == "once":
     sys.exit(train_step(params, moments, x) and 0)
 if way == "hoards":
@@ -93,15 +113,14 @@ def plan(folder, *flags, ways):
     rows = json.loads(result.stdout or pytest.fail(result.stderr))["candidates"]
     for row in rows:
         report = json.loads((folder / "out" / row["report"] / "report.json").read_text())
-        row["calls"] = sum(
-            each["calls"] for each in report["programs"] if each["name"] == row["step"]
-        )
+        row["programs"] = {each["name"]: each for each in report["programs"]}
+        row["calls"] = row["programs"].get(row["step"], {}).get("calls")
     return {row["values"]["way"]: row for row in rows}
 
 
 @pytest.fixture(scope="module")
 def rows(tmp_path_factory):
-    ways = "split,after other loops,inference,stencil,once,hoards,faulty,own pod"
+    ways = "split,accumulates,pmap,after other loops,inference,stencil,once,hoards,faulty,own pod"
     return plan(tmp_path_factory.mktemp("loops"), ways=ways)
 
 
@@ -109,9 +128,9 @@ def rows(tmp_path_factory):
     ("way", "step", "most_calls"),
     [
         ("after other loops", "jit_train_step", 2),
-        ("inference", "jit_evaluate", 10),
+        ("inference", "jit_evaluate", 100),
         ("stencil", "jit_normalize", 1000),
-        ("split", "jit_gradient", 1000),
+        ("pmap", "jit__fun", 3),
         ("once", "jit_train_step", 1),
     ],
 )
@@ -120,9 +139,26 @@ def test_the_step_is_found_and_the_run_ends_there(rows, way, step, most_calls):
     assert rows[way]["calls"] <= most_calls
 
 
+@pytest.mark.parametrize(
+    ("way", "calls"),
+    [
+        ("split", {"jit_gradient": 1, "jit_update": 1}),
+        ("accumulates", {"jit_accumulate": 4, "jit_descend": 1}),
+    ],
+)
+def test_a_step_of_several_programs_takes_the_time_of_all(rows, way, calls):
+    row = rows[way]
+    seconds = sum(n * row["programs"][name]["expected_seconds"] for name, n in calls.items())
+    assert row["step"] == " + ".join(f"{n} x {k}" if n > 1 else k for k, n in calls.items())
+    assert row["expected_seconds"] == pytest.approx(seconds)
+    assert sum(row["breakdown"].values()) == pytest.approx(seconds)
+
+
 def test_what_makes_the_steps_time_doubtful_is_said(rows):
     assert rows["after other loops"]["caveats"] == []
-    assert "jit_update also runs between two steps" in rows["split"]["caveats"][0]
+    assert "jit_normalize also runs between steps" in rows["split"]["caveats"][0]
+    assert "may be an evaluation" in rows["inference"]["caveats"][0]
+    assert "has no products" in rows["stencil"]["caveats"][0]
     assert "not repeated" in rows["once"]["caveats"][0]
 
 

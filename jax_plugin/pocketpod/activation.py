@@ -18,7 +18,8 @@ from pocketpod.executors import select
 from pocketpod.hosts.membership import Membership
 from pocketpod.hosts.ownership import ChipLock
 from pocketpod.report.recorder import Recorder
-from pocketpod.report.step import StepWatcher
+from pocketpod.report.step import observations
+from pocketpod.report.step.watcher import StepWatcher
 from pocketpod.tpu import flags
 
 
@@ -40,7 +41,8 @@ class Activation:
         self._pod_owner: int | None = None
         """The process that has made the client of a posing pod. A forked one inherits this."""
         self.recorder = Recorder(lambda: self.plugin.run_stats(), self._clock)
-        watcher = StepWatcher.if_asked_for(self.recorder.program)
+        request = observations.Request.inherited()
+        watcher = StepWatcher(request, self.recorder.program) if request else None
         self.engine = Engine(self.callbacks, self.thread_guard, self.recorder, self._clock, watcher)
         self.plugin = _native.install(self.engine, xla.collect_garbage, xla.dialect_versions())
         hooks.INSTALLER.enable(Feature.PLUGIN, self)

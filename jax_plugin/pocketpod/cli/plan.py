@@ -68,7 +68,7 @@ def _plan(arguments: argparse.Namespace) -> None:
         None if arguments.report is None else config.parse("report", arguments.report, "--report")
     )
     if report:
-        result.check_folder(report)
+        result.prepare_folder(report)
     # All runs share one guard, so each may overwrite what another has written.
     file_guard.apply_settings(settings)
     request = script_plan.Request(

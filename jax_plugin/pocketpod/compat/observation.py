@@ -19,6 +19,7 @@ from pocketpod.compat.context import HookContext
 from pocketpod.compat.registry import is_ours
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
+_PMAP = os.path.join(_JAX, "_src", "pmap.py")
 # We look for these names on the stack. A test checks that JAX still has them.
 JIT_CALL, JIT_CALL_LOCALS = "cache_miss", frozenset(("args", "jit_info", "kwargs"))
 CONSTANT_READER = "_array_mlir_constant_handler"
@@ -46,6 +47,8 @@ class CompileEvent:
     called_at: str
     signature: Mapping[str, str]
     """Maps each thing that the program depends on to its value: "the type of x" to "float32[8]"."""
+    is_pmap: bool = False
+    """Whether it is the function of JAX's own in which `jax.pmap` wraps the user's."""
 
 
 class Observer(Protocol):
@@ -103,8 +106,9 @@ def _describe(lowered: Any, program: str) -> CompileEvent:
     signature.update(_static_arguments())
     path = debug.func_filename or _JAX
     defined_at = "" if path.startswith(_JAX) else f"{path}:{debug.func_lineno}"
+    is_pmap = path == _PMAP
     return CompileEvent(
-        program, len(devices), debug.func_name, defined_at, xla.user_source(), signature
+        program, len(devices), debug.func_name, defined_at, xla.user_source(), signature, is_pmap
     )
 
 

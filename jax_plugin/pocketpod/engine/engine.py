@@ -59,7 +59,7 @@ class Recorder(Protocol):
 
 
 class Watcher(Protocol):
-    """What looks for a run's step. `pocketpod.report.step.StepWatcher` implements it."""
+    """What looks for a run's step. `pocketpod.report.step.watcher.StepWatcher` implements it."""
 
     def watches(
         self, stats_index: int, estimate: Estimate, request: CompileEvent | None

@@ -25,7 +25,8 @@ from pocketpod.planning.ranking import Ranker
 from pocketpod.planning.result import Plan
 from pocketpod.planning.space import Point, Space, refuse_too_many
 from pocketpod.planning.sweep import Sweep, Trial
-from pocketpod.report import document, files, step
+from pocketpod.report import document, files
+from pocketpod.report.step import observations
 
 _MESH = "mesh"
 
@@ -89,7 +90,7 @@ def plan(
     ranker = Ranker.of(space, work, price)
     folder = None if report is None else config.parse("report", report, "report")
     if folder:
-        result.check_folder(folder)
+        result.prepare_folder(folder)
     builder = _Builder(build, axes, allow_split_physical_axes, folder)
     sweep = Sweep(space, builder.points(space))
     try:
@@ -133,14 +134,17 @@ class _Builder:
             if self._axes:
                 values[_MESH] = self._mesh(point.pod, values[_MESH])
             program = analyze(self._build([*self._devices_of(point.pod)], **values)).to_dict()
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # A parser of settings may exit.
             return _failure(error)
         measured = measurement.of_step(program, point.pod)
         if self._folder is None:
             return measured
         combination = folders.of_combination(trial.combination.point, str(trial.combination.number))
         folder = folders.of_run(combination, trial.value, trial.combination.searched)
-        files.write(_as_report(program, point), self._folder / folder)
+        try:
+            files.write(_as_report(program, point), self._folder / folder)
+        except OSError:  # The result is still good, and writing the plan will name the cause.
+            return measured
         return dataclasses.replace(measured, report=str(folder))
 
     def _mesh_sizes(self, pod: Pod) -> Iterator[dict[str, int]]:
@@ -162,12 +166,12 @@ def _compile_only_devices(pod: Pod) -> list[Any]:
     return [*get_topology_desc(pod.topology, config.PLATFORM, num_slices=pod.slices).devices]
 
 
-def _failure(error: Exception) -> Measurement:
+def _failure(error: BaseException) -> Measurement:
     """A function that compiles the step itself gets the compiler's refusal as an error."""
     cause = "".join(traceback.format_exception_only(error)).strip()
     if "Ran out of memory in memory space hbm" in cause:
         return Measurement("too-big", cause.partition("RESOURCE_EXHAUSTED: ")[2])
-    return measurement.raised(cause, step.source_of(error))
+    return measurement.raised(cause, observations.source_of(error))
 
 
 def _as_report(program: document.Document, point: Point) -> document.Document:

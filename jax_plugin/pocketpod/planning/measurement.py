@@ -79,6 +79,8 @@ def too_big(what: str, needed_bytes: int, limit_bytes: int, argument_bytes: int 
 
 def raised(error: str, source: str) -> Measurement:
     """Returns the result of an exception at the user's line `source`, which may be empty."""
-    head, newline, rest = error.partition("\n")
+    head, *rest = error.split("\n")
+    if head.startswith('File "') and rest:  # A SyntaxError has its place first, and its name last.
+        head, source = rest.pop(), head.removeprefix('File "').replace('", line ', ":")
     where = f" (at {text.relative(source)})" if source else ""
-    return Measurement("failed", f"{head}{where}{newline}{rest}")
+    return Measurement("failed", "\n".join([head + where, *rest]))

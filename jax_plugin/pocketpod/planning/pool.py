@@ -50,8 +50,8 @@ class _Process:
 class Pool:
     """It runs under `process_tree.supervise`, which has blocked the signals that stop a plan."""
 
-    def __init__(self, sweep: Sweep, script: Script, jobs: int, time_limit: float) -> None:
-        self._sweep, self._script, self._jobs, self._time_limit = sweep, script, jobs, time_limit
+    def __init__(self, sweep: Sweep, script: Script, jobs: int) -> None:
+        self._sweep, self._script, self._jobs = sweep, script, jobs
         self._running: list[_Process] = []
         self._run_bytes = _LEAST_RUN_BYTES
 
@@ -104,7 +104,9 @@ class Pool:
                 process_group=0,
                 preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, []),
             )
-        self._running.append(_Process(trial, run, popen, time.monotonic() + self._time_limit))
+        self._running.append(
+            _Process(trial, run, popen, time.monotonic() + self._script.time_limit)
+        )
 
     def _watch(self, process: _Process) -> None:
         with contextlib.suppress(psutil.Error):
@@ -122,8 +124,8 @@ class Pool:
     def _conclude(self, process: _Process) -> None:
         self._running.remove(process)
         process.kill()  # The script's workers may have outlived it.
-        limit = self._time_limit if process.is_terminated else None
-        self._sweep.record(process.trial, process.run.conclude(process.popen.returncode, limit))
+        result = process.run.conclude(process.popen.returncode, has_timed_out=process.is_terminated)
+        self._sweep.record(process.trial, result)
 
     def _relieve_memory(self) -> None:
         """Takes back the newest run if the machine is about to run out. It starts again later."""

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self
 
-from pocketpod.analysis import text
 from pocketpod.planning.candidate import Candidate
 from pocketpod.planning.scoring import Work, parse_prices
 from pocketpod.planning.space import Point, Space
@@ -57,6 +56,7 @@ class Ranker:
         rows.sort(key=lambda row: _order(row[0]))
         candidates = [*_marked([candidate for candidate, _ in rows])]
         notes = [*_about_steps(candidates), *_about_closeness(candidates)]
+        notes += _about_twins(candidates)
         notes += _grouped([each.caveats for each in candidates])
         if searched := sweep.space.searched:
             notes += _grouped([[*self._about_search(*row)] for row in rows])
@@ -93,8 +93,7 @@ class Ranker:
         name, search = combination.searched, combination.search
         if name is None or search.largest is None or row.work_per_second is None:
             return
-        above = min((each for each in search.tried if each > search.largest), default=None)
-        if above is None:
+        if (above := search.bound) is None:
             yield f"{name} is at the end of its range, and more may fit"
         elif search.tried[above].outcome == "failed":
             yield f"{name}={above} has failed with: {one_line(search.tried[above].cause)}"
@@ -149,10 +148,11 @@ def _marked(ranked: Sequence[Candidate]) -> Iterator[Candidate]:
 
 
 def _about_steps(ranked: Sequence[Candidate]) -> Iterator[str]:
-    steps = [text.shortened(each.step) for each in ranked if each.step]
+    steps = [each.step for each in ranked if each.step]
     if len({*steps}) == 1:
-        yield f"The program that was taken for the step is {steps[0]}."
-    else:
+        yield f"The step is {steps[0]}."
+    elif steps:
+        yield "The rows have different steps."
         yield from _grouped([[f"the step is {name}"] for name in steps])
     if ranked and ranked[0].findings:
         yield f"The winner has findings: {', '.join(ranked[0].findings)}."
@@ -165,6 +165,17 @@ def _about_closeness(ranked: Sequence[Candidate]) -> Iterator[str]:
             f"{_rows(rivals).capitalize()} {'are' if rivals[1:] else 'is'} closer to the winner "
             f"than the model's error of {margin_of(ranked[0]) - 1:.0%}, and may win on the pod."
         )
+
+
+def _about_twins(ranked: Sequence[Candidate]) -> Iterator[str]:
+    """Values have no effect if the step is a warm-up, or is restored from another run's files."""
+    ranks: dict[object, list[int]] = {}
+    for rank, each in enumerate(ranked, 1):
+        if each.expected_seconds:
+            step = each.pod, each.step, each.expected_seconds, each.argument_bytes
+            ranks.setdefault(step, []).append(rank)
+    if twins := next((rows for rows in ranks.values() if rows[1:]), None):
+        yield f"In {_rows(twins)}, the step costs exactly the same, so values may not reach it."
 
 
 def _grouped(remarks: Sequence[Sequence[str]]) -> list[str]:

@@ -1,12 +1,13 @@
 """Defines the result of a plan, and the forms in which it is shown and stored."""
 
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, overload
 
 from pocketpod.config import SettingError
-from pocketpod.planning import chart, table
+from pocketpod.planning import chart, folders, table
 from pocketpod.planning.candidate import Candidate
 from pocketpod.planning.ranking import Ranking
 from pocketpod.report import files
@@ -75,24 +76,29 @@ class Plan(Sequence[Candidate]):
         return _render("plan_body.html", self._ranking, has_links=False)
 
 
-def check_folder(folder: Path) -> None:
-    """Raises SettingError if a plan would overwrite a file that pocketpod did not write."""
-    for path, is_ours in ((folder / _DATA, _is_plan), (folder / PAGE, files.is_page)):
-        try:
-            content = path.read_bytes() if path.exists() else b""
-        except OSError as error:
-            raise SettingError(f"The plan cannot be written: {error}") from None
-        if content and not is_ours(content):
-            raise SettingError(
-                f"{path} is there already, and is not pocketpod's. Move it away, or give the plan "
-                "another folder."
-            )
+def prepare_folder(folder: Path) -> None:
+    """Makes the folder. Raises SettingError if it cannot, or if a file in it would be lost."""
+    try:
+        for path, is_ours in ((folder / _DATA, _is_plan), (folder / PAGE, files.is_page)):
+            if path.exists() and (content := path.read_bytes()) and not is_ours(content):
+                raise FileExistsError(
+                    f"{path} is there already, and is not pocketpod's. Move it away, or give the "
+                    "plan another folder."
+                )
+        (folder / folders.RUNS).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SettingError(f"The plan cannot be written: {error}") from None
 
 
-def write(ranking: Ranking, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    files.replace(folder / _DATA, json.dumps(Plan(ranking).to_dict()) + "\n")
-    files.replace(folder / PAGE, _render("plan.html", ranking, has_links=True))
+def write(ranking: Ranking, folder: Path) -> bool:
+    """Writes the plan's data and its page, or says why it cannot and returns False."""
+    try:
+        files.replace(folder / _DATA, json.dumps(Plan(ranking).to_dict()) + "\n")
+        files.replace(folder / PAGE, _render("plan.html", ranking, has_links=True))
+    except OSError as error:
+        print(f"pocketpod: the plan could not be written: {error}", file=sys.stderr)
+        return False
+    return True
 
 
 def _render(template: str, ranking: Ranking, *, has_links: bool) -> str:

@@ -4,14 +4,15 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from pocketpod.file_guard import policy
+from pocketpod.planning import folders
 from pocketpod.planning.measurement import Measurement
 from pocketpod.report import files
 
-_NAME, _OUTPUTS = "result.json", "runs/outputs.json"
+_NAME, _OUTPUTS = "result.json", ".pocketpod-outputs.json"
 
 
 def save(
@@ -26,7 +27,7 @@ def save(
     A file that an argument names, as `--config=base.yml` does, is an input unless it was written.
     """
     code = _stamps(modules)
-    if any(modified_ns >= start_ns for modified_ns, _ in code.values()):
+    if not code or any(modified_ns >= start_ns for modified_ns, _ in code.values()):
         return
     named = _stamps(path for word in arguments for path in (word, word.partition("=")[2]))
     inputs = code | {path: stamp for path, stamp in named.items() if stamp[0] < start_ns}
@@ -44,26 +45,30 @@ def load(folder: Path) -> Measurement | None:
     return None
 
 
-@contextlib.contextmanager
-def sharing_outputs(folder: Path, scratch: Path) -> Iterator[None]:
-    """Lets the runs in the block overwrite the files that earlier runs of the plan have made.
+class Outputs:
+    """Lets the runs overwrite the files that earlier runs of the plan have made.
 
     To a dry run those are old files. One that has changed since may hold real data, and stays so.
     """
-    journal, listing = scratch / "journal", folder / _OUTPUTS
-    journal.touch()
-    policy.keep_journal(journal)
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # Nothing more is adopted.
-        saved = json.loads(listing.read_bytes())
-        for path, stamp in _stamps(saved).items():
-            if saved[path] == stamp:
-                policy.adopt(path)
-    yield
-    ours = f"{listing.parent.resolve()}/", f"{scratch.resolve()}/"
-    paths = os.fsdecode(journal.read_bytes()).split("\0")
-    outputs = (path for path in paths if not path.startswith(ours))
-    listing.parent.mkdir(parents=True, exist_ok=True)
-    files.replace(listing, json.dumps(_stamps(outputs)))
+
+    def __init__(self, folder: Path, scratch: Path) -> None:
+        self._journal, self._listing = scratch / "journal", folder / folders.RUNS / _OUTPUTS
+        self._ours = f"{self._listing.parent.resolve()}/", f"{scratch.resolve()}/"
+        self._journal.touch()
+        policy.keep_journal(self._journal)
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # Nothing is adopted.
+            saved = json.loads(self._listing.read_bytes())
+            for path, stamp in _stamps(saved).items():
+                if saved[path] == stamp:
+                    policy.adopt(path)
+
+    def paths(self) -> list[str]:
+        """Returns the files that the runs have made and left, other than the plan's own."""
+        paths = os.fsdecode(self._journal.read_bytes()).split("\0")
+        return [*_stamps(path for path in paths if not path.startswith(self._ours))]
+
+    def save(self) -> None:
+        files.replace(self._listing, json.dumps(_stamps(self.paths())))
 
 
 def _stamps(paths: Iterable[str]) -> dict[str, list[int]]:

@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pocketpod.analysis import text
+from pocketpod.launch import ending
 from pocketpod.planning import progress, result, resuming, table
 from pocketpod.planning.pool import Pool
 from pocketpod.planning.ranking import Ranker, Ranking
@@ -37,15 +39,30 @@ class Request:
         """Runs under `process_tree.supervise`. Returns an exit code, or minus a signal."""
         with tempfile.TemporaryDirectory(prefix="pocketpod-", ignore_cleanup_errors=True) as name:
             scratch = Path(name)
-            folder, searched = self.report or scratch, self.space.searched
-            environment = _with_bytecode_cache(self.environment, scratch)
-            script = Script(self.words, self.flags, environment, self.step_name, searched, folder)
+            script = self._script(scratch)
             sweep = Sweep(self.space, self.space.points(), script.known)
-            with resuming.sharing_outputs(folder, scratch), self._display(sweep) as show:
-                stop_signal = Pool(sweep, script, self.jobs, self.time_limit).run(parent_pipe, show)
-        ranking = dataclasses.replace(self.ranker, command=script.command).rank(sweep)
-        self._publish(ranking)
-        return -stop_signal if stop_signal else 0 if result.Plan(ranking).best else 1
+            outputs = resuming.Outputs(script.folder, scratch)
+            with self._display(sweep) as show:
+                code = _run(Pool(sweep, script, self.jobs), parent_pipe, show)
+            ranking = dataclasses.replace(self.ranker, command=script.command).rank(sweep)
+            ranking = self._for_the_user(ranking, outputs.paths())
+            is_written = not self.report or _write(ranking, outputs, self.report)
+        plan = result.Plan(ranking)
+        page = str(self.report / result.PAGE) if self.report and is_written else None
+        print(json.dumps(plan.to_dict()) if self.as_json else table.as_lines(ranking, page))
+        sys.stdout.flush()
+        return code or int(not (plan.best and is_written))
+
+    def _script(self, scratch: Path) -> Script:
+        return Script(
+            self.words,
+            self.flags,
+            _with_bytecode_cache(self.environment, scratch),
+            self.step_name,
+            self.time_limit,
+            self.space.searched,
+            self.report or scratch,
+        )
 
     def _display(self, sweep: Sweep) -> contextlib.AbstractContextManager[progress.Progress]:
         if self.is_quiet:
@@ -55,16 +72,37 @@ class Request:
             print(f"pocketpod: Resuming, with {runs} from the report.", file=sys.stderr)
         return progress.shown(sweep, progress.as_log(sweep))
 
-    def _publish(self, ranking: Ranking) -> None:
-        page = None
-        if self.report:
-            result.write(ranking, self.report)
-            page = str(self.report / result.PAGE)
-        else:  # The runs' reports have gone with the scratch folder.
-            candidates = [dataclasses.replace(each, report=None) for each in ranking.candidates]
-            ranking = dataclasses.replace(ranking, candidates=candidates)
-        data = result.Plan(ranking).to_dict()
-        print(json.dumps(data) if self.as_json else table.as_lines(ranking, page), flush=True)
+    def _for_the_user(self, ranking: Ranking, outputs: Sequence[str]) -> Ranking:
+        """Adds the notes that only a script has, and drops links into the scratch folder."""
+        notes, candidates = [*ranking.notes], ranking.candidates
+        if result.Plan(ranking).best:
+            if not self.step_name:
+                notes[0] += " To take another, pass --step."
+            here = (text.relative(path) for path in outputs if "__pycache__" not in path)
+            if left := sorted(path for path in here if not os.path.isabs(path)):
+                more = f" and {text.counted(len(left) - 1, 'more file')}" * bool(left[1:])
+                notes.append(
+                    f"The runs have written {left[0]}{more}. Another dry run, such as the "
+                    "winner's, overwrites no file without --dry-overwrite."
+                )
+        if not self.report:
+            candidates = [dataclasses.replace(each, report=None) for each in candidates]
+        return dataclasses.replace(ranking, notes=notes, candidates=candidates)
+
+
+def _run(pool: Pool, parent_pipe: int, show: progress.Progress) -> int:
+    """Returns 0 if all runs are done, minus the signal that has stopped them, or else 1."""
+    try:
+        return -(pool.run(parent_pipe, show) or 0)
+    except OSError as error:
+        ending.log(f"the plan cannot go on: {error}")
+        return 1
+
+
+def _write(ranking: Ranking, outputs: resuming.Outputs, folder: Path) -> bool:
+    with contextlib.suppress(OSError):  # A disk that is full also fails the page, which says so.
+        outputs.save()
+    return result.write(ranking, folder)
 
 
 def _with_bytecode_cache(environment: Mapping[str, str], scratch: Path) -> dict[str, str]:

@@ -8,13 +8,17 @@ the script's own.
 
 import bisect
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
 from pocketpod.planning.measurement import Measurement
 
-# After this many runs that predictions have chosen, every other run bisects.
+# After this many runs, every other run bisects.
 _PREDICTED_RUNS = 5
+# A script that fails with this many values, and works with none, is taken to be broken.
+_MAX_FAILED_STARTS = 4
+_MAX_TRIAL_DIVISOR = 10_000
 
 
 @dataclasses.dataclass
@@ -36,78 +40,90 @@ class LargestSearch:
         """The largest value that fits, or else the smallest that is too big, or that has failed."""
         return min(self._with("too-big") or self.tried) if self.largest is None else self.largest
 
+    @property
+    def bound(self) -> int | None:
+        """The smallest value above the largest that is too big, or fails though it is divisible."""
+        bounds = self._with("too-big")
+        if self.largest is not None:
+            unit = self._unit()
+            bounds += (each for each in self._with("failed") if each % unit == 0)
+            bounds = [each for each in bounds if each > self.largest]
+        return min(bounds, default=None)
+
     def next_value(self) -> int | None:
         """Returns the value to try next, or None if the search is over."""
         if not self.tried:
             return self.values[0] if self.start is None else self.start
-        if not self._with("fits") and not self._with("too-big"):
-            return next((each for each in self._round_values() if each not in self.tried), None)
-        values, bounds = self._untangle_failures()
-        above = [each for each in bounds if self.largest is None or each > self.largest]
-        below = [each for each in self.tried if each in values and each < min(above, default=0)]
-        floor = max(below, default=None) if self.largest is None else self.largest
-        low = 0 if floor is None else bisect.bisect_right(values, floor)
-        high = bisect.bisect_left(values, min(above)) if above else len(values)
-        while low < high and values[low] in self.tried:
-            low += 1
-        if low >= high:
-            return self._neighbour()
-        index = self._choose(values, low, high - 1, is_bounded=bool(above))
-        return next(values[i] for i in range(index, low - 1, -1) if values[i] not in self.tried)
+        if not self._with("fits", "too-big"):
+            return self._next_start()
+        if not (open_values := self._open_values()):
+            return self._next_neighbour()
+        return open_values[self._choose(open_values)]
 
-    def _with(self, outcome: str) -> list[int]:
-        return [value for value, each in self.tried.items() if each.outcome == outcome]
+    def _with(self, *outcomes: str) -> list[int]:
+        return [value for value, each in self.tried.items() if each.outcome in outcomes]
 
-    def _round_values(self) -> list[int]:
-        """Returns the few values to try while all have failed, as they do in a broken script."""
+    def _next_start(self) -> int | None:
+        """Returns a value that many things divide, to try while all have failed."""
         first, last = self.values[0], self.values[-1]
         for_each_device = -(-first // self.devices) * self.devices
         power_of_two = 1 << max(last.bit_length() - 1, 0)
-        second = self.values[min(1, len(self.values) - 1)]
-        rounder = [each for each in (for_each_device, power_of_two) if each in self.values]
-        return [*dict.fromkeys([first, *rounder, last, second])][:3]
+        by_three = 3 << max((last // 3).bit_length() - 1, 0)
+        starts = first, for_each_device, by_three, power_of_two, last, *self.values[1:3]
+        untried = (each for each in starts if each in self.values and each not in self.tried)
+        return next(untried, None) if len(self.tried) < _MAX_FAILED_STARTS else None
 
-    def _untangle_failures(self) -> tuple[Sequence[int], list[int]]:
-        """Returns the values that are worth trying, and those that bound the search from above."""
-        failed, too_big = self._with("failed"), self._with("too-big")
-        ran = math.gcd(*too_big, *self._with("fits"))
-        if failed and isinstance(self.values, range) and self.values.step == 1:
-            divisors = (each for each in range(1, self.devices + 1) if self.devices % each == 0)
-            units = {each << shift for each in divisors for shift in range(ran.bit_length())}
-            for unit in sorted(units):
-                if ran % unit == 0 and all(each % unit for each in failed):
-                    first = -(-self.values[0] // unit) * unit
-                    return range(first, self.values.stop, unit), too_big
-        return self.values, too_big + (failed if self.largest is not None else [])
+    def _unit(self) -> int:
+        """Returns what divides every value that has run, and the fewest of those that failed."""
+        failed, common = self._with("failed"), math.gcd(*self._with("fits", "too-big"))
+        trials = range(1, min(math.isqrt(common), _MAX_TRIAL_DIVISOR) + 1) if failed else ()
+        divisors = {it for each in trials if common % each == 0 for it in (each, common // each)}
+        return min(divisors, key=lambda it: (sum(n % it == 0 for n in failed), it), default=1)
 
-    def _neighbour(self) -> int | None:
-        """Returns one of the two values after the largest, since either may have been skipped."""
+    def _open_values(self) -> Sequence[int]:
+        """Returns the multiples of the unit that are left between the runs so far."""
+        unit, bound, values = self._unit(), self.bound, self.values
+        if isinstance(values, range):
+            stride, known = math.lcm(values.step, unit), self._with("fits", "too-big")[0]
+            values = range(values.start + (known - values.start) % stride, values.stop, stride)
+        else:
+            values = [each for each in values if each % unit == 0]
+        if bound is not None:
+            values = values[: bisect.bisect_left(values, bound)]
+        # If nothing has fitted, what has failed below the bound was too small for the script.
+        floor = max((each for each in self.tried if each in values), default=None)
+        return values if floor is None else values[bisect.bisect_right(values, floor) :]
+
+    def _next_neighbour(self) -> int | None:
+        """Returns a value just after the largest, in case a failure has been misread."""
         if self.largest is None:
             return None
         after = bisect.bisect_right(self.values, self.largest)
         for value in self.values[after : after + 2]:
             if value not in self.tried:
                 return value
-            if self.tried[value].outcome == "too-big":
+            if self.tried[value].outcome == "too-big" or value % self._unit():
                 break
         return None
 
-    def _choose(self, values: Sequence[int], low: int, high: int, *, is_bounded: bool) -> int:
-        """Returns an index from `low` to `high`."""
-        middle, predicted = (low + high + 1) // 2, self._predict()
-        *_, last = outcomes = [each.outcome for each in self.tried.values()]
+    def _choose(self, values: Sequence[int]) -> int:
+        """Returns the index of the one to try among the open `values`."""
+        end, middle, predicted = len(values) - 1, len(values) // 2, self._predict()
+        outcomes = [each.outcome for each in self.tried.values()]
         is_overdue = len(outcomes) >= _PREDICTED_RUNS and len(outcomes) % 2 == 1
-        if is_bounded and (predicted is None or is_overdue or last == "failed"):
-            return middle
+        if self.bound is not None:
+            has_failed_bound = self.tried[self.bound].outcome == "failed"
+            if predicted is None or is_overdue or has_failed_bound:
+                return middle
         if predicted is None:
-            predicted = 4 * max(values[low], 1)
-        index = min(max(bisect.bisect_right(values, predicted) - 1, low), high)
-        # Each further prediction that misses on the same side doubles the least stride.
-        misses = next((i for i, it in enumerate(outcomes[:0:-1]) if it != last), len(outcomes) - 1)
-        stride = 2 ** max(misses - 2, 0) - 1
-        if last == "fits":
-            return max(index, min(low + stride, middle))
-        return min(index, max(high - stride, middle))
+            predicted = 4 * max(values[0], 1)
+        index = max(bisect.bisect_right(values, predicted) - 1, 0)
+        # From the fourth run in a row on the same side of the answer, the least stride doubles.
+        side, streak = next(itertools.groupby(reversed(outcomes)))
+        stride = 2 ** max(len([*streak]) - 3, 0) - 1
+        if side == "fits":
+            return max(index, min(stride, middle))
+        return min(index, max(end - stride, middle))
 
     def _predict(self) -> float | None:
         """Returns the value at which the memory would reach the limit, if the runs can tell."""
@@ -121,7 +137,7 @@ class LargestSearch:
         # Near the limit the compiler recomputes values, which flattens the curve for a while. So
         # the steepest line through the nearest run is the one to trust.
         others = refused[:1] if fitting and refused else sized.keys() - {nearest}
-        slopes = [(needed[x] - needed[nearest]) / (x - nearest) for x in others]
+        slopes = [(needed[x] - needed[nearest]) / (x - nearest) for x in others if x != nearest]
         # With one run, the arguments are taken to be fixed, and the rest to grow with the value.
         slope = max(slopes, default=(needed[nearest] - sized[nearest].argument_bytes) / nearest)
         return nearest + (limit - needed[nearest]) / slope if slope > 0 else None

@@ -91,6 +91,10 @@ def refuse_too_many(candidates: int) -> None:
 
 
 def _ascending(name: str, values: Iterable[int]) -> Sequence[int]:
+    if isinstance(values, tuple) and len(values) == 2:
+        raise SettingError(
+            f"{values} may be the bounds of {name} or its only values. Give a range, or a list."
+        )
     if isinstance(values, range):
         return values if values.step > 0 else values[::-1]
     try:

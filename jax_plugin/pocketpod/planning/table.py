@@ -73,7 +73,9 @@ def as_lines(ranked: Ranking, page: str | None = None) -> str:
     for note in ranked.notes[:_MAX_NOTES]:
         lines += textwrap.wrap(note, _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
     if rest := ranked.notes[_MAX_NOTES:]:
-        lines.append(f"The page and the JSON have {text.counted(len(rest), 'more note')}.")
+        lines.append(
+            f"--json and the page of --report have {text.counted(len(rest), 'more note')}."
+        )
     if page:
         lines.append(f"Report: {text.relative(page)}")
     if ranked.candidates and (best := ranked.candidates[0]).command and best.work_per_second:
@@ -163,4 +165,4 @@ def _grid(table: Table) -> Iterator[str]:
     for row, line in zip(shown, lines, strict=True):
         yield line if row.figures else f"{line:{width}}  {row.cause}"
     if rest := len(table.rows) - len(shown):
-        yield f"  and {rest:,} more, which the page and the JSON have"
+        yield f"  and {rest:,} more, which --json and the page of --report have"

@@ -7,7 +7,7 @@ from pocketpod.config import SettingError
 from pocketpod.planning import space
 
 _NAME = r"[^\W\d][\w.-]*"
-_PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
+_PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|(?<!\$)\{{({_NAME})\}}")
 _RANGE = re.compile(r"(-?\d{1,18})\s*\.\.\s*(-?\d{1,18})(?:\s*:\s*(\d{1,18}))?")
 # A comma ends a value, unless it is in brackets or follows a backslash.
 _VALUE = re.compile(
@@ -57,7 +57,7 @@ def listed(flag: str, text: str) -> list[str]:
 
 
 def placeholders(words: Iterable[str]) -> list[str]:
-    """Returns the name in each `{name}`. Other braces are text, and `{{name}}` is one of them."""
+    """Returns each `{name}`'s name. Other braces are text, as in `${name}` and `{{name}}`."""
     return [name for word in words for _, name in _PLACEHOLDER.findall(word) if name]
 
 

@@ -50,7 +50,7 @@ def _report_in(folder: Path) -> Path:
     if (folder / "report.json").exists():
         return folder / "report.json"
     inner = min(folder.glob("*/report.json"), default=None)
-    inner = inner or min(folder.glob("runs/**/report.json"), default=None)
+    inner = inner or min(folder.glob("candidates/**/report.json"), default=None)
     example = f", such as {inner.parent}" if inner else ""
     if (folder / "plan.json").exists():
         raise ReportError(

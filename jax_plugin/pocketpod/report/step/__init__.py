@@ -1,0 +1,1 @@
+"""Finds the step that a script repeats, and ends the run there, for `pocketpod plan`."""

@@ -1,0 +1,105 @@
+"""Follows the calls of a candidate's process, and ends it once it has shown its step."""
+
+import atexit
+import collections
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable
+
+from pocketpod.analysis.device_module import ArraySpec
+from pocketpod.analysis.estimate import Estimate
+from pocketpod.compat.observation import CompileEvent
+from pocketpod.report.document import Document
+from pocketpod.report.step import loops, observations
+from pocketpod.report.step.loops import Calls, Loops, Program, Step
+
+# A loop that waits for its data may take too long to reach the number of calls that is wanted.
+_PATIENCE_SECONDS = 5
+
+
+class StepWatcher:
+    def __init__(
+        self, request: observations.Request, program_data: Callable[[int], Document | None]
+    ) -> None:
+        """`program_data` returns the report's data of the program with an index in RunStats."""
+        self._request, self._program_data = request, program_data
+        self._lock = threading.RLock()
+        self._programs: dict[int, Program] = {}
+        self._loops = Loops()
+        self._repeating_since: float | None = None
+        """When a program was first repeated, after the last new one had appeared."""
+        # Python forgets the script's own file before it runs the exit handlers.
+        request.note(modules=[*observations.module_files()])
+        atexit.register(self._note_end)
+
+    def watches(self, stats_index: int, estimate: Estimate, request: CompileEvent | None) -> bool:
+        """Returns whether a new program may be the step, which JAX's own functions are not."""
+        data = self._program_data(stats_index)
+        is_jaxs = request and not (request.defined_at or request.is_pmap)
+        if data is None or (is_jaxs and not self._is_named(data)):
+            return False
+        view = estimate.view
+        program = Program(data, _types(view.parameters), _types(view.results))
+        self._programs.setdefault(stats_index, program)
+        self._repeating_since = None
+        return True
+
+    def note_call(self, stats_index: int, array_bytes: int, wait: Callable[[], None]) -> None:
+        with self._lock:
+            program = self._programs[stats_index]
+            is_repeat = self._loops.add_call(program, array_bytes)
+            calls = self._loops.calls[program]
+            if calls == 1:
+                self._repeating_since = None
+            if self._request.step_name:
+                is_last = calls > 1 and self._is_named(program.data)
+                step = self._loops.step_of(program, Calls([program])) if is_last else None
+            else:
+                is_last = is_repeat and (calls >= program.calls_to_be_sure or self._has_waited())
+                # A script that ends by os._exit leaves only what is noted along the way.
+                step = self._loops.step() if is_last or calls.bit_count() == 1 else None
+            if step:
+                self._note_step(step)
+        if is_last:
+            wait()
+            self._stop()
+
+    def note_refusal(self, needed_bytes: int) -> None:
+        self._request.note(needed_bytes=needed_bytes)
+
+    def _is_named(self, data: Document) -> bool:
+        name = self._request.step_name
+        return name is not None and loops.is_named(data, name)
+
+    def _has_waited(self) -> bool:
+        self._repeating_since = self._repeating_since or time.monotonic()
+        return time.monotonic() - self._repeating_since > _PATIENCE_SECONDS
+
+    def _note_step(self, step: Step) -> None:
+        self._request.note(
+            step={each.data["id"]: count for each, count in step.calls.items()},
+            others=step.others,
+            updates_state=any(each.state_bytes for each in step.calls),
+        )
+
+    def _stop(self) -> None:
+        self._request.note(modules=[*observations.module_files()], has_stopped=True)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be closed.
+                stream.flush()
+        os._exit(0)  # This finishes the report, and runs no more of the script.
+
+    def _note_end(self) -> None:
+        self._request.note(modules=[*observations.module_files()])
+        if not self._request.step_name and (step := self._loops.step()):
+            self._note_step(step)
+        if error := getattr(sys, "last_value", None):
+            self._request.note(error_source=observations.source_of(error))
+
+
+def _types(specs: Iterable[ArraySpec]) -> collections.Counter[Hashable]:
+    arrays = (each for each in specs if each.shape.size > 1)
+    return collections.Counter((each.shape.element_type, each.global_dims) for each in arrays)
