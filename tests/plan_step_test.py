@@ -91,6 +91,7 @@ moments = [jnp.zeros_like(w) for w in params]
 if way == "after other loops":
     for _ in range(30):
         evaluate(params, x)
+        time.sleep(0.2)
 if way == "split":
     for _ in forever:
         params, moments = update(params, moments, gradient(params, normalize(x)))
@@ -109,7 +110,8 @@ OWN_POD = 'import sys, pocketpod\nif sys.argv[1] == "own pod": pocketpod.configu
 def plan(folder, *flags, ways):
     (folder / "loops.py").write_text(OWN_POD + LOOPS)
     arguments = "--topology", "v5e-1", "--json", "--report", "out", "--vary", f"way={ways}", *flags
-    result = support.python("-m", "pocketpod", "plan", *arguments, "loops.py", "{way}", cwd=folder)
+    program = "loops.py", "{way}"
+    result = support.python("-m", "pocketpod", "plan", *arguments, *program, cwd=folder)
     rows = json.loads(result.stdout or pytest.fail(result.stderr))["candidates"]
     for row in rows:
         report = json.loads((folder / "out" / row["report"] / "report.json").read_text())

@@ -27,7 +27,8 @@ extern "C" {
 int PocketpodStartGuard(int64_t start, int id);
 void PocketpodStopGuard();
 
-// Has the run append each name that it makes to the file `name`, so that a later run can adopt them.
+// Has the run append each name that it makes to the file `name`, so that a later run can adopt
+// them.
 void PocketpodKeepJournal(int folder, const char* name);
 
 // Treats a file as one that this run has made, whatever its age.

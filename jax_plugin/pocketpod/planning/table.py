@@ -103,9 +103,8 @@ def work_unit(candidates: Sequence[Candidate]) -> int:
 def _headline(ranked: Ranking) -> str:
     count = len(ranked.candidates)
     fitting = sum(each.outcome == "fits" for each in ranked.candidates)
-    sentences = [
-        f"{fitting:,} of {text.counted(count, 'candidate')} {'fits' if fitting == 1 else 'fit'}."
-    ]
+    verb = "fits" if 1 in (fitting, count) else "fit"
+    sentences = [f"{fitting:,} of {text.counted(count, 'candidate')} {verb}."]
     if ranked.unfinished:
         sentences.append(f"The plan was interrupted, with {ranked.unfinished:,} more to go.")
     if fitting:

@@ -51,6 +51,15 @@ class Program:
         return self.array_bytes - own_bytes - _KEPT_BYTES
 
     @property
+    def takes_model(self) -> bool:
+        return bool(self.unused_bytes <= self.data["memory"]["argument_bytes"] / 3)
+
+    @property
+    def is_evaluation(self) -> bool:
+        """An evaluation updates nothing, and leaves the optimizer's state unused."""
+        return bool(matrix_seconds(self.data)) and not (self.state_bytes or self.takes_model)
+
+    @property
     def calls_to_be_sure(self) -> int:
         """A training step takes the whole model and returns it.
 
@@ -61,8 +70,7 @@ class Program:
         returns_all = all(self.argument_types[it] <= n for it, n in self.result_types.items())
         if self.state_bytes and returns_all and self.unused_bytes <= self.state_bytes / 2:
             return _CALLS_OF_TRAINING
-        takes_model = self.unused_bytes <= self.data["memory"]["argument_bytes"] / 3
-        return _CALLS_WITH_THE_MODEL if takes_model else _CALLS_OF_ANYTHING
+        return _CALLS_WITH_THE_MODEL if self.takes_model else _CALLS_OF_ANYTHING
 
 
 class Step(NamedTuple):

@@ -17,7 +17,7 @@ from pocketpod.report.step import loops, observations
 from pocketpod.report.step.loops import Calls, Loops, Program, Step
 
 # A loop that waits for its data may take too long to reach the number of calls that is wanted.
-_PATIENCE_SECONDS = 5
+_PATIENCE_SECONDS, _PATIENCE_WITH_EVALUATION_SECONDS = 5, 60
 
 
 class StepWatcher:
@@ -76,7 +76,11 @@ class StepWatcher:
 
     def _has_waited(self) -> bool:
         self._repeating_since = self._repeating_since or time.monotonic()
-        return time.monotonic() - self._repeating_since > _PATIENCE_SECONDS
+        waited = time.monotonic() - self._repeating_since
+        if waited <= _PATIENCE_SECONDS or not (step := self._loops.step()):
+            return False
+        is_evaluation = all(each.is_evaluation for each in step.calls)
+        return waited > _PATIENCE_WITH_EVALUATION_SECONDS or not is_evaluation
 
     def _note_step(self, step: Step) -> None:
         self._request.note(
