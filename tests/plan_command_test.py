@@ -234,6 +234,12 @@ def test_however_a_run_ends_it_is_a_row_with_the_cause(tmp_path):
     assert (tmp_path / "precious").read_text() == "old"
 
 
+def test_a_pipe_that_hides_an_error_does_not_make_a_candidate_fit(tmp_path):
+    with_script(tmp_path, "import jax\njax.jit(lambda x: x @ x)(jax.numpy.eye(8))\nraise KeyError")
+    (row,) = candidates(tmp_path, "sh", "-c", f"{shlex.quote(sys.executable)} train.py | cat")
+    assert (row["outcome"], row["cause"]) == ("failed", "KeyError (at train.py:3)")
+
+
 def test_a_run_is_ended_at_its_time_limit(tmp_path):
     (row,) = candidates(with_script(tmp_path, ENDINGS), "--timeout", "2s", "train.py", "hangs")
     assert (row["outcome"], "time limit, 2 s" in row["cause"]) == ("failed", True)

@@ -101,9 +101,10 @@ class Run:
         seen, path = self.observations(), self.folder / "report.json"
         (self.folder / _OBSERVATIONS).unlink()
         report = json.loads(path.read_bytes()) if path.exists() else None
+        is_refused = report and report["out_of_memory"] and seen.needed_bytes
         if has_timed_out and not seen.has_stopped:
             result = outcome.of_timeout(report, self.script.time_limit)
-        elif report and (seen.has_stopped or report["out_of_memory"] or not exit_code):
+        elif report and (seen.has_stopped or is_refused or report["outcome"] == "finished"):
             result = outcome.of_run(report, seen, self.point.pod, self.script.step_name)
         else:
             error = report and report["error"]
@@ -117,7 +118,9 @@ class Run:
 
     def _explained(self, error: str | None, exit_code: int) -> str:
         """Returns the exception, or the last words of a script that has ended without one."""
-        error = error or f"exited with code {exit_code}"
+        error = error or (
+            f"exited with code {exit_code}" if exit_code else "Its Python was killed."
+        )
         if error.startswith(("exited with", "SystemExit")) and (line := self._last_line()):
             return f"{line} ({error})"
         return error
