@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,7 +11,7 @@ from pocketpod.hosts.sharing import allow_many_files
 from pocketpod.launch import ending, output, process_tree
 from pocketpod.launch.attempt import Attempt, Outcome, StopRequests
 from pocketpod.launch.command import Command
-from pocketpod.launch.ending import Run
+from pocketpod.launch.ending import Part, Run
 from pocketpod.launch.options import Options
 from pocketpod.report import document, files
 
@@ -29,8 +29,10 @@ def run(run: Run, environment: Mapping[str, str], options: Options) -> NoReturn:
             outcome = _run_with_restarts(
                 run.command, variables, options, stop_requests, Path(scratch)
             )
-            report, folder = _merge_reports(Path(scratch), outcome, options, run)
             parts = ending.read_parts(Path(scratch))
+        report = _merge_reports(parts, outcome, options, run)
+        named = (Path(part.origin.folder) for part in parts if part.origin.folder)
+        folder = next(named, run.settings.report)  # The script may have chosen its own.
         # The cause of a failure is printed last, where the user will see it.
         code = ending.conclude(run, report, folder, parts, outcome.code)
         if outcome.code > 0:
@@ -61,18 +63,18 @@ def _run_with_restarts(
 
 
 def _merge_reports(
-    folder: Path, outcome: Outcome, options: Options, run: Run
-) -> tuple[document.Document, Path | None]:
-    """Returns the last attempt's report and its folder, which the script may have chosen."""
-    report, chosen = files.merge_parts(folder, run.empty_report())
-    parts = ending.read_parts(folder)
+    parts: Sequence[Part], outcome: Outcome, options: Options, run: Run
+) -> document.Document:
+    """Returns the last attempt's report."""
     if options.hosts == 1 and parts:
         report = ending.gather(parts)
+    else:
+        report = document.merge([part.report for part in parts] or [run.empty_report()])
     report["processes"] = options.hosts
     report["outcome"] = ending.outcome_after_success(run, parts)
     if outcome.code:
         report |= {"outcome": "failed", "error": outcome.message or f"got signal {-outcome.code}"}
-    return report, chosen or run.settings.report
+    return report
 
 
 def _bypass_proxies(environment: Mapping[str, str]) -> Mapping[str, str]:

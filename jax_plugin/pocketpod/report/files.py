@@ -56,13 +56,6 @@ def exit_code_file(folder: Path, name: str) -> Path:
     return (folder / _PARTS.replace("*", name)).with_suffix(_EXIT_CODE)
 
 
-def merge_parts(folder: Path, empty: Document) -> tuple[Document, Path | None]:
-    """Returns the merged report of a launcher's processes, and the folder that they name for it."""
-    parts = read_parts(folder)
-    named = next((Path(each["folder"]) for each in parts if each["folder"]), None)
-    return document.merge([each["part"] for each in parts] or [empty]), named
-
-
 @file_guard.suspended()
 def remove_parts(folder: Path) -> None:
     for path in folder.glob(_PARTS):
