@@ -68,12 +68,17 @@ class Topology:
 
     @property
     def title(self) -> str:
-        return self.name if self.slices == 1 else f"{self.slices} slices of {self.name}"
+        return title_of(self.name, self.slices)
 
     @functools.cached_property
     def site_of(self) -> dict[int, Site]:
         """Maps each device's id to its site."""
         return {site.id: site for site in self.sites}
+
+
+def title_of(name: str, slices: int) -> str:
+    """Returns the name of a whole pod, such as "2 slices of v5e:4x4"."""
+    return f"{slices} slices of {name}" if slices > 1 else name
 
 
 def chips() -> list[Chip]:

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pocketpod.planning import pods
 from pocketpod.planning.measurement import Measurement
 
 
@@ -47,7 +48,7 @@ class Candidate(Measurement):
 
     @property
     def pod(self) -> str:
-        return self.topology if self.slices == 1 else f"{self.slices} x {self.topology}"
+        return pods.label_of(self.topology, self.slices)
 
     @property
     def label(self) -> str:

@@ -22,12 +22,12 @@ class Pod:
 
     @property
     def label(self) -> str:
-        return self.topology if self.slices == 1 else f"{self.slices} x {self.topology}"
+        return label_of(self.topology, self.slices)
 
     @property
     def title(self) -> str:
         """The name that an analysis gives the pod."""
-        return self.name if self.slices == 1 else f"{self.slices} slices of {self.name}"
+        return topology.title_of(self.name, self.slices)
 
     @property
     def facts(self) -> dict[str, int | str]:
@@ -36,6 +36,11 @@ class Pod:
 
 
 FACTS = ("topology", "slices", "chips", "devices")
+
+
+def label_of(name: str, slices: int) -> str:
+    """Returns the short name that a table gives a pod, such as "2 x v5e-16"."""
+    return name if slices == 1 else f"{slices} x {name}"
 
 
 def names_in(texts: Iterable[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -62,9 +62,6 @@ class Plan(Sequence[Candidate]):
     def __getitem__(self, index: slice) -> Sequence[Candidate]: ...
     def __getitem__(self, index: int | slice) -> Candidate | Sequence[Candidate]:
         return self.candidates[index]
-
-    def __iter__(self) -> Iterator[Candidate]:
-        return iter(self.candidates)
 
     def __len__(self) -> int:
         return len(self.candidates)

@@ -50,7 +50,7 @@ class Sweep:
             Combination(i, each, space.searched, LargestSearch(values, each.pod.devices))
             for i, each in enumerate(points)
         ]
-        self.done = self.runs = self.reused_runs = 0
+        self.done = self.reused_runs = 0
         self._waiting = collections.deque[Combination]()
         self._answers: dict[object, int] = {}
         for each in reversed(self.combinations):
@@ -76,7 +76,6 @@ class Sweep:
 
     def record(self, trial: Trial, measurement: Measurement) -> None:
         trial.combination.search.tried[trial.value] = measurement
-        self.runs += 1
         self._advance(trial.combination)
 
     def _advance(self, combination: Combination) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
+from pocketpod import topology
 from pocketpod._native import format_bytes
 from pocketpod.analysis.text import counted
 from pocketpod.report import times
@@ -43,8 +44,7 @@ class Line:
 
 
 def pod_of(report: Document) -> str:
-    slices, name = report["slices"], report["topology"]
-    return f"{slices} slices of {name}" if slices > 1 else str(name)
+    return topology.title_of(report["topology"], report["slices"])
 
 
 def verdict_on_run(report: Document) -> Verdict:
