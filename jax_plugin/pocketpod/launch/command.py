@@ -32,7 +32,7 @@ class PythonProgram:
     interpreter: Sequence[str]
     """The executable and its options."""
     kind: str
-    """It is "-m" for a module, "-c" for code, and "--" for a script, which may be "-"."""
+    """What Python runs: "-m" for a module, "-c" for code, or "--" for a script or stdin."""
     arguments: Sequence[str]
     """The module, the code or the script, and then its arguments."""
 
@@ -48,7 +48,7 @@ class Command:
     argv: Sequence[str]
     """The path of the executable, and its arguments."""
     python: PythonProgram | None
-    """It is None for a program that is not Python's, such as a shell script."""
+    """The command as Python reads it, or None for another program, such as a shell script."""
     is_script: bool = False
     """Whether the user has named a Python script, and not a tool that may start one."""
 

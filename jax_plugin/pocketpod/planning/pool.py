@@ -48,7 +48,10 @@ class _Process:
 
 
 class Pool:
-    """It runs under `process_tree.supervise`, which has blocked the signals that stop a plan."""
+    """Starts, watches and ends the processes of a sweep's trials.
+
+    A pool must run under `process_tree.supervise`, which blocks the signals that stop a plan.
+    """
 
     def __init__(self, sweep: Sweep, script: Script, jobs: int) -> None:
         self._sweep, self._script, self._jobs = sweep, script, jobs

@@ -32,7 +32,7 @@ class Plan(Sequence[Candidate]):
 
     @property
     def candidates(self) -> Sequence[Candidate]:
-        """Those that fit by their work a second, then those that are too big, then the rest."""
+        """The candidates that fit, the fastest first, then the too big, then the failed ones."""
         return self._ranking.candidates
 
     @property

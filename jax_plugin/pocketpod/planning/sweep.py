@@ -17,7 +17,7 @@ class Combination:
     point: Point
     searched: str | None
     search: LargestSearch
-    """Without a searched name, it has the one value 0."""
+    """The search for the largest value. A plan without one searches the single value 0."""
     is_done: bool = False
 
     def point_at(self, value: int) -> Point:

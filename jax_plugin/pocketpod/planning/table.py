@@ -25,7 +25,7 @@ class Row:
     settings: Sequence[str]
     """The pod and each value."""
     figures: Sequence[str]
-    """It is empty unless the candidate fits."""
+    """The cells with speed, memory and cost. A candidate that does not fit has none."""
 
     @property
     def cause(self) -> str:
