@@ -140,12 +140,13 @@ def parse_size(value: object) -> int:
     raise ValueError("It takes a size above zero.")
 
 
-def parse_duration(text: str) -> float:
-    """Returns the seconds in a time such as "90" or "5m", or raises ValueError."""
+def parse_duration(text: str, label: str) -> float:
+    """Returns the seconds in a time such as "90" or "5m". A SettingError calls it `label`."""
     found = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)", text.strip().lower())
     seconds = float(found[1]) * _SECONDS.get(found[2], 0) if found else 0
     if not 0 < seconds < math.inf:
-        raise ValueError("It takes a time above zero, such as 90, 90s, 5m or 1h.")
+        advice = "It takes a time above zero, such as 90, 90s, 5m or 1h."
+        raise SettingError(f"{label}={text!r:.100} is not valid. {advice}")
     return seconds
 
 

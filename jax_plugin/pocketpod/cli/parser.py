@@ -1,10 +1,11 @@
-"""The argument parser of every command, which answers a misspelt word with the right one."""
+"""The commands' common arguments, and their parser, which suggests a word for a misspelt one."""
 
 import argparse
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pocketpod import config
 from pocketpod.errors import did_you_mean
 
 _ADVICE_OF_RUN = {
@@ -12,6 +13,20 @@ _ADVICE_OF_RUN = {
     "--dry-run": "Did you mean '--mode dry'?",
     **dict.fromkeys(("-u", "-c", "-X", "-W"), "For Python's own options, put python before them."),
 }
+
+
+def add_settings(parser: argparse._ActionsContainer, names: Iterable[str], **helps: str) -> None:
+    """Adds a flag for each of these settings. A text in `helps` replaces that setting's own."""
+    for name in names:
+        setting = config.SETTINGS[name]
+        action = argparse.BooleanOptionalAction if setting.is_switch else "store"
+        parser.add_argument(setting.flag, action=action, help=helps.get(name, setting.help))
+
+
+def add_program(parser: argparse.ArgumentParser) -> None:
+    """Adds the program to run, which takes all the words that follow its name."""
+    parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 class Parser(argparse.ArgumentParser):

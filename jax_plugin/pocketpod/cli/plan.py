@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from pocketpod import config, file_guard
+from pocketpod.cli.parser import add_program, add_settings
 from pocketpod.config import SettingError
 from pocketpod.errors import did_you_mean
 from pocketpod.launch import command, ending, process_tree
@@ -47,11 +48,8 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
     )
     plan.add_argument("-q", "--quiet", action="store_true", help="show no progress")
     shared = plan.add_argument_group("the settings of every run")
-    for setting in map(config.SETTINGS.__getitem__, _SHARED):
-        action = argparse.BooleanOptionalAction if setting.is_switch else "store"
-        shared.add_argument(setting.flag, action=action, help=setting.help.replace(", or off", ""))
-    plan.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
-    plan.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    add_settings(shared, _SHARED, hbm="each device's memory (default: the chip's)")
+    add_program(plan)
 
 
 def _plan(arguments: argparse.Namespace) -> None:
@@ -61,7 +59,7 @@ def _plan(arguments: argparse.Namespace) -> None:
     space = _space(arguments)
     words = _words(arguments, space)
     ranker = Ranker.of(space, arguments.work, ",".join(arguments.price) or None)
-    jobs, time_limit = _jobs(arguments.jobs), _time_limit(arguments.timeout)
+    jobs, time_limit = _jobs(arguments.jobs), config.parse_duration(arguments.timeout, "--timeout")
     given = {name: getattr(arguments, name) for name in _SHARED}
     settings = _settings(given, space)
     report = (
@@ -170,10 +168,3 @@ def _jobs(text: str | None) -> int:
     if not text.strip().isdecimal() or len(text) > 9 or int(text) < 1:
         raise SettingError(f"--jobs={text!r:.100} is not valid. It takes a whole number from 1 on.")
     return int(text)
-
-
-def _time_limit(text: str) -> float:
-    try:
-        return config.parse_duration(text)
-    except ValueError as error:
-        raise SettingError(f"--timeout={text!r:.100} is not valid. {error}") from None

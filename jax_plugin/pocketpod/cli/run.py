@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pocketpod import config, file_guard
 from pocketpod.analysis import findings
+from pocketpod.cli.parser import add_program, add_settings
 from pocketpod.launch import command, ending, options, single_process
 from pocketpod.launch.ending import Run
 from pocketpod.report import document, files
@@ -26,11 +27,7 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         allow_abbrev=False,
     )
     run.set_defaults(command=_run, parser=run)
-    for setting in config.SETTINGS.values():
-        if setting.is_switch:
-            run.add_argument(setting.flag, action=argparse.BooleanOptionalAction, help=setting.help)
-        else:
-            run.add_argument(setting.flag, help=setting.help)
+    add_settings(run, config.SETTINGS)
     run.add_argument(
         "-q", "--quiet", action=argparse.BooleanOptionalAction, help="print no summary at the end"
     )
@@ -42,8 +39,7 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         help=f"exit with {FINDINGS_EXIT_CODE} for any of: {', '.join(findings.CODES)}, or all",
     )
     options.add_flags(run)
-    run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
-    run.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    add_program(run)
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -44,7 +44,7 @@ class Options:
         count = _parse_hosts(hosts, settings) if hosts else 1
         options = cls(
             count,
-            _parse_timeout(timeout) if timeout else None,
+            config.parse_duration(timeout.text, timeout.label) if timeout else None,
             _parse_fail_host(fail_host, count) if fail_host else None,
             _parse_restarts(restarts) if restarts else 0,
         )
@@ -118,13 +118,6 @@ def _parse_hosts(given: _Given, settings: config.Settings) -> int:
             f"{hosts:,}. Take a divisor of that, or rehearse one host with --mode dry --as-host."
         )
     return hosts
-
-
-def _parse_timeout(given: _Given) -> float:
-    try:
-        return config.parse_duration(given.text)
-    except ValueError as error:
-        raise given.invalid(error) from None
 
 
 def _parse_fail_host(given: _Given, hosts: int) -> InjectedFailure:
