@@ -1,5 +1,7 @@
 """A dry run loads a real checkpoint with all of its checks, and reads only the small arrays."""
 
+import asyncio
+import contextlib
 import gc
 import shutil
 
@@ -24,7 +26,7 @@ from tests.support import matrix, mesh_on
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Sharding info not provided"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
-    # After an error, Orbax abandons its other reads, and those complain once they are collected.
+    # The reads that Orbax abandons complain if they are collected before `abandoned_reads` ends.
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
     pytest.mark.filterwarnings("ignore:coroutine .* was never awaited"),
 ]
@@ -93,6 +95,21 @@ def bytes_read_by(function):
     function()  # The first call also reads the modules that it imports.
     before = so_far()
     return function(), so_far() - before
+
+
+@pytest.fixture
+def abandoned_reads():
+    """Closes the reads that Orbax leaves pending when a restore fails.
+
+    TensorStore may hold them for any length of time. Left to the garbage collector, they would
+    raise in whichever test runs then, or after the last.
+    """
+    yield
+    for task in [each for each in gc.get_objects() if issubclass(type(each), asyncio.Task)]:
+        if not task.done() and task.get_loop().is_closed():
+            with contextlib.suppress(Exception):  # Orbax turns GeneratorExit into an error.
+                task.get_coro().close()
+    gc.collect()
 
 
 @pytest.fixture(scope="module")
@@ -198,6 +215,7 @@ def thirds():
     return jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:3], "x"), P("x"))
 
 
+@pytest.mark.usefixtures("abandoned_reads")
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_gives_the_error_of_a_real_run(saved, tmp_path, mistake):
     def failure():
@@ -211,15 +229,14 @@ def test_a_mistake_gives_the_error_of_a_real_run(saved, tmp_path, mistake):
         real = failure()
     with dry_pod(dry_overwrite=True):
         assert failure() == real
-    gc.collect()
 
 
+@pytest.mark.usefixtures("abandoned_reads")
 def test_a_checkpoint_that_does_not_fit_fails(saved):
     with dry_pod(hbm="4MiB"):
         restore(saved / "ocdbt", target())
         with pytest.raises(Exception, match="RESOURCE_EXHAUSTED"):
             restore(saved / "ocdbt", target(large=large(sharding=on())))
-    gc.collect()
 
 
 def test_many_arrays_within_the_limit_are_left_out_and_the_smaller_ones_are_read(
@@ -262,6 +279,7 @@ def test_one_replica_reads_and_broadcasts(saved):
         np.testing.assert_array_equal(restored["medium"], MEDIUM)
 
 
+@pytest.mark.usefixtures("abandoned_reads")
 def test_orbax_loads_safetensors_alike(tmp_path):
     path = tmp_path / "model.safetensors"
     safetensors.numpy.save_file({"large": LARGE, "medium": MEDIUM}, path)
