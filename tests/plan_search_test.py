@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pocketpod.planning.measurement import Measurement
@@ -89,6 +89,30 @@ def test_a_limit_of_the_scripts_own_is_found_too(most):
     found = search(range(1, 65), linear(50), fails=lambda n: n > most)
     assert found.largest == most
     assert len(found.tried) <= 12
+
+
+@settings(max_examples=500)
+@given(
+    st.sampled_from([range(1, 4097), range(6, 5000, 2), [*range(16, 4097, 16)]]),
+    st.sampled_from([2, 3, 4, 16, 48, 256]),
+    st.integers(768, 5000),
+    st.integers(768, 5000),
+)
+@example(range(1, 4097), 2, 3074, 5000)
+@example(range(6, 5000, 2), 4, 1687, 2452)
+def test_a_batch_may_both_have_to_be_divisible_and_have_a_limit(values, unit, most, answer):
+    found = search(values, linear(answer), fails=lambda n: n % unit or n > most, start=768)
+    assert found.largest == max(n for n in values if n <= min(most, answer) and n % unit == 0)
+    assert len(found.tried) <= 40
+
+
+@pytest.mark.parametrize(
+    ("values", "unit", "answer", "devices", "largest"),
+    [(range(8, 4097, 8), 16, 4408, 4, 4096), (range(1, 200), 64, 86, 256, 64)],
+)
+def test_a_wrong_guess_of_the_unit_is_corrected(values, unit, answer, devices, largest):
+    found = search(values, linear(answer), fails=lambda n: n % unit, devices=devices)
+    assert found.largest == largest
 
 
 @pytest.mark.parametrize("broken", range(1, 30))

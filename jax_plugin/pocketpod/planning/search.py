@@ -2,15 +2,15 @@
 
 Memory grows about linearly with a batch size or a length, so two runs predict the answer, and two
 more confirm it. Where the predictions stall, the search gallops and bisects instead. A value that
-fails says nothing of memory: it is taken to be either indivisible by something, or past a limit of
-the script's own.
+fails says nothing of memory: it is taken to be indivisible by something, or past a limit of the
+script's own. The search guesses which, and checks its guess before it ends.
 """
 
 import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pocketpod.planning.measurement import Measurement
 
@@ -56,9 +56,9 @@ class LargestSearch:
             return self.values[0] if self.start is None else self.start
         if not self._with("fits", "too-big"):
             return self._next_start()
-        if not (open_values := self._open_values()):
-            return self._next_neighbour()
-        return open_values[self._choose(open_values)]
+        if open_values := self._open_values():
+            return open_values[self._choose(open_values)]
+        return next(itertools.chain(self._neighbours(), self._unit_checks()), None)
 
     def _with(self, *outcomes: str) -> list[int]:
         return [value for value, each in self.tried.items() if each.outcome in outcomes]
@@ -73,38 +73,65 @@ class LargestSearch:
         untried = (each for each in starts if each in self.values and each not in self.tried)
         return next(untried, None) if len(self.tried) < _MAX_FAILED_STARTS else None
 
-    def _unit(self) -> int:
-        """Returns what divides every value that has run, and the fewest of those that failed."""
-        failed, common = self._with("failed"), math.gcd(*self._with("fits", "too-big"))
-        trials = range(1, min(math.isqrt(common), _MAX_TRIAL_DIVISOR) + 1) if failed else ()
+    def _units(self) -> list[int]:
+        """Returns the numbers that the script may need its value to be a multiple of."""
+        if not self._with("failed"):
+            return [1]
+        common = math.gcd(*self._with("fits", "too-big"))
+        trials = range(1, min(math.isqrt(common), _MAX_TRIAL_DIVISOR) + 1)
         divisors = {it for each in trials if common % each == 0 for it in (each, common // each)}
-        return min(divisors, key=lambda it: (sum(n % it == 0 for n in failed), it), default=1)
+        return sorted(divisors | {1})
+
+    def _unit(self) -> int:
+        """Returns the likeliest unit, which divides the fewest of the values that have failed."""
+        failed = self._with("failed")
+        return min(self._units(), key=lambda unit: sum(n % unit == 0 for n in failed))
+
+    def _multiples(self, unit: int) -> Sequence[int]:
+        values = self.values
+        if not isinstance(values, range):
+            return [each for each in values if each % unit == 0]
+        stride, known = math.lcm(values.step, unit), self._with("fits", "too-big")[0]
+        return range(values.start + (known - values.start) % stride, values.stop, stride)
 
     def _open_values(self) -> Sequence[int]:
         """Returns the multiples of the unit that are left between the runs so far."""
-        unit, bound, values = self._unit(), self.bound, self.values
-        if isinstance(values, range):
-            stride, known = math.lcm(values.step, unit), self._with("fits", "too-big")[0]
-            values = range(values.start + (known - values.start) % stride, values.stop, stride)
-        else:
-            values = [each for each in values if each % unit == 0]
-        if bound is not None:
+        values = self._multiples(self._unit())
+        if (bound := self.bound) is not None:
             values = values[: bisect.bisect_left(values, bound)]
         # If nothing has fitted, what has failed below the bound was too small for the script.
         floor = max((each for each in self.tried if each in values), default=None)
         return values if floor is None else values[bisect.bisect_right(values, floor) :]
 
-    def _next_neighbour(self) -> int | None:
-        """Returns a value just after the largest, in case a failure has been misread."""
+    def _neighbours(self) -> Iterator[int]:
+        """Yields the values just after the largest, in case one has failed for its own reason."""
         if self.largest is None:
-            return None
+            return
         after = bisect.bisect_right(self.values, self.largest)
         for value in self.values[after : after + 2]:
             if value not in self.tried:
-                return value
-            if self.tried[value].outcome == "too-big" or value % self._unit():
+                yield value
+            elif self.tried[value].outcome == "too-big" or value % self._unit():
                 break
-        return None
+
+    def _unit_checks(self) -> Iterator[int]:
+        """Yields a value to try for each possible unit with which a larger value could fit.
+
+        No limit explains a failure below a value that has run. So such a failure rules out all of
+        its divisors as the unit, and a value in that range tells the most.
+        """
+        highest = max(self._with("fits", "too-big"))
+        indivisible = [each for each in self._with("failed") if each < highest]
+        floor = -math.inf if self.largest is None else self.largest
+        ceiling = min((each for each in self._with("too-big") if each > floor), default=math.inf)
+        for unit in reversed(self._units()):
+            values = self._multiples(unit)
+            after = bisect.bisect_right(values, floor)
+            if after == len(values) or any(each % unit == 0 for each in indivisible):
+                continue
+            above, below = values[after], values[max(after - 2, 0)]
+            if above < ceiling and above not in self.tried:
+                yield above if above < highest or below in self.tried else below
 
     def _choose(self, values: Sequence[int]) -> int:
         """Returns the index of the one to try among the open `values`."""
