@@ -35,6 +35,8 @@ class Ranker:
     work_text: str | None
     prices: Mapping[str, float]
     command: Callable[[Point], Sequence[str] | None] = lambda _: None
+    step_advice: str = ""
+    """A sentence that follows the name of the step, and says how to choose another."""
 
     @classmethod
     def of(
@@ -55,7 +57,7 @@ class Ranker:
         ]
         rows.sort(key=lambda row: _order(row[0]))
         candidates = [*_marked([candidate for candidate, _ in rows])]
-        notes = [*_about_steps(candidates), *_about_closeness(candidates)]
+        notes = [*_about_steps(candidates, self.step_advice), *_about_closeness(candidates)]
         notes += _about_twins(candidates)
         notes += _grouped([each.caveats for each in candidates])
         if searched := sweep.space.searched:
@@ -147,12 +149,12 @@ def _marked(ranked: Sequence[Candidate]) -> Iterator[Candidate]:
         lowest = min(lowest, cheapest)
 
 
-def _about_steps(ranked: Sequence[Candidate]) -> Iterator[str]:
+def _about_steps(ranked: Sequence[Candidate], advice: str) -> Iterator[str]:
     steps = [each.step for each in ranked if each.step]
     if len({*steps}) == 1:
-        yield f"The step is {steps[0]}."
+        yield f"The step is {steps[0]}. {advice}".rstrip()
     elif steps:
-        yield "The rows have different steps."
+        yield f"The rows have different steps. {advice}".rstrip()
         yield from _grouped([[f"the step is {name}"] for name in steps])
     if ranked and ranked[0].findings:
         yield f"The winner has findings: {', '.join(ranked[0].findings)}."

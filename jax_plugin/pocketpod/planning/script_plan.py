@@ -44,8 +44,9 @@ class Request:
             outputs = resuming.Outputs(script.folder, scratch)
             with self._display(sweep) as show:
                 code = _run(Pool(sweep, script, self.jobs), parent_pipe, show)
-            ranking = dataclasses.replace(self.ranker, command=script.command).rank(sweep)
-            ranking = self._for_the_user(ranking, outputs.paths())
+            advice = "" if self.step_name else "To take another, pass --step."
+            ranker = dataclasses.replace(self.ranker, command=script.command, step_advice=advice)
+            ranking = self._for_the_user(ranker.rank(sweep), outputs.paths())
             is_written = not self.report or _write(ranking, outputs, self.report)
         plan = result.Plan(ranking)
         page = str(self.report / result.PAGE) if self.report and is_written else None
@@ -73,11 +74,9 @@ class Request:
         return progress.shown(sweep, progress.as_log(sweep))
 
     def _for_the_user(self, ranking: Ranking, outputs: Sequence[str]) -> Ranking:
-        """Adds the notes that only a script has, and drops links into the scratch folder."""
+        """Adds a note on the files that the runs have left, and drops links into the scratch folder."""
         notes, candidates = [*ranking.notes], ranking.candidates
         if result.Plan(ranking).best:
-            if not self.step_name:
-                notes[0] += " To take another, pass --step."
             here = (text.relative(path) for path in outputs if "__pycache__" not in path)
             if left := sorted(path for path in here if not os.path.isabs(path)):
                 more = f" and {text.counted(len(left) - 1, 'more file')}" * bool(left[1:])
