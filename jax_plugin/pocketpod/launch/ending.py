@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -39,19 +40,32 @@ def read_parts(folder: Path) -> list[Part]:
     return [Part(each.pop("part"), Origin(**each)) for each in files.read_parts(folder)]
 
 
-def gather(parts: Sequence[Part]) -> Document:
+def report_of(
+    run: Run, parts: Sequence[Part], code: int, running: Sequence[int] = (), *, hosts: int = 1
+) -> Document:
+    """Returns the report of these parts, with the outcome that the command's end implies.
+
+    `code` and `running` are as for `conclude`. Several `hosts` share one pod.
+    """
+    if not parts:
+        report = run.empty_report()
+    else:
+        report = document.merge([part.report for part in parts]) if hosts > 1 else _gather(parts)
+    if code < 0:
+        report["error"] = report["error"] or f"died of signal {-code} ({signal.strsignal(-code)})"
+    elif code > 0:
+        report |= {"outcome": "failed", "error": report["error"] or f"exited with code {code}"}
+    elif not running and report["outcome"] != "failed":  # A shell may exit with 0 after a failure.
+        report["outcome"] = "unfinished" if _cut_short(run, parts) else "finished"
+    return report
+
+
+def _gather(parts: Sequence[Part]) -> Document:
     """Returns one report for processes that may share a pod, or each have their own."""
     pods = collections.defaultdict(list)
     for index, part in enumerate(parts):
         pods[part.origin.job or index].append(part.report)
     return document.concatenate([document.merge(reports) for reports in pods.values()])
-
-
-def outcome_after_success(run: Run, parts: Sequence[Part]) -> str:
-    """Returns the outcome of a command that has exited with 0, as a shell may after any failure."""
-    if any(part.report["outcome"] == "failed" for part in parts):
-        return "failed"
-    return "unfinished" if _cut_short(run, parts) else "finished"
 
 
 def _cut_short(run: Run, parts: Iterable[Part]) -> list[int]:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,9 +11,9 @@ from pocketpod.hosts.sharing import allow_many_files
 from pocketpod.launch import ending, output, process_tree
 from pocketpod.launch.attempt import Attempt, Outcome, StopRequests
 from pocketpod.launch.command import Command
-from pocketpod.launch.ending import Part, Run
+from pocketpod.launch.ending import Run
 from pocketpod.launch.options import Options
-from pocketpod.report import document, files
+from pocketpod.report import files
 
 
 def run(run: Run, environment: Mapping[str, str], options: Options) -> NoReturn:
@@ -30,7 +30,11 @@ def run(run: Run, environment: Mapping[str, str], options: Options) -> NoReturn:
                 run.command, variables, options, stop_requests, Path(scratch)
             )
             parts = ending.read_parts(Path(scratch))
-        report = _merge_reports(parts, outcome, options, run)
+        report = ending.report_of(run, parts, outcome.code, hosts=options.hosts)
+        report["processes"] = options.hosts
+        if outcome.code:  # A host's own error may only be the effect of another's.
+            cause = outcome.message or f"got signal {-outcome.code}"
+            report |= {"outcome": "failed", "error": cause}
         named = (Path(part.origin.folder) for part in parts if part.origin.folder)
         folder = next(named, run.settings.report)  # The script may have chosen its own.
         # The cause of a failure is printed last, where the user will see it.
@@ -60,21 +64,6 @@ def _run_with_restarts(
         files.remove_parts(parts)
         outcome = Attempt(options, None, stop_requests).run(command, environment)
     return outcome
-
-
-def _merge_reports(
-    parts: Sequence[Part], outcome: Outcome, options: Options, run: Run
-) -> document.Document:
-    """Returns the last attempt's report."""
-    if options.hosts == 1 and parts:
-        report = ending.gather(parts)
-    else:
-        report = document.merge([part.report for part in parts] or [run.empty_report()])
-    report["processes"] = options.hosts
-    report["outcome"] = ending.outcome_after_success(run, parts)
-    if outcome.code:
-        report |= {"outcome": "failed", "error": outcome.message or f"got signal {-outcome.code}"}
-    return report
 
 
 def _bypass_proxies(environment: Mapping[str, str]) -> Mapping[str, str]:

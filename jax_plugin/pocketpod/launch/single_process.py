@@ -4,7 +4,7 @@ import dataclasses
 import os
 import signal
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,9 +12,8 @@ from pocketpod import config
 from pocketpod.hosts.control_channel import HOST_VARIABLE
 from pocketpod.launch import ending, process_tree, supervisor
 from pocketpod.launch.command import CANNOT_EXECUTE
-from pocketpod.launch.ending import Part, Run
+from pocketpod.launch.ending import Run
 from pocketpod.report import conclusion
-from pocketpod.report.document import Document
 from pocketpod.report.run_options import RunOptions
 
 # A shell dies of a signal at once, while its Python may still be running its exit handlers.
@@ -42,10 +41,8 @@ def run(run: Run, environment: Mapping[str, str]) -> NoReturn:
     def execute(parts: str | None = None) -> NoReturn:
         pid = os.getpid() if command.is_script else None
         variables = dataclasses.replace(options, parts=parts, pid=pid).as_variables()
-        for number in (
-            signal.SIGPIPE,
-            signal.SIGXFSZ,
-        ):  # Python ignores these, and exec keeps that.
+        # Python ignores these signals, and exec keeps that.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         try:
             os.execve(command.argv[0], [*command.argv], {**environment, **variables})
@@ -59,7 +56,8 @@ def run(run: Run, environment: Mapping[str, str]) -> NoReturn:
         execute()
     with tempfile.TemporaryDirectory(prefix="pocketpod-", ignore_cleanup_errors=True) as scratch:
         code = supervisor.run(lambda: execute(scratch), command, Path(scratch))
-        pids = {part.origin.pid for part in _unfinished(ending.read_parts(Path(scratch)))}
+        parts = ending.read_parts(Path(scratch))
+        pids = {part.origin.pid for part in parts if part.report["outcome"] == "unfinished"}
         running = process_tree.wait_for(pids, _GRACE_SECONDS)
         parts = ending.read_parts(Path(scratch))
     named = dict.fromkeys(Path(part.origin.folder) for part in parts if part.origin.folder)
@@ -67,25 +65,8 @@ def run(run: Run, environment: Mapping[str, str]) -> NoReturn:
     has_failed_write = False
     for own in named.keys() - {folder}:  # A process may have named a folder for itself.
         theirs = [part for part in parts if part.origin.folder == str(own)]
-        has_failed_write |= not conclusion.write(
-            _report(run, theirs, code, running), own, ending.log
-        )
-    report = _report(run, parts, code, running)
+        report = ending.report_of(run, theirs, code, running)
+        has_failed_write |= not conclusion.write(report, own, ending.log)
+    report = ending.report_of(run, parts, code, running)
     code = ending.conclude(run, report, folder, parts, code, running)
     process_tree.exit_as(code or int(has_failed_write))
-
-
-def _unfinished(parts: Sequence[Part]) -> list[Part]:
-    return [part for part in parts if part.report["outcome"] == "unfinished"]
-
-
-def _report(run: Run, parts: Sequence[Part], code: int, running: Sequence[int]) -> Document:
-    """Returns the report of these parts, with the outcome that the command's end implies."""
-    report = ending.gather(parts) if parts else run.empty_report()
-    if code < 0:
-        report["error"] = report["error"] or f"died of signal {-code} ({signal.strsignal(-code)})"
-    elif code > 0:
-        report |= {"outcome": "failed", "error": report["error"] or f"exited with code {code}"}
-    elif not running:
-        report["outcome"] = ending.outcome_after_success(run, parts)
-    return report
