@@ -16,9 +16,13 @@ from pocketpod.hosts import control_channel
 from pocketpod.hosts.control_channel import CONTROL_CHANNEL, HostFolder, Started, WorkerConfig
 from pocketpod.launch import leading_imports, process_tree, template
 
+_MAX_STEPS = "_POCKETPOD_SHARED_STEPS"
+"""In a process that has started afresh, this variable says how many steps its hosts can share."""
+
 
 def main() -> None:
-    _, configs, max_steps, kind, *sys.argv = sys.argv
+    _, configs, kind, *sys.argv = sys.argv
+    max_steps = int(os.environ.pop(_MAX_STEPS, sys.maxsize))
     workers = control_channel.read_configs(int(configs))
     _set_inheritable(int(configs), workers, is_inheritable=False)
     if kind != "-m" and not sys.flags.safe_path:
@@ -28,13 +32,12 @@ def main() -> None:
     try:
         is_module, is_shared = kind == "-m", len(workers) > 1 and kind != "-c"
         steps = leading_imports.of_program(sys.argv[0], is_module=is_module) if is_shared else []
-        _attach(template.fork_hosts(workers, steps[: int(max_steps)]))
+        _attach(template.fork_hosts(workers, steps[:max_steps]))
     except template.UnshareableError as error:
         # Nothing of the script has run, so this starts afresh and leaves that step to the hosts.
         _set_inheritable(int(configs), workers, is_inheritable=True)
-        again = [sys.executable, *sys.orig_argv[1:]]
-        again[-len(sys.argv) - 2] = str(error.step)  # This is the place of `max_steps`.
-        os.execve(sys.executable, again, environment)
+        environment[_MAX_STEPS] = str(error.step)
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
     os.close(int(configs))
     try:
         _run(kind)
@@ -53,7 +56,7 @@ def main() -> None:
 
 def command(configs: int, python: Sequence[str], program: Sequence[str]) -> list[str]:
     """Returns the command that starts a host for each config in the file with that descriptor."""
-    return [*python, "-u", "-m", __spec__.name, str(configs), str(sys.maxsize), *program]
+    return [*python, "-u", "-m", __spec__.name, str(configs), *program]
 
 
 def is_launcher_frame(path: str) -> bool:
