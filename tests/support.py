@@ -153,7 +153,15 @@ def start_server(*arguments, **options):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+    """Returns a port that Linux will give to no other socket for a minute, unless it is named.
+
+    A closed connection keeps the port in TIME_WAIT, where a server with SO_REUSEADDR can bind it.
+    """
+    with (
+        socket.create_server(("127.0.0.1", 0)) as placeholder,
+        socket.create_connection(placeholder.getsockname()),
+    ):
+        placeholder.accept()[0].close()  # The end that closes first is the one in TIME_WAIT.
         return placeholder.getsockname()[1]
 
 
