@@ -267,7 +267,7 @@ class Recorder:
             report |= {"outcome": "failed", "error": self._failure}
         if parts := self._parts():
             _native.record_exit_code(os.fsencode(files.exit_code_file(parts, self._part_name)))
-        if self._own_options.fail_on and not report["programs"] and registry.overruling_platform():
+        if self._own_options.fail_on and _is_overruled(report):
             _say(f"{_FAIL_ON_VARIABLE} fails this run as unchecked, since nothing used the pod.")
             return 1
         if self._parts() or self._job:
@@ -307,12 +307,11 @@ class Recorder:
     def _publish(self, report: Document, *, with_page: bool) -> bool:
         """Writes the launcher's part and, if `with_page`, the report. The lock must be held."""
         parts, folder, job = self._parts(), self._folder(), self._job
-        is_overruled = not report["programs"] and registry.overruling_platform()
         origin = Origin(
             os.getpid(),
             job.id if job else None,
             str(folder) if folder else None,
-            has_used_pod=self._has_started and not is_overruled,
+            has_used_pod=self._has_started and not _is_overruled(report),
         )
         try:
             if parts and (report, origin) != self._published:
@@ -391,6 +390,12 @@ class Recorder:
     def _host(self) -> int:
         job = self._job
         return job.index if job else CONTROL_CHANNEL.worker.index if CONTROL_CHANNEL.worker else 0
+
+
+def _is_overruled(report: Document) -> bool:
+    """Returns whether another platform is JAX's default, and has left the pod without a program."""
+    is_behind_another = registry.is_selected() and registry.named_platforms()[0] != config.PLATFORM
+    return not report["programs"] and bool(is_behind_another or registry.overruling_platform())
 
 
 def _say(text: str) -> None:
