@@ -105,6 +105,16 @@ def test_pythons_options_are_told_from_its_program(line, options, kind, argument
         ("sh launch.sh", "Leave out the quotes"),
         ("plain.sh", "not executable"),
         ("./windows.sh", "Windows line endings"),
+        ("./through_env.sh", "Windows line endings"),
+        ("train.py --lr 1", "Leave out the quotes"),
+        ("json", "Put -m before"),
+        ("source", "no script or command 'source'.$"),
+        ("pytohn3", "Did you mean 'python3'"),
+        ("v5e-16", "Did you mean '--topology v5e-16'"),
+        ("dry", "Did you mean '--mode dry'"),
+        ("recompile", "Did you mean '--fail-on recompile'"),
+        ("\N{EM DASH}topology", "two hyphens"),
+        ("train.ipynb", "Put `jupyter execute` before it"),
         ("empty", "without a __main__.py"),
     ],
 )
@@ -112,6 +122,8 @@ def test_a_command_that_cannot_start_is_refused_with_the_cause(folder, name, mes
     write(folder / "train.py", "")
     write(folder / "plain.sh", "#!/bin/sh\n", 0o644)
     write(folder / "windows.sh", "#!/bin/sh\r\n")
+    write(folder / "through_env.sh", "#!/usr/bin/env sh\r\n")
+    write(folder / "train.ipynb", "{}")
     (folder / "empty").mkdir()
     with pytest.raises(SettingError, match=message):
         command.parse([name])
@@ -271,14 +283,36 @@ def test_a_failed_test_fails_the_report_of_a_pytest_without_a_launcher(folder):
     assert report_in(folder / "out")["outcome"] == "failed"
 
 
-def test_the_variable_does_not_pass_a_run_that_another_platform_has_taken():
-    variables = {"JAX_PLATFORM_NAME": "cpu", "POCKETPOD_FAIL_ON": "all"}
+@pytest.mark.parametrize(
+    "choice", [{"JAX_PLATFORM_NAME": "cpu"}, {"JAX_PLATFORMS": "cpu,pocketpod"}]
+)
+def test_the_variable_does_not_pass_a_run_that_another_platform_has_taken(choice):
+    variables = choice | {"POCKETPOD_FAIL_ON": "all"}
     result = support.python("-c", "import jax; jax.numpy.cos(1.0)", **variables)
     assert (result.returncode, "as unchecked" in result.stderr) == (1, True)
 
 
-@pytest.mark.parametrize(("flag", "advice"), [("--dry", "'--mode dry'"), ("-u", "put python")])
-def test_flags_that_people_guess_get_the_right_words(flag, advice, capsys):
-    with pytest.raises(SystemExit):
-        cli.main(["run", flag, __file__])
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("run --dry x.py", "'--mode dry'"),
+        ("run -u x.py", "put python"),
+        ("run --tpu v5e-16 x.py", "Did you mean '--topology'"),
+        ("plan --accelerator-type=v5e-16 x.py", "Did you mean '--topology'"),
+        ("run --real-time true x.py", "Write only --real-time or --no-real-time."),
+        ("run --pose-as-tpu=0 x.py", "Write only --pose-as-tpu or --no-pose-as-tpu."),
+        ("plan --json False x.py", "--json takes no value"),
+        ("run --verbose x.py", "See pocketpod run --help"),
+        ("run --fail-on x.py", "There is no finding 'x.py'"),
+        ("help run", "Did you mean '--help'"),
+    ],
+)
+def test_flags_that_people_guess_get_the_right_words(line, advice, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(line.split())
     assert advice in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["-q true", "-q -- true x", "-m true x", "x.py --quiet true x"])
+def test_a_program_may_have_the_name_of_a_switchs_value(line):
+    assert "true" in cli._parser().parse_args(["run", *line.split()]).program

@@ -55,6 +55,8 @@ def test_a_bad_value_names_its_variable(capsys, variable):
         ("POCKETPOD_TOPOLGY", "POCKETPOD_TOPOLOGY"),
         ("pocketpod_mode", "POCKETPOD_MODE"),
         ("POCKETPOD_FAILON", "POCKETPOD_FAIL_ON"),
+        ("POCKETPOD_TPU", "POCKETPOD_TOPOLOGY"),
+        ("POCKETPOD_DRY_RUN", "POCKETPOD_MODE=dry"),
         ("POCKETPOD_ZEBRA", None),
     ],
 )

@@ -26,6 +26,18 @@ RUN_VARIABLES = {
 RUN_OPTIONS_VARIABLE = "_POCKETPOD_RUN"
 """The variable through which `pocketpod run` tells its processes what it wants of them."""
 
+GUESSES = {
+    **dict.fromkeys(("tpu", "pod", "chip", "devices", "accelerator_type"), ("topology",)),
+    **{mode: ("mode", mode) for mode in ("dry", "fold", "spmd")},
+    "dry_run": ("mode", "dry"),
+}
+"""Maps a name that people try for a flag or a variable to its setting, with a value if implied."""
+
+SWITCH_VALUES = {
+    **dict.fromkeys(("1", "true", "on", "yes"), True),
+    **dict.fromkeys(("0", "false", "off", "no"), False),
+}
+
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
@@ -152,9 +164,9 @@ def parse_duration(text: str, label: str) -> float:
 
 def parse_switch(value: object) -> bool:
     text = str(value).strip().lower()
-    if text not in ("1", "true", "on", "yes", "0", "false", "off", "no"):
+    if text not in SWITCH_VALUES:
         raise ValueError("It takes 1 or 0 (also true, false, on, off).")
-    return text in ("1", "true", "on", "yes")
+    return SWITCH_VALUES[text]
 
 
 def _parse_report(value: object) -> Path:

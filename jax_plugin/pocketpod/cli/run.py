@@ -46,10 +46,12 @@ def _run(arguments: argparse.Namespace) -> None:
     given = {name: getattr(arguments, name) for name in config.SETTINGS}
     settings = config.load(given, lambda setting: setting.flag)
     launch = options.Options.parse(arguments, settings)
+    # This comes before the command, whose name a --fail-on without a code has taken.
+    fail_on = parse_fail_on(arguments.fail_on)
     typed = command.parse(arguments.program, is_module=arguments.is_module)
     if launch and typed.python and typed.python.is_from_stdin:
         raise config.SettingError("several hosts cannot read one script from standard input.")
-    run = Run(typed, _run_options(arguments, typed, settings), settings)
+    run = Run(typed, _run_options(arguments, typed, settings, *fail_on), settings)
     if hint := command.misplaced_flags(typed, arguments.parser, arguments):
         ending.log(hint)
     file_guard.apply_settings(settings)
@@ -66,14 +68,19 @@ def _run(arguments: argparse.Namespace) -> None:
 
 
 def _run_options(
-    arguments: argparse.Namespace, typed: command.Command, settings: config.Settings
+    arguments: argparse.Namespace,
+    typed: command.Command,
+    settings: config.Settings,
+    fail_on: list[str],
+    label: str,
 ) -> RunOptions:
     is_quiet = options.is_quiet(arguments)
     is_terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
     return RunOptions(
         [word[:_MAX_WORD_LENGTH] for word in typed.words[:_MAX_WORDS]],
         is_quiet,
-        *parse_fail_on(arguments.fail_on),
+        fail_on,
+        label,
         shows_progress=is_terminal and not is_quiet,
         report=str(settings.report) if settings.report else None,
     )

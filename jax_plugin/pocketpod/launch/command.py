@@ -1,6 +1,7 @@
 """Turns the words that follow `pocketpod run` into a command that can be started."""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -9,9 +10,11 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from pocketpod import config
+from pocketpod.analysis import findings
 from pocketpod.errors import did_you_mean
 
 CANNOT_EXECUTE = 126
@@ -72,6 +75,8 @@ def parse(words: Sequence[str], *, is_module: bool = False) -> Command:
     name, *arguments = words
     if is_module:
         return _in_python(["-m", *words], [sys.executable, "-m", *words])
+    if name.endswith(".ipynb"):  # Python would evaluate its JSON, and might exit with 0.
+        raise config.SettingError(f"{name!r} is a notebook. Put `jupyter execute` before it.")
     if name == "-" or _is_python_script(name):
         return _in_python(words, [sys.executable, "--", *words])
     path = _find(name)
@@ -205,28 +210,48 @@ def _find(name: str) -> str:
 
 
 def _advice(name: str) -> str:
+    """Returns what the user has probably meant by a program that does not exist."""
     if re.match(r"\w+=", name):
         return " Set variables before `pocketpod run`."
-    if " " in name and shutil.which(name.split(" ")[0]):
+    if name.startswith(("\N{EN DASH}", "\N{EM DASH}")):
+        return " A flag starts with two hyphens, and this starts with a dash."
+    first = name.split(" ")[0]
+    if " " in name and (shutil.which(first) or os.path.isfile(first)):
         return " Leave out the quotes, or use sh -c."
+    if flag := _flag_that_takes(name):
+        return f" Did you mean '{flag} {name}'?"
     folder, file = os.path.split(name)
     neighbours = [each.name for each in Path(folder).glob("*") if each.is_file()]
     if advice := did_you_mean(file, neighbours, prefix=name.removesuffix(file)):
         return advice
     is_module = all(map(str.isidentifier, name.split("."))) and not name.endswith((".py", ".sh"))
-    return " Put -m before a module's name." if is_module else ""
+    if is_module and ("." in name or PathFinder.find_spec(name)):
+        return " Put -m before a module's name."
+    return did_you_mean(name, os.listdir(os.path.dirname(sys.executable)))
+
+
+def _flag_that_takes(value: str) -> str | None:
+    if value in findings.CODES:
+        return "--fail-on"
+    for setting in config.SETTINGS["topology"], config.SETTINGS["mode"]:
+        with contextlib.suppress(ValueError):
+            setting.parse(value)
+            return setting.flag
+    return None
 
 
 def _interpreter_of(path: str) -> list[str] | None:
     """Returns the interpreter that a script's first line names, with its option, if it has one."""
     if not (shebang := _shebang(path)):
         return None
-    if not shutil.which(shebang[0]):
-        advice = " The file has Windows line endings." if shebang[0].endswith("\r") else ""
+    is_through_env = os.path.basename(shebang[0]) == "env" and len(shebang) > 1
+    name = shebang[1] if is_through_env and re.fullmatch(r"[\w.]+\r", shebang[1]) else shebang[0]
+    if not shutil.which(name):
+        advice = " The file has Windows line endings." if name.endswith("\r") else ""
         raise config.SettingError(
-            f"{path!r} asks for the interpreter {shebang[0]!r}, which is not there.{advice}"
+            f"{path!r} asks for the interpreter {name!r}, which is not there.{advice}"
         )
-    if os.path.basename(shebang[0]) == "env" and shebang[1:] and _is_python(shebang[1]):
+    if is_through_env and _is_python(shebang[1]):
         return [_find(shebang[1])]
     return shebang
 

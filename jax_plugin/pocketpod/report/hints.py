@@ -25,11 +25,18 @@ _GIVEN = "_POCKETPOD_HINTS"
 
 def check_spelling() -> None:
     """Names each variable that looks like one of ours, and is none."""
-    known = [each.removeprefix(_PREFIX) for each in (*_SETTINGS, *_OTHERS)]
     for name in sorted(os.environ.keys() - {*_SETTINGS, *_OTHERS}):
         if name.upper().startswith(_PREFIX):
-            advice = did_you_mean(name[len(_PREFIX) :], known, _PREFIX)
+            advice = _advice(name[len(_PREFIX) :])
             give(f"{name!r:.100} is not one of pocketpod's variables, and is ignored.{advice}")
+
+
+def _advice(name: str) -> str:
+    if meant := config.GUESSES.get(name.lower()):
+        setting, *value = meant
+        return f" Did you mean {'='.join([config.SETTINGS[setting].variable, *value])!r}?"
+    known = [each.removeprefix(_PREFIX) for each in (*_SETTINGS, *_OTHERS)]
+    return did_you_mean(name, known, _PREFIX)
 
 
 def unused_settings() -> str | None:
