@@ -288,6 +288,94 @@ def test_a_step_that_is_split_is_judged_by_its_sum(base, after, judge, share, fa
     assert result["fails"] == fails
 
 
+@pytest.mark.parametrize(("share", "fails"), [(0.5, False), (0.4, True)])
+def test_programs_that_are_merged_are_judged_by_their_sum(base, after, judge, share, fails):
+    step = step_of(after)
+    base["programs"] = [scaled(step, share, name=name) for name in ("jit_a", "jit_b")]
+    assert judge(base, after | {"programs": [step], "findings": []})["fails"] == fails
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after", "fails"),
+    [
+        ("jit_step", [(1, 6)], [(1, 1), (1, 5)], False),
+        ("jit_step", [(1, 2)], [(1, 1), (1, 1)], False),
+        ("jit_step", [(1, 3)], [(1, 1), (1, 19)], False),
+        ("jit_step", [(1, 1), (1, 2)], [(1, 20)], False),
+        ("jit_step", [(1, 1), (1, 5)], [(1, 1), (1.2, 5)], True),
+        ("jit_step", [(1, 6)], [(1, 1), (1.2, 5)], True),
+        ("jit_step", [(1, 3), (2, 3)], [(1, 5), (2, 1)], False),
+        ("jit_step", [(1, 5), (2, 1)], [(1, 3), (2, 3)], True),
+        ("jit_step", [(1, 5), (2, 1)], [(1, 17), (2, 3)], False),
+        ("jit_step", [(1, 6)], [(1, 6), (0.8, 6)], True),
+        ("jit__lambda", [(1, 3)], [(1, 6), (0.8, 6)], True),
+    ],
+)
+def test_a_step_may_be_compiled_several_times(base, judge, name, before, after, fails):
+    step = step_of(base) | {"name": name}
+    reports = (
+        base | {"programs": [scaled(step, size, calls=calls) for size, calls in variants]}
+        for variants in (before, after)
+    )
+    assert judge(*reports)["fails"] == fails
+
+
+def test_another_variant_of_the_step_is_not_a_program_that_was_renamed(base, after, judge):
+    step = step_of(base)
+    base["programs"].append(scaled(step, 0.3, name="jit_evaluate"))
+    step_of(after)["calls"] = 2
+    after["programs"].append(step | {"calls": 1})
+    assert not judge(base, after)["fails"]
+
+
+def test_what_makes_the_weights_one_by_one_is_not_taken_for_the_step(base, after, judge):
+    multiply = scaled(step_of(base), 0.1, name="jit_multiply", calls=4, flops=1)
+    multiply["memory"]["argument_bytes"] //= 4
+    for report in (base, after):
+        step_of(report)["memory"]["output_bytes"] = 512
+        report["programs"].append(multiply)
+    step_of(after)["calls"] = 20
+    assert judge(base, after)["verdict"] == "unchanged"
+
+
+@pytest.mark.parametrize(("calls", "fails"), [(1, False), (3, True)])
+def test_making_arrays_is_judged_only_in_the_loop(base, after, judge, calls, fails):
+    maker = next(each for each in after["programs"] if each["calls"] == calls)
+    assert maker["name"] == "jit__lambda"
+    maker["expected_seconds"] *= 10
+    assert judge(base, after)["fails"] == fails
+
+
+def with_collectives(report, *payloads):
+    report = copy.deepcopy(report)
+    like = step_of(report)["collectives"][0] | {"crosses_slices": True}
+    step_of(report)["collectives"] = [like | {"kind": k, "bytes": size} for k, size in payloads]
+    return report
+
+
+def test_an_all_reduce_is_as_much_traffic_as_its_two_halves(base, judge):
+    gather, scatter = ("all-gather", WEIGHT_BYTES), ("reduce-scatter", WEIGHT_BYTES)
+    whole = with_collectives(base, ("all-reduce", WEIGHT_BYTES))
+    step = judge(whole, with_collectives(base, gather, scatter))["programs"][0]
+    assert {each["change"] for each in step["figures"].values()} == {0}
+    assert step["traffic_by_kind"]["all-reduce"]["before"] == WEIGHT_BYTES
+    assert judge(with_collectives(base, scatter), whole)["fails"]
+
+
+@pytest.mark.parametrize(("size", "fails"), [(4, False), (1 << 20, True)])
+def test_the_sum_of_one_more_scalar_is_no_regression(base, judge, size, fails):
+    result = judge(with_collectives(base), with_collectives(base, ("all-reduce", size)))
+    assert (result["fails"], bool(result["notes"])) == (fails, not fails)
+
+
+def test_an_output_that_no_line_makes_is_named(base, after, diff):
+    memory = step_of(after)["memory"]
+    output = {"kind": "output", "name": "result[2] of jit_step", "source": ""}
+    memory["largest"].append(memory["largest"][0] | output)
+    memory["total_bytes"] += memory["largest"][0]["bytes"]
+    assert "HBM result[2] output" in words(diff(base, after)[1])
+
+
 def test_more_calls_for_as_many_steps_fail(base, after, judge):
     step = step_of(base)
     base["programs"].append(scaled(step, 0.2, name="jit_evaluate", calls=1))
@@ -429,6 +517,25 @@ def test_a_finding_stays_accepted_and_accepts_no_other(base, judge, old, same, o
     assert new_among(same) == []
     assert new_among(other) == [other]
     assert new_among(other, same) == [other]
+
+
+@pytest.mark.parametrize(("other_type", "shape"), [("f32[8]", [8]), ("f32[16]", [16])])
+def test_a_mended_replicated_array_accepts_no_other(base, judge, other_type, shape):
+    def report(whole, array):
+        memory = (step := copy.deepcopy(step_of(base)))["memory"]
+        memory["largest"] = [
+            memory["largest"][0]
+            | {"kind": "argument", "name": name, "dtype": "f32", "shape": dims}
+            | {"sharding": "replicated on all 8 devices" if name == whole else "split 8 over 8"}
+            for name, dims in (("w", [8]), ("v", shape))
+        ]
+        return base | {
+            "programs": [step],
+            "findings": [replicated(array, "", A if whole == "w" else C)],
+        }
+
+    found = judge(report("w", "f32[8]"), report("v", other_type))["findings"]
+    assert (len(found["new"]), len(found["gone"])) == (1, 1)
 
 
 def test_a_second_finding_of_a_kind_is_new(base, judge):

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from pocketpod.report.diff import findings, lines, pairing, programs, runs
+from pocketpod.report.diff import findings, lines, pairing, programs, runs, steps
 from pocketpod.report.diff.lines import LineChange
 from pocketpod.report.diff.places import Places
 from pocketpod.report.diff.reading import ReportError
@@ -16,6 +16,8 @@ _ROUNDING = 1e-9
 _DEFAULT_LIMIT = 0.01
 # Besides prefetching, a large program's estimate of memory is within this of pocketpod 0.1's.
 _LEGACY_HBM_MARGIN = 0.1
+# Traffic of this share of a program's HBM, such as the sum of one more metric, is negligible.
+_NEGLIGIBLE_TRAFFIC_SHARE = 1e-4
 _FAILURES = ("failed", "out-of-memory", "too-big")
 
 
@@ -102,9 +104,18 @@ class Comparison:
     def judged(self) -> list[Judged]:
         every = [Judged(Figure.HBM, self.peak_hbm)]
         for program in self.programs:
-            if program.is_major and program.before and program.after:
+            is_in_both = program.before and program.after
+            if program.is_major and is_in_both and not self._is_merger(program):
                 every += (Judged(*each, program) for each in program.figures.items())
         return every + [Judged(*each) for each in self.totals.items()]
+
+    def _is_merger(self, change: ProgramChange) -> bool:
+        """Returns whether a renamed program may have absorbed another, so only their sum tells."""
+        old, new = change.before, change.after
+        if not (self.totals and old and new and old.name != new.name and old.calls > 1):
+            return False
+        gone = (each.latest for each in self.programs if each.is_major and not each.after)
+        return any(each.calls == old.calls for each in gone)
 
     @property
     def regressions(self) -> list[Judged]:
@@ -203,7 +214,12 @@ def _program_change(
         new and new in after.major and (runs.is_large(new) or before.is_like_step(new))
     )
     costs = [each.costs if each else dict.fromkeys(Figure, 0) for each in (old, new)]
-    slacks = {Figure.HBM: _hbm_slack(before, after, costs[0][Figure.HBM], new)}
+    few_scalars = min(runs.NEGLIGIBLE_BYTES, _NEGLIGIBLE_TRAFFIC_SHARE * costs[0][Figure.HBM])
+    slacks = {
+        Figure.HBM: _hbm_slack(before, after, costs[0][Figure.HBM], new),
+        Figure.TRAFFIC: few_scalars,
+        Figure.BETWEEN_SLICES: few_scalars,
+    }
     if any(each and each.has_kernels for each in (old, new)):
         slacks[Figure.FLOPS] = math.inf  # pocketpod 0.1 did not count the FLOPs of most kernels.
     is_across_models = has_two_models(before, after)
@@ -222,44 +238,28 @@ def _program_change(
         changed = (
             figure
             for figure, change in figures.items()
-            if (change.rises_over(0) if is_across_models else change.ratio)
+            if change.rises_over(0) or (change.falls_over(0) and not is_across_models)
         )
         explained = lines.explain(old, new, paired, changed)
     return ProgramChange(old, new, is_major, figures, by_kind, explained)
 
 
 def _totals(changes: Sequence[ProgramChange]) -> dict[Figure, Change]:
-    """Adds up the calls, if major programs have come or gone or are called more or less often.
-
-    If the runs take different numbers of steps, the baseline is given as many as the later run.
-    """
+    """Adds up the calls, if major programs have come or gone or are called more or less often."""
     major = [each for each in changes if each.is_major]
-    kept = {each.before: each.after for each in major if each.before and each.after}
-    counter = runs.step_counter(kept)
-    steps_before, steps_after = (counter.calls, kept[counter].calls) if counter else (1, 1)
-    scale = max(steps_after, 1) / max(steps_before, 1)
-
-    def calls_of(change: ProgramChange) -> tuple[float, float]:
-        old, new = (each.counted_calls if each else 0 for each in (change.before, change.after))
-        if max(old, new) == 1:  # Beside a loop, what runs once costs next to nothing in a real run.
-            return (0, 0) if min(steps_before, steps_after) > 1 else (old, new)
-        if not new:
-            return old * scale, 0
-        # Its calls may follow the number of steps or be fixed, so anything between is no change.
-        fewest, most = sorted((old, old * scale))
-        return min(max(new, fewest), most), new
-
-    calls = [*map(calls_of, major)]
+    calls = steps.comparable_calls([(each.before, each.after) for each in major])
     if all(math.isclose(old, new) for old, new in calls):
         return {}
-    return {
-        figure: Change(
-            sum(each.figures[figure].before * n for each, (n, _) in zip(major, calls, strict=True)),
-            sum(each.figures[figure].after * n for each, (_, n) in zip(major, calls, strict=True)),
+
+    def total(figure: Figure) -> Change:
+        terms = [(each.figures[figure], *n) for each, n in zip(major, calls, strict=True)]
+        return Change(
+            sum(change.before * old for change, old, _ in terms),
+            sum(change.after * new for change, _, new in terms),
+            sum(change.slack * new for change, _, new in terms),
         )
-        for figure in runs.ADDITIVE
-        if figure in major[0].figures
-    }
+
+    return {figure: total(figure) for figure in runs.ADDITIVE if figure in major[0].figures}
 
 
 def _failures(before: Run, after: Run, changes: Sequence[ProgramChange]) -> Iterator[Problem]:
@@ -282,7 +282,7 @@ def _failures(before: Run, after: Run, changes: Sequence[ProgramChange]) -> Iter
 def _gaps(before: Run, after: Run, changes: Sequence[ProgramChange]) -> Iterator[Problem]:
     """Yields what makes the later run look cheaper than it is."""
     yield from (Problem("left-out", name) for name in dict.fromkeys(after.left_out))
-    step = runs.step_counter(each for each in before.programs if each in before.major)
+    step = steps.counter([each for each in before.programs if each in before.major])
     if not (after.has_failed or after.left_out):
         if step and not any(_stands_for(step, each) for each in changes):
             yield Problem("missing-step", step.name)

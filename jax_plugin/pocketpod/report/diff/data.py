@@ -69,7 +69,7 @@ def _program(change: ProgramChange) -> Document:
 
 def _line(change: LineChange) -> Document:
     def place(line: Line | None) -> str | None:
-        return (line.argument or line.source) if line else None
+        return (line.name or line.source) if line else None
 
     return {
         "before": place(change.before),

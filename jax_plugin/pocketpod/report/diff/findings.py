@@ -50,6 +50,10 @@ class _Rules:
     ) -> None:
         self._places = places
         self._names = [{each.name for each in run.programs} for run in (before, after)]
+        was, now = _splits(before), _splits(after)
+        # The types of the arrays that were sharded and are replicated, and the other way round.
+        self._unsharded = {key[-1] for key in was.keys() & now if was[key] and not now[key]}
+        self._sharded = {key[-1] for key in was.keys() & now if now[key] and not was[key]}
         self._pairs = collections.defaultdict(list)
         for old, new in programs.items():
             self._pairs[old.name, new.name].append((old, new))
@@ -60,7 +64,7 @@ class _Rules:
             "not-donated": self._donation,
             "padding": self._array,
             "recompile": self._recompile,
-            "replicated-array": self._array,
+            "replicated-array": self._replication,
             "slow-link": lambda old, new: self._is_same_program(old.subject, new.subject),
             "vmem-tight": self._kernel,
         }
@@ -90,6 +94,13 @@ class _Rules:
             a in _arguments(p) - _arguments(q) and b in _arguments(q) - _arguments(p)
             for p, q in self._pairs.get((f, g), ())
         )
+
+    def _replication(self, old: Finding, new: Finding) -> bool:
+        """The finding stands for all replicated arrays of a type, so the buffers must tell."""
+        is_mended, is_fresh = old.subject in self._sharded, new.subject in self._unsharded
+        if old.subject == new.subject:
+            return not (is_mended and is_fresh)
+        return not (is_mended or is_fresh) and self._array(old, new)
 
     def _array(self, old: Finding, new: Finding) -> bool:
         """The subject is the array's type. If that has changed, its name or its line must tell."""
@@ -164,6 +175,16 @@ def _program_name(function: str) -> str:
 
 def _arguments(program: Program) -> set[str]:
     return {re.split(r"[.\[]", name)[0] for name in program.arguments}
+
+
+def _splits(run: Run) -> dict[tuple[str, ...], bool]:
+    """Returns whether an array is always sharded, by its program's name, its own and its type."""
+    found: dict[tuple[str, ...], bool] = {}
+    for program in run.programs:
+        for array, is_split in program.splits.items():
+            key = program.name, *array
+            found[key] = is_split and found.get(key, True)
+    return found
 
 
 def _array_in(finding: Finding) -> tuple[str, str]:

@@ -36,8 +36,8 @@ class LineChange:
 
 def match(before: Program, after: Program, places: Places) -> list[Pair]:
     """Returns the lines of both programs, each paired with its like if it has one."""
-    named = {line.argument: line for line in after.lines if line.argument}
-    pairs = {line: named[line.argument] for line in before.lines if line.argument in named}
+    named = {line.name: line for line in after.lines if line.name}
+    pairs = {line: named[line.name] for line in before.lines if line.name in named}
     old, new = map(_costliest, pairing.rest(before.lines, after.lines, pairs))
     costs = {line: [*map(line.cost, _COMPARED)] for line in (*old, *new)}
     likeness = {
@@ -57,10 +57,10 @@ def match(before: Program, after: Program, places: Places) -> list[Pair]:
         if (a, b) not in likeness:
             return 0
         value = likeness[a, b]
-        if places.is_same_file(a.source, b.source) and not a.argument:
+        if places.is_same_file(a.source, b.source) and not a.name:
             others = votes[_move(a, b)] - value**2 + (_move(a, b)[2] == 0)
             value += 0.1 + 0.4 * others / (others + 1)
-        elif not a.argument:
+        elif not a.name:
             value -= 0.3
         return value - _MIN_GAIN
 
@@ -106,8 +106,8 @@ def _costliest(lines: Sequence[Line]) -> list[Line]:
 
 
 def _kind(line: Line) -> tuple[bool, bool]:
-    """Tells source lines, arguments and the work that has no line apart."""
-    return bool(line.source), bool(line.argument)
+    """Tells source lines, named arrays and the work that has no line apart."""
+    return bool(line.source), bool(line.name)
 
 
 def _move(before: Line, after: Line) -> tuple[str, str, int]:

@@ -44,7 +44,7 @@ def _unchanged(before: Sequence[Program], after: Sequence[Program]) -> dict[Prog
     pairs, named = {}, _grouped(after, lambda each: each.name)
     for name, old in _grouped(before, lambda each: each.name).items():
         new = named.get(name, [])
-        equal = _in_order(old, new, key=lambda each: (*each.costs.values(),))
+        equal = _in_order(_by_work(old), _by_work(new), key=lambda each: (*each.costs.values(),))
         fewest = min(len(old), len(new))
         if len(equal) == fewest or fewest > _MAX_WEIGHED_OF_ONE_NAME:
             pairs.update(equal)
@@ -53,11 +53,15 @@ def _unchanged(before: Sequence[Program], after: Sequence[Program]) -> dict[Prog
 
 def _weigher(before: Run, after: Run) -> Callable[[Program, Program], float]:
     profiles = _profiles(before) | _profiles(after)
+    step = before.step
+    step_name = step.name if step and after.step and step.has_name_of(after.step) else None
 
     def gain(old: Program, new: Program) -> float:
         is_named_alike = old.name == new.name
         if not (is_named_alike or old in before.major or is_large(old)):
             return 0  # Small eager ops all look alike, but for their names.
+        if not is_named_alike and step_name in (old.name, new.name):
+            return 0  # The step is compiled once more or once less.
         a, b = profiles[old], profiles[new]
         size = pairing.closeness(old.work, new.work)
         size = (size + pairing.closeness(old.costs[Figure.HBM], new.costs[Figure.HBM])) / 2
@@ -81,7 +85,7 @@ def _profiles(run: Run) -> dict[Program, _Profile]:
         program: _Profile(
             frozenset(program.arguments),
             frozenset(program.arguments.values()),
-            frozenset(t for line in program.lines if not line.argument for t in line.traits),
+            frozenset(t for line in program.lines if not line.name for t in line.traits),
             rank,
         )
         for named in _grouped(run.programs, lambda each: each.name).values()

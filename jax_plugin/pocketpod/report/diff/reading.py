@@ -140,7 +140,7 @@ def _program(program: Fields) -> Program:
     collectives = program.objects("collectives")
     by_kind: dict[str, float] = collections.defaultdict(int)
     for each in collectives:
-        by_kind[each.text("kind")] += _sent(each)
+        by_kind[each.text("kind")] += _payload(each)
     return Program(
         name=program.text("name"),
         pod=program.text("pod"),
@@ -151,14 +151,20 @@ def _program(program: Fields) -> Program:
             Figure.TIME: _seconds(program),
             Figure.FLOPS: program.number("flops"),
             Figure.HBM: memory.number("total_bytes"),
-            Figure.TRAFFIC: sum(by_kind.values()),
+            Figure.TRAFFIC: sum(map(_sent, collectives)),
             Figure.BETWEEN_SLICES: sum(_sent(c) for c in collectives if c.flag("crosses_slices")),
         },
         traffic_by_kind=dict(by_kind),
         prefetch_bytes=memory.number("prefetch_bytes") if memory.has("prefetch_bytes") else 0,
+        argument_bytes=memory.number("argument_bytes"),
         state_bytes=min(memory.number("argument_bytes"), memory.number("output_bytes")),
         work=sum(program.number_map("seconds").values()),
         arguments={b.text("name"): _type_of(b) for b in buffers if b.text("kind") == "argument"},
+        splits={
+            (_name_of(each), _type_of(each)): each.text("sharding").startswith("split")
+            for each in buffers
+            if each.text("kind") != "temporary"
+        },
         lines=_lines(timed, collectives, buffers),
         cutoffs={
             Figure.TIME: _cutoff(timed, "seconds", _LISTED_LINES),
@@ -181,8 +187,18 @@ def _seconds(program: Fields) -> float:
     return sum(program.numbers("step_seconds")) / 2
 
 
-def _sent(collective: Fields) -> float:
+def _payload(collective: Fields) -> float:
     return collective.number("bytes") * collective.number("count")
+
+
+def _sent(collective: Fields) -> float:
+    """An all-reduce loads the links as a reduce-scatter and an all-gather of its payload do."""
+    return _payload(collective) * (2 if collective.text("kind") == "all-reduce" else 1)
+
+
+def _name_of(buffer: Fields) -> str:
+    """Leaves out the program in an output's name, such as "result[0] of jit_step"."""
+    return buffer.text("name").partition(" of jit")[0]
 
 
 def _type_of(array: Fields) -> str:
@@ -215,8 +231,9 @@ def _lines(timed: list[Fields], collectives: list[Fields], buffers: list[Fields]
         if each.flag("crosses_slices"):
             add(place, Figure.BETWEEN_SLICES, cause, _sent(each))
     for each in buffers:
-        kind, name, array = each.text("kind"), each.text("name"), _type_of(each)
-        place = ("", name) if kind == "argument" else (each.text("source"), "")
+        kind, name, array = each.text("kind"), _name_of(each), _type_of(each)
+        source = "" if kind == "argument" else each.text("source")
+        place = (source, "" if source or kind == "temporary" else name)
         op = name.rpartition("/")[2]  # A temporary's name starts with that of its function.
         add(place, Figure.HBM, f"{kind} {array}", each.number("bytes"), op).arrays.add(array)
     return [*lines.values()]

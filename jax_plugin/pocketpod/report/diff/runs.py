@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from pocketpod.analysis.findings import Finding
 
@@ -30,6 +30,7 @@ _NEGLIGIBLE = {
     Figure.BETWEEN_SLICES: NEGLIGIBLE_BYTES,
 }
 _MIN_SHARE = 0.01
+_ANONYMOUS = ("jit__lambda", "jit__unnamed_function")
 # In a scaled-down model, a program is like the step if it has this share of a figure of which
 # the step has at least this much.
 _PEER_SHARE, _PEER_FLOORS = 0.25, {Figure.TRAFFIC: 1 << 10, Figure.FLOPS: 1 << 14}
@@ -37,11 +38,11 @@ _PEER_SHARE, _PEER_FLOORS = 0.25, {Figure.TRAFFIC: 1 << 10, Figure.FLOPS: 1 << 1
 
 @dataclasses.dataclass(eq=False)
 class Line:
-    """What one source line costs in one call of a program. An argument counts as a line too."""
+    """What one source line, or one array that no line makes, costs in one call of a program."""
 
     source: str
-    argument: str
-    """The argument's name, or an empty string for a source line."""
+    name: str
+    """The name of such an argument or output, or an empty string for a source line."""
     parts: dict[tuple[Figure, str], float] = dataclasses.field(default_factory=dict)
     """The costs by figure and by cause, such as "all-gather over fsdp"."""
     traits: set[str] = dataclasses.field(default_factory=set)
@@ -63,7 +64,9 @@ class Program:
     costs: Mapping[Figure, float]
     """The costs of one call."""
     traffic_by_kind: Mapping[str, float]
+    """The payloads. In the figures of traffic, that of an all-reduce counts twice."""
     prefetch_bytes: float
+    argument_bytes: float
     state_bytes: float
     """The smaller of its arguments and its outputs, which bounds the state that it updates."""
     work: float
@@ -71,6 +74,8 @@ class Program:
     launch, which is all that an eager op on scalars costs, and reports of every release have it."""
     arguments: Mapping[str, str]
     """The type of each argument that is among the largest buffers, by its name."""
+    splits: Mapping[tuple[str, str], bool]
+    """Whether each of the largest arguments and outputs is sharded, by its name and its type."""
     lines: Sequence[Line]
     cutoffs: Mapping[Figure, float]
     """The most that a line which the report does not list may cost."""
@@ -83,6 +88,10 @@ class Program:
     def counted_calls(self) -> int:
         """A program that was compiled and never run counts once."""
         return self.calls or 1
+
+    def has_name_of(self, other: "Program") -> bool:
+        """Returns whether both have the name of one function. A lambda's name tells nothing."""
+        return self is other or (self.name == other.name and self.name not in _ANONYMOUS)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -111,7 +120,7 @@ class Run:
 
     @functools.cached_property
     def major(self) -> frozenset[Program]:
-        """The programs that are worth judging: the step and its likes, and all large ones."""
+        """The programs that are worth judging: the step and its likes, and the large ones."""
         if not self.step:
             return frozenset()
         major = {self.step, *(each for each in self.programs if self.is_like_step(each))}
@@ -120,7 +129,7 @@ class Run:
             major.add(fullest)
         for figure in ADDITIVE:
             major.update(self._with_share_of(figure))
-        return frozenset(major)
+        return frozenset(each for each in major if not _initializes(each, self.step))
 
     def is_like_step(self, program: Program) -> bool:
         """Returns whether a call does about as much as one of the step, however little that is."""
@@ -144,17 +153,10 @@ class Run:
         ]
 
 
-def step_counter(programs: Iterable[Program]) -> Program | None:
-    """Returns the program whose calls are most likely the run's steps.
-
-    That is the repeated one that updates the most state. An evaluation may be called more often and
-    cost more in all, and so may the accumulation of gradients.
-    """
-    return max(
-        programs,
-        key=lambda each: (each.calls > 1, each.state_bytes, -each.calls, each.work),
-        default=None,
-    )
+def _initializes(program: Program, step: Program) -> bool:
+    """Returns whether a program makes arrays from next to nothing, outside the step's loop."""
+    takes_nothing = program.argument_bytes <= NEGLIGIBLE_BYTES < step.argument_bytes
+    return takes_nothing and 0 < program.calls < step.calls
 
 
 def total_work(program: Program) -> float:

@@ -29,6 +29,7 @@ _LABELS = {
     Figure.TRAFFIC: "traffic",
     Figure.BETWEEN_SLICES: "traffic between slices",
 }
+_TRAFFIC = (Figure.TRAFFIC, Figure.BETWEEN_SLICES)
 _HEADLINES = {
     "failed": "The change fails on ",
     "incomplete": "The change cannot be judged on ",
@@ -122,9 +123,12 @@ def notes(comparison: Comparison) -> Iterator[Phrase]:
         ]
     if before.out_of_memory and after.out_of_memory and not comparison.problems:
         yield ["Both runs went on after an out-of-memory error."]
-    peak = comparison.peak_hbm
-    if peak.ratio > (comparison.limit or 0) and peak.after - peak.before <= NEGLIGIBLE_BYTES:
+    peak, limit = comparison.peak_hbm, comparison.limit or 0
+    if peak.ratio > limit and peak.after - peak.before <= NEGLIGIBLE_BYTES:
         yield [f"Peak HBM counts only if it grows by more than {_bytes(NEGLIGIBLE_BYTES)}."]
+    traffic = (each.change for each in comparison.judged if each.figure in _TRAFFIC)
+    if any(0 < each.after - each.before <= each.slack and each.ratio > limit for each in traffic):
+        yield ["Traffic does not count where it grows by no more than a few small arrays."]
     if before.hbm_limit_bytes != after.hbm_limit_bytes:
         was, now = (
             _bytes(run.hbm_limit_bytes) if run.hbm_limit_bytes else "off" for run in (before, after)
@@ -153,13 +157,14 @@ def _table(comparison: Comparison, shown: Sequence[ProgramChange]) -> Iterator[R
     yield peak
     for program in shown:
         rows, is_first = [], program is shown[0]
+        is_full = is_first or program is comparison.programs[0]
         for figure, change in program.figures.items():
             is_empty = figure is Figure.BETWEEN_SLICES and not (change.before or change.after)
-            if change.ratio or (is_first and not is_empty):
+            if change.ratio or (is_full and not is_empty):
                 rows.append(row(_LABELS[figure], 1, figure, change))
             if figure is Figure.TRAFFIC and is_first and program.has_changed:
                 kinds = [*program.traffic_by_kind.items()][:_MAX_KINDS]
-                rows += (row(_kind(kind), 2, figure, each) for kind, each in kinds)
+                rows += (row(_collective(kind), 2, figure, each) for kind, each in kinds)
         yield Row(_title(program, comparison))
         yield from (_without_missing_side(each, program) for each in rows)
     if comparison.totals:
@@ -221,7 +226,7 @@ def _line(change: LineChange) -> Sequence[Phrase]:
     line = change.after or change.before
     assert line
     growth = f"{'+' if change.growth > 0 else '-'}{_formatter(change.figure)(abs(change.growth))}"
-    place: Phrase = [_name(line.argument)] if line.argument else _source(line.source)
+    place: Phrase = [_name(line.name)] if line.name else _source(line.source)
     if line.source and not change.after:
         place = [*place, " (before)"]
     label = _LABELS[change.figure].removeprefix("traffic ")
@@ -255,7 +260,8 @@ def _unshown(comparison: Comparison, major: int) -> Iterator[Phrase]:
     if major:
         yield [f"Also changed: {text.counted(major, 'more program')}. --format json has all."]
     if small := sum(each.has_changed and not each.is_major for each in comparison.programs):
-        yield [f"Not judged: {text.counted(small, 'small program')} that changed, came or went."]
+        programs = text.counted(small, "small or initializing program")
+        yield [f"Not judged: {programs} that changed, came or went."]
 
 
 def _conclusion(comparison: Comparison) -> Phrase:
@@ -310,6 +316,10 @@ def _kind(word: str) -> str:
     """Returns a finding's code or a collective's kind, which needs no quoting if it is ours."""
     is_plain = len(word) < _MAX_NAME and word.isascii() and word.replace("-", "").isalpha()
     return word if is_plain else _name(word)
+
+
+def _collective(kind: str) -> str:
+    return "all-reduce (counts twice)" if kind == "all-reduce" else _kind(kind)
 
 
 def _source(source: str) -> Phrase:
