@@ -20,6 +20,7 @@ USE = "import jax; print(jax.devices()[0].platform)"
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(hints, "printed", [])
 
 
 def parsed(*words):
@@ -122,6 +123,13 @@ def test_a_suite_with_the_marker_gets_no_hint_about_its_settings(tmp_path):
     variables = {"JAX_PLATFORMS": None, "PYTEST_ADDOPTS": None, "POCKETPOD_REPORT": "out"}
     result = support.python("-m", "pytest", "-s", cwd=tmp_path, **variables)
     assert ("1 passed, 1 skipped" in result.stdout, result.stderr) == (True, "")
+
+
+def test_pytest_does_not_hide_the_hint_of_a_test_that_passes(tmp_path):
+    (tmp_path / "test_it.py").write_text(f"def test_plain(): {USE}")
+    variables = {"JAX_PLATFORMS": None, "PYTEST_ADDOPTS": None, "POCKETPOD_FAIL_ON": "all"}
+    result = support.python("-m", "pytest", cwd=tmp_path, **variables)
+    assert result.stdout.count("POCKETPOD_FAIL_ON is set, but pocketpod is not selected") == 1
 
 
 def test_variables_that_do_not_do_what_they_say_get_a_line_each():

@@ -53,6 +53,13 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
         plugin.record_failure(f"{session.testsfailed:,} of pytest's tests failed")
 
 
+def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
+    """Repeats the hints, since pytest drops the output of a test that passes."""
+    if terminalreporter.config.getoption("capture") != "no":
+        while hints.printed:
+            terminalreporter.write_line(hints.printed.pop(0))
+
+
 def run_variables(pid: int | None) -> dict[str, str]:
     """Returns the variables with which only `pid`, or each child, reports to this pytest's run."""
     if RUN_OPTIONS_VARIABLE not in os.environ:

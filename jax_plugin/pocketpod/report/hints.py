@@ -22,6 +22,9 @@ _OTHERS = (
 _GIVEN = "_POCKETPOD_HINTS"
 """This variable has a checksum of each hint that this process or an ancestor has given."""
 
+printed: list[str] = []
+"""The lines that this process has printed, which pytest's capture may have hidden."""
+
 
 def check_spelling() -> None:
     """Names each variable that looks like one of ours, and is none."""
@@ -52,8 +55,9 @@ def unused_settings() -> str | None:
 def give(hint: str | None) -> None:
     """Prints a hint, unless this process or one that has started it has done so."""
     if hint and mark_as_given(hint) and sys.stderr:
+        printed.append(f"pocketpod: {hint}")
         with contextlib.suppress(OSError, ValueError):  # The stream may be closed.
-            print(f"pocketpod: {hint}", file=sys.stderr, flush=True)
+            print(printed[-1], file=sys.stderr, flush=True)
 
 
 def mark_as_given(hint: str) -> bool:
