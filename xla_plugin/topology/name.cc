@@ -107,6 +107,11 @@ NamedSlice ParseName(std::string_view name) {
 
   const Chip* chip = FindChip(chip_name);
   if (chip == nullptr) {
+    const size_t digits = chip_name.find_last_not_of("0123456789") + 1;
+    if (const Chip* meant = FindChip(chip_name.substr(0, digits)); meant && size.empty()) {
+      RejectName(name, "a hyphen must come before the size",
+                 Suggest(*meant, GuessNumbers(chip_name.substr(digits))));
+    }
     std::vector<std::string_view> known;
     for (const Chip& each : Chips()) known.push_back(each.name);
     RejectName(name, StrCat("the chip is unknown (there are ", StrJoin(known, ", "), ")"),
