@@ -77,7 +77,8 @@ bool HasGuardedBytes(const Run& run, const Path& path, const FileStat& info) {
 
 void NoteNewName(Run& run, const Path& path) {
   const std::string_view name = path.c_str();
-  if (!run.journal.empty() && !run.new_names.Contains(name)) {
+  if (!run.journal.empty() && !run.new_names.Contains(name) &&
+      !IsDisposable(path, run.starting_folder)) {
     const bool was_lifted = PocketpodLiftGuard(true);  // The call of open would come back here.
     if (const int journal = open(run.journal.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
         journal >= 0) {

@@ -28,7 +28,7 @@ int PocketpodStartGuard(int64_t start, int id);
 void PocketpodStopGuard();
 
 // Has the run append each name that it makes to the file `name`, so that a later run can adopt
-// them.
+// them. Those in caches need no adopting, and are left out.
 void PocketpodKeepJournal(int folder, const char* name);
 
 // Treats a file as one that this run has made, whatever its age.

@@ -77,10 +77,10 @@ TEST_F(PolicyTest, EverySpellingOfAPathNamesTheSameFile) {
   EXPECT_EQ(Remove("latest"), "");  // The link is new.
 }
 
-TEST_F(PolicyTest, TheJournalHasEachNameThatTheRunMakesOrAdoptsOnce) {
+TEST_F(PolicyTest, TheJournalHasEachNameThatTheRunMakesOrAdoptsOnceAndNoCache) {
   std::ofstream("journal").close();
   PocketpodKeepJournal(AT_FDCWD, "journal");
-  for (const char* name : {"new", "step_1/weights", "new"}) Open(name);
+  for (const char* name : {"new", "step_1/weights", "new", ".lockfile"}) Open(name);
   PocketpodAdopt(AT_FDCWD, "step_1/weights");
   EXPECT_EQ(Open("step_1/weights"), "");
 

@@ -31,7 +31,10 @@ def stop() -> None:
 
 
 def keep_journal(file: File) -> None:
-    """Has the run append each path that it makes to an existing file, with a null byte after it."""
+    """Has the run append each path that it makes, and a null byte, to an existing file.
+
+    Files in caches are left out.
+    """
     _library().PocketpodKeepJournal(*_locate(file, None))
 
 

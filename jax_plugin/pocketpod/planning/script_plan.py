@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -74,11 +73,11 @@ class Request:
         return progress.shown(sweep, progress.as_log(sweep))
 
     def _for_the_user(self, ranking: Ranking, outputs: Sequence[str]) -> Ranking:
-        """Adds a note on the files that the runs have left, and drops links into the scratch folder."""
+        """Adds a note on the files that the runs have left, and drops links to scratch files."""
         notes, candidates = [*ranking.notes], ranking.candidates
         if result.Plan(ranking).best:
-            here = (text.relative(path) for path in outputs if "__pycache__" not in path)
-            if left := sorted(path for path in here if not os.path.isabs(path)):
+            here, paths = Path.cwd(), (Path(it) for it in outputs if not it.endswith(".pyc"))
+            if left := sorted(it.relative_to(here) for it in paths if it.is_relative_to(here)):
                 more = f" and {text.counted(len(left) - 1, 'more file')}" * bool(left[1:])
                 notes.append(
                     f"The runs have written {left[0]}{more}. Another dry run, such as the "
