@@ -212,7 +212,7 @@ def _find(name: str) -> str:
 def _advice(name: str) -> str:
     """Returns what the user has probably meant by a program that does not exist."""
     if re.match(r"\w+=", name):
-        return " Set variables before `pocketpod run`."
+        return " Set variables before `pocketpod`, or put env before them."
     if name.startswith(("\N{EN DASH}", "\N{EM DASH}")):
         return " A flag starts with two hyphens, and this starts with a dash."
     first = name.split(" ")[0]

@@ -81,11 +81,12 @@ def plan(
         >>> result.best.outcome
         'fits'
     """
+    axes = _listed(mesh_axes or ())
+    _check_types(vary, largest, axes)
     varied = {name: _listed(values) for name, values in (vary or {}).items()}
     refuse_too_many(len(slices := _listed(slices)))
     counts = [*dict.fromkeys(map(_whole_number, slices))]
     space = Space.of(map(str, _listed(topologies)), counts, varied, largest or {})
-    axes = _listed(mesh_axes or ())
     _check_keywords(build, [*space.names, *[_MESH] * bool(axes)])
     ranker = Ranker.of(space, work, price)
     folder = None if report is None else config.parse("report", report, "report")
@@ -182,6 +183,17 @@ def _as_report(program: document.Document, point: Point) -> document.Document:
         "programs": [program | {"id": "", "calls": 0, "source": ""}],
         "findings": program["findings"],
     }
+
+
+def _check_types(vary: object, largest: object, axes: Sequence[object]) -> None:
+    for keyword, given in {"vary": vary, "largest": largest}.items():
+        if not isinstance(given, Mapping | None):
+            raise SettingError(
+                f"{keyword} takes a dict of names and their values, such as "
+                f"{{'batch': range(1, 9)}}, and got {given!r:.100}."
+            )
+    if wrong := [each for each in axes if not isinstance(each, str)]:
+        raise SettingError(f"mesh_axes takes only the axes' names, and got {wrong[0]!r:.100}.")
 
 
 def _check_keywords(build: Callable[..., Any], names: Sequence[str]) -> None:
