@@ -168,13 +168,27 @@ def test_a_result_is_not_used_again_once_an_input_has_changed(tmp_path):
     assert starts(LIBTPU_INIT_ARGS="--xla_tpu_enable_async_all_to_all=true") == 4
 
 
-def test_an_edited_script_behind_a_shell_is_run_again(tmp_path):
-    def peak(size):
-        with_script(tmp_path, f"import jax\njax.numpy.ones({size}, 'int8')")
+def test_a_script_behind_a_shell_is_run_again_once_it_or_a_file_that_it_read_changes(tmp_path):
+    def peak():
         command = "sh", "-c", f"{shlex.quote(sys.executable)} train.py"
-        return candidates(tmp_path, "--report", "out", *command)[0]["peak_hbm_bytes"] >> 30
+        return candidates(tmp_path, "--report", "out", *command)[0]["peak_hbm_bytes"]
 
-    assert (peak(1 << 30), peak(2 << 30)) == (1, 2)
+    size = tmp_path / "size"
+    size.write_text("1")
+    code = "n = int(open('size').read())\nimport jax\njax.numpy.ones({} * n << 30, 'int8')"
+    for factor in (1, 2):
+        with_script(tmp_path, code.format(factor))
+        assert peak() >> 30 == factor
+    size.write_text("3")
+    assert peak() >> 30 == 6
+    size.unlink()
+    assert peak() is None
+
+
+def test_the_winners_command_overrules_a_variable_for_the_slices(tmp_path):
+    with_script(tmp_path, "import jax\njax.numpy.ones(1)")
+    (row,) = candidates(tmp_path, "--slices", "1", "train.py", POCKETPOD_SLICES="2")
+    assert "--slices 1" in shlex.join(row["command"])
 
 
 def test_runs_may_overwrite_what_earlier_runs_wrote_until_someone_else_changes_it(tmp_path):

@@ -22,7 +22,8 @@ class Candidate(Measurement):
         outcome, cause: "fits", "too-big" or "failed", and for the last two the reason.
         peak_hbm_bytes, hbm_limit_bytes: what a device needs, if that is known, and what it has.
         prefetch_bytes, argument_bytes: those parts of the step's `Memory`.
-        step: the name of the program that was taken for the step.
+        step, is_repeated: the name of what was taken for the step, and whether a script has
+            called it in a loop.
         expected_seconds, step_seconds, flops_utilization, breakdown: as in its `Analysis`.
         work_per_second, work_per_chip_hour: the rate of work, in all and for each chip.
         cost_per_hour, cost_per_work: the cost of the pod and of one unit of work, given a price.

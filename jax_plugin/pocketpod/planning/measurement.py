@@ -1,7 +1,7 @@
 """What one run, or one analysis, says about a candidate."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 from pocketpod._native import format_bytes
@@ -28,6 +28,8 @@ class Measurement:
     """The part of the peak that is the step's arguments."""
     step: str | None = None
     """The name of the program that was taken for the step."""
+    is_repeated: bool | None = None
+    """Whether a script has called the step in a loop."""
     expected_seconds: float | None = None
     step_seconds: Sequence[float] | None = None
     flops_utilization: float | None = None
@@ -70,6 +72,19 @@ def of_step(program: Document, pod: Pod, peak_bytes: int = 0) -> Measurement:
         findings=[*dict.fromkeys(each["code"] for each in program["findings"])],
         caveats=caveats,
     )
+
+
+def checked(measured: Measurement, steps: Collection[str]) -> Measurement:
+    """Fails a run that has only set things up, where other runs have repeated one of `steps`.
+
+    A script that catches its own error ends well, and its setup would pass for a very fast step.
+    """
+    if not steps or measured.is_repeated is not False or measured.step in steps:
+        return measured
+    if (parts := measured.breakdown) and parts["products"] + parts["kernels"]:
+        return measured
+    cause = f"It ended before {min(steps)}, which other runs repeat. It may have caught an error."
+    return Measurement("failed", cause, report=measured.report)
 
 
 def too_big(what: str, needed_bytes: int, limit_bytes: int, argument_bytes: int = 0) -> Measurement:

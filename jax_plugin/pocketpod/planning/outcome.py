@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 from pocketpod.analysis import text
+from pocketpod.errors import did_you_mean
 from pocketpod.planning import measurement
 from pocketpod.planning.measurement import Measurement
 from pocketpod.planning.pods import Pod
@@ -15,7 +16,7 @@ from pocketpod.report.step.observations import Observations
 _NOTABLE_SHARE = 0.05
 _MAX_NAMES = 6
 
-_Calls = Sequence[tuple[Document, int]]
+_Calls = Sequence[tuple[Document, float]]
 """The programs of a step, each with how often the step calls it."""
 
 
@@ -31,22 +32,32 @@ def of_run(report: Document, seen: Observations, pod: Pod, step_name: str | None
     if not report["programs"]:
         return Measurement("failed", "It compiled no program for the pod.")
     if not (calls := _step_of(report["programs"], seen, step_name)):
-        return Measurement("failed", f"It has no program {step_name!r}, but has {_names(report)}.")
-    result = measurement.of_step(_added_up(calls), pod, report["peak_hbm_bytes"])
+        return _without_program(report, step_name or "")
+    is_repeated = calls[0][0]["id"] in seen.step
+    step = _added_up(calls) | {"name": seen.step_name} if is_repeated else calls[0][0]
+    result = measurement.of_step(step, pod, report["peak_hbm_bytes"])
     if result.outcome != "fits":
         return result
     caveats = [*result.caveats, *_caveats(calls, seen, is_chosen=bool(step_name))]
     codes = dict.fromkeys(each["code"] for each in report["findings"])
-    return dataclasses.replace(result, caveats=caveats, findings=[*codes])
+    return dataclasses.replace(result, caveats=caveats, findings=[*codes], is_repeated=is_repeated)
 
 
-def of_timeout(report: Document | None, seconds: float) -> Measurement:
+def of_timeout(report: Document | None, seconds: float, step_name: str | None) -> Measurement:
     cause = f"It showed no step in the time limit, {text.format_seconds(seconds)}."
     if report and any(each["calls"] > 1 for each in report["programs"]):
+        if step_name and not any(loops.is_named(each, step_name) for each in report["programs"]):
+            return _without_program(report, step_name, f"{cause} ")
         return Measurement(
             "failed", f"{cause} Jit the step, or pick one of {_names(report)} with --step."
         )
     return Measurement("failed", f"{cause} If it needs longer, raise --timeout.")
+
+
+def _without_program(report: Document, name: str, before: str = "") -> Measurement:
+    advice = did_you_mean(name, (each["name"].removeprefix("jit_") for each in report["programs"]))
+    cause = f"It has no program {name!r}, but has {_names(report)}."
+    return Measurement("failed", before + cause + advice)
 
 
 def _names(report: Document) -> str:
@@ -87,7 +98,6 @@ def _added_up(calls: _Calls) -> Document:
     seconds = total(lambda it: it["expected_seconds"])
     fullest = max((each for each, _ in calls), key=lambda each: each["memory"]["total_bytes"])
     return fullest | {
-        "name": " + ".join(f"{n} x " * (n > 1) + each["name"] for each, n in calls),
         "devices": max(each["devices"] for each, _ in calls),
         "expected_seconds": seconds,
         "step_seconds": [
@@ -116,4 +126,4 @@ def _caveats(calls: _Calls, seen: Observations, *, is_chosen: bool) -> Iterator[
     least = _NOTABLE_SHARE * sum(each["expected_seconds"] * count for each, count in calls)
     for name, seconds in seen.others.items():
         if seconds >= least:
-            yield f"{text.shortened(name)} also runs between steps, and its time is not counted"
+            yield f"the time of {text.shortened(name)} between steps is not counted"

@@ -50,11 +50,7 @@ class Ranker:
         )
 
     def rank(self, sweep: Sweep) -> Ranking:
-        rows = [
-            (self._candidate(each, each.search.answer), each)
-            for each in sweep.combinations
-            if each.is_done
-        ]
+        rows = [(self._candidate(each, each.search.answer), each) for each in sweep.finished()]
         rows.sort(key=lambda row: _order(row[0]))
         candidates = [*_marked([candidate for candidate, _ in rows])]
         notes = [*_about_steps(candidates, self.step_advice), *_about_closeness(candidates)]

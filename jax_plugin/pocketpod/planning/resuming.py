@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from pocketpod.analysis import sources
 from pocketpod.file_guard import policy
 from pocketpod.planning import folders
 from pocketpod.planning.measurement import Measurement
@@ -21,16 +22,19 @@ def save(
     start_ns: int,
     modules: Iterable[str],
     arguments: Iterable[str],
+    opened: Iterable[str],
 ) -> None:
     """Saves the result of a run that began at `start_ns`, unless its code has changed since.
 
-    A file that an argument names, as `--config=base.yml` does, is an input unless it was written.
+    A file that Python has opened to read is an input, unless it was written. So is one that an
+    argument names, as `--config=base.yml` does, since a shell or native code may read that.
     """
     code = _stamps(modules)
     if not code or any(modified_ns >= start_ns for modified_ns, _ in code.values()):
         return
     named = _stamps(path for word in arguments for path in (word, word.partition("=")[2]))
-    inputs = code | {path: stamp for path, stamp in named.items() if stamp[0] < start_ns}
+    read = named | _stamps(path for path in opened if not sources.is_installed(path))
+    inputs = code | {path: stamp for path, stamp in read.items() if stamp[0] < start_ns}
     files.replace(
         folder / _NAME, json.dumps({"inputs": inputs, "result": dataclasses.asdict(measurement)})
     )
@@ -40,7 +44,7 @@ def load(folder: Path) -> Measurement | None:
     """Returns the saved result, or None if there is none or if one of its inputs has changed."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # The run is made again.
         saved = json.loads((folder / _NAME).read_bytes())
-        if all(saved["inputs"][path] == it for path, it in _stamps(saved["inputs"]).items()):
+        if _stamps(saved["inputs"]) == saved["inputs"]:
             return Measurement(**saved["result"])
     return None
 

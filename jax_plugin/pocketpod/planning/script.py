@@ -9,14 +9,15 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 
-from pocketpod import file_guard, version
+from pocketpod import config, file_guard, version
 from pocketpod.planning import folders, measurement, outcome, resuming, values
 from pocketpod.planning.measurement import Measurement
 from pocketpod.planning.space import Point
 from pocketpod.planning.sweep import Trial
+from pocketpod.report.step import inputs
 from pocketpod.report.step.observations import Observations, Request
 
-_OUTPUT, _OBSERVATIONS = "output.txt", "observations.jsonl"
+_OUTPUT, _OBSERVATIONS, _INPUTS = "output.txt", "observations.jsonl", "inputs"
 # A result is used again only while the variables that begin like this have the same values.
 _VARIABLES = ("JAX_", "XLA_", "LIBTPU_", "TPU_", "POCKETPOD_", "PYTHONPATH")
 _TAIL_BYTES = 4096
@@ -39,7 +40,8 @@ class Script:
     def command(self, point: Point) -> list[str]:
         """Returns the command that a user would type to dry-run the candidate."""
         pod = point.pod
-        slices = ["--slices", str(pod.slices)] if pod.slices > 1 else []
+        needs_slices = pod.slices > 1 or config.variable(config.SETTINGS["slices"].variable)
+        slices = ["--slices", str(pod.slices)] if needs_slices else []
         flags = "--topology", pod.topology, *slices, "--mode", "dry", *self.flags
         return ["pocketpod", "run", *flags, *values.fill(self.words, point.names)]
 
@@ -58,7 +60,8 @@ class Script:
         with file_guard.suspended():
             shutil.rmtree(run.folder, ignore_errors=True)
         run.folder.mkdir(parents=True)
-        (run.folder / _OBSERVATIONS).touch()
+        for name in (_OBSERVATIONS, _INPUTS):
+            (run.folder / name).touch()
         return run
 
     def _folder_of(self, point: Point) -> PurePath:
@@ -91,7 +94,8 @@ class Run:
     @property
     def environment(self) -> dict[str, str]:
         request = Request(str(self.folder / _OBSERVATIONS), self.script.step_name)
-        return {**self.script.environment, **request.as_variables()}
+        listing = {inputs.VARIABLE: str(self.folder / _INPUTS)}
+        return {**self.script.environment, **request.as_variables(), **listing}
 
     def observations(self) -> Observations:
         return Observations.read(self.folder / _OBSERVATIONS)
@@ -99,11 +103,13 @@ class Run:
     def conclude(self, exit_code: int, *, has_timed_out: bool) -> Measurement:
         """Returns the run's result, and saves it for a later plan."""
         seen, path = self.observations(), self.folder / "report.json"
-        (self.folder / _OBSERVATIONS).unlink()
+        opened = os.fsdecode((self.folder / _INPUTS).read_bytes()).split("\0")
+        for name in (_OBSERVATIONS, _INPUTS):
+            (self.folder / name).unlink()
         report = json.loads(path.read_bytes()) if path.exists() else None
         is_refused = report and report["out_of_memory"] and seen.needed_bytes
         if has_timed_out and not seen.has_stopped:
-            result = outcome.of_timeout(report, self.script.time_limit)
+            result = outcome.of_timeout(report, self.script.time_limit, self.script.step_name)
         elif report and (seen.has_stopped or is_refused or report["outcome"] == "finished"):
             result = outcome.of_run(report, seen, self.point.pod, self.script.step_name)
         else:
@@ -113,7 +119,7 @@ class Run:
             result = dataclasses.replace(result, report=str(self.relative_folder))
         if result.outcome != "failed":  # Whatever has made a run fail may have been mended since.
             words = values.fill(self.script.words, self.point.names)
-            resuming.save(self.folder, result, self.start_ns, seen.modules, words)
+            resuming.save(self.folder, result, self.start_ns, seen.modules, words, opened)
         return result
 
     def _explained(self, error: str | None, exit_code: int) -> str:

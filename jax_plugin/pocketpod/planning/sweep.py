@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from pocketpod.planning.measurement import Measurement
+from pocketpod.planning.measurement import Measurement, checked
 from pocketpod.planning.search import LargestSearch
 from pocketpod.planning.space import Point, Space
 
@@ -53,6 +53,7 @@ class Sweep:
         self.done = self.reused_runs = 0
         self._waiting = collections.deque[Combination]()
         self._answers: dict[object, int] = {}
+        self._repeated_steps = set[str]()
         for each in reversed(self.combinations):
             each.search.tried |= {k: v for k, v in known(each.point).items() if k in values}
             self.reused_runs += len(each.search.tried)
@@ -78,8 +79,19 @@ class Sweep:
         trial.combination.search.tried[trial.value] = measurement
         self._advance(trial.combination)
 
+    def finished(self) -> list[Combination]:
+        """Returns the combinations that are done, with their results held to all that is known."""
+        for each in self.combinations:
+            self._check(each.search.tried)
+        return [each for each in self.combinations if each.is_done]
+
+    def _check(self, tried: dict[int, Measurement]) -> None:
+        self._repeated_steps |= {it.step for it in tried.values() if it.step and it.is_repeated}
+        tried |= {value: checked(each, self._repeated_steps) for value, each in tried.items()}
+
     def _advance(self, combination: Combination) -> None:
         search = combination.search
+        self._check(search.tried)
         if search.next_value() is not None:
             self._waiting.appendleft(combination)
             return

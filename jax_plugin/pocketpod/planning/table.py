@@ -13,7 +13,7 @@ from pocketpod.planning.ranking import Ranking
 
 _MAX_FITTING_ROWS, _MAX_OTHER_ROWS, _MAX_NOTES = 30, 10, 10
 _WIDTH = 100
-_EFFICIENT, _CLOSE = "*", "~"
+_EFFICIENT, _CLOSE, _DOUBTFUL = "*", "~", "?"
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 
 
@@ -51,7 +51,8 @@ def of(ranked: Ranking) -> Table:
             each,
             i + 1,
             _EFFICIENT * each.is_efficient
-            + _CLOSE * (i > 0 and ranking.are_close(candidates[i - 1], each)),
+            + _CLOSE * (i > 0 and ranking.are_close(candidates[i - 1], each))
+            + _DOUBTFUL * bool(each.caveats),
             [each.pod, *(text.shortened(as_text(each.values[name])) for name in names)],
             [cell(each) for cell in columns.values()] if each.work_per_second else [],
         )
@@ -61,6 +62,7 @@ def of(ranked: Ranking) -> Table:
     meanings = {
         _EFFICIENT: f"No other candidate beats it in both speed and {cost}.",
         _CLOSE: "It is closer to the row above than the model's error.",
+        _DOUBTFUL: "A note below gives a reason to doubt its time.",
     }
     legend = [f"{k} {v}" for k, v in meanings.items() if any(k in row.marks for row in rows)]
     return Table(_headline(ranked), ["pod", *names], [*columns], rows, legend)

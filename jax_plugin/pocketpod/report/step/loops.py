@@ -2,28 +2,32 @@
 
 import collections
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from pocketpod.report.document import Document
 
 # The fewer signs of a step a program has, the more often it must run before the run ends.
-_CALLS_OF_TRAINING, _CALLS_WITH_THE_MODEL, _CALLS_OF_ANYTHING = 2, 100, 1000
+_CALLS_OF_SOLE_UPDATE, _CALLS_OF_UPDATE = 2, 20
+_CALLS_WITH_THE_MODEL, _CALLS_OF_ANYTHING = 100, 1000
 # A loop may keep each step's metrics, and still count as steady.
 _KEPT_SHARE, _KEPT_BYTES = 0.01, 16 << 10
+_EAGER = "ops outside jit"
 
 Calls = collections.Counter["Program"]
 
 
 @dataclasses.dataclass(eq=False)
 class Program:
-    """One of the script's programs, and what is known of its calls."""
+    """A program, and what is known of its calls."""
 
     data: Document
     """The program as the report has it."""
     argument_types: collections.Counter[Hashable]
     result_types: collections.Counter[Hashable]
     """The types are those of the arrays that have more than one element."""
+    is_eager: bool
+    """Whether it is one of JAX's own functions. Those can be part of a step, but make no loop."""
     array_bytes: int = 0
     """What its first device held before its last call."""
     calls_at_first: Calls = dataclasses.field(default_factory=Calls)
@@ -33,57 +37,83 @@ class Program:
     """The calls that have come between any two of its own. It is None until it is in a loop."""
 
     @property
+    def name(self) -> str:
+        return _EAGER if self.is_eager else str(self.data["name"])
+
+    @property
     def seconds(self) -> float:
         return float(self.data["expected_seconds"])
+
+    @property
+    def state_types(self) -> collections.Counter[Hashable]:
+        return self.argument_types & self.result_types
 
     @property
     def state_bytes(self) -> int:
         """Bounds the size of the arrays that it takes and returns anew."""
         memory = self.data["memory"]
-        has_state = bool(self.argument_types & self.result_types)
-        return min(memory["argument_bytes"], memory["output_bytes"]) if has_state else 0
+        return min(memory["argument_bytes"], memory["output_bytes"]) if self.state_types else 0
 
     @property
     def unused_bytes(self) -> int:
-        """The arrays that its last call did not take, without its own earlier results."""
-        memory = self.data["memory"]
-        own_bytes: int = memory["argument_bytes"] + memory["output_bytes"] - memory["alias_bytes"]
-        return self.array_bytes - own_bytes - _KEPT_BYTES
+        """The size of the arrays that its last call did not take."""
+        return int(self.array_bytes - self.data["memory"]["argument_bytes"] - _KEPT_BYTES)
 
     @property
     def takes_model(self) -> bool:
-        return bool(self.unused_bytes <= self.data["memory"]["argument_bytes"] / 3)
+        """Whether it takes most of the arrays, other than its own earlier results."""
+        memory = self.data["memory"]
+        result_bytes = memory["output_bytes"] - memory["alias_bytes"]
+        return bool(self.unused_bytes - result_bytes <= memory["argument_bytes"] / 3)
 
     @property
     def is_evaluation(self) -> bool:
         """An evaluation updates nothing, and leaves the optimizer's state unused."""
-        return bool(matrix_seconds(self.data)) and not (self.state_bytes or self.takes_model)
+        return _has_matrices(self) and not (self.state_bytes or self.takes_model)
 
     @property
-    def calls_to_be_sure(self) -> int:
+    def is_training(self) -> bool:
         """A training step takes the whole model and returns it.
 
-        One that accumulates gradients takes two sets of the model's types, and returns one.
+        One that accumulates gradients takes two sets of the model's types, and returns one. One
+        that only computes them leaves their sum unused.
         """
-        if not matrix_seconds(self.data):
-            return _CALLS_OF_ANYTHING
         returns_all = all(self.argument_types[it] <= n for it, n in self.result_types.items())
-        if self.state_bytes and returns_all and self.unused_bytes <= self.state_bytes / 2:
-            return _CALLS_OF_TRAINING
-        return _CALLS_WITH_THE_MODEL if self.takes_model else _CALLS_OF_ANYTHING
+        is_update = returns_all and max(self.unused_bytes, 1) <= self.state_bytes / 2
+        return _has_matrices(self) and is_update
+
+    def is_variant_of(self, other: "Program") -> bool:
+        """Returns whether it is the same update, compiled for a batch of another shape."""
+        is_alike = self.name == other.name and self.state_types == other.state_types
+        return is_alike and bool(self.state_types) and self.argument_types != other.argument_types
 
 
 class Step(NamedTuple):
-    calls: Calls
-    """The programs whose times add up to the step's, and how often each runs in it."""
+    calls: Mapping[Program, float]
+    """The programs whose times add up to the step's, and how often each runs in it on average."""
     others: dict[str, float]
     """The mean seconds that other repeated programs take for each step, by their names."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(each.seconds * count for each, count in self.calls.items())
+
+    @property
+    def name(self) -> str:
+        """The programs in words, such as "4 x jit_accumulate + jit_update"."""
+        counts: dict[str, float] = collections.defaultdict(float)
+        for each, count in self.calls.items():
+            counts[each.name] += count
+        eager = [_EAGER] if counts.pop(_EAGER, 0) else []
+        own = (f"{round(n, 2):g} x {name}".removeprefix("1 x ") for name, n in counts.items())
+        return " + ".join([*own, *eager])
 
 
 class Loops:
     def __init__(self) -> None:
         self.calls = Calls()
         self._looping: list[Program] = []
+        self._has_trained = False
 
     def add_call(self, program: Program, array_bytes: int) -> bool:
         """Counts a call. Returns whether it repeats earlier ones, along with all since the last.
@@ -91,19 +121,35 @@ class Loops:
         A loop that initializes a model does not count, and is known by filling the memory.
         """
         self.calls[program] += 1
+        if program.is_eager:
+            return False
         since_last = self.calls - program.calls_at_last
         kept = max(_KEPT_SHARE * program.data["memory"]["total_bytes"], _KEPT_BYTES)
         is_steady = array_bytes <= program.array_bytes + kept
         program.array_bytes, program.calls_at_last = array_bytes, self.calls.copy()
+        self._has_trained |= program.is_training
         if self.calls[program] == 1:
             program.calls_at_first = program.calls_at_last
             return False
         if not is_steady:
             return False
-        if program.cycle is None:
+        is_first_cycle = program.cycle is None
+        if is_first_cycle:
             self._looping.append(program)
         program.cycle = since_last & (program.cycle or since_last)
-        return all(self.calls[each] > 1 for each in since_last)
+        between = [each for each in since_last if each is not program and not each.is_eager]
+        # An evaluation often follows the first step, and only a second cycle leaves it out.
+        if is_first_cycle and any(map(_has_matrices, between)):
+            return False
+        return all(self.calls[each] > 1 for each in between)
+
+    def calls_to_be_sure(self, program: Program) -> int:
+        if program.is_training:
+            # Arrays that it leaves unused may be the state of a second update, as in a GAN.
+            is_sole = program.unused_bytes <= _KEPT_SHARE * program.state_bytes
+            return _CALLS_OF_SOLE_UPDATE if is_sole else _CALLS_OF_UPDATE
+        is_inference = _has_matrices(program) and program.takes_model and not self._has_trained
+        return _CALLS_WITH_THE_MODEL if is_inference else _CALLS_OF_ANYTHING
 
     def step(self) -> Step | None:
         """Returns the longest cycle from one update of the model's state to the next."""
@@ -112,27 +158,38 @@ class Loops:
             return None
         least = max(each.state_bytes for each in programs) / 2
 
-        def counted_in(anchor: Program) -> Calls:
+        def counts(each: Program, anchor: Program) -> bool:
             """Leaves out what only prepares a batch, or sums up metrics."""
-            return Calls(
-                {
-                    each: count
-                    for each, count in (anchor.cycle or {}).items()
-                    if self.calls[each] > 1
-                    and (each is anchor or _has_matrices(each) or each.state_bytes >= least > 0)
-                }
-            )
+            if each.is_eager:
+                return _has_matrices(each) or bool(each.state_types & anchor.state_types)
+            return each is anchor or _has_matrices(each) or each.state_bytes >= least > 0
 
-        anchors = (each for each in programs if each.state_bytes >= least)
-        anchor = max(anchors, key=lambda each: _seconds(counted_in(each)))
-        return self.step_of(anchor, counted_in(anchor))
+        def step_around(anchor: Program) -> Step:
+            cycle = (anchor.cycle or Calls()).items()
+            calls = {it: n for it, n in cycle if self.calls[it] > 1 and counts(it, anchor)}
+            return self.step_of(anchor, calls)
 
-    def step_of(self, anchor: Program, calls: Calls) -> Step:
-        """Returns the step that has these calls for each one of `anchor`."""
+        def is_update(each: Program) -> bool:
+            """Of two models that are trained in turns, one may be much the smaller."""
+            return each.state_bytes >= (least / 8 if _has_matrices(each) else least)
+
+        return max(map(step_around, filter(is_update, programs)), key=lambda each: each.seconds)
+
+    def step_of(self, anchor: Program, cycle: Mapping[Program, int]) -> Step:
+        """Returns the step that has one call of `anchor`, and its share of the `cycle`'s calls.
+
+        If `anchor` has variants, the step has the mean of them all.
+        """
+        seen = anchor.calls_at_last - anchor.calls_at_first
+        variants = [each for each in seen if each is anchor or each.is_variant_of(anchor)]
+        steps_seen = sum(seen[each] for each in variants)
+        steps_in_cycle = sum(cycle.get(each, 0) for each in variants)
+        calls = {each: count / steps_in_cycle for each, count in cycle.items()}
+        calls |= {each: seen[each] / steps_seen for each in variants}
         others: dict[str, float] = collections.defaultdict(float)
-        for each, count in (anchor.calls_at_last - anchor.calls_at_first).items():
+        for each, count in seen.items():
             if each not in calls and self.calls[each] > 1:
-                others[each.data["name"]] += count * each.seconds / (self.calls[anchor] - 1)
+                others[each.name] += count * each.seconds / steps_seen
         return Step(calls, others)
 
 
@@ -148,7 +205,3 @@ def is_named(program: Document, name: str) -> bool:
 
 def _has_matrices(program: Program) -> bool:
     return bool(matrix_seconds(program.data))
-
-
-def _seconds(calls: Calls) -> float:
-    return sum(each.seconds * count for each, count in calls.items())

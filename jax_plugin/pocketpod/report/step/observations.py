@@ -23,8 +23,9 @@ _NOT_THE_USERS = f"{Path(__file__).parents[2]}{os.sep}", f"{Path(os.__file__).pa
 
 @dataclasses.dataclass
 class Observations:
-    step: dict[str, int] = dataclasses.field(default_factory=dict)
+    step: dict[str, float] = dataclasses.field(default_factory=dict)
     """The ids of the programs that make up the likeliest step, and how often it calls each."""
+    step_name: str = ""
     others: dict[str, float] = dataclasses.field(default_factory=dict)
     """The seconds that other programs take for each step, by their names."""
     updates_state: bool = False

@@ -14,10 +14,10 @@ from pocketpod.analysis.estimate import Estimate
 from pocketpod.compat.observation import CompileEvent
 from pocketpod.report.document import Document
 from pocketpod.report.step import loops, observations
-from pocketpod.report.step.loops import Calls, Loops, Program, Step
+from pocketpod.report.step.loops import Loops, Program, Step
 
 # A loop that waits for its data may take too long to reach the number of calls that is wanted.
-_PATIENCE_SECONDS, _PATIENCE_WITH_EVALUATION_SECONDS = 5, 60
+_PATIENCE_SECONDS, _LONG_PATIENCE_SECONDS = 5, 60
 
 
 class StepWatcher:
@@ -36,31 +36,37 @@ class StepWatcher:
         atexit.register(self._note_end)
 
     def watches(self, stats_index: int, estimate: Estimate, request: CompileEvent | None) -> bool:
-        """Returns whether a new program may be the step, which JAX's own functions are not."""
-        data = self._program_data(stats_index)
-        is_jaxs = request and not (request.defined_at or request.is_pmap)
-        if data is None or (is_jaxs and not self._is_named(data)):
+        """Takes note of a new program, and returns whether its calls are wanted."""
+        if (data := self._program_data(stats_index)) is None:
             return False
-        view = estimate.view
-        program = Program(data, _types(view.parameters), _types(view.results))
+        is_jaxs = bool(request and not (request.defined_at or request.is_pmap))
+        is_eager, view = is_jaxs and not self._is_named(data), estimate.view
+        program = Program(data, _types(view.parameters), _types(view.results), is_eager)
         self._programs.setdefault(stats_index, program)
-        self._repeating_since = None
+        if not is_eager:
+            self._repeating_since = None
         return True
 
     def note_call(self, stats_index: int, array_bytes: int, wait: Callable[[], None]) -> None:
         with self._lock:
             program = self._programs[stats_index]
             is_repeat = self._loops.add_call(program, array_bytes)
+            if program.is_eager:
+                return
             calls = self._loops.calls[program]
             if calls == 1:
                 self._repeating_since = None
-            if self._request.step_name:
-                is_last = calls > 1 and self._is_named(program.data)
-                step = self._loops.step_of(program, Calls([program])) if is_last else None
-            else:
-                is_last = is_repeat and (calls >= program.calls_to_be_sure or self._has_waited())
+            if not self._request.step_name:
+                is_sure = calls >= self._loops.calls_to_be_sure(program)
+                is_last = is_repeat and (is_sure or self._is_out_of_patience())
                 # A script that ends by os._exit leaves only what is noted along the way.
                 step = self._loops.step() if is_last or calls.bit_count() == 1 else None
+            elif calls > 1 and self._is_named(program.data):
+                is_last, step = True, self._loops.step_of(program, {program: 1})
+            else:
+                # Training has gone on for long without the named step, which may be misspelt.
+                is_training = is_repeat and program.is_training
+                is_last, step = is_training and self._waited() > _LONG_PATIENCE_SECONDS, None
             if step:
                 self._note_step(step)
         if is_last:
@@ -74,17 +80,21 @@ class StepWatcher:
         name = self._request.step_name
         return name is not None and loops.is_named(data, name)
 
-    def _has_waited(self) -> bool:
+    def _waited(self) -> float:
         self._repeating_since = self._repeating_since or time.monotonic()
-        waited = time.monotonic() - self._repeating_since
+        return time.monotonic() - self._repeating_since
+
+    def _is_out_of_patience(self) -> bool:
+        waited = self._waited()
         if waited <= _PATIENCE_SECONDS or not (step := self._loops.step()):
             return False
-        is_evaluation = all(each.is_evaluation for each in step.calls)
-        return waited > _PATIENCE_WITH_EVALUATION_SECONDS or not is_evaluation
+        is_evaluation = all(each.is_evaluation for each in step.calls if not each.is_eager)
+        return waited > _LONG_PATIENCE_SECONDS or not is_evaluation
 
     def _note_step(self, step: Step) -> None:
         self._request.note(
             step={each.data["id"]: count for each, count in step.calls.items()},
+            step_name=step.name,
             others=step.others,
             updates_state=any(each.state_bytes for each in step.calls),
         )
