@@ -185,6 +185,26 @@ def test_a_script_behind_a_shell_is_run_again_once_it_or_a_file_that_it_read_cha
     assert peak() is None
 
 
+def test_a_file_that_is_edited_during_a_run_or_appears_after_it_is_a_changed_input(tmp_path):
+    code = """
+import contextlib, jax, os
+open("starts", "a").write(".")
+size = int(open("size").read())
+with contextlib.suppress(FileNotFoundError):
+    size = int(open("override").read())
+os.system("test -e edited || (touch edited; printf 0 >>size)")
+jax.numpy.ones(size << 30, "int8")
+"""
+    (with_script(tmp_path, code) / "size").write_text("1")
+
+    def peak():
+        return candidates(tmp_path, "--report", "out", "train.py")[0]["peak_hbm_bytes"] >> 30
+
+    assert [peak(), peak(), peak()] == [1, 10, 10]
+    (tmp_path / "override").write_text("2")
+    assert (peak(), (tmp_path / "starts").read_text()) == (2, "...")
+
+
 def test_the_winners_command_overrules_a_variable_for_the_slices(tmp_path):
     with_script(tmp_path, "import jax\njax.numpy.ones(1)")
     (row,) = candidates(tmp_path, "--slices", "1", "train.py", POCKETPOD_SLICES="2")

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from pocketpod.planning.measurement import Measurement
 from pocketpod.planning.search import LargestSearch
+from pocketpod.planning.space import Space
+from pocketpod.planning.sweep import Sweep
 
 LIMIT = 10**10
 
@@ -130,3 +132,17 @@ def test_values_that_fail_below_one_that_is_too_big_are_not_tried_one_by_one():
     found = search(range(1, 5000), linear(10), fails=lambda n: n < 999)
     assert (found.largest, found.tried[found.answer].outcome) == (None, "too-big")
     assert len(found.tried) <= 30
+
+
+def test_a_run_that_only_set_things_up_fails_beside_a_real_step_and_is_not_resumed():
+    def fits(products, is_repeated):
+        breakdown = {"products": products, "kernels": 0}
+        return Measurement("fits", step="jit_f", is_repeated=is_repeated, breakdown=breakdown)
+
+    def left_to_run(*results):
+        space = Space.of(["v5e-1"], [1], {"i": range(len(results))}, {})
+        sweep = Sweep(space, space.points(), lambda point: {0: results[point.values["i"]]})
+        return [trial.point.values["i"] for trial in iter(sweep.take, None)]
+
+    assert left_to_run(fits(0, False), fits(1, True), fits(1, False), fits(0, True)) == [0]
+    assert left_to_run(fits(0, False), fits(0, True)) == []

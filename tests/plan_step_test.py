@@ -120,6 +120,20 @@ if way == "two updates":
         for _ in range(5):
             params, moments = train_step(params, moments, x)
         second = train_second(*second, x)
+if way == "logs first":
+    for i in forever:
+        params, moments = train_step(params, moments, x)
+        if i == 0:
+            loss([w * w for w in params], x)
+if way == "sleeps":
+    spare = jnp.ones((4096, N))
+    for _ in range(3):
+        params, moments = train_step(params, moments, x)
+    time.sleep(3600)
+if way == "stages":
+    stage = jit(lambda w, x, y: jax.grad(loss)([w], x * y[:, :1])[0])
+    for _ in forever:
+        grads = [stage(params[0], x, x), stage(params[1], x, jnp.ones((4096, 2), int))]
 if way == "buckets":
     for rows in itertools.cycle([1024, 2048, 4096]):
         params, moments = train_step(params, moments, jnp.ones((rows, N), jnp.int8))
@@ -150,7 +164,7 @@ def plan(folder, *flags, ways, opening=OWN_POD):
 @pytest.fixture(scope="module")
 def rows(tmp_path_factory):
     ways = "split,accumulates,pmap,after other loops,inference,stencil,once,hoards,faulty,own pod"
-    ways += ",sums outside,evaluates first,two updates,buckets,gives up"
+    ways += ",sums outside,evaluates first,two updates,buckets,gives up,logs first,sleeps,stages"
     return plan(tmp_path_factory.mktemp("loops"), ways=ways)
 
 
@@ -159,6 +173,8 @@ def rows(tmp_path_factory):
     [
         ("after other loops", "jit_train_step", 2),
         ("evaluates first", "jit_train_step", 3),
+        ("logs first", "jit_train_step", 3),
+        ("sleeps", "jit_train_step", 3),
         ("inference", "jit_evaluate", 100),
         ("stencil", "jit_normalize", 1000),
         ("pmap", "jit__fun", 3),
@@ -200,13 +216,19 @@ def test_a_step_that_is_compiled_for_several_lengths_takes_their_mean_time(rows)
     assert row["expected_seconds"] == pytest.approx(sum(times) / 3)
 
 
+def test_stages_that_share_a_function_are_added_up(rows):
+    programs = rows["stages"]["all programs"]
+    first, second = (it["expected_seconds"] for it in programs if it["name"] == "jit__lambda")
+    assert rows["stages"]["expected_seconds"] == pytest.approx(first + second)
+
+
 def test_a_run_that_ends_before_the_step_of_the_others_does_not_win(rows):
     assert rows["gives up"]["outcome"] == "failed"
     assert "It ended before" in rows["gives up"]["cause"]
 
 
 def test_what_makes_the_steps_time_doubtful_is_said(rows):
-    assert rows["after other loops"]["caveats"] == []
+    assert rows["after other loops"]["caveats"] == rows["logs first"]["caveats"] == []
     assert "time of jit_normalize between steps is not counted" in rows["split"]["caveats"][0]
     assert "may be an evaluation" in rows["inference"]["caveats"][0]
     assert "has no products" in rows["stencil"]["caveats"][0]

@@ -62,7 +62,7 @@ class Watcher(Protocol):
     """What looks for a run's step. `pocketpod.report.step.watcher.StepWatcher` implements it."""
 
     def watches(
-        self, stats_index: int, estimate: Estimate, request: CompileEvent | None
+        self, stats_index: int, estimate: Estimate, ids: Sequence[int], request: CompileEvent | None
     ) -> bool: ...
     def note_call(self, stats_index: int, array_bytes: int, wait: Callable[[], None]) -> None: ...
     def note_refusal(self, needed_bytes: int) -> None: ...
@@ -183,9 +183,9 @@ class Engine:
         program = pipeline.import_program(parsed)
         attached = self._attach(code, program, saved) if is_attached else None
         built = attached or _finish(program, self._estimator(program, saved).estimate(), None)
-        stats_index = -1
+        stats_index, ids = -1, program.options.device_ids
         if self._recorder.is_on:
-            key, ids = _report_key(code, program), program.options.device_ids
+            key = _report_key(code, program)
             stats_index = self._recorder.add(key, built.estimate, ids, program.pod, request)
         limit, needed = self._compile_limit(program), built.estimate.device_memory.total_bytes
         if limit and needed > limit:
@@ -201,7 +201,9 @@ class Engine:
             *built,
             _serializer(code, program, built),
             stats_index,
-            bool(self._watcher and self._watcher.watches(stats_index, built.estimate, request)),
+            bool(
+                self._watcher and self._watcher.watches(stats_index, built.estimate, ids, request)
+            ),
             program.pod,
             analyze,
             pod_seconds,

@@ -1,7 +1,7 @@
 """What one run, or one analysis, says about a candidate."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from pocketpod._native import format_bytes
@@ -74,16 +74,18 @@ def of_step(program: Document, pod: Pod, peak_bytes: int = 0) -> Measurement:
     )
 
 
-def checked(measured: Measurement, steps: Collection[str]) -> Measurement:
-    """Fails a run that has only set things up, where other runs have repeated one of `steps`.
+def has_matrices(measured: Measurement) -> bool:
+    return bool((parts := measured.breakdown) and parts["products"] + parts["kernels"])
+
+
+def checked(measured: Measurement, others_step: str | None) -> Measurement:
+    """Fails a run that has only set things up, if other runs have repeated a step with products.
 
     A script that catches its own error ends well, and its setup would pass for a very fast step.
     """
-    if not steps or measured.is_repeated is not False or measured.step in steps:
+    if not others_step or measured.is_repeated is not False or has_matrices(measured):
         return measured
-    if (parts := measured.breakdown) and parts["products"] + parts["kernels"]:
-        return measured
-    cause = f"It ended before {min(steps)}, which other runs repeat. It may have caught an error."
+    cause = f"It ended before {others_step}, which other runs repeat. It may have caught an error."
     return Measurement("failed", cause, report=measured.report)
 
 

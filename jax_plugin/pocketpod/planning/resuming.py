@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from pocketpod.analysis import sources
@@ -12,6 +12,7 @@ from pocketpod.file_guard import policy
 from pocketpod.planning import folders
 from pocketpod.planning.measurement import Measurement
 from pocketpod.report import files
+from pocketpod.report.step.inputs import Stamp, stamp_of
 
 _NAME, _OUTPUTS = "result.json", ".pocketpod-outputs.json"
 
@@ -22,19 +23,24 @@ def save(
     start_ns: int,
     modules: Iterable[str],
     arguments: Iterable[str],
-    opened: Iterable[str],
+    opened: Mapping[str, Stamp],
 ) -> None:
     """Saves the result of a run that began at `start_ns`, unless its code has changed since.
 
-    A file that Python has opened to read is an input, unless it was written. So is one that an
-    argument names, as `--config=base.yml` does, since a shell or native code may read that.
+    Each file that Python has `opened` or has missed is an input, unless the run has made it. So is
+    one that an argument names, as `--config=base.yml` does, since a shell may read that.
     """
     code = _stamps(modules)
     if not code or any(modified_ns >= start_ns for modified_ns, _ in code.values()):
         return
     named = _stamps(path for word in arguments for path in (word, word.partition("=")[2]))
-    read = named | _stamps(path for path in opened if not sources.is_installed(path))
-    inputs = code | {path: stamp for path, stamp in read.items() if stamp[0] < start_ns}
+    inputs: dict[str, Stamp] = {
+        path: stamp
+        for path, stamp in (named | dict(opened)).items()
+        if (stamp is None or stamp[0] < start_ns) and not path.startswith(f"{folder}{os.sep}")
+        if path in named or not sources.is_installed(path)
+    }
+    inputs |= code
     files.replace(
         folder / _NAME, json.dumps({"inputs": inputs, "result": dataclasses.asdict(measurement)})
     )
@@ -44,7 +50,7 @@ def load(folder: Path) -> Measurement | None:
     """Returns the saved result, or None if there is none or if one of its inputs has changed."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # The run is made again.
         saved = json.loads((folder / _NAME).read_bytes())
-        if _stamps(saved["inputs"]) == saved["inputs"]:
+        if all(stamp_of(path) == stamp for path, stamp in saved["inputs"].items()):
             return Measurement(**saved["result"])
     return None
 
@@ -76,9 +82,5 @@ class Outputs:
 
 
 def _stamps(paths: Iterable[str]) -> dict[str, list[int]]:
-    """Returns the time of the last change, and the size, of each path that is a file."""
-    return {
-        os.path.abspath(path): [(status := os.stat(path)).st_mtime_ns, status.st_size]
-        for path in paths
-        if os.path.isfile(path)
-    }
+    """Returns the stamp of each path that is a file."""
+    return {os.path.abspath(path): stamp for path in paths if (stamp := stamp_of(path))}

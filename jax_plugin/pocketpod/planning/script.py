@@ -17,7 +17,7 @@ from pocketpod.planning.sweep import Trial
 from pocketpod.report.step import inputs
 from pocketpod.report.step.observations import Observations, Request
 
-_OUTPUT, _OBSERVATIONS, _INPUTS = "output.txt", "observations.jsonl", "inputs"
+_OUTPUT, _OBSERVATIONS, _INPUTS = "output.txt", "observations.jsonl", "inputs.jsonl"
 # A result is used again only while the variables that begin like this have the same values.
 _VARIABLES = ("JAX_", "XLA_", "LIBTPU_", "TPU_", "POCKETPOD_", "PYTHONPATH")
 _TAIL_BYTES = 4096
@@ -103,7 +103,7 @@ class Run:
     def conclude(self, exit_code: int, *, has_timed_out: bool) -> Measurement:
         """Returns the run's result, and saves it for a later plan."""
         seen, path = self.observations(), self.folder / "report.json"
-        opened = os.fsdecode((self.folder / _INPUTS).read_bytes()).split("\0")
+        opened = inputs.read(self.folder / _INPUTS)
         for name in (_OBSERVATIONS, _INPUTS):
             (self.folder / name).unlink()
         report = json.loads(path.read_bytes()) if path.exists() else None

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from pocketpod.planning.measurement import Measurement, checked
+from pocketpod.planning.measurement import Measurement, checked, has_matrices
 from pocketpod.planning.search import LargestSearch
 from pocketpod.planning.space import Point, Space
 
@@ -53,9 +53,12 @@ class Sweep:
         self.done = self.reused_runs = 0
         self._waiting = collections.deque[Combination]()
         self._answers: dict[object, int] = {}
-        self._repeated_steps = set[str]()
+        earlier = {each: known(each.point) for each in self.combinations}
+        self._step = _repeated_step(it for results in earlier.values() for it in results.values())
         for each in reversed(self.combinations):
-            each.search.tried |= {k: v for k, v in known(each.point).items() if k in values}
+            for value, result in earlier[each].items():
+                if value in values and checked(result, self._step).outcome != "failed":
+                    each.search.tried[value] = result
             self.reused_runs += len(each.search.tried)
             self._advance(each)
 
@@ -86,8 +89,8 @@ class Sweep:
         return [each for each in self.combinations if each.is_done]
 
     def _check(self, tried: dict[int, Measurement]) -> None:
-        self._repeated_steps |= {it.step for it in tried.values() if it.step and it.is_repeated}
-        tried |= {value: checked(each, self._repeated_steps) for value, each in tried.items()}
+        self._step = self._step or _repeated_step(tried.values())
+        tried |= {value: checked(each, self._step) for value, each in tried.items()}
 
     def _advance(self, combination: Combination) -> None:
         search = combination.search
@@ -99,6 +102,10 @@ class Sweep:
         self.done += 1
         if search.largest is not None:
             self._answers |= dict.fromkeys(_similarities(combination.point), search.largest)
+
+
+def _repeated_step(results: Iterable[Measurement]) -> str | None:
+    return next((each.step for each in results if each.is_repeated and has_matrices(each)), None)
 
 
 def _similarities(point: Point) -> Iterator[object]:

@@ -26,6 +26,8 @@ class Program:
     argument_types: collections.Counter[Hashable]
     result_types: collections.Counter[Hashable]
     """The types are those of the arrays that have more than one element."""
+    kind: Hashable
+    """Its devices, and its arguments' dtypes and ranks, which another batch shape leaves alone."""
     is_eager: bool
     """Whether it is one of JAX's own functions. Those can be part of a step, but make no loop."""
     array_bytes: int = 0
@@ -84,8 +86,9 @@ class Program:
 
     def is_variant_of(self, other: "Program") -> bool:
         """Returns whether it is the same update, compiled for a batch of another shape."""
-        is_alike = self.name == other.name and self.state_types == other.state_types
-        return is_alike and bool(self.state_types) and self.argument_types != other.argument_types
+        if (self.name, self.kind, self.state_types) != (other.name, other.kind, other.state_types):
+            return False
+        return bool(self.state_types) and self.argument_types != other.argument_types
 
 
 class Step(NamedTuple):
@@ -137,11 +140,10 @@ class Loops:
         if is_first_cycle:
             self._looping.append(program)
         program.cycle = since_last & (program.cycle or since_last)
-        between = [each for each in since_last if each is not program and not each.is_eager]
-        # An evaluation often follows the first step, and only a second cycle leaves it out.
-        if is_first_cycle and any(map(_has_matrices, between)):
+        # Logging or an evaluation often follows the first step. A second cycle leaves that out.
+        if is_first_cycle and len(since_last) > 1:
             return False
-        return all(self.calls[each] > 1 for each in between)
+        return all(self.calls[each] > 1 or each.is_eager for each in since_last)
 
     def calls_to_be_sure(self, program: Program) -> int:
         if program.is_training:
@@ -161,7 +163,8 @@ class Loops:
         def counts(each: Program, anchor: Program) -> bool:
             """Leaves out what only prepares a batch, or sums up metrics."""
             if each.is_eager:
-                return _has_matrices(each) or bool(each.state_types & anchor.state_types)
+                uses_model = _has_matrices(each) or bool(each.state_types & anchor.state_types)
+                return uses_model and self.calls[anchor] > 2
             return each is anchor or _has_matrices(each) or each.state_bytes >= least > 0
 
         def step_around(anchor: Program) -> Step:
@@ -188,7 +191,8 @@ class Loops:
         calls |= {each: seen[each] / steps_seen for each in variants}
         others: dict[str, float] = collections.defaultdict(float)
         for each, count in seen.items():
-            if each not in calls and self.calls[each] > 1:
+            recurs = each in (anchor.cycle or ()) if each.is_eager else self.calls[each] > 1
+            if recurs and each not in calls:
                 others[each.name] += count * each.seconds / steps_seen
         return Step(calls, others)
 

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from pocketpod.analysis.device_module import ArraySpec
 from pocketpod.analysis.estimate import Estimate
@@ -18,6 +18,7 @@ from pocketpod.report.step.loops import Loops, Program, Step
 
 # A loop that waits for its data may take too long to reach the number of calls that is wanted.
 _PATIENCE_SECONDS, _LONG_PATIENCE_SECONDS = 5, 60
+_IDLE_CPU_SECONDS = 0.1
 
 
 class StepWatcher:
@@ -31,17 +32,21 @@ class StepWatcher:
         self._loops = Loops()
         self._repeating_since: float | None = None
         """When a program was first repeated, after the last new one had appeared."""
+        self._idle_watch = threading.Thread(target=self._stop_once_idle, daemon=True)
         # Python forgets the script's own file before it runs the exit handlers.
         request.note(modules=[*observations.module_files()])
         atexit.register(self._note_end)
 
-    def watches(self, stats_index: int, estimate: Estimate, request: CompileEvent | None) -> bool:
-        """Takes note of a new program, and returns whether its calls are wanted."""
+    def watches(
+        self, stats_index: int, estimate: Estimate, ids: Sequence[int], request: CompileEvent | None
+    ) -> bool:
+        """Takes note of a new program for the devices `ids`. Returns whether it wants its calls."""
         if (data := self._program_data(stats_index)) is None:
             return False
         is_jaxs = bool(request and not (request.defined_at or request.is_pmap))
         is_eager, view = is_jaxs and not self._is_named(data), estimate.view
-        program = Program(data, _types(view.parameters), _types(view.results), is_eager)
+        kind = (*ids,), *((it.shape.element_type, len(it.global_dims)) for it in view.parameters)
+        program = Program(data, _types(view.parameters), _types(view.results), kind, is_eager)
         self._programs.setdefault(stats_index, program)
         if not is_eager:
             self._repeating_since = None
@@ -69,9 +74,14 @@ class StepWatcher:
                 is_last, step = is_training and self._waited() > _LONG_PATIENCE_SECONDS, None
             if step:
                 self._note_step(step)
+        if is_repeat or is_last:
+            wait()  # A step with small arrays is really computed, and its calls must not pile up.
         if is_last:
-            wait()
             self._stop()
+        elif is_repeat and program.state_bytes and loops.matrix_seconds(program.data):
+            with self._lock:
+                if self._idle_watch.ident is None and not self._request.step_name:
+                    self._idle_watch.start()
 
     def note_refusal(self, needed_bytes: int) -> None:
         self._request.note(needed_bytes=needed_bytes)
@@ -90,6 +100,20 @@ class StepWatcher:
             return False
         is_evaluation = all(each.is_evaluation for each in step.calls if not each.is_eager)
         return waited > _LONG_PATIENCE_SECONDS or not is_evaluation
+
+    def _stop_once_idle(self) -> None:
+        """Ends a run that has trained and then does nothing, so that no call will end it."""
+        is_busy = True
+        while is_busy:
+            before = time.process_time()
+            time.sleep(_PATIENCE_SECONDS)
+            is_busy = time.process_time() - before > _IDLE_CPU_SECONDS
+        if hasattr(sys, "last_value"):
+            return  # The script has raised, and Python is waiting for its other threads.
+        with self._lock:
+            if step := self._loops.step():
+                self._note_step(step)
+        self._stop()
 
     def _note_step(self, step: Step) -> None:
         self._request.note(
