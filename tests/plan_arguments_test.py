@@ -86,7 +86,7 @@ def test_work_and_prices_are_read_as_people_write_them():
         ("--price v5e=1,2 S", "with a decimal point"),
         ("--price v5e=-1 S", "is not valid"),
         ("--price h100=2 S", "'h100' is none"),
-        ("--mode fold S", "only dry runs"),
+        ("--mode fold S", "'fold' is not one of dry"),
         ("--mode dry --vary b=8 B={b} python S", "put env before them"),
         ("--topology v5e16 S", "Did you mean 'v5e-16'?"),
         ("--hbm off S", "needs a limit"),

@@ -47,7 +47,8 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         "--timeout", default="10m", metavar="TIME", help="each run's time limit (default: 10m)"
     )
     plan.add_argument("-q", "--quiet", action="store_true", help="show no progress")
-    plan.add_argument("--mode", default="dry", help=argparse.SUPPRESS)  # It is copied from a run.
+    # A plan is always dry, but people copy this flag from their run's command.
+    plan.add_argument("--mode", choices=["dry"], help=argparse.SUPPRESS)
     shared = plan.add_argument_group("the settings of every run")
     add_settings(shared, _SHARED, hbm="each device's memory (default: the chip's)")
     add_program(plan)
@@ -57,8 +58,6 @@ def _plan(arguments: argparse.Namespace) -> None:
     from pocketpod.planning import result, script_plan
     from pocketpod.planning.ranking import Ranker
 
-    if arguments.mode != "dry":
-        raise SettingError("A plan makes only dry runs, so leave out --mode.")
     space = _space(arguments)
     words = _words(arguments, space)
     ranker = Ranker.of(space, arguments.work, ",".join(arguments.price) or None)
