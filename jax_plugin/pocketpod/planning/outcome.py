@@ -38,7 +38,12 @@ def of_run(report: Document, seen: Observations, pod: Pod, step_name: str | None
     result = measurement.of_step(step, pod, report["peak_hbm_bytes"])
     if result.outcome != "fits":
         return result
-    caveats = [*result.caveats, *_caveats(calls, seen, is_chosen=bool(step_name))]
+    caveats = [*result.caveats]
+    if is_repeated:
+        caveats += _caveats(calls, seen, is_chosen=bool(step_name))
+    else:
+        how = "" if step_name else ", and was chosen for its size"
+        caveats.append(f"the step was not repeated{how}")
     codes = dict.fromkeys(each["code"] for each in report["findings"])
     return dataclasses.replace(result, caveats=caveats, findings=[*codes], is_repeated=is_repeated)
 
@@ -115,10 +120,8 @@ def _added_up(calls: _Calls) -> Document:
 
 
 def _caveats(calls: _Calls, seen: Observations, *, is_chosen: bool) -> Iterator[str]:
+    """Yields the reasons to doubt the time of a step that was repeated."""
     programs = [each for each, _ in calls]
-    if programs[0]["id"] not in seen.step:
-        yield "the step was not repeated" + ", and was chosen for its size" * (not is_chosen)
-        return
     if not is_chosen and not any(map(loops.matrix_seconds, programs)):
         yield "the step has no products, so it may only prepare data"
     elif not is_chosen and not seen.updates_state:

@@ -10,7 +10,7 @@ from pocketpod.config import SettingError
 
 @dataclasses.dataclass(frozen=True)
 class Pod:
-    """A pod's name and size, without the lists of devices and links that a `Topology` holds."""
+    """Names a pod and gives its size. Unlike a `Topology`, it lists no devices or links."""
 
     topology: str
     """The slice's name as the user gave it. It may say more than `name`, as "v5e-8" does."""

@@ -55,6 +55,7 @@ class Sweep:
         self._answers: dict[object, int] = {}
         earlier = {each: known(each.point) for each in self.combinations}
         self._step = _repeated_step(it for results in earlier.values() for it in results.values())
+        """The name of a step with products that some run has repeated, once there is one."""
         for each in reversed(self.combinations):
             for value, result in earlier[each].items():
                 if value in values and checked(result, self._step).outcome != "failed":

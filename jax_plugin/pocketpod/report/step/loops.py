@@ -27,7 +27,8 @@ class Program:
     result_types: collections.Counter[Hashable]
     """The types are those of the arrays that have more than one element."""
     kind: Hashable
-    """Its devices, and its arguments' dtypes and ranks, which another batch shape leaves alone."""
+    """This holds the program's devices and its arguments' dtypes and ranks. It stays the same when
+    a function is compiled again for a batch of another shape."""
     is_eager: bool
     """Whether it is one of JAX's own functions. Those can be part of a step, but make no loop."""
     array_bytes: int = 0
@@ -81,8 +82,8 @@ class Program:
         that only computes them leaves their sum unused.
         """
         returns_all = all(self.argument_types[it] <= n for it, n in self.result_types.items())
-        is_update = returns_all and max(self.unused_bytes, 1) <= self.state_bytes / 2
-        return _has_matrices(self) and is_update
+        takes_most = self.state_bytes > 0 and self.unused_bytes <= self.state_bytes / 2
+        return _has_matrices(self) and returns_all and takes_most
 
     def is_variant_of(self, other: "Program") -> bool:
         """Returns whether it is the same update, compiled for a batch of another shape."""
@@ -146,6 +147,7 @@ class Loops:
         return all(self.calls[each] > 1 or each.is_eager for each in since_last)
 
     def calls_to_be_sure(self, program: Program) -> int:
+        """Returns how many calls of a repeated program end the run."""
         if program.is_training:
             # Arrays that it leaves unused may be the state of a second update, as in a GAN.
             is_sole = program.unused_bytes <= _KEPT_SHARE * program.state_bytes
@@ -173,7 +175,10 @@ class Loops:
             return self.step_of(anchor, calls)
 
         def is_update(each: Program) -> bool:
-            """Of two models that are trained in turns, one may be much the smaller."""
+            """Returns whether a program has enough state to be an update of a model.
+
+            One with products needs less, since a second model, as in a GAN, may be much smaller.
+            """
             return each.state_bytes >= (least / 8 if _has_matrices(each) else least)
 
         return max(map(step_around, filter(is_update, programs)), key=lambda each: each.seconds)
